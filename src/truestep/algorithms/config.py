@@ -1,0 +1,128 @@
+"""The `algorithm` section. A name chooses a config class and, within the GRPO family, a set of defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from truestep.config import Function, Section
+
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "kl", "mse", "low_var_kl"]
+
+FAMILY: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dr_grpo": {"advantage": "centered", "aggregation": "seq-mean-token-sum-norm"},
+    "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "resample_attempts": 3, "overlong_penalty": 1.0},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
+    "cispo": {"loss": "cispo", "clip_low": 10.0},
+    "sapo": {"loss": "sapo", "aggregation": "seq-mean-token-mean"},
+    "rloo": {"advantage": "leave_one_out"},
+    "reinforce_pp": {"advantage": "whitened"},
+}
+
+
+class UpdateConfig(Section):
+    updates_per_step: PositiveInt = 1
+    """The step's groups are split into this many mini-batches, one optimizer update each."""
+    epochs_per_step: PositiveInt = 1
+    """How often those mini-batches are gone through."""
+
+
+class OnPolicyConfig(UpdateConfig):
+    aggregation: Aggregation = "token-mean"
+    """The denominator is counted per update, over all its passes."""
+    advantage: Function = "grpo"
+    """`grpo`, `centered`, `leave_one_out`, `whitened`, `centered_whitened`, or `file.py:name`."""
+    clip_low: NonNegativeFloat = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Bounds the ratio of tokens with a negative advantage."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Of the KL from the starting model, over the support."""
+    kl_estimator: KlEstimator = "k3"
+    entropy_coef: float = 0.0
+    """Of the entropy bonus, over the support."""
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"
+    """What ratios are clipped against. `sampler` saves a forward pass when a step has several updates."""
+    importance_weights: Literal["token", "sequence"] | None = None
+    """Weights each token by old over sampler probability, for stale or inexact samples."""
+    importance_cap: PositiveFloat = 2.0
+    """Weights are truncated here."""
+    importance_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    """`[low, high]`: in place of truncation, weights outside it become 0."""
+    mask_truncated: bool = False
+    """True: completions that reached `max_new_tokens` are not trained."""
+
+
+class PolicyConfig(OnPolicyConfig):
+    name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"] = "grpo"
+    loss: Function = "ppo"
+    """`ppo`, `gspo`, `cispo`, `sapo`, or `file.py:name`."""
+    tau_positive: PositiveFloat = 1.0
+    """SAPO's gate temperature for positive advantages."""
+    tau_negative: PositiveFloat = 1.05
+    resample_attempts: NonNegativeInt = 0
+    """Dynamic sampling: how often, in one step, groups with equal rewards are replaced by new prompts."""
+    overlong_penalty: NonNegativeFloat = 0.0
+    """Taken from the reward at `max_new_tokens`, rising from 0 over the buffer."""
+    overlong_buffer: PositiveInt | None = None
+    """In tokens. A fifth of `max_new_tokens` by default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_family_defaults(cls, value: Any) -> Any:
+        return FAMILY.get(str(value.get("name")), {}) | value if isinstance(value, dict) else value
+
+
+class DistillConfig(OnPolicyConfig):
+    name: Literal["distill"] = "distill"
+    loss: Literal["forward_kl_topk", "k1", "k2", "k3", "abs", "forward_kl", "reverse_kl", "jsd"] = "forward_kl_topk"
+    policy_gradient: bool = False
+    """True: minus the per-token loss is that token's advantage. False: the loss is differentiated directly."""
+    min_logprob: Annotated[float, Field(lt=0)] | None = -10.0
+    """Floors both sides' log-probs in `forward_kl_topk` and the estimators."""
+    max_loss: PositiveFloat | None = 10.0
+    """Caps the magnitude of each token's loss."""
+    beta: float = Field(0.5, ge=0, le=1)
+    """Of `jsd`, as in GKD: 0 is the forward KL and 1 the reverse."""
+    distill_coef: NonNegativeFloat = 1.0
+    reward_coef: NonNegativeFloat = 0.0
+    """Of a GRPO loss on the task reward. 0: rewards are only reported."""
+
+    @model_validator(mode="after")
+    def _refuse_direct_k1(self) -> "DistillConfig":
+        if self.loss == "k1" and not self.policy_gradient:
+            raise ValueError("the gradient of k1 ignores the teacher; set algorithm.policy_gradient=true, or use k3")
+        return self
+
+
+class SftConfig(UpdateConfig):
+    name: Literal["sft"] = "sft"
+
+
+class DpoConfig(UpdateConfig):
+    name: Literal["dpo"] = "dpo"
+    beta: PositiveFloat = 0.1
+
+
+def _kind(value: Any) -> str:
+    name = value.get("name", "grpo") if isinstance(value, dict) else getattr(value, "name", None)
+    return name if name in ("distill", "sft", "dpo") else "policy"
+
+
+AlgorithmConfig = Annotated[
+    Annotated[PolicyConfig, Tag("policy")]
+    | Annotated[DistillConfig, Tag("distill")]
+    | Annotated[SftConfig, Tag("sft")]
+    | Annotated[DpoConfig, Tag("dpo")],
+    Discriminator(_kind),
+]

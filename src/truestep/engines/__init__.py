@@ -1,0 +1,1 @@
+"""Engines hold the trainable weights. They know no algorithm."""

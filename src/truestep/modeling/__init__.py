@@ -1,0 +1,1 @@
+"""What samplers, teachers and engines share."""

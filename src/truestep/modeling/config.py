@@ -1,0 +1,35 @@
+"""The `model` section."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from truestep.config import Section
+
+DtypeName = Literal["auto", "fp32", "bf16", "fp64", "float32", "bfloat16", "float64"]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 64
+    targets: str | list[str] = "all-linear"
+    """`all-linear` (every linear layer but the head), module names, or a regular expression."""
+
+
+class PretrainedConfig(Section):
+    path: str
+    """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
+    device: str = "auto"
+    dtype: DtypeName = "auto"
+    """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32."""
+    trust_remote_code: bool = False
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Options of the image processor, such as `{do_image_splitting: false}` or `{max_pixels: 262144}`."""
+
+
+class ModelConfig(PretrainedConfig):
+    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
+    lora: LoraConfig | None = None
+    freeze_vision: bool = False
+    """True: the vision tower is not trained."""

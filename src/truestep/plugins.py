@@ -1,0 +1,65 @@
+"""Finds a user's function from its place in a recipe: `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from truestep.config import IN_MEMORY
+from truestep.errors import UserError
+
+
+def load_function(
+    spec: str | Callable[..., Any], key: str, built_in: Mapping[str, Callable[..., Any]]
+) -> Callable[..., Any]:
+    """`key` is the recipe key that holds `spec`, for messages."""
+    if callable(spec):
+        return spec
+    if spec in built_in:
+        return built_in[spec]
+    if spec.startswith(IN_MEMORY):
+        raise UserError(f"{key}: '{spec}' was passed from Python. Run that program again, or name it as file.py:name.")
+    place, _, name = spec.rpartition(":")
+    if not place:
+        raise UserError(
+            f"{key}: '{spec}' is not built in.{did_you_mean(spec, list(built_in))} Use one of {', '.join(built_in)}, "
+            "or name your own function as file.py:name or package.module:name."
+        )
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UserError(f"{key}: there is no file {place}. Correct the path.")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}: importing {place} raised {type(error).__name__}: {error}. Fix that first.") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
+        raise UserError(f"{key}: {place} has no function '{name}'.{did_you_mean(name, names)}")
+    return function
+
+
+def did_you_mean(word: str, known: list[str]) -> str:
+    matches = get_close_matches(word, known, n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    source = path.read_bytes()
+    name = f"_truestep_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

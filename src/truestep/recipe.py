@@ -1,0 +1,62 @@
+"""A recipe: everything that decides a run. Each section's config stands beside the code that it configures."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from truestep.algorithms.config import AlgorithmConfig, DistillConfig, PolicyConfig
+from truestep.config import Section
+from truestep.data.config import DataConfig
+from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.modeling.config import ModelConfig
+from truestep.rewards.config import RewardConfig, ScoringConfig
+from truestep.runs.config import CheckpointConfig, EvalConfig, LogConfig
+from truestep.samplers.config import RolloutConfig, SamplerConfig
+from truestep.teachers.config import TeacherConfig
+
+
+class Recipe(Section):
+    model: ModelConfig = ModelConfig()
+    teacher: TeacherConfig | list[TeacherConfig] | None = None
+    data: DataConfig = DataConfig()
+    rewards: list[RewardConfig] = Field(default_factory=list)
+    scoring: ScoringConfig = ScoringConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = PolicyConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    engine: EngineConfig = EngineConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    steps: PositiveInt | None = 100
+    """One step: sample, score, update."""
+    epochs: PositiveFloat | None = None
+    """In place of `steps`."""
+    seed: NonNegativeInt = 0
+    output: str = "runs/run"
+    """The run folder: `runs/NAME` by default, NAME being the recipe's."""
+
+    @property
+    def teachers(self) -> list[TeacherConfig]:
+        return [self.teacher] if isinstance(self.teacher, TeacherConfig) else self.teacher or []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_dependent_defaults(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        algorithm, rollout = value.get("algorithm"), value.get("rollout", {})
+        if isinstance(algorithm, dict) and algorithm.get("name") == "distill" and isinstance(rollout, dict):
+            value = value | {"rollout": {"samples_per_prompt": 1} | rollout}
+        return {"steps": None} | value if value.get("epochs") is not None else value
+
+    @model_validator(mode="after")
+    def _check_sections_against_each_other(self) -> "Recipe":
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs, and not both")
+        if isinstance(self.algorithm, DistillConfig) and not self.teachers:
+            raise ValueError("algorithm.name is distill, which needs a teacher; set teacher.path")
+        if self.teachers and not isinstance(self.algorithm, DistillConfig):
+            raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
+        return self

@@ -1,0 +1,85 @@
+"""The records that flow through a step: Prompt -> Rollout -> Example. Their tensors are flat and on the CPU.
+
+Shapes, here and throughout the package, are written in brackets:
+    P  tokens of a prompt          T  tokens of a completion      N  tokens of a pass or a chunk
+    V  ids in the vocabulary       S  ids in supports             K  candidate ids per token
+    H  hidden size                 D  size of an attention head   R  rows being decoded
+    G  prompts being decoded       B  sequences                   A  axes of a position
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    ids: Tensor  # [P] int64, with image placeholders expanded
+    text: str = ""  # as rendered, with special tokens and one placeholder per image
+    vision: Mapping[str, Tensor] = field(default_factory=dict)  # the image processor's outputs; none is per token
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """The ids that each token of a completion was drawn from."""
+
+    ids: Tensor  # [S] int32, all tokens' supports end to end
+    offsets: Tensor  # [T + 1] int64
+
+    @property
+    def sizes(self) -> Tensor:  # [T]
+        return self.offsets.diff()
+
+    def tolist(self) -> list[list[int]]:
+        return [ids.tolist() for ids in self.ids.split(self.sizes.tolist())]
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    prompt: Prompt
+    ids: Tensor  # [T] int64, with the stop id if one ended it
+    logprobs: Tensor  # [T] under the distribution that was sampled: after temperature, over the support
+    support: Support | None  # None when sampling did not truncate
+    finish_reason: FinishReason
+    weight_version: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class TeacherScores:
+    """What a teacher makes of one completion. Log-probs are over the whole vocabulary."""
+
+    logprobs: Tensor  # [T] of the sampled ids
+    top_ids: Tensor | None = None  # [T, K]
+    top_logprobs: Tensor | None = None  # [T, K]
+    all_logprobs: Callable[[slice], Tensor] | None = None  # some of the tokens -> [tokens, V], computed when asked
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A sequence to learn from. Examples that hold the same `Prompt` object form a group, and compute it once."""
+
+    prompt: Prompt
+    ids: Tensor  # [T] int64
+    trained: Tensor  # [T] bool; the other tokens are context only
+    support: Support | None = None
+    advantages: Tensor | None = None  # [T]
+    sampler_logprobs: Tensor | None = None  # [T]
+    old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
+    reference_logprobs: Tensor | None = None  # [T]
+    teacher: TeacherScores | None = None
+
+    @classmethod
+    def from_rollout(cls, rollout: Rollout, advantage: float = 0.0) -> "Example":
+        return cls(
+            prompt=rollout.prompt,
+            ids=rollout.ids,
+            trained=torch.ones_like(rollout.ids, dtype=torch.bool),
+            support=rollout.support,
+            advantages=torch.full_like(rollout.logprobs, advantage),
+            sampler_logprobs=rollout.logprobs,
+        )

@@ -1,0 +1,32 @@
+"""The `rewards` and `scoring` sections."""
+
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from truestep.config import Function, Section
+
+
+class RewardConfig(Section):
+    fn: Function
+    """A built-in name, `file.py:fn` or `package.module:fn`."""
+    name: str | None = None
+    """In metrics. The function's own by default."""
+    weight: float = 1.0
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    timeout: PositiveFloat = 60.0
+    """Seconds for one call."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_function(cls, value: Any) -> Any:
+        return {"fn": value} if isinstance(value, str) or callable(value) else value
+
+
+class ScoringConfig(Section):
+    workers: PositiveInt | None = None
+    """Reward processes. By default one per core, up to 8."""
+    in_process: bool = False
+    """True: call rewards in the training process, for a debugger. There is then no deadline."""
+    max_failure_share: float = Field(0.25, ge=0, le=1)
+    """The run stops when rewards fail on more than this share of a step's samples."""

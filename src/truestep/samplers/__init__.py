@@ -1,0 +1,1 @@
+"""Samplers draw completions, and record the distribution that each token came from."""

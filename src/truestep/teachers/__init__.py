@@ -1,0 +1,1 @@
+"""Teachers score the student's tokens."""

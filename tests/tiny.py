@@ -1,0 +1,79 @@
+"""Tiny random models and a byte-level tokenizer, saved as Hugging Face folders."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIALS = ["<|pad|>", "<|im_end|>", "<|im_start|>", "<|bos|>", "<|endoftext|>"]
+PAD, EOS, START, BOS, END_OF_TEXT = range(5)
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WINDOW = 6
+
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 2048,
+}
+FAMILIES = {
+    "llama": _SIZES,
+    "qwen2": _SIZES | {"tie_word_embeddings": True},
+    "qwen3": _SIZES,
+    "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma2": _SIZES | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048},
+    "qwen3_5_text": _SIZES
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
+
+
+def make_tokenizer(chat_template=CHATML, adds_bos=False, eos=EOS, pad=PAD, extra_specials=(), filler=0):
+    """Ids: the special tokens, 256 bytes, `ab` (the one merge), then `filler` words that no text encodes to."""
+    specials = [*SPECIALS, *extra_specials]
+    tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", *(f"w{i}" for i in range(filler))]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(specials)
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token=SPECIALS[BOS],
+        eos_token=SPECIALS[eos],
+        pad_token=SPECIALS[pad],
+        unk_token=SPECIALS[END_OF_TEXT],
+        chat_template=chat_template,
+    )
+
+
+def make_model(family="llama", vocab_size=262, seed=0, **config):
+    settings = {"initializer_range": 0.2, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    settings |= FAMILIES.get(family, _SIZES) | config
+    torch.manual_seed(seed)
+    model_config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **settings)
+    return transformers.AutoModelForCausalLM.from_config(model_config, attn_implementation="eager").eval()
+
+
+def save_model(folder, family="llama", tokenizer=None, edit=None, **config):
+    """`edit(model)` may change the weights or the generation config before they are saved."""
+    tokenizer = tokenizer or make_tokenizer()
+    model = make_model(family, **({"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} | config))
+    if edit:
+        with torch.no_grad():
+            edit(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
