@@ -22,7 +22,7 @@ class OptimizerConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
     schedule_steps: PositiveInt | None = None
-    """The schedule's length, warm-up included; the rate then stays. By default the run's length when it first starts."""
+    """The schedule's length, warm-up included; the rate then stays. By default the run's first length."""
     min_lr: NonNegativeFloat = 0.0
     """What a schedule decays towards."""
 
