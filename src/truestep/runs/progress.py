@@ -116,6 +116,9 @@ class Progress:
             self._seconds_left = (self._total - self._done) * sum(self._durations) / len(self._durations)
             if self._live is None:
                 _print(_join(self._position(), self._figures, self._time_left()))
+            else:
+                with suppress(OSError):
+                    self._live.refresh()
         if figures := _evaluation_figures(line):
             _print(_join(f"eval at step {line['step']}", figures))
 
