@@ -1,0 +1,57 @@
+"""`report.html`: the verdict, curves and samples of one or several runs, in one file that opens offline."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from truestep.errors import UserError
+from truestep.runs.report.findings import findings
+from truestep.runs.report.page import render
+from truestep.runs.report.reading import read_runs
+
+logger = logging.getLogger(__name__)
+
+_LIVE_TIME_SHARE = 0.02
+
+
+def write_report(runs: Sequence[Path], destination: Path) -> None:
+    page = render(read_runs(runs))
+    staged = destination.parent / f".{destination.name}.{os.getpid()}.partial"
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        staged.write_text(page, encoding="utf-8")
+        staged.replace(destination)
+    except OSError as error:
+        raise UserError(f"cannot write {destination}: {error.strerror}; choose a file that can be written") from error
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+def verdict(run: Path) -> list[str]:
+    """The sentences at the top of the page, safe to print."""
+    return [finding.text for finding in findings(read_runs([run])[0])]
+
+
+class LiveReport:
+    """Keeps a running run's `report.html` fresh, at a bounded share of the run's time."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._due = monotonic()
+        self._warned = False
+
+    def refresh(self, force: bool = False) -> None:
+        started = monotonic()
+        if started < self._due and not force:
+            return
+        try:
+            write_report([self._run], self._run / "report.html")
+        except Exception as error:
+            if not self._warned:
+                logger.warning("report.html was not updated (%s); `truestep report %s` writes it.", error, self._run)
+            self._warned = True
+        self._due = started + (monotonic() - started) / _LIVE_TIME_SHARE

@@ -1,0 +1,120 @@
+"""Chooses, orders and thins the curves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from truestep.runs.progress import plain
+from truestep.runs.report.reading import Point, Run, rounded
+
+MAX_CHARTS = 200
+MAX_POINTS = 600
+_LEADING_CHARTS = 6
+_TREND_POINTS = 60
+_FEWEST_POINTS_FOR_TREND = 80
+
+# In order of importance: the first few that a run has are unfolded.
+_TITLES = {
+    "eval_reward_mean": "Held-out reward",
+    "eval_divergence": "Held-out divergence",
+    "eval_loss": "Held-out loss",
+    "reward_mean": "Training reward",
+    "divergence": "Divergence from the teacher",
+    "preference_accuracy": "Preference accuracy",
+    "logp_diff_choice_abs_mean": "Log-prob gap",
+    "no_signal_share": "Groups with no signal",
+    "entropy_mean": "Entropy",
+    "completion_length_mean": "Completion length",
+    "loss": "Loss",
+    "grad_norm": "Gradient norm",
+    "truncated_share": "Truncated completions",
+    "lr": "Learning rate",
+    "step_seconds": "Seconds per step",
+    "kl_mean": "KL from the starting model",
+    "clip_share": "Clipped tokens",
+    "support_size_mean": "Support size",
+    "importance_ratio_mean": "Importance ratio",
+}
+_STANDARD_ERRORS = {
+    "eval_reward_mean": "eval_reward_stderr",
+    "eval_divergence": "eval_divergence_stderr",
+    "eval_loss": "eval_loss_stderr",
+}
+
+
+@dataclass(frozen=True)
+class Curve:
+    run: int
+    points: list[tuple[int, float | None]]
+    trend: list[tuple[float, float | None]]
+    """Means over stretches of steps. Empty where the points are few enough to read."""
+    margins: list[float | None]
+    """Two standard errors for each point. Empty if the metric has none."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    metric: str
+    title: str
+    leading: bool
+    logarithmic: bool
+    curves: list[Curve]
+
+
+def charted_metrics(runs: Sequence[Run]) -> list[str]:
+    """The important ones first. Standard errors are drawn with their means."""
+    present = {metric for run in runs for metric in run.series}
+    present -= {error for mean, error in _STANDARD_ERRORS.items() if mean in present}
+    return [metric for metric in _TITLES if metric in present] + sorted(present - _TITLES.keys())
+
+
+def charts(runs: Sequence[Run]) -> list[Chart]:
+    return [
+        Chart(
+            metric=plain(metric),
+            title=_TITLES.get(metric, plain(metric)),
+            leading=rank < _LEADING_CHARTS,
+            logarithmic=metric.startswith("logp_diff") and "_abs_" in metric and _is_positive(runs, metric),
+            curves=[_curve(index, run, metric) for index, run in enumerate(runs) if run.points(metric)],
+        )
+        for rank, metric in enumerate(charted_metrics(runs)[:MAX_CHARTS])
+    ]
+
+
+def thin(points: Sequence[Point]) -> Sequence[Point]:
+    """Keeps both ends, and the lowest and highest point of each stretch, so that no spike is hidden."""
+    if len(points) <= MAX_POINTS:
+        return points
+    kept = {points[0], points[-1]}
+    for stretch in _stretches(points, MAX_POINTS // 2 - 1):
+        kept |= {min(stretch, key=lambda point: point[1]), max(stretch, key=lambda point: point[1])}
+    return sorted(kept)
+
+
+def _curve(index: int, run: Run, metric: str) -> Curve:
+    points = thin(run.points(metric))
+    errors = [run.value_at(step, _STANDARD_ERRORS[metric]) for step, _ in points] if metric in _STANDARD_ERRORS else []
+    return Curve(
+        run=index,
+        points=[(step, rounded(value, 8)) for step, value in points],
+        trend=_trend(run.points(metric)),
+        margins=[None if error is None else rounded(2 * error, 3) for error in errors],
+    )
+
+
+def _trend(points: Sequence[Point]) -> list[tuple[float, float | None]]:
+    if len(points) < _FEWEST_POINTS_FOR_TREND:
+        return []
+    return [
+        ((stretch[0][0] + stretch[-1][0]) / 2, rounded(fmean([value for _, value in stretch]), 8))
+        for stretch in _stretches(points, min(_TREND_POINTS, math.isqrt(4 * len(points))))
+    ]
+
+
+def _stretches(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
+    return [points[len(points) * part // count : len(points) * (part + 1) // count] for part in range(count)]
+
+
+def _is_positive(runs: Sequence[Run], metric: str) -> bool:
+    return all(value > 0 for run in runs for value in run.values(metric))

@@ -1,0 +1,84 @@
+"""Puts the page together."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from truestep.runs.progress import duration, plain
+from truestep.runs.report.curves import MAX_CHARTS, MAX_POINTS, charted_metrics, charts
+from truestep.runs.report.findings import findings
+from truestep.runs.report.reading import Run, number
+from truestep.runs.report.samples import select_samples
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_COLOURS = ("#2f6fde", "#e07b26", "#1b9a77", "#b04fb5", "#c9a100", "#2aa5c7", "#d1495b", "#667085")
+_LONGEST_SETTING = 500
+
+
+def render(runs: Sequence[Run]) -> str:
+    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(runs))]
+    data = {
+        "runs": [{"name": run.name, "colour": colour} for run, colour in zip(runs, colours, strict=True)],
+        "charts": charts(runs),
+        "samples": select_samples(runs),
+    }
+    return _template().render(
+        runs=[
+            {"name": run.name, "colour": colour, "summary": _summary(run), "findings": findings(run)}
+            for run, colour in zip(runs, colours, strict=True)
+        ],
+        charts=data["charts"],
+        charts_left_out=max(len(charted_metrics(runs)) - MAX_CHARTS, 0),
+        thinned=any(len(points) > MAX_POINTS for run in runs for points in run.series.values()),
+        settings=_settings(runs),
+        # Inside a script element, only `<` can end the element or change how it is parsed.
+        data=json.dumps(data, default=vars, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, StrictUndefined
+    from plotly.offline import get_plotlyjs
+
+    def asset(name: str) -> str:
+        return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    assets = {"style": asset("page.css"), "script": asset("page.js"), "plotly": get_plotlyjs()}
+    return environment.from_string(asset("page.html"), globals=assets)
+
+
+def _summary(run: Run) -> list[str]:
+    planned, seconds = number(run.settings.get("steps")), sum(run.values("step_seconds"))
+    parts = [
+        run.settings.get("algorithm.name"),
+        run.settings.get("model.path"),
+        f"step {run.last_step:,}" + (f" of {planned:,}" if planned else ""),
+        f"{duration(seconds)} of training" if seconds else None,
+        run.facts.get("device"),
+        run.facts.get("dtype"),
+    ]
+    return [plain(str(part)) for part in parts if part]
+
+
+def _settings(runs: Sequence[Run]) -> list[tuple[str, list[str], bool]]:
+    """Each key, its value in each run, and whether those differ. The differences come first."""
+    tables = [{**run.settings, **{k: v for k, v in run.facts.items() if k.startswith("features.")}} for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for table in tables for key in table):
+        values = [_setting_text(table[key]) if key in table else "" for table in tables]
+        rows.append((plain(key), [_shorten(value) for value in values], len(set(values)) > 1))
+    return sorted(rows, key=lambda row: not row[2])
+
+
+def _setting_text(value: Any) -> str:
+    return plain(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_SETTING else text[:_LONGEST_SETTING] + "…"

@@ -1,0 +1,157 @@
+"""Chooses the samples that the page embeds, within a budget that does not grow with the run."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+from truestep.runs.progress import plain
+from truestep.runs.report.reading import Run, read_lines, rounded
+
+_PAGE_TOKENS = 200_000
+_STEP_FILES = 12
+_EVAL_STEPS = 3
+_EVAL_SETS = 4
+_GROUPS_PER_FILE = 16
+_SAMPLES_PER_GROUP = 16
+_CHARACTERS_PER_TOKEN = 6
+_LONGEST_PROMPT = 4000
+_LONGEST_LABEL = 200
+_FILE_NAME = re.compile(r"(step|eval)-(\d+)(?:-(.+))?\.jsonl", re.DOTALL)
+_PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs")
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    tokens: list[str]
+    per_token: dict[str, list[float | None]]
+    tokens_left_out: int
+    """From the middle of `tokens`: the answer is usually at the end."""
+    reward: float | None
+    rewards: dict[str, float | None]
+    advantage: float | None
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    origin: str
+    prompt: str
+    samples: list[Sample]
+    size: int
+
+
+@dataclass(frozen=True)
+class SampleFile:
+    label: str
+    groups: list[Group]
+    has_more_groups: bool
+
+
+@dataclass(frozen=True)
+class Selection:
+    files: list[SampleFile]
+    files_on_disk: int
+
+
+@dataclass(frozen=True, order=True)
+class _Source:
+    step: int
+    is_evaluation: bool
+    set_name: str
+    path: Path
+
+    @property
+    def label(self) -> str:
+        label = f"Evaluation at step {self.step:,}" if self.is_evaluation else f"Step {self.step:,}"
+        return f"{label} ({plain(self.set_name)})" if self.set_name else label
+
+
+def select_samples(runs: Sequence[Run]) -> list[Selection]:
+    """One selection for each run."""
+    on_disk = [_sources(run.folder) for run in runs]
+    chosen = [_choose(sources) for sources in on_disk]
+    budget = _PAGE_TOKENS // max(sum(map(len, chosen)), 1)
+    selections = []
+    for sources, all_sources in zip(chosen, on_disk, strict=True):
+        files = [_read_file(source, budget) for source in sources]
+        selections.append(Selection([file for file in files if file.groups], len(all_sources)))
+    return selections
+
+
+def _sources(folder: Path) -> list[_Source]:
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in folder.glob("samples/*.jsonl"))
+    return sorted(_Source(int(name[2]), name[1] == "eval", name[3] or "", path) for name, path in matches if name)
+
+
+def _choose(sources: Sequence[_Source]) -> list[_Source]:
+    evaluations = [source for source in sources if source.is_evaluation]
+    steps = _spread(sorted({source.step for source in evaluations}), _EVAL_STEPS)
+    sets = sorted({source.set_name for source in evaluations})[:_EVAL_SETS]
+    training = _spread([source for source in sources if not source.is_evaluation], _STEP_FILES)
+    return training + [source for source in evaluations if source.step in steps and source.set_name in sets]
+
+
+def _spread(items: list[Item], count: int) -> list[Item]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= count:
+        return items
+    return [items[(len(items) - 1) * part // (count - 1)] for part in range(count)]
+
+
+def _read_file(source: _Source, budget: int) -> SampleFile:
+    groups: list[Group] = []
+    spent = 0
+    for _, members in groupby(read_lines(source.path), key=lambda line: line.get("group")):
+        group = _group(list(members), budget)
+        spent += sum(max(len(sample.tokens), len(sample.text) // _CHARACTERS_PER_TOKEN) for sample in group.samples)
+        if groups and (spent > budget or len(groups) == _GROUPS_PER_FILE):
+            return SampleFile(source.label, groups, has_more_groups=True)
+        groups.append(group)
+    return SampleFile(source.label, groups, has_more_groups=False)
+
+
+def _group(lines: Sequence[Mapping[str, Any]], budget: int) -> Group:
+    first, shown = lines[0], lines[:_SAMPLES_PER_GROUP]
+    return Group(
+        name=_text(first.get("group")),
+        origin=_text(first.get("origin")),
+        prompt=_text(first.get("prompt"), _LONGEST_PROMPT),
+        samples=[_sample(line, half=max(budget // len(shown) // 2, 8)) for line in shown],
+        size=len(lines),
+    )
+
+
+def _sample(line: Mapping[str, Any], half: int) -> Sample:
+    def ends(key: str) -> list[Any]:
+        items = _list(line.get(key))
+        return items if len(items) <= 2 * half else items[:half] + items[-half:]
+
+    tokens, rewards = ends("tokens"), line.get("rewards")
+    return Sample(
+        text=_text(line.get("completion"), 2 * half * _CHARACTERS_PER_TOKEN),
+        tokens=[_text(token) for token in tokens],
+        per_token={key: [rounded(value, 6) for value in ends(key)] for key in _PER_TOKEN if tokens and ends(key)},
+        tokens_left_out=len(_list(line.get("tokens"))) - len(tokens),
+        reward=rounded(line.get("reward"), 4),
+        rewards={_text(k): rounded(v, 4) for k, v in rewards.items()} if isinstance(rewards, dict) else {},
+        advantage=rounded(line.get("advantage"), 3),
+        finish_reason=_text(line.get("finish_reason")),
+    )
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _text(value: Any, limit: int = _LONGEST_LABEL) -> str:
+    text, half = "" if value is None else str(value), limit // 2
+    if len(text) > limit:
+        text = f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+    return plain(text)
