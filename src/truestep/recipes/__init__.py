@@ -1,0 +1,1 @@
+"""Reading recipes, and the bundled ones."""

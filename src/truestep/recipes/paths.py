@@ -1,0 +1,49 @@
+"""Makes a recipe's paths absolute, each from the place where it was written."""
+
+import os
+import re
+
+from truestep.config import IN_MEMORY
+from truestep.recipes.tree import Key, Origin, dotted
+
+_POSITION = r"(\.[0-9]+)?"
+_MODEL_KEY = re.compile(rf"(model|teacher){_POSITION}\.path")
+_FUNCTION_KEY = re.compile(rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)")
+_FILE_KEY = re.compile(rf"output|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL)
+_SOURCE_FIELDS = ("hub", "config", "split", "task")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def anchored(text: str, key: Key, origin: Origin) -> str:
+    """`text` as it is, unless `key` holds a path."""
+    name = dotted(key)
+    if text.startswith(IN_MEMORY):
+        return text
+    if _MODEL_KEY.fullmatch(name):
+        return _model_path(text, key, origin)
+    if _FUNCTION_KEY.fullmatch(name):
+        place, _, function = text.rpartition(":")
+        return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
+    if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:
+        return _absolute(text, key, origin)
+    return text
+
+
+def _absolute(text: str, key: Key, origin: Origin) -> str:
+    if not text.strip() or re.search(r"[\x00-\x1f\ud800-\udfff]", text):
+        raise origin.error(f"{dotted(key)} is {text!r}, which is no path. Name a file or folder.")
+    if re.match(r"[a-z][a-z0-9]+://", text):
+        raise origin.error(f"{dotted(key)} is a URL. Use a local path, or an id on the Hugging Face hub.")
+    return os.path.abspath(origin.folder / os.path.expanduser(text))
+
+
+def _model_path(text: str, key: Key, origin: Origin) -> str:
+    local = _absolute(text, key, origin)
+    if not _HUB_ID.fullmatch(text) or os.path.isdir(local):
+        return local
+    if os.path.isdir(text):  # transformers would load this folder, in place of the hub's model
+        raise origin.error(
+            f"{dotted(key)}: there is no folder {local}, and paths in a recipe file are relative to that file. "
+            f"Write {os.path.abspath(text)} if you mean that folder."
+        )
+    return text

@@ -1,0 +1,111 @@
+"""Why a key or a value is not accepted, and what was probably meant."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+from truestep.config import Section
+from truestep.recipe import Recipe
+from truestep.recipes.schema import all_keys, choices, forms_of
+from truestep.recipes.tree import Key, dotted
+
+_RESHAPES = (
+    "it changes the odds among the tokens that stay, which a replayed mask cannot reproduce, so the trainer would "
+    "differentiate another distribution than the one sampled. Remove it; shape sampling with temperature, top_k, "
+    "top_p and min_p"
+)
+_OTHER_SAMPLING = "sampling is decided by temperature, top_k, top_p, min_p, stop and stop_ids alone. Remove it"
+_CRITIC = "PPO with a critic is not supported. Use an algorithm that compares a group's rewards, such as grpo or rloo"
+_QUANTISED = "quantised base models are not supported. To save memory, use model.lora with model.dtype=bf16"
+_SGLANG = "SGLang is not supported. Use sampler.name=builtin"
+
+_REFUSED_KEYS = {
+    r"(repetition|presence|frequency|length|encoder_repetition)_penalty|(logit|sequence)_bias": _RESHAPES,
+    r"logits?_(processors?|warpers?)|guidance_scale|num_beams|(use_)?beam_search|best_of|mirostat\w*": _RESHAPES,
+    r"no_repeat_ngram_size|typical_p|(epsilon|eta)_cutoff|bad_words(_ids)?|suppress_tokens": _OTHER_SAMPLING,
+    r"min_(new_)?tokens|guided_\w+|structured_outputs?|generation_(config|kwargs)|do_sample": _OTHER_SAMPLING,
+    r"critic(_\w+)?|ppo|gae(_\w+)?|value_(model|head)|vf_coef|cliprange_value|lam|gamma": _CRITIC,
+    r"reward_models?(_\w+)?": "reward models are not supported. Score with a function in rewards",
+    r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
+    r"multi_?turn|max_(\w+_)?turns|tools?|tool_\w+|agent(_\w+)?|environment": (
+        "multi-turn rollouts and tool use are not supported. Remove it: each prompt gets one completion per sample"
+    ),
+    r"(context|expert|sequence|ulysses)_\w*parallel\w*": "context and expert parallelism are not supported. Remove it",
+    r"sglang": _SGLANG,
+}
+_REFUSED_VALUES = {
+    r"algorithm\.name=(ppo|gae)|algorithm\.advantage=gae": _CRITIC,
+    r"engine\.name=(megatron|mindspeed_llm)": "this engine is not in this release. Use engine.name=torch",
+    r"sampler\.name=vllm": "this sampler is not in this release. Use sampler.name=builtin",
+    r"sampler\.name=sglang": _SGLANG,
+    r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,
+}
+_NAMES_ELSEWHERE = {
+    "learning_rate": "optimizer.lr",
+    "lr_scheduler_type": "optimizer.schedule",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "output",
+    "save_steps": "checkpoint.every",
+    "eval_steps": "eval.every",
+    "batch_size": "rollout.prompts_per_step",
+    "n": "rollout.samples_per_prompt",
+    "num_generations": "rollout.samples_per_prompt",
+    "group_size": "rollout.samples_per_prompt",
+    "max_completion_length": "rollout.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "model_name_or_path": "model.path",
+    "r": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "target_modules": "model.lora.targets",
+    "reward_funcs": "rewards",
+}
+
+
+def refused_value(key: Key, value: Any) -> str | None:
+    setting = f"{dotted(key)}={value.lower()}" if isinstance(value, str) else ""
+    reason = _lookup(_REFUSED_VALUES, setting)
+    return reason and f"{dotted(key)} is {value}: {reason}."
+
+
+def unknown_key(key: Key, section: type[Section], algorithm: str) -> str:
+    """`section` lacks the last part of `key`."""
+    name = key[-1].strip("-+ ").lower().replace("-", "_")
+    if reason := _lookup(_REFUSED_KEYS, name):
+        return f"{dotted(key)} is refused: {reason}."
+    if key[:-1] == ("algorithm",) and (owners := _algorithms_with(key[-1])):
+        return (
+            f"{dotted(key)} is not a key of {algorithm}, only of {', '.join(owners)}. Remove it, or replace the whole "
+            f"section with a mapping: 'algorithm={{name: {algorithm}}}'."
+        )
+    if "." in name:
+        return f"{dotted(key)} is not a key: dots are for overrides. Here, nest each part under the one before."
+    if meant := _meant(name, key[:-1], section):
+        return f"{dotted(key)} is not a key. Did you mean {' or '.join(meant)}?"
+    return f"{dotted(key)} is not a key. The keys of {dotted(key[:-1])} are {', '.join(section.model_fields)}."
+
+
+def _lookup(reasons: dict[str, str], text: str) -> str | None:
+    return next((reason for pattern, reason in reasons.items() if re.fullmatch(pattern, text)), None)
+
+
+def _algorithms_with(name: str) -> list[str]:
+    sections = [form.kind.model_fields for form in forms_of(Recipe.model_fields["algorithm"])]
+    return [owner for fields in sections if name in fields for owner in choices(forms_of(fields["name"]))]
+
+
+def _meant(name: str, parent: Key, section: type[Section]) -> list[str]:
+    """The likeliest first: another spelling, the same name in another section, a near miss here, or anywhere."""
+    if name in section.model_fields:
+        return [dotted((*parent, name))]
+    if name in _NAMES_ELSEWHERE:
+        return [_NAMES_ELSEWHERE[name]]
+    if name == "name" and (identity := {"path", "fn", "hub"} & set(section.model_fields)):
+        return [dotted((*parent, identity.pop()))]
+    keys = list(dict.fromkeys(all_keys(Recipe)))
+    if elsewhere := [dotted(key) for key in keys if key[-1] == name]:
+        return elsewhere
+    if near := get_close_matches(name, list(section.model_fields), n=1):
+        return [dotted((*parent, near[0]))]
+    near = get_close_matches(name, [key[-1] for key in keys], n=1, cutoff=0.75)
+    return [dotted(key) for key in keys if key[-1] in near]

@@ -1,0 +1,136 @@
+"""Turns a tree into a `Recipe`, one section at a time, so that an error names one key and where it was written."""
+
+import os
+from dataclasses import replace
+from types import NoneType
+from typing import Any
+
+from pydantic import ValidationError
+
+from truestep.config import Section
+from truestep.errors import UserError
+from truestep.plugins import did_you_mean
+from truestep.recipe import Recipe
+from truestep.recipes.paths import anchored
+from truestep.recipes.refusals import refused_value, unknown_key
+from truestep.recipes.scalars import check_comment, is_null, read_scalar
+from truestep.recipes.schema import Form, choices, describe, forms_of, item_forms, kinds
+from truestep.recipes.tree import Key, Node, dotted, from_python, shown
+from truestep.rewards.config import RewardConfig
+
+
+def validate(tree: Node) -> Recipe:
+    return _checked(Recipe, _fields(tree, Recipe, ()), tree, ())
+
+
+def in_full(node: Node, forms: list[Form]) -> Node:
+    """Spells out the short forms: an empty section, one item for a list, a reward's function for the reward."""
+    accepted = kinds(forms)
+    if Any in accepted:
+        return node
+    if is_null(node):
+        if NoneType not in accepted and (dict in accepted or any(form.is_section for form in forms)):
+            return Node({}, node.origin)
+        return Node([], node.origin) if accepted == {list} else node
+    if isinstance(node.value, tuple):
+        return from_python(list(node.value), node.origin)
+    if accepted == {list} and not isinstance(node.value, list):
+        return Node([replace(node, comment="")], node.origin)
+    if accepted == {RewardConfig} and not isinstance(node.value, dict | list):
+        return Node({"fn": node}, node.origin)
+    return node
+
+
+def _value(node: Node, forms: list[Form], key: Key) -> Any:
+    check_comment(node, key)
+    node = in_full(node, forms)
+    untyped = Any in kinds(forms)
+    if isinstance(node.value, dict):
+        if untyped:
+            return {name: _value(item, forms, (*key, str(name))) for name, item in node.value.items()}
+        return _mapping(node, forms, key)
+    if isinstance(node.value, list):
+        if not (items := forms if untyped else item_forms(forms)):
+            raise _mismatch(node, forms, key)
+        return [_value(item, items, (*key, str(index))) for index, item in enumerate(node.value)]
+    value = read_scalar(node, forms, key) if node.unquoted else node.value
+    return value if untyped else _single(value, node, forms, key)
+
+
+def _single(value: Any, node: Node, forms: list[Form], key: Key) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if reason := refused_value(key, value):
+        raise node.origin.error(reason)
+    flag_for_number = isinstance(value, bool) and bool not in kinds(forms)
+    only_choices = isinstance(value, str) and choices(forms) and len(kinds(forms) - {NoneType}) == 1
+    if flag_for_number or (only_choices and value not in choices(forms)):
+        raise _mismatch(node, forms, key)
+    return anchored(value, key, node.origin) if isinstance(value, str) else value
+
+
+def _mapping(node: Node, forms: list[Form], key: Key) -> Any:
+    if section := _section_for(node, forms, key):
+        fields = _fields(node, section, key)
+        instance = _checked(section, fields, node, key)
+        return fields if len(key) == 1 else instance  # Recipe sets defaults by what its own sections leave out
+    for form in forms:
+        if form.kind is dict:
+            held = forms_of(form.arguments[1])
+            return {str(name): _value(item, held, (*key, str(name))) for name, item in node.value.items()}
+    raise _mismatch(node, forms, key)
+
+
+def _section_for(node: Node, forms: list[Form], key: Key) -> type[Section] | None:
+    sections = [form.kind for form in forms if form.is_section]
+    if sections and all("name" in section.model_fields for section in sections) and len(key) == 1:
+        if "name" not in node.value:
+            return sections[0]
+        names = {name: section for section in sections for name in choices(forms_of(section.model_fields["name"]))}
+        named = [replace(forms_of(sections[0].model_fields["name"])[0], arguments=tuple(names))]
+        name = _value(node.value["name"], named, (*key, "name"))
+        if not isinstance(name, str):
+            raise _mismatch(node.value["name"], named, (*key, "name"))
+        return names[name]
+    best = max(sections, key=lambda section: len(node.value.keys() & section.model_fields), default=None)
+    return None if best and dict in kinds(forms) and node.value.keys().isdisjoint(best.model_fields) else best
+
+
+def _fields(node: Node, section: type[Section], key: Key) -> dict[str, Any]:
+    fields = {}
+    for name, item in node.value.items():
+        if name not in section.model_fields:
+            algorithm = node.value["name"].value if "name" in node.value else Recipe().algorithm.name
+            raise item.origin.error(unknown_key((*key, str(name)), section, algorithm))
+        fields[name] = _value(item, forms_of(section.model_fields[name]), (*key, name))
+    return fields
+
+
+def _checked(section: type[Section], fields: dict[str, Any], node: Node, key: Key) -> Any:
+    try:
+        return section.model_validate(fields)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    reason = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        raise node.origin.error(f"{dotted(key)}: {reason}." if key else f"{reason}.")
+    name = str(error["loc"][0])
+    if name not in node.value:
+        raise node.origin.error(f"{dotted((*key, name))} is missing. Set it.")
+    if error["type"] == "value_error":
+        raise node.value[name].origin.error(f"{dotted((*key, name))}: {reason}.")
+    raise _mismatch(node.value[name], forms_of(section.model_fields[name]), (*key, name))
+
+
+def _mismatch(node: Node, forms: list[Form], key: Key) -> UserError:
+    hint = ""
+    if isinstance(node.value, str):
+        hint = did_you_mean(node.value.lower(), [str(choice) for choice in choices(forms)])
+    elif isinstance(node.value, dict | list) and str in kinds(forms):
+        hint = " If this is text, put it in single quotes."
+    written = shown(node.value)
+    if isinstance(node.value, list):
+        written = shown(f"[{', '.join(shown(item.value).strip(chr(39)) for item in node.value[:8])}]")
+    named = [form.kind.model_fields["name"] for form in forms if form.is_section and "name" in form.kind.model_fields]
+    wanted = "a mapping such as {name: ...}" if named and len(key) == 1 else describe(forms)
+    return node.origin.error(f"{dotted(key)} is {written}, but must be {wanted}.{hint}")
