@@ -2,9 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from truestep.config import Section
+from truestep.plugins import did_you_mean
+
+MAX_ROW_BYTES = 64 * 2**20
+MAX_IMAGE_PIXELS = 80_000_000
 
 
 class HubSource(Section):
@@ -28,6 +32,8 @@ class DataConfig(Section):
     """The same, named sets, or a fraction of `train` to hold out."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name for a column, then yours: `{question: my_column, answer: solution}`."""
+    encoding: str | None = None
+    """The code page of text files that are not Unicode, such as `cp1251` or `gbk`."""
     system: str | None = None
     """A system message for rows that have none."""
     instruction: str | None = None
@@ -42,3 +48,27 @@ class DataConfig(Section):
     """Longer prompts, measured after the template and with their images, are dropped and counted."""
     max_sequence_tokens: PositiveInt = 4096
     """For `sft` and `dpo`: longer sequences are dropped and counted."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _tell_sources_from_named_sets(cls, value: Any) -> Any:
+        """`{task: arithmetic}` would otherwise pass as a set called `task`."""
+        if not isinstance(value, dict) or not value.keys() & {"hub", "task"}:
+            return value
+        source = HubSource if "hub" in value else TaskSource
+        keys = list(source.model_fields)
+        for key, entry in value.items():
+            if key not in keys:
+                raise ValueError(f"a {keys[0]} source has no key '{key}'.{did_you_mean(str(key), keys)}")
+            if not isinstance(entry, str) and (key, entry) != ("config", None):
+                raise ValueError(f"{key} must be text; put it in quotes")
+        return source(**value)
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"'{name}' is not a text encoding; use a name such as cp1251 or gbk") from None
+        return name

@@ -1,0 +1,51 @@
+"""Measures every row before training, and drops those that are too long. Nothing is ever cut."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from truestep.data.render import Kind, Renderer
+from truestep.data.rowset import RowSet
+from truestep.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_BATCH_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens, after the template and with images expanded."""
+
+    rows: int  # before dropping, as are `median` and `longest`
+    dropped: int
+    median: int
+    longest: int
+    longest_kept: int
+    first_dropped: str | None  # its origin
+
+
+def drop_overlong(rows: RowSet, renderer: Renderer, limit: int, kind: Kind) -> tuple[RowSet, Lengths]:
+    if not rows:
+        raise UserError("There are no rows to measure. Check data.train and data.eval.")
+    tokens = np.empty(len(rows), dtype=np.int32)
+    for start in range(0, len(rows), _BATCH_ROWS):
+        batch = slice(start, start + _BATCH_ROWS)
+        tokens[batch] = renderer.measure(list(rows[batch]), kind)
+    key = "data.max_prompt_tokens" if kind == "prompt" else "data.max_sequence_tokens"
+    kept = np.flatnonzero(tokens <= limit)
+    longest, dropped = int(tokens.max()), len(rows) - len(kept)
+    first_dropped = rows[int(np.argmax(tokens > limit))].origin if dropped else None
+    if len(kept) == 0:
+        raise UserError(
+            f"All {len(rows):,} rows, from {first_dropped} on, are longer than {key} ({limit}): "
+            f"they have {tokens.min()} to {longest} tokens. Raise it."
+        )
+    if dropped:
+        logger.warning(
+            f"Dropped {dropped:,} of {len(rows):,} rows that are longer than {limit} tokens (the first: "
+            f"{first_dropped}). To keep them all, raise {key} to {longest}."
+        )
+    lengths = Lengths(len(rows), dropped, int(np.median(tokens)), longest, int(tokens[kept].max()), first_dropped)
+    return rows.select(kept), lengths

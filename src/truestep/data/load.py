@@ -1,0 +1,116 @@
+"""Loads the training and evaluation rows that a recipe names."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truestep.data.columns import Columns
+from truestep.data.config import DataConfig, HubSource, Source, Sources, TaskSource
+from truestep.data.order import permutation
+from truestep.data.readers import read_file, read_hub, read_memory
+from truestep.data.row import Record, Row
+from truestep.data.rowset import RowSet
+from truestep.data.tasks import read_task
+from truestep.errors import UserError
+
+_HOLD_OUT_STREAM = (0, 1)  # seeds that no epoch's shuffle uses
+
+
+@dataclass(frozen=True)
+class Data:
+    train: RowSet
+    eval: dict[str, RowSet]
+    fingerprints: dict[str, str]
+
+
+def load_data(
+    config: DataConfig,
+    seed: int,
+    train_rows: Iterable[Mapping[str, Any]] | None = None,
+    eval_rows: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    need_train: bool = True,
+) -> Data:
+    """Rows given here take the place of the config's. Without `need_train`, `Data.train` may be empty."""
+    loader = _Loader(config)
+    fraction = config.eval if isinstance(config.eval, float) and eval_rows is None else None
+    reads_train = need_train or fraction is not None
+    if not reads_train:
+        train = RowSet.of([])
+    elif train_rows is not None:
+        train = loader.from_memory(train_rows, "the training rows")
+    else:
+        train = loader.from_sources(config.train, "data.train", held_out=False)
+
+    if eval_rows is not None:
+        sets = {"eval": loader.from_memory(eval_rows, "the evaluation rows")}
+    elif isinstance(config.eval, float):
+        train, held_out = _hold_out(train, config.eval, seed)
+        sets = {"eval": held_out}
+    elif isinstance(config.eval, dict):
+        sets = {name: loader.from_sources(of, f"data.eval.{name}", held_out=True) for name, of in config.eval.items()}
+    else:
+        sets = {"eval": loader.from_sources(config.eval, "data.eval", held_out=True)} if config.eval else {}
+
+    if train or sets:
+        loader.columns.check_renames_were_used(every_set_was_read=reads_train)
+    named = "\0".join(f"{name}\0{sets[name].fingerprint()}" for name in sorted(sets))
+    return Data(
+        train, sets, {"data.train": train.fingerprint(), "data.eval": hashlib.sha256(named.encode()).hexdigest()}
+    )
+
+
+def shared_rows(data: Data) -> int:
+    """How many evaluation rows have a prompt, with its images, that is also trained on."""
+    trained = data.train.prompt_digests()
+    return sum(int(np.isin(rows.prompt_digests(), trained, kind="sort").sum()) for rows in data.eval.values())
+
+
+def _hold_out(rows: RowSet, fraction: float, seed: int) -> tuple[RowSet, RowSet]:
+    count = max(1, round(fraction * len(rows)))
+    if count >= len(rows):
+        raise UserError(f"data.eval: holding out {fraction} of {len(rows)} rows leaves none to train on. Lower it.")
+    order = permutation(len(rows), seed, *_HOLD_OUT_STREAM)
+    return rows.select(np.sort(order[count:])), rows.select(order[:count])
+
+
+class _Loader:
+    def __init__(self, config: DataConfig) -> None:
+        self.columns = Columns(config.columns)
+        self._encoding = config.encoding
+
+    def from_memory(self, rows: Iterable[Mapping[str, Any]], name: str) -> RowSet:
+        return RowSet.of(self._rows(read_memory(rows, name), name, Path()))
+
+    def from_sources(self, sources: Sources | None, key: str, held_out: bool) -> RowSet:
+        if not sources:
+            raise UserError(
+                f"{key} is not set. Give a file, {{hub: openai/gsm8k, config: main}} or {{task: arithmetic}}."
+            )
+        listed = sources if isinstance(sources, list) else [sources]
+        return RowSet.of(chain.from_iterable(self._read(source, key, held_out) for source in listed))
+
+    def _read(self, source: Source, key: str, held_out: bool) -> Iterator[Row]:
+        if isinstance(source, TaskSource):
+            return self._rows(read_task(source.task, held_out), source.task, Path())
+        if isinstance(source, HubSource):
+            return self._rows(read_hub(source, key), source.hub, Path(source.hub))
+        return self._rows(read_file(Path(source), key, self.columns, self._encoding), source, Path(source).parent)
+
+    def _rows(self, records: Iterable[Record], name: str, folder: Path) -> Iterator[Row]:
+        origin = None
+        for origin, record in records:
+            try:
+                row = self.columns.to_row(record, origin, folder)
+            except UserError as error:
+                raise UserError(f"{origin}: {error}") from error
+            except RecursionError:
+                raise UserError(f"{origin}: the row is nested too deeply. Flatten it.") from None
+            yield row
+        if origin is None:
+            raise UserError(f"{name}: there are no rows. Give at least one.")

@@ -1,0 +1,144 @@
+"""Reads records from a file of any supported format, from the hub, or from memory."""
+
+import copy
+import gzip
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, cast
+
+from truestep.data.columns import Columns
+from truestep.data.config import HubSource
+from truestep.data.json_files import read_json
+from truestep.data.row import Record
+from truestep.data.tables import read_delimited, read_workbook
+from truestep.data.text_files import as_text
+from truestep.errors import UserError
+from truestep.plugins import did_you_mean
+
+_FORMATS = "JSONL, JSON, parquet, CSV, TSV or .xlsx"
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"\x80\x04": "a pickle",
+    b"\x80\x05": "a pickle",
+    b"version https://git-lfs": "a Git LFS pointer, not the data",
+}
+_ARROW_BATCH = 128  # small, as rows may hold images
+
+
+def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    """The content decides the format, as names are often wrong."""
+    try:
+        _check_is_file(path, key)
+        with path.open("rb") as stored:
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if _head(stored).startswith(b"\x1f\x8b") else stored
+            yield from _read_content(file, str(path), columns, encoding)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from error
+    except UnicodeError as error:
+        raise UserError(f"{path}: the text is damaged ({error}). Save it again as UTF-8.") from error
+    except OSError as error:
+        raise UserError(f"{key}: {path} cannot be read ({error}). Check the file and its permissions.") from error
+
+
+def read_hub(source: HubSource, key: str) -> Iterator[Record]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(source.hub, source.config, split=source.split)
+    except Exception as error:  # the library passes on the errors of the network and of each format's reader
+        raise UserError(
+            f"{key}: the data set {source.hub} cannot be loaded ({error}). "
+            "Check hub, config and split, and that the hub can be reached."
+        ) from error
+    return read_memory(dataset, f"{source.hub} ({source.split})")
+
+
+def read_memory(rows: Any, name: str) -> Iterator[Record]:
+    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")  # imported, if `rows` is theirs
+    if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
+        rows = _dataset_rows(rows)
+    elif pandas and isinstance(rows, pandas.DataFrame):
+        rows = rows.to_dict("records")
+    elif isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        raise UserError(f"{name} are a {type(rows).__name__}. Give a list of dicts, or one split of a data set.")
+    return _numbered(rows, name)
+
+
+def _check_is_file(path: Path, key: str) -> None:
+    if path.is_dir():
+        raise UserError(
+            f"{key}: {path} is a folder. Name its files, or write {{hub: {path}}} to load it as a data set."
+        )
+    if not path.exists():
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise UserError(
+            f"{key}: there is no file {path}.{did_you_mean(path.name, neighbours)} "
+            "Correct the path; a data set on the hub is written {hub: NAME}."
+        )
+    if not path.is_file():
+        raise UserError(f"{key}: {path} is a pipe or a device, which a resumed run could not read. Save it as a file.")
+
+
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(32)
+    file.seek(0)
+    return head
+
+
+def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    head = _head(file)
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UserError(f"{name} is {description}. Save it as {_FORMATS}, with gzip or without.")
+    if head.startswith(b"PAR1"):
+        yield from _numbered(_parquet_rows(file, name), name)
+    elif head.startswith(b"PK\x03\x04"):
+        yield from read_workbook(file, name, columns)
+    else:
+        with as_text(file, name, encoding) as text:
+            start = text.read(4096).lstrip("\ufeff \t\n")
+            text.seek(0)
+            suffix = Path(name.lower().removesuffix(".gz")).suffix
+            opens_json = start.startswith("{" if suffix in (".csv", ".tsv") else ("{", "["))
+            is_json = opens_json or suffix in (".json", ".jsonl", ".ndjson")
+            yield from (read_json if is_json else read_delimited)(text, name, columns)
+
+
+def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        for batch in parquet.iter_batches(_ARROW_BATCH, use_threads=False):
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise UserError(f"{name}: the parquet file is damaged or cut short ({error}). Copy it again.") from error
+
+
+def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    features = copy.deepcopy(dataset.features)
+    _keep_media_encoded(features)
+    for batch in dataset.with_format("arrow").iter(_ARROW_BATCH):
+        yield from map(features.decode_example, batch.to_pylist())
+
+
+def _keep_media_encoded(feature: Any) -> None:
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _keep_media_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _keep_media_encoded(feature.feature)
+    elif hasattr(feature, "decode") and type(feature).__name__ != "Json":
+        feature.decode = False

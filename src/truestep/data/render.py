@@ -1,0 +1,203 @@
+"""Turns rows into the ids, and the pixels, that one model takes."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+import transformers
+
+from truestep.data.config import DataConfig
+from truestep.data.row import Row
+from truestep.data.targets import Exchange, demonstration_of, preference_of, question_of
+from truestep.data.template import Script, Template, lent_template
+from truestep.data.vision import Vision
+from truestep.errors import UserError
+from truestep.modeling.config import PretrainedConfig
+from truestep.records import Example, Prompt
+
+Kind = Literal["prompt", "demonstration", "preference"]
+T = TypeVar("T")
+
+_EXCHANGES: dict[Kind, Callable[[Row], Sequence[Exchange]]] = {
+    "prompt": lambda row: [question_of(row)],
+    "demonstration": lambda row: [demonstration_of(row)],
+    "preference": preference_of,
+}
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str, has_own_template: bool) -> None:
+        """In place of a `Vision`, a model that takes no images has the reason."""
+        self.tokenizer = tokenizer
+        self.has_own_template = has_own_template
+        self._vision = vision
+        self._template = Template(tokenizer, data, vision.placeholder if isinstance(vision, Vision) else None)
+        adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._bos: str = tokenizer.bos_token if adds_bos else ""
+
+    @classmethod
+    def load(cls, model: PretrainedConfig, data: DataConfig, template_from: "Renderer | None" = None) -> "Renderer":
+        """Loads no weights. A model without a chat template borrows that of `template_from`."""
+        config, tokenizer = _load_config_and_tokenizer(model)
+        vision = _load_vision(model, config, tokenizer)
+        if isinstance(vision, Vision) and vision.processor.chat_template:
+            tokenizer.chat_template = vision.processor.chat_template
+        has_own_template = bool(tokenizer.chat_template)
+        if not has_own_template and template_from is not None and template_from.tokenizer.chat_template:
+            tokenizer.chat_template = lent_template(template_from.tokenizer, tokenizer)
+        return cls(tokenizer, data, vision, has_own_template)
+
+    def prompt(self, row: Row) -> Prompt:
+        return self._prompt(self._scripts(row, "prompt")[0], row)
+
+    def reencode(self, prompt: Prompt, row: Row) -> Prompt:
+        """Another model's prompt for `row`, with this model's own image tokens and pixels."""
+        if not row.images:
+            return prompt
+        placeholder = self._vision_for(row).placeholder
+        if prompt.text.count(placeholder) != len(row.images):
+            raise UserError(
+                f"{row.origin}: {self.tokenizer.name_or_path} marks an image with {placeholder}, and the student "
+                "does not. Set teacher.prompt=own."
+            )
+        return self._prompt(Script(prompt.text), row)
+
+    def demonstration(self, row: Row) -> Example:
+        (script,) = self._scripts(row, "demonstration")
+        example = self._example(self._prompt(script, row), script)
+        if len(example.prompt.ids) == 0:  # a document with no start token: nothing predicts its first token
+            first = Prompt(example.ids[:1], self.tokenizer.decode(example.ids[:1]))
+            return Example(first, example.ids[1:], example.trained[1:])
+        return example
+
+    def preference(self, row: Row) -> tuple[Example, Example]:
+        """The chosen and the rejected reply, which hold the same `Prompt`."""
+        chosen, rejected = self._scripts(row, "preference")
+        prompt = self._prompt(chosen, row)
+        return self._example(prompt, chosen), self._example(prompt, rejected)
+
+    def measure(self, rows: Sequence[Row], kind: Kind) -> list[int]:
+        """The tokens in each row's longest sequence, as the method named `kind` would render it."""
+        by_row = [self._scripts(row, kind) for row in rows]
+        scripts = [script for scripts in by_row for script in scripts]
+        prompts, replies = self._prompt_ids(scripts), self._piece_ids(scripts)
+        sizes = (len(prompt) + sum(map(len, pieces)) for prompt, pieces in zip(prompts, replies, strict=True))
+        return [
+            max([next(sizes) for _ in scripts]) + self._image_tokens(row)
+            for row, scripts in zip(rows, by_row, strict=True)
+        ]
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self._vision, Vision):
+            self._vision.save(Path(folder))
+        else:
+            self.tokenizer.save_pretrained(folder)
+
+    def _scripts(self, row: Row, kind: Kind) -> list[Script]:
+        if row.images:
+            self._vision_for(row)
+        exchanges = _about(row, _EXCHANGES[kind], row)
+        scripts = [_about(row, self._template.write, exchange, len(row.images)) for exchange in exchanges]
+        if scripts[0].prompt != scripts[-1].prompt:
+            raise UserError(f"{row.origin}: 'chosen' and 'rejected' follow different prompts. Give both the same one.")
+        return scripts
+
+    def _vision_for(self, row: Row) -> Vision:
+        if isinstance(self._vision, str):
+            raise UserError(f"{row.origin}: the row has images, but {self._vision}")
+        return self._vision
+
+    def _image_tokens(self, row: Row) -> int:
+        return sum(_about(row, self._vision_for(row).added_tokens, picture) for picture in row.images)
+
+    def _prompt(self, script: Script, row: Row) -> Prompt:
+        if row.images:
+            ids, vision = _about(row, self._vision_for(row).encode, script.prompt, row.images)
+            return Prompt(ids, script.prompt, vision)
+        text = script.prompt if script.templated else self._bos + script.prompt.removeprefix(self._bos)
+        return Prompt(torch.tensor(self._prompt_ids([script])[0], dtype=torch.int64), text)
+
+    def _example(self, prompt: Prompt, script: Script) -> Example:
+        (pieces,) = self._piece_ids([script])
+        trained = [piece.trained for piece, ids in zip(script.pieces, pieces, strict=True) for _ in ids]
+        ids = torch.tensor([token for ids in pieces for token in ids], dtype=torch.int64)
+        return Example(prompt, ids, torch.tensor(trained, dtype=torch.bool))
+
+    def _prompt_ids(self, scripts: Sequence[Script]) -> list[list[int]]:
+        """A template writes the start token itself. Plain text gets the tokenizer's, unless it has it already."""
+        bos = [self.tokenizer.bos_token_id] if self._bos else []
+        texts = [script.prompt if script.templated else script.prompt.removeprefix(self._bos) for script in scripts]
+        return [
+            ids if script.templated else bos + ids for script, ids in zip(scripts, self._encode(texts), strict=True)
+        ]
+
+    def _piece_ids(self, scripts: Sequence[Script]) -> list[list[list[int]]]:
+        """Each piece is encoded behind the one before it, as some tokenizers put a space before a text's start."""
+        befores, texts = [], []
+        for script in scripts:
+            before = script.prompt
+            for piece in script.pieces:
+                befores.append(before)
+                texts.append(piece.text if before else piece.text.removeprefix(self._bos))
+                before = piece.text
+        continuations = iter(self._continuations(befores, texts))
+        return [[next(continuations) for _ in script.pieces] for script in scripts]
+
+    def _continuations(self, befores: list[str], texts: list[str]) -> list[list[int]]:
+        heads = self._encode(befores)
+        wholes = self._encode([before + text for before, text in zip(befores, texts, strict=True)])
+        # Where a token would span the join, the text starts afresh, as it does when the model writes it.
+        return [
+            whole[len(head) :]
+            if whole[: len(head)] == head
+            else self._continuations(["" if before == "\n" else "\n"], [text])[0]
+            for before, text, head, whole in zip(befores, texts, heads, wholes, strict=True)
+        ]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is None or backend.truncation or backend.padding:
+            return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _about(row: Row, function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return function(*arguments)
+    except UserError as error:
+        raise UserError(f"{row.origin}: {error}") from error
+
+
+def _load_config_and_tokenizer(model: PretrainedConfig) -> tuple[Any, Any]:
+    trust = {"trust_remote_code": model.trust_remote_code}
+    if not Path(model.path).is_dir() and (model.path.startswith(("/", ".", "~")) or model.path.count("/") > 1):
+        raise UserError(f"There is no model folder {model.path}. Give a folder, or a hub id such as owner/name.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(model.path, **trust)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.path, **trust)
+    except Exception as error:  # from the network, the hub, JSON and the tokenizers library
+        raise UserError(
+            f"The model {model.path} cannot be loaded ({error}). "
+            "Give a hub id that can be reached, or a folder with config.json and a tokenizer."
+        ) from error
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what is built when the files are missing
+        raise UserError(f"The model {model.path} has no tokenizer. Copy the base model's tokenizer files into it.")
+    return config, tokenizer
+
+
+def _load_vision(model: PretrainedConfig, config: Any, tokenizer: Any) -> Vision | str:
+    """A model whose processor cannot be loaded can still be trained on text."""
+    reason = f"{model.path} is a text-only model. Use a vision-language model."
+    if getattr(config, "vision_config", None) is not None:
+        try:
+            return Vision.load(model, config, tokenizer)
+        except UserError:
+            raise
+        except Exception as error:
+            reason = f"the processor of {model.path} cannot be loaded ({error}). Add its files, or what it needs."
+    if model.processor_kwargs:
+        raise UserError(f"processor_kwargs is set, but {reason}")
+    return reason

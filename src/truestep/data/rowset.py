@@ -1,0 +1,129 @@
+"""Rows kept in a temporary file, so that a million of them cost a few numbers each in memory."""
+
+import hashlib
+import json
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, overload
+
+import numpy as np
+
+from truestep.data.config import MAX_ROW_BYTES
+from truestep.data.messages import text_of
+from truestep.data.row import Picture, Row
+from truestep.errors import UserError
+
+ROW_TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB. Shorten it, or give its images as paths."
+
+
+class RowSet(Sequence[Row]):
+    def __init__(self, spool: "_Spool", places: np.ndarray) -> None:
+        self._spool = spool
+        self._places = places
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "RowSet":
+        spool = _Spool(rows)
+        return cls(spool, np.arange(len(spool.row_digests)))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> "RowSet": ...
+    def __getitem__(self, index: int | slice) -> "Row | RowSet":
+        if isinstance(index, slice):
+            return RowSet(self._spool, self._places[index])
+        return self._spool.read(self._places[index])
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self._spool.read, self._places)
+
+    def select(self, indices: Iterable[int]) -> "RowSet":
+        chosen = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, dtype=np.int64)
+        return RowSet(self._spool, self._places[chosen])
+
+    def fingerprint(self) -> str:
+        """Of the rows' content and order, wherever they came from."""
+        return hashlib.sha256(np.asarray(self._spool.row_digests, dtype="<u8")[self._places].tobytes()).hexdigest()
+
+    def prompt_digests(self) -> np.ndarray:
+        """A number for each row, the same for rows with the same prompt and images."""
+        return np.asarray(self._spool.prompt_digests)[self._places]
+
+
+class _Spool:
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.row_digests, self.prompt_digests = array("Q"), array("Q")
+        self._offsets = array("q", [0])
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the rows are in use)
+            weakref.finalize(self, _discard, self._file)
+            for row in rows:
+                self._append(row)
+            self._file.flush()
+        except OSError as error:
+            raise UserError(
+                f"The rows cannot be copied to a temporary file ({error}). Set TMPDIR to a folder with room for them."
+            ) from error
+
+    def read(self, place: int) -> Row:
+        start, end = self._offsets[place], self._offsets[place + 1]
+        return Row(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+
+    def _append(self, row: Row) -> None:
+        try:
+            stored = pickle.dumps((row.prompt, row.columns, row.origin, row.images, row.from_question))
+        except Exception as error:  # an object's own methods run here
+            raise UserError(f"{row.origin}: a column cannot be stored ({error}). Give plain values.") from error
+        if len(stored) > MAX_ROW_BYTES:
+            raise UserError(f"{row.origin}: {ROW_TOO_LARGE}")
+        try:
+            self.row_digests.append(_digest(_to_json([row.prompt, sorted(row.columns.items()), row.images])))
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise UserError(f"{row.origin}: {half} is half of a character that was cut in two. Remove it.") from error
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{row.origin}: a column cannot be stored ({error}). Give plain values.") from error
+        self.prompt_digests.append(_digest(_prompt_key(row)))
+        self._file.write(stored)
+        self._offsets.append(self._offsets[-1] + len(stored))
+
+
+def _discard(file: Any) -> None:
+    with suppress(OSError):  # closing flushes, which fails once more on a full disk
+        file.close()
+
+
+def _prompt_key(row: Row) -> str:
+    prompt = row.bare_prompt
+    turns = (
+        ["user", prompt] if isinstance(prompt, str) else [x for turn in prompt for x in (turn["role"], text_of(turn))]
+    )
+    document = [str(row.columns.get(name)) for name in ("text", "chosen")] if prompt == [] else []
+    return "\0".join([*turns, *document, *(picture.digest for picture in row.images)])
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _describe(value: Any) -> Any:
+    """A stand-in for a value that JSON lacks, which is the same in every process."""
+    if isinstance(value, Picture):
+        return value.digest
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, set | frozenset):
+        return sorted(map(_to_json, value))
+    return getattr(value, "__dict__", type(value).__name__) if " at 0x" in str(value) else str(value)
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=_describe).encode

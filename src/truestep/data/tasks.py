@@ -1,0 +1,101 @@
+"""Generated tasks, which need no download. Their rows never depend on the run's seed."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from truestep.data.row import Picture, Record
+from truestep.errors import UserError
+from truestep.plugins import did_you_mean
+
+_LARGEST_NUMBER = 30
+_HELD_OUT_PROBLEMS = 192
+_TRAINING_PICTURES, _HELD_OUT_PICTURES = 2000, 96
+_SIDE = 256
+_SHAPES = ("circle", "square", "triangle")
+_COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
+
+
+def read_task(name: str, held_out: bool) -> Iterator[Record]:
+    if name not in _TASKS:
+        raise UserError(f"There is no task '{name}'.{did_you_mean(name, list(_TASKS))} Use {' or '.join(_TASKS)}.")
+    for number, row in enumerate(_TASKS[name](held_out), 1):
+        yield f"task {name}, {'held-out ' if held_out else ''}row {number}", row
+
+
+def _arithmetic(held_out: bool) -> list[dict[str, Any]]:
+    families = []  # a + b and b + a are one problem, and stay on one side
+    for small, large in combinations_with_replacement(range(1, _LARGEST_NUMBER + 1), 2):
+        families.append({f"{small} + {large}": small + large, f"{large} + {small}": small + large})
+        families.append({f"{large} - {small}": large - small})
+    held: dict[str, int] = {}
+    training: dict[str, int] = {}
+    for family in sorted(families, key=lambda family: _digest(f"side of {min(family)}")):
+        (held if len(held) + len(family) <= _HELD_OUT_PROBLEMS else training).update(family)
+    answers = held if held_out else training
+    return [{"question": f"What is {term}?", "answer": str(answers[term])} for term in sorted(answers, key=_digest)]
+
+
+@dataclass(frozen=True)
+class Figure:
+    shape: str
+    colour: str
+    left: int
+    top: int
+    side: int
+
+
+@dataclass(frozen=True)
+class Scene:
+    figures: tuple[Figure, ...]
+    size: tuple[int, int] = (_SIDE, _SIDE)
+
+    def draw(self) -> Image.Image:
+        image = Image.new("RGB", self.size, "white")
+        pen = ImageDraw.Draw(image)
+        for figure in self.figures:
+            left, top, right, bottom = figure.left, figure.top, figure.left + figure.side, figure.top + figure.side
+            if figure.shape == "triangle":
+                pen.polygon([(left, bottom), (right, bottom), ((left + right) // 2, top)], fill=figure.colour)
+            elif figure.shape == "square":
+                pen.rectangle((left, top, right, bottom), fill=figure.colour)
+            else:
+                pen.ellipse((left, top, right, bottom), fill=figure.colour)
+        return image
+
+
+def _shapes(held_out: bool) -> list[dict[str, Any]]:
+    first, count = (0, _HELD_OUT_PICTURES) if held_out else (_HELD_OUT_PICTURES, _TRAINING_PICTURES)
+    return [_shapes_row(number) for number in range(first, first + count)]
+
+
+def _shapes_row(number: int) -> dict[str, Any]:
+    chance = random.Random(number)
+    count, half = chance.randint(1, 3), _SIDE // 2
+    # Shapes, colours and quarters all differ within a picture, so that each question has one answer.
+    shapes, colours, quarters = (chance.sample(kind, count) for kind in (_SHAPES, _COLOURS, range(4)))
+    figures = []
+    for shape, colour, quarter in zip(shapes, colours, quarters, strict=True):
+        side = chance.randint(half * 3 // 8, half - 12)
+        left, top = (half * cell + chance.randint(4, half - side - 4) for cell in divmod(quarter, 2))
+        figures.append(Figure(shape, colour, left, top, side))
+    questions = [
+        {"question": f"What colour is the {shapes[0]}?", "answer": colours[0]},
+        {"question": f"What shape is the {colours[0]} object?", "answer": shapes[0]},
+        {"question": "How many shapes are there?", "answer": str(count)},
+        {"question": "Describe the picture in one short sentence."},
+    ]
+    scene = Scene(tuple(figures))
+    return {"image": Picture(scene, _digest(repr(scene))), **questions[number % len(questions)]}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+_TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {"arithmetic": _arithmetic, "shapes": _shapes}

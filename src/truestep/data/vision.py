@@ -1,0 +1,121 @@
+"""A vision-language model's processor: it turns images into pixels, and each placeholder into the image's tokens."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+from PIL import Image
+from torch import Tensor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+from transformers.utils import VIDEO_PROCESSOR_NAME, cached_file
+
+from truestep.data.images import image_size, open_image
+from truestep.data.row import Picture
+from truestep.errors import UserError
+from truestep.modeling.config import PretrainedConfig
+from truestep.plugins import did_you_mean
+
+_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+_SET_BY_US = ("return_tensors", "return_row_col_info", "data_format", "input_data_format", "device")
+# With these, an image's patch count or grid alone decides its tokens, so one measurement serves many sizes.
+_EXPAND_BY_PATCHES = ("Qwen2VL", "Idefics3")
+
+
+class Vision:
+    def __init__(self, processor: Any, video_settings: Mapping[str, Any] | None) -> None:
+        self.processor = processor
+        self.placeholder = str(getattr(processor, "boi_token", None) or processor.image_token)
+        self._video_settings = video_settings
+        self._added_tokens: dict[Hashable, int] = {}
+
+    @classmethod
+    def load(cls, model: PretrainedConfig, config: Any, tokenizer: Any) -> "Vision":
+        trust = {"trust_remote_code": model.trust_remote_code}
+        image_processor = transformers.AutoImageProcessor.from_pretrained(model.path, **trust)
+        parts = {"tokenizer": tokenizer, "image_processor": _with_options(image_processor, model)}
+        known = type(config) in PROCESSOR_MAPPING
+        loader = _without_video(PROCESSOR_MAPPING[type(config)]) if known else transformers.AutoProcessor
+        vision = cls(loader.from_pretrained(model.path, **parts, **trust), _video_settings(model.path))
+        if model.processor_kwargs:
+            try:
+                vision._process(vision.placeholder, [Image.new("RGB", (64, 64))])
+            except UserError as error:
+                raise UserError(f"processor_kwargs of {model.path}: {error}") from error
+        return vision
+
+    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the ids [P], with each placeholder expanded, and the vision inputs of a batch of one."""
+        outputs = self._process(text, [open_image(picture) for picture in pictures])
+        inputs = {
+            name: value for name, value in outputs.items() if isinstance(value, Tensor) and name not in _PER_TOKEN
+        }
+        return outputs["input_ids"][0], inputs
+
+    def added_tokens(self, picture: Picture) -> int:
+        """How many tokens longer a prompt becomes when this picture's placeholder is expanded."""
+        size = image_size(picture)
+        layout = self._layout(*size)
+        if layout not in self._added_tokens:
+            self._added_tokens[layout] = (
+                self._process(self.placeholder, [Image.new("RGB", size)])["input_ids"].numel() - 1
+            )
+        return self._added_tokens[layout]
+
+    def save(self, folder: Path) -> None:
+        self.processor.chat_template = self.processor.tokenizer.chat_template
+        self.processor.save_pretrained(folder)
+        self.processor.image_processor.save_pretrained(folder)
+        if self._video_settings:
+            (folder / VIDEO_PROCESSOR_NAME).write_text(json.dumps(self._video_settings, indent=2))
+
+    def _layout(self, width: int, height: int) -> Hashable:
+        image_processor = self.processor.image_processor
+        if not type(image_processor).__name__.startswith(_EXPAND_BY_PATCHES) or not image_processor.do_resize:
+            return width, height
+        try:
+            return "patches", image_processor.get_number_of_image_patches(height, width, {})
+        except ValueError as error:
+            raise UserError(f"the model takes no image of {width} x {height} ({error}). Crop or pad it.") from error
+
+    def _process(self, text: str, images: list[Image.Image]) -> Mapping[str, Any]:
+        try:
+            return self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+        except Exception as error:  # processors check their options and inputs only by using them
+            sizes = ", ".join(f"{image.width} x {image.height}" for image in images)
+            raise UserError(
+                f"the image processor failed on {sizes} pixels ({error}). Check processor_kwargs and the image."
+            ) from error
+
+
+def _without_video(processor_class: Any) -> Any:
+    """Video processors need torchvision, and we never call them."""
+    attributes = [name for name in processor_class.get_attributes() if name != "video_processor"]
+    members = {"get_attributes": classmethod(lambda _: attributes), "__module__": processor_class.__module__}
+    return type(processor_class.__name__, (processor_class,), members)
+
+
+def _video_settings(path: str) -> Mapping[str, Any] | None:
+    """Kept only to be saved again, so that the trained model takes videos as the original did."""
+    if nested := transformers.ProcessorMixin.get_processor_dict(path)[0].get("video_processor"):
+        return nested
+    file = cached_file(path, VIDEO_PROCESSOR_NAME, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(file).read_text()) if file else None
+
+
+def _with_options(image_processor: Any, model: PretrainedConfig) -> Any:
+    if not model.processor_kwargs:
+        return image_processor
+    known = sorted(name for name in image_processor.valid_kwargs.__annotations__ if name not in _SET_BY_US)
+    for name in model.processor_kwargs:
+        if name not in known:
+            raise UserError(
+                f"processor_kwargs: the image processor of {model.path} has no option '{name}'."
+                f"{did_you_mean(name, known)} It has {', '.join(known)}."
+            )
+    # Rebuilt from its settled values: in the stored ones, an old `max_pixels` would win over a new `size`.
+    try:
+        return type(image_processor).from_dict(image_processor.to_dict() | model.processor_kwargs)
+    except Exception as error:
+        raise UserError(f"processor_kwargs of {model.path}: {error}. Correct the value.") from error
