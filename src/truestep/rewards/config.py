@@ -16,6 +16,8 @@ class RewardConfig(Section):
     kwargs: dict[str, Any] = Field(default_factory=dict)
     timeout: PositiveFloat = 60.0
     """Seconds for one call."""
+    whole_batch: bool = False
+    """True: a function in TRL's form gets all of a step's samples in one call, not one prompt's at a time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -25,7 +27,7 @@ class RewardConfig(Section):
 
 class ScoringConfig(Section):
     workers: PositiveInt | None = None
-    """Reward processes. By default one per core, up to 8."""
+    """Reward processes. By default one per core, up to 8, and all 8 while calls hang."""
     in_process: bool = False
     """True: call rewards in the training process, for a debugger. There is then no deadline."""
     max_failure_share: float = Field(0.25, ge=0, le=1)

@@ -1,0 +1,179 @@
+"""Tells TRL's calling convention from verl's, and builds the arguments that a function names."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from truestep.errors import UserError
+from truestep.plugins import did_you_mean, load_function
+from truestep.rewards import built_in
+from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
+from truestep.rewards.calls import TrainerState
+from truestep.rewards.config import RewardConfig
+from truestep.rewards.records import Sample
+
+_LOGGERS = ("log_extra", "log_metric")
+_TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "texts", "trainer_state", *_LOGGERS)
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_COLUMNS_REMEDY = "If your data has it under another name, map it with data.columns, such as {%s: your_column}"
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    config: RewardConfig
+    function: Callable[..., Any]
+    per_sample: bool
+    """True for verl's convention, false for TRL's."""
+    is_async: bool
+    named: frozenset[str]
+    required: tuple[str, ...]
+    takes_everything: bool
+    preset: frozenset[str]
+    """Arguments that the recipe's `kwargs` or a `functools.partial` has given already."""
+
+    @property
+    def label(self) -> str:
+        return f"The reward '{self.name}'"
+
+    @property
+    def loggers(self) -> tuple[str, ...]:
+        return () if self.per_sample else tuple(filter(self._wants, _LOGGERS))
+
+    def arguments(self, samples: Sequence[Sample], columns: Collection[str], state: TrainerState) -> dict[str, Any]:
+        """`columns` are those of the whole data; a row that lacks one gives None."""
+        if self.per_sample:
+            (sample,) = samples
+            offered = {name: sample.row.columns.get(name) for name in columns if name in self.named}
+            offered |= _verl_arguments(sample)
+        else:
+            wanted = [name for name in columns if self._wants(name) and name not in _LOGGERS]
+            offered = {name: [sample.row.columns.get(name) for sample in samples] for name in wanted}
+            offered |= _trl_arguments(samples, state)
+        return {name: value for name, value in offered.items() if self._wants(name)}
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        supplied = _VERL_ARGUMENTS if self.per_sample else _TRL_ARGUMENTS
+        listing = f"The data's columns are: {', '.join(['prompt', *sorted(columns)])}."
+        for name in self.required:
+            if name not in columns and name not in supplied:
+                raise UserError(
+                    f"{self.label} takes '{name}', which is neither a column nor one of {', '.join(supplied)}."
+                    f"{did_you_mean(name, [*supplied, *columns])} {listing} {_COLUMNS_REMEDY % name}; "
+                    "if it is a setting, give it under the reward's kwargs."
+                )
+        sources = (*REFERENCE_COLUMNS, "ground_truth") if self.per_sample else REFERENCE_COLUMNS
+        needs_reference = self.is_one_of(built_in.GRADERS) or (self.per_sample and "ground_truth" in self.required)
+        if needs_reference and not any(name in columns for name in sources):
+            raise UserError(
+                f"{self.label} needs a reference, from the column 'answer', 'solution' or 'reward_model'. "
+                f"{listing} {_COLUMNS_REMEDY % 'answer'}."
+            )
+
+    def is_one_of(self, functions: Sequence[Callable[..., Any]]) -> bool:
+        return any(self.function is function for function in functions)
+
+    def _wants(self, name: str) -> bool:
+        return name not in self.preset and (self.takes_everything or name in self.named)
+
+
+def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
+    chosen = [config.name for config in configs if config.name]
+    rewards: list[Reward] = []
+    for index, config in enumerate(configs):
+        key = f"rewards[{index}]"
+        function = load_function(config.fn, key, built_in.BUILT_IN)
+        if config.name and chosen.count(config.name) > 1:
+            raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
+        name = config.name or _unused(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])
+        rewards.append(_describe(key, name, config, function))
+    return rewards
+
+
+def _describe(key: str, name: str, config: RewardConfig, function: Callable[..., Any]) -> Reward:
+    parameters = _parameters(key, function)
+    by_name = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    named = {each.name for each in by_name}
+    takes_everything = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    if function in built_in.BUILT_IN.values():  # they read nothing else, so images need not travel to them
+        takes_everything = False
+        named |= set(REFERENCE_COLUMNS) if function in built_in.GRADERS else set()
+    for setting in config.kwargs:
+        if setting not in named and not takes_everything:
+            suggestion = did_you_mean(setting, sorted(named))
+            raise UserError(f"{key}.kwargs: {name} takes no '{setting}'.{suggestion} Correct or remove it.")
+    if function is built_in.regex_format:
+        if "pattern" not in config.kwargs:
+            raise UserError(f"{key}: regex_format needs a pattern: {{fn: regex_format, kwargs: {{pattern: '...'}}}}.")
+        built_in.regex_format([], config.kwargs["pattern"])
+    per_sample = "solution_str" in named
+    if per_sample and config.whole_batch:
+        raise UserError(f"{key}.whole_batch: {name} takes `solution_str`, so one sample at a time. Remove the key.")
+    preset = frozenset([*config.kwargs, *(function.keywords if isinstance(function, partial) else ())])
+    inner = _without_partial(function)
+    return Reward(
+        name=name,
+        config=config,
+        function=function,
+        per_sample=per_sample,
+        is_async=any(map(inspect.iscoroutinefunction, (inner, inspect.unwrap(inner), type(inner).__call__))),
+        named=frozenset(named),
+        required=tuple(each.name for each in by_name if each.default is each.empty and each.name not in preset),
+        takes_everything=takes_everything,
+        preset=preset,
+    )
+
+
+def _parameters(key: str, function: Callable[..., Any]) -> list[inspect.Parameter]:
+    remedy = "Write it as `def reward(completions, **kwargs)` or `def reward(solution_str, ground_truth, **kwargs)`."
+    if inspect.isclass(function):
+        raise UserError(f"{key}: {function.__name__} is a class. Name an instance of it, or a function.")
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        raise UserError(f"{key}: the function's arguments cannot be read. {remedy}") from None
+    if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+        raise UserError(f"{key}: rewards are called by keyword, but this one has a positional-only argument. {remedy}")
+    return parameters
+
+
+def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _without_partial(function.func) if isinstance(function, partial) else function
+
+
+def _own_name(spec: str | Callable[..., Any]) -> str:
+    if isinstance(spec, str):
+        return spec.rpartition(":")[2]
+    function = _without_partial(spec)
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, Any]:
+    return {
+        "prompts": [sample.row.prompt for sample in samples],
+        "completions": [
+            sample.text if isinstance(sample.row.prompt, str) else [{"role": "assistant", "content": sample.text}]
+            for sample in samples
+        ],
+        "completion_ids": [sample.ids for sample in samples],
+        "texts": [sample.text for sample in samples],
+        "trainer_state": state,
+    }
+
+
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    columns = sample.row.columns
+    truths = ground_truth_in(columns.get("reward_model")), columns.get("ground_truth"), reference_in(columns)
+    return {
+        "data_source": columns.get("data_source") or "",
+        "solution_str": sample.text,
+        "ground_truth": next((truth for truth in truths if truth is not None), None),
+        "extra_info": columns.get("extra_info") or {},
+    }

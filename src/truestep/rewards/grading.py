@@ -1,0 +1,168 @@
+"""One step's calls: which are made, and how the samples at fault are found when one of them fails.
+
+A failed call on several samples is repeated on each sample alone. Those that fail again are unscored. The others
+are then scored in one more call, together, because the function may compare them with each other.
+"""
+
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby, zip_longest
+
+from truestep.rewards.calls import Call, Job, TrainerState
+from truestep.rewards.conventions import Reward
+from truestep.rewards.records import Sample
+from truestep.rewards.results import Answer, Failure, Outcome
+from truestep.rewards.runners import Runner
+
+_MOST_CONCURRENT_CALLS = 64  # in one worker
+_WITNESSES = 4  # a reward that times out on so many prompts, and answers nothing, is taken to hang on all
+
+Positions = tuple[int, ...]
+
+
+@dataclass
+class Sheet:
+    """What one reward has said so far, by the samples' positions."""
+
+    answers: dict[Positions, Answer] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    has_answered: bool = False
+    abandoned: bool = False
+
+    def scores(self, count: int) -> list[float | None]:
+        known = {
+            position: score
+            for positions, answer in self.answers.items()
+            for position, score in zip(positions, answer.scores, strict=True)
+        }
+        return [None if position in self.failures else known.get(position) for position in range(count)]
+
+
+@dataclass
+class _Search:
+    """For the samples that made one call fail."""
+
+    positions: Positions
+    failure: Failure
+    alone: dict[int, Outcome] = field(default_factory=dict)
+
+
+class Grading:
+    """`on_failure` hears of each failure as soon as it is traced to a sample, and may raise to end the step."""
+
+    def __init__(
+        self,
+        rewards: Sequence[Reward],
+        samples: Sequence[Sample],
+        columns: Collection[str],
+        state: TrainerState,
+        on_failure: Callable[[Reward, Sample, Failure, int], None],
+    ) -> None:
+        self.sheets = [Sheet() for _ in rewards]
+        self.failed: set[int] = set()
+        self._rewards, self._samples, self._columns, self._state = rewards, samples, columns, state
+        self._on_failure = on_failure
+        self._groups = _groups_far_apart_first(samples)
+        self._searches: dict[tuple[int, int], _Search] = {}
+        self._queue: deque[Job] = deque()
+
+    def run(self, runner: Runner) -> None:
+        for index in range(len(self._rewards)):
+            self._queue += self._first_jobs(index, runner.size)
+        with closing(runner.run(self._queue)) as outcomes:
+            for call, outcome in outcomes:
+                self._take(call.reward, call.positions, outcome)
+
+    def _first_jobs(self, index: int, workers: int) -> list[Job]:
+        reward = self._rewards[index]
+        parts = self._groups
+        if reward.per_sample:
+            parts = [(position,) for rank in zip_longest(*parts) for position in rank if position is not None]
+        elif reward.config.whole_batch and parts:
+            parts = [tuple(range(len(self._samples)))]
+        calls = [self._call(index, positions) for positions in parts]
+        width = min(math.ceil(len(calls) / workers), _MOST_CONCURRENT_CALLS) if reward.is_async and calls else 1
+        return [calls[start : start + width] for start in range(0, len(calls), width)]
+
+    def _call(self, index: int, positions: Positions) -> Call:
+        reward = self._rewards[index]
+        samples = [self._samples[position] for position in positions]
+        seed = zlib.crc32(ascii((self._state.global_step, index, positions[0], samples[0].text)).encode())
+        arguments = reward.arguments(samples, self._columns, self._state)
+        return Call(index, positions, arguments, reward.per_sample, reward.loggers, seed)
+
+    def _take(self, index: int, positions: Positions, outcome: Outcome) -> None:
+        sheet = self.sheets[index]
+        if sheet.abandoned:
+            return
+        sheet.has_answered |= isinstance(outcome, Answer)
+        search = self._searches.get((index, positions[0]))
+        if search and len(positions) == 1:
+            self._continue_search(index, search, positions[0], outcome)
+        elif isinstance(outcome, Answer):
+            self._accept(index, positions, outcome)
+        elif search or len(positions) == 1 or outcome.kind == "misuse":
+            self._fail(index, positions, outcome)
+        else:
+            self._start_search(index, positions, outcome)
+        if isinstance(outcome, Failure) and self._hangs_on_everything(sheet):
+            self._abandon(index, outcome)
+
+    def _accept(self, index: int, positions: Positions, answer: Answer) -> None:
+        self.sheets[index].answers[positions] = answer
+        for position, score in zip(positions, answer.scores, strict=True):
+            if score is not None and not math.isfinite(score):
+                self._fail(index, (position,), Failure("not finite", f"gave {score}"))
+
+    def _fail(self, index: int, positions: Positions, failure: Failure) -> None:
+        self.sheets[index].failures |= dict.fromkeys(positions, failure)
+        self.failed.update(positions)
+        self._on_failure(self._rewards[index], self._samples[positions[0]], failure, len(self.failed))
+
+    def _start_search(self, index: int, positions: Positions, failure: Failure) -> None:
+        search = _Search(positions, failure)
+        self._searches |= {(index, position): search for position in positions}
+        first, *others = ([self._call(index, (position,))] for position in positions)
+        self._queue.appendleft(first)  # one sample of many prompts shows soonest whether the reward always hangs
+        self._queue.extend(others)
+
+    def _continue_search(self, index: int, search: _Search, position: int, outcome: Outcome) -> None:
+        search.alone[position] = outcome
+        if isinstance(outcome, Failure):
+            # A function that assumes its batch's size is not misused by its author when we hand it one sample.
+            self._fail(index, (position,), search.failure if outcome.kind == "misuse" else outcome)
+        if len(search.alone) < len(search.positions):
+            return
+        innocent = {place: each for place, each in sorted(search.alone.items()) if isinstance(each, Answer)}
+        if len(innocent) == len(search.positions):
+            self._on_failure(self._rewards[index], self._samples[position], search.failure, len(self.failed))
+        if len(innocent) > 1:
+            self._queue.appendleft([self._call(index, tuple(innocent))])
+        elif innocent:
+            self._accept(index, tuple(innocent), *innocent.values())
+
+    def _hangs_on_everything(self, sheet: Sheet) -> bool:
+        if sheet.has_answered or any(failure.kind != "timeout" for failure in sheet.failures.values()):
+            return False
+        prompts = {id(self._samples[position].row) for position in sheet.failures}
+        return len(sheet.failures) >= _WITNESSES and len(prompts) >= min(_WITNESSES, len(self._groups))
+
+    def _abandon(self, index: int, failure: Failure) -> None:
+        sheet = self.sheets[index]
+        sheet.abandoned = True
+        others = [job for job in self._queue if job[0].reward != index]
+        self._queue.clear()
+        self._queue += others
+        untried = [position for position in range(len(self._samples)) if position not in sheet.failures]
+        self._fail(index, (*sheet.failures, *untried), failure)
+
+
+def _groups_far_apart_first(samples: Sequence[Sample]) -> list[Positions]:
+    """So that a stretch of bad rows at the start is not mistaken for a reward that always hangs."""
+    groups = [tuple(run) for _, run in groupby(range(len(samples)), lambda position: id(samples[position].row))]
+    stride = max(len(groups) // _WITNESSES, 1)
+    return [group for offset in range(stride) for group in groups[offset::stride]]

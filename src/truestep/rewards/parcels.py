@@ -1,0 +1,87 @@
+"""Carries a reward function to a worker, which never runs the user's main script."""
+
+import importlib
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from truestep.errors import UserError
+from truestep.rewards import built_in, symbolic
+
+IN_PROCESS_REMEDY = (
+    "Create such objects inside the function, or put it in a file and name it as file.py:name, "
+    "or set scoring.in_process=true."
+)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    label: str
+    opener: bytes
+    """A pickled function that returns the reward function."""
+    kwargs: bytes
+
+    def open(self) -> Callable[..., Any]:
+        function = pickle.loads(self.opener)()
+        if any(function is each for each in (built_in.math, built_in.geo3k, built_in.by_data_source)):
+            symbolic.warm_up()
+        return partial(function, **pickle.loads(self.kwargs))
+
+
+def pack(label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any]) -> Parcel:
+    """`spec` has been loaded in this process already, so it is known to be good."""
+    try:
+        return Parcel(label, _pickled_opener(spec), cloudpickle.dumps(kwargs))
+    except Exception as error:
+        raise UserError(
+            f"{label} cannot be sent to a worker process, as it holds something that cannot be pickled "
+            f"({type(error).__name__}: {error}). {IN_PROCESS_REMEDY}"
+        ) from error
+
+
+def _pickled_opener(spec: str | Callable[..., Any]) -> bytes:
+    if callable(spec):
+        return pickle.dumps(partial(pickle.loads, _pickled_function(spec)))
+    place, _, name = spec.rpartition(":")
+    if place.endswith(".py"):
+        # The source travels, so that a worker started days later does not pick up an edit to the file.
+        path = Path(place).resolve()
+        return pickle.dumps(partial(_from_source, path, path.read_bytes(), name))
+    return pickle.dumps(partial(_from_module, place or built_in.__name__, name))
+
+
+def _pickled_function(function: Callable[..., Any]) -> bytes:
+    """A module that was loaded from a path cannot be imported by its name, so its code is pickled too."""
+    inner = function.func if isinstance(function, partial) else function
+    module = sys.modules.get(getattr(inner, "__module__", None) or "")
+    if module is None or _is_importable(module.__name__):
+        return cloudpickle.dumps(function)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(function)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(name: str) -> bool:
+    return any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+
+
+def _from_module(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _from_source(path: Path, source: bytes, name: str) -> Any:
+    module_name = f"_truestep_{path.stem}_{hash((path, source)) % 2**32}"
+    if module_name not in sys.modules:
+        module = sys.modules[module_name] = ModuleType(module_name)
+        module.__file__ = str(path)
+        exec(compile(source, path, "exec"), vars(module))
+    return getattr(sys.modules[module_name], name)

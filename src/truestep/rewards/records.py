@@ -1,0 +1,31 @@
+"""What goes into scoring and what comes out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from truestep.data.row import Row
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Row
+    """Consecutive samples with the same `row` object are a group."""
+    text: str
+    """The completion, without special tokens."""
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class Scored:
+    totals: list[float | None]
+    """The weighted sum for each sample. None: no reward applies to it, or one failed on it."""
+    by_reward: dict[str, list[float | None]]
+    """Unweighted, by reward name."""
+    failed: int
+    """Samples on which a reward raised, timed out, crashed or gave NaN or infinity."""
+    timed_out: int
+    """Those of the failed samples on which a reward timed out."""
+    metrics: dict[str, float]
+    """Means of the numbers that rewards logged, as `<reward name>/<key>`."""
+    extras: list[dict[str, Any]]
+    """For each sample, what rewards logged, as `<reward name>/<key>`, and `<reward name>/error`. JSON-safe."""

@@ -1,0 +1,222 @@
+"""The two places where calls run: a pool of replaceable processes with deadlines, or the training process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from multiprocessing.connection import Pipe, wait
+from typing import Protocol
+
+import cloudpickle
+
+from truestep.errors import RunFailed, UserError
+from truestep.rewards.calls import Call, Caller, Job
+from truestep.rewards.conventions import Reward
+from truestep.rewards.parcels import Parcel, pack
+from truestep.rewards.results import Failure, Outcome
+
+_MOST_WORKERS = 8
+_START_SECONDS = 900
+_EXIT_SECONDS = 1.0
+_BOOT = (
+    "import sys; channel, trainer, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from truestep.rewards.worker import main; main(int(channel), int(trainer))"
+)
+
+Outcomes = Generator[tuple[Call, Outcome], None, None]
+
+
+class Runner(Protocol):
+    size: int
+    """How many jobs run at a time."""
+
+    def run(self, queue: deque[Job]) -> Outcomes:
+        """Empties the queue, to which the consumer may add on the way. Closing the generator abandons the rest."""
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    size = 1
+
+    def __init__(self, rewards: Sequence[Reward]) -> None:
+        self._caller = Caller([partial(reward.function, **reward.config.kwargs) for reward in rewards])
+
+    def run(self, queue: deque[Job]) -> Outcomes:
+        while queue:
+            job = queue.popleft()
+            outcomes: dict[int, Outcome] = {}
+            self._caller.run(deepcopy(job), outcomes.__setitem__)  # a copy, as a reward may alter its arguments
+            yield from ((call, outcomes[index]) for index, call in enumerate(job))
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.channel, far_end = Pipe()
+        self.ready = False
+        self.job: Job = ()
+        self.unanswered: dict[int, Call] = {}
+        self.deadline = time.monotonic() + _START_SECONDS
+        with far_end:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, str(far_end.fileno()), str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=2,
+                bufsize=0,
+                pass_fds=[far_end.fileno()],
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                env={"PYTHONHASHSEED": "0", **os.environ},  # the same `hash` and set order in every worker
+            )
+
+    @property
+    def idle(self) -> bool:
+        return self.ready and not self.job
+
+    def send(self, message: bytes) -> None:
+        with suppress(ConnectionError):  # its death is noticed when its channel is read
+            self.channel.send_bytes(message)
+
+    def stop(self) -> str:
+        """Returns how it ended, in words."""
+        self.channel.close()
+        self._guard.communicate(b"!")
+        status = self._guard.returncode
+        with suppress(ValueError):
+            return f"signal {signal.Signals(status - 128).name}"
+        return f"exit status {status}"
+
+
+class Pool:
+    """Workers start when there is work for them, and a dead or overdue one is replaced the same way."""
+
+    def __init__(self, rewards: Sequence[Reward], workers: int | None) -> None:
+        self.size = workers or min(_usable_cores(), _MOST_WORKERS)
+        self._size_while_hanging = workers or _MOST_WORKERS
+        self._rewards = rewards
+        self._parcels: list[Parcel] = [pack(each.label, each.config.fn, each.config.kwargs) for each in rewards]
+        self._workers: list[Worker] = []
+        self._limit = self.size
+
+    def run(self, queue: deque[Job]) -> Outcomes:
+        self._limit = self.size
+        try:
+            while queue or any(worker.job for worker in self._workers):
+                self._dispatch(queue)
+                yield from self._collect(queue)
+        finally:
+            # In this order a worker that is ready is kept in preference to one that is still starting.
+            spare = sorted((each for each in self._workers if not each.job), key=lambda each: not each.ready)
+            self._dismiss([worker for worker in self._workers if worker not in spare[: self.size]])
+
+    def close(self) -> None:
+        self._dismiss(list(self._workers))
+
+    def _dispatch(self, queue: deque[Job]) -> None:
+        for worker in [worker for worker in self._workers if worker.idle]:
+            if worker.channel.poll():  # it died between calls, which is no sample's fault
+                self._remove(worker)
+            elif queue:
+                self._assign(worker, queue.popleft())
+        starting = sum(not worker.ready for worker in self._workers)
+        newcomers = [Worker() for _ in range(min(len(queue) - starting, self._limit - len(self._workers)))]
+        self._workers += newcomers
+        for worker in newcomers:
+            worker.send(cloudpickle.dumps(self._parcels))
+
+    def _assign(self, worker: Worker, job: Job) -> None:
+        reward = self._rewards[job[0].reward]
+        try:
+            message = cloudpickle.dumps(job)
+        except Exception as error:
+            raise UserError(
+                f"{reward.label} takes a column that cannot be pickled for a worker process ({error}). "
+                "Keep plain data in the rows, or set scoring.in_process=true."
+            ) from error
+        worker.job, worker.unanswered = job, dict(enumerate(job))
+        worker.send(message)
+        worker.deadline = time.monotonic() + reward.config.timeout
+
+    def _collect(self, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+        active = [worker for worker in self._workers if not worker.idle]
+        patience = min(worker.deadline for worker in active) - time.monotonic()
+        readable = wait([worker.channel for worker in active], min(max(patience, 0), _START_SECONDS))
+        now = time.monotonic()
+        for worker in active:
+            if worker.channel in readable:
+                yield from self._receive(worker, queue)
+            elif worker.deadline <= now:
+                yield from self._time_out(worker, queue)
+
+    def _receive(self, worker: Worker, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+        try:
+            message = worker.channel.recv()
+        except (EOFError, OSError):
+            ending = self._remove(worker)
+            if not worker.ready:
+                raise RunFailed(
+                    f"A reward worker ended with {ending} while it loaded the rewards. If memory is short, lower "
+                    "scoring.workers; to debug, set scoring.in_process=true."
+                ) from None
+            yield from _blame(worker, Failure("crash", f"ended its process with {ending}"), queue)
+            return
+        if not worker.ready:
+            if message is not None:
+                self._remove(worker)
+                raise UserError(message)
+            worker.ready = True
+            return
+        index, outcome = message
+        call = worker.unanswered.pop(index)
+        worker.deadline = time.monotonic() + self._rewards[call.reward].config.timeout
+        if not worker.unanswered:
+            worker.job = ()
+        yield call, outcome
+
+    def _time_out(self, worker: Worker, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+        self._remove(worker)
+        if not worker.ready:
+            raise RunFailed(
+                f"A reward worker did not load the rewards in {_START_SECONDS} s. Look for something that waits "
+                "when their files are imported, or set scoring.in_process=true."
+            )
+        self._limit = self._size_while_hanging  # so that further deadlines pass side by side
+        seconds = self._rewards[worker.job[0].reward].config.timeout
+        yield from _blame(worker, Failure("timeout", f"timed out after {seconds:g} s"), queue)
+
+    def _remove(self, worker: Worker) -> str:
+        self._workers.remove(worker)
+        return worker.stop()
+
+    def _dismiss(self, workers: list[Worker]) -> None:
+        """Idle workers get a moment to exit by themselves, which flushes the files that rewards keep open."""
+        idle = [worker for worker in workers if worker.idle]
+        try:
+            for worker in idle:
+                worker.send(b"")
+            deadline = time.monotonic() + _EXIT_SECONDS
+            for worker in idle:
+                worker.channel.poll(max(deadline - time.monotonic(), 0))
+        finally:
+            for worker in workers:
+                self._remove(worker)
+
+
+def _blame(worker: Worker, failure: Failure, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+    """One of several concurrent calls can take the others down with it, so each is tried again alone."""
+    if len(worker.job) == 1:
+        yield worker.job[0], failure
+    else:
+        queue.extendleft([call] for call in reversed(worker.unanswered.values()))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
