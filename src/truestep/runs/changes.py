@@ -1,0 +1,141 @@
+"""What differs between a run and the recipe that would resume it, and whether that may be."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from truestep.config import Section
+from truestep.errors import UserError
+from truestep.plugins import did_you_mean
+from truestep.recipe import Recipe
+from truestep.recipes.load import recipe_values
+from truestep.recipes.schema import all_keys, child_forms, forms_of
+
+OPERATIONAL = (
+    *("steps", "epochs", "output", "engine", "sampler", "log", "checkpoint", "scoring"),
+    *("eval.every", "model.device", "teacher.device", "rewards.timeout"),
+)
+_SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")
+_DATA_KEYS = ("data.train", "data.eval")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a resume compares."""
+
+    recipe: Recipe
+    fingerprints: Mapping[str, str]
+    """Content hashes, by recipe key."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"recipe": recipe_values(self.recipe), "fingerprints": dict(self.fingerprints)}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any], path: Path) -> "Settings":
+        """Keys that were added since `record` was written take their defaults."""
+        try:
+            return cls(Recipe.model_validate(record.get("recipe")), record.get("fingerprints", {}))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"])) or "the recipe"
+            raise UserError(
+                f"{path}: this release does not know what is recorded for {key}. Upgrade truestep, or use a new output."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = (json.dumps(value, ensure_ascii=False)[:200] for value in (self.old, self.new))
+        return f"{self.key}: the content of {new} changed" if old == new else f"{self.key}: was {old}, is now {new}"
+
+
+def find_changes(old: Settings, new: Settings) -> list[Change]:
+    """Those that are not operational."""
+    changes = []
+    for key, was, now in _pairs("", _comparable(old.recipe), _comparable(new.recipe)):
+        differs = _as_text(was) != _as_text(now)
+        if key in old.fingerprints and key in new.fingerprints:
+            held_out_share = isinstance(was, float) or isinstance(now, float)
+            differs = old.fingerprints[key] != new.fingerprints[key] or (differs and held_out_share)
+        left_to_the_run = key == "optimizer.schedule_steps" and now is None
+        if differs and not left_to_the_run and not is_under(key, OPERATIONAL):
+            changes.append(Change(key, recipe_values(was), recipe_values(now)))
+    return changes
+
+
+def is_under(key: str, prefixes: Collection[str]) -> bool:
+    """`rewards.1.weight` is under `rewards`, `rewards.1` and `rewards.weight`."""
+    spellings = (key, re.sub(r"\.[0-9]+(?=\.)", "", key, count=1), re.sub(r"^teacher\.(?![0-9])", "teacher.0.", key))
+    return any(f"{spelling}.".startswith(f"{prefix}.") for spelling in spellings for prefix in prefixes)
+
+
+def check_allowed_keys(allow_change: Collection[str]) -> None:
+    for key in allow_change:
+        forms = forms_of(Recipe)
+        for part in key.split("."):
+            forms = child_forms(forms, part)
+        if not forms:
+            known = [".".join(parts) for parts in all_keys(Recipe)]
+            same_name = [name for name in known if name.endswith(f".{key}")]
+            hint = did_you_mean(same_name[0] if same_name else key, known)
+            raise UserError(f"--allow-change {key}: this is not a recipe key.{hint} Name a key or a section.")
+
+
+def refuse_reshaping(changes: Sequence[Change], run: Path) -> None:
+    if reshaping := [change for change in changes if change.key in _SHAPES_THE_CHECKPOINT]:
+        raise UserError(
+            f"The checkpoints in {run} cannot be loaded after this change:\n{_listed(reshaping)}\n"
+            f"Undo it, or use a new output (model.path={run} starts that from this run's weights)."
+        )
+
+
+def refuse_unless_allowed(changes: Sequence[Change], allow_change: Collection[str], run: Path) -> None:
+    if refused := [change for change in changes if not is_under(change.key, allow_change)]:
+        flags = " ".join(f"--allow-change {change.key}" for change in refused)
+        raise UserError(
+            f"{run} holds a run with other settings:\n{_listed(refused)}\n"
+            f"Undo that, use a new output, or go on with the change by adding {flags}"
+        )
+
+
+def _listed(changes: Sequence[Change]) -> str:
+    return "\n".join(f"  {change}" for change in changes)
+
+
+def _comparable(recipe: Recipe) -> Recipe:
+    """As it would be read back from a manifest, and with a single teacher never in a list."""
+    values = json.loads(json.dumps(recipe_values(recipe)))
+    if len(recipe.teachers) == 1 and isinstance(recipe.teacher, list):
+        values["teacher"] = values["teacher"][0]
+    return Recipe.model_validate(values)
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(recipe_values(value), sort_keys=True)
+
+
+def _pairs(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The two values of each key, as deep as both recipes have the same shape."""
+    if key in _DATA_KEYS:
+        children = None
+    elif isinstance(old, Section) and isinstance(new, Section):
+        children = [(name, value, getattr(new, name)) for name, value in old if hasattr(new, name)]
+    elif isinstance(old, dict) and isinstance(new, dict):
+        children = [(name, old.get(name, "(not set)"), new.get(name, "(not set)")) for name in old | new]
+    elif key in ("rewards", "teacher") and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        children = [(str(index), *pair) for index, pair in enumerate(zip(old, new, strict=True))]
+    else:
+        children = None
+    if children is None:
+        yield key, old, new
+    for name, was, now in children or []:
+        yield from _pairs(f"{key}.{name}" if key else name, was, now)

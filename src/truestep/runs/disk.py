@@ -1,0 +1,129 @@
+"""Writing that a kill or a full disk cannot leave half done: a thing has its final name only while it is whole."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from truestep.errors import Interrupted, RunFailed
+
+STAGING = ".staging-"
+_DISCARDED = f"{STAGING}old-"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FAILING = (errno.EIO, errno.EROFS, errno.EACCES, errno.ESTALE)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the disk's refusal, however a library wraps it, into `RunFailed`."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Interrupted | RunFailed | KeyboardInterrupt):
+            raise
+        for cause in _causes(error, set()):
+            if isinstance(cause, Interrupted):
+                raise cause from None
+            if reason := _disk_problem(cause):
+                raise RunFailed(
+                    f"{path} could not be written: {reason}. Earlier checkpoints are intact. "
+                    "Put that right, then run the same command again to resume."
+                ) from error
+        raise
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or folder, which then takes the place of `path`."""
+    staging = path.with_name(STAGING + path.name)
+    with writing(path):
+        try:
+            path.parent.mkdir(exist_ok=True)
+            _delete(staging)
+            yield staging
+            old = _set_aside(path) if path.is_dir() else None
+            os.replace(staging, path)
+            if old:
+                sync(path.parent)
+                _delete(old)
+        except BaseException:
+            with suppress(OSError):
+                _delete(staging)
+            raise
+
+
+def write_durably(path: Path, text: str) -> None:
+    with staged(path) as staging:
+        staging.write_text(text, encoding="utf-8")
+        sync(staging)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def discard(folder: Path) -> None:
+    with writing(folder):
+        _delete(_set_aside(folder))
+
+
+def remove_leftovers(folder: Path) -> None:
+    for path in folder.glob(f"{STAGING}*"):
+        _delete(path)
+
+
+def _set_aside(folder: Path) -> Path:
+    aside = folder.with_name(_DISCARDED + folder.name)
+    _delete(aside)
+    os.replace(folder, aside)
+    return aside
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # on NFS, a file that a reader holds open stays for a while
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _causes(error: BaseException, seen: set[int]) -> Iterator[BaseException]:
+    if id(error) in seen:
+        return
+    seen.add(id(error))
+    yield error
+    # torch.distributed.checkpoint keeps (exception, traceback) by rank. A signal that was already being
+    # handled when the write began is only its context, and no cause.
+    failures = getattr(error, "failures", None)
+    ranks = (
+        [held[0] if isinstance(held, tuple) else held for held in failures.values()]
+        if isinstance(failures, dict)
+        else []
+    )
+    context = None if isinstance(error.__context__, Interrupted) else error.__context__
+    for inner in (*ranks, error.__cause__, context):
+        if isinstance(inner, BaseException):
+            yield from _causes(inner, seen)
+
+
+def _disk_problem(error: BaseException) -> str | None:
+    number = error.errno if isinstance(error, OSError) else None
+    for full in _FULL:
+        if number == full or os.strerror(full).removesuffix(" on device") in str(error):
+            return f"the disk is full ({os.strerror(full)})"
+    return os.strerror(number) if number in _FAILING else None

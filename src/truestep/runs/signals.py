@@ -1,0 +1,65 @@
+"""Turns Ctrl-C and SIGTERM into an exception, and holds it back where state would be left half changed."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Self
+
+from truestep.errors import Interrupted
+
+logger = logging.getLogger(__name__)
+
+
+class StopSignals:
+    """Does nothing off the main thread, where Python delivers no signals."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._old_handlers: dict[int, Any] = {}
+        self._depth = 0
+        self._noted: str | None = None
+
+    def __enter__(self) -> Self:
+        if _on_main_thread():
+            self._old_handlers = {stop: signal.signal(stop, self._handle) for stop in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stop, handler in self._old_handlers.items():
+            signal.signal(stop, signal.SIG_DFL if handler is None else handler)
+        self._old_handlers = {}
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A first signal is raised on leaving the outermost of these blocks, and a second one at once."""
+        if not _on_main_thread():
+            yield
+            return
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if self._noted and not self._depth:
+            name, self._noted = self._noted, None
+            raise Interrupted(name)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        name = signal.Signals(number).name
+        if os.getpid() != self._pid:  # a forked worker inherits the handler, but must stay easy to end
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif self._depth and not self._noted:
+            self._noted = name
+            logger.warning("%s: stopping at the next safe point. Send it again to stop at once.", name)
+        else:
+            self._noted = None
+            raise Interrupted(name)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

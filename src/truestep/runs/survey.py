@@ -1,0 +1,99 @@
+"""Decides, without writing anything, whether a recipe may use its `output`, and where it would start."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truestep.errors import UserError
+from truestep.recipe import Recipe
+from truestep.runs.changes import Change, Settings, find_changes, refuse_reshaping, refuse_unless_allowed
+from truestep.runs.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    first_intact,
+    is_run,
+    list_checkpoints,
+    read_manifest,
+    read_record,
+)
+from truestep.runs.disk import STAGING
+from truestep.runs.fingerprints import model_paths
+from truestep.runs.lock import LOCK_FILE
+from truestep.runs.logs import Logs
+
+_IN_AN_EMPTY_FOLDER = {LOCK_FILE, f"{STAGING}run.json", ".DS_Store", "lost+found", ".ipynb_checkpoints"}
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Checkpoint
+    manifest: dict[str, Any]
+    record: dict[str, Any]
+    """`run.json` as the last start left it."""
+    schedule_steps: int | None
+    changes: list[Change]
+    """Since the checkpoint, all of them allowed."""
+    problems: list[str]
+    """Of newer checkpoints."""
+
+
+def check_place(run: Path, recipe: Recipe) -> None:
+    existing = next(path for path in (run, *run.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        raise UserError(f"output: {existing} is not a folder. Use another output.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"output: {existing} is not writable. Use another output, or change its permissions.")
+    if existing == run and not is_run(run) and (foreign := sorted(set(os.listdir(run)) - _IN_AN_EMPTY_FOLDER)):
+        raise UserError(
+            f"output: {run} holds something other than a run ({', '.join(foreign[:3])}), and is left as it is. "
+            "Use a new or empty folder."
+        )
+    for key, path in model_paths(recipe).items():
+        if os.path.isabs(path) and f"{os.path.realpath(path)}/".startswith((f"{run.resolve()}/", f"{run.resolve()}@")):
+            raise UserError(f"{key}: {path} is part of this run's output, which training changes. Use a new output.")
+
+
+def survey(run: Path, settings: Settings, total_steps: int | None, allow_change: Collection[str]) -> Resume | None:
+    """None: the run starts from its beginning."""
+    record = read_record(run / "run.json") or {}
+    checkpoint, problems = first_intact(list_checkpoints(run, "step"))
+    if checkpoint is None:
+        _check_restart(run, problems)
+        if record and Logs(run).has_steps():
+            last_start = Settings.from_json(record, run / "run.json")
+            refuse_unless_allowed(find_changes(last_start, settings), allow_change, run)
+        return None
+    manifest = read_manifest(checkpoint)
+    saved = Settings.from_json(manifest, checkpoint.folder / MANIFEST)
+    last_start = Settings.from_json(record, run / "run.json") if record else saved
+    changes = find_changes(saved, settings)
+    refuse_reshaping(changes, run)
+    # A change that an earlier start was allowed to make needs no second permission.
+    new_keys = {change.key for change in find_changes(last_start, settings)}
+    refuse_unless_allowed([change for change in changes if _overlaps(change.key, new_keys)], allow_change, run)
+    if total_steps is not None and checkpoint.step > total_steps:
+        raise UserError(
+            f"{run} is already at step {checkpoint.step}, and the recipe ends at step {total_steps}. "
+            "Raise steps or epochs, or use a new output."
+        )
+    schedule_steps = last_start.recipe.optimizer.schedule_steps or saved.recipe.optimizer.schedule_steps
+    return Resume(checkpoint, manifest, record, schedule_steps, changes, problems)
+
+
+def _overlaps(key: str, others: Collection[str]) -> bool:
+    """Keys are compared only as deep as two recipes have the same shape, so one may be a section of the other."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
+
+
+def _check_restart(run: Path, problems: list[str]) -> None:
+    if problems:
+        raise UserError(
+            f"No checkpoint can be resumed. {' '.join(problems)} Copy one back from a backup, or use a new output."
+        )
+    if (run / "model").exists():
+        raise UserError(
+            f"output: {run} holds a finished run without its checkpoints, so it cannot be resumed. "
+            f"Use a new output (model.path={run / 'model'} starts that from this run's model)."
+        )
