@@ -11,7 +11,7 @@ Number = Decimal | Fraction
 REFERENCE_COLUMNS = ("answer", "solution", "reward_model")
 
 _LONGEST_FRACTION = 200  # characters; reducing a fraction takes quadratic time
-_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|(?<![\w.])\.\d++)"
+_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.])\.\d++)"
 _NUMBER = re.compile(
     rf"""
     (?P<minus>(?<![\w)}}%-])-)?  # after an operand it is a subtraction or a hyphen

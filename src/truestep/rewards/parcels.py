@@ -1,13 +1,15 @@
 """Carries a reward function to a worker, which never runs the user's main script."""
 
 import importlib
+import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -38,12 +40,27 @@ class Parcel:
 def pack(label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any]) -> Parcel:
     """`spec` has been loaded in this process already, so it is known to be good."""
     try:
-        return Parcel(label, _pickled_opener(spec), cloudpickle.dumps(kwargs))
+        return Parcel(label, _pickled_opener(spec), _dumps(kwargs))
     except Exception as error:
         raise UserError(
             f"{label} cannot be sent to a worker process, as it holds something that cannot be pickled "
             f"({type(error).__name__}: {error}). {IN_PROCESS_REMEDY}"
         ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file name of code, which cloudpickle blanks, so that a reward's traceback shows its lines."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
 
 
 def _pickled_opener(spec: str | Callable[..., Any]) -> bytes:
@@ -62,10 +79,10 @@ def _pickled_function(function: Callable[..., Any]) -> bytes:
     inner = function.func if isinstance(function, partial) else function
     module = sys.modules.get(getattr(inner, "__module__", None) or "")
     if module is None or _is_importable(module.__name__):
-        return cloudpickle.dumps(function)
+        return _dumps(function)
     cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(function)
+        return _dumps(function)
     finally:
         cloudpickle.unregister_pickle_by_value(module)
 

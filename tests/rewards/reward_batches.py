@@ -1,0 +1,20 @@
+from truestep.data.row import Row
+from truestep.rewards.config import RewardConfig, ScoringConfig
+from truestep.rewards.scorer import Sample, Scorer
+
+
+def batch(*groups, **columns):
+    """A group is a string of its completions, such as "1 2 3". The rows' origins are "line 1" and so on."""
+    rows = [Row("Q", columns, f"line {number}") for number in range(1, len(groups) + 1)]
+    return [
+        Sample(row, text, [7] * len(text)) for row, group in zip(rows, groups, strict=True) for text in group.split()
+    ]
+
+
+def scorer(*rewards, **scoring):
+    return Scorer([RewardConfig.model_validate(reward) for reward in rewards], ScoringConfig(**scoring))
+
+
+def score(samples, *rewards, **scoring):
+    with scorer(*rewards, **scoring) as scoring_run:
+        return scoring_run.score(samples, step=1, total_steps=10)
