@@ -23,6 +23,8 @@ from truestep.recipes.validate import validate
 
 logger = logging.getLogger(__name__)
 
+_FIRST_KEYS = ("fn", "name")
+
 
 def load_recipe(
     source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, overrides: Sequence[str] | Mapping[str, Any] = ()
@@ -43,7 +45,7 @@ def dump_recipe(recipe: Recipe) -> str:
 def recipe_values(value: Any) -> Any:
     """A recipe, or a part of one, as plain data. An object that only a program can pass becomes its name."""
     if isinstance(value, BaseModel | Mapping):
-        items = sorted(dict(value).items(), key=lambda item: item[0] != "name" or isinstance(value, Mapping))
+        items = sorted(dict(value).items(), key=lambda item: isinstance(value, Mapping) or item[0] not in _FIRST_KEYS)
         return {name if type(name) is int else str(name): recipe_values(item) for name, item in items}
     if isinstance(value, list | tuple):
         return [recipe_values(item) for item in value]

@@ -41,6 +41,8 @@ def _from_word(word: str) -> tuple[Key, Node]:
     name, equals, text = word.partition("=")
     if not equals:
         raise origin.error("write it as key=value, such as optimizer.lr=1e-5, in quotes if the value has spaces.")
+    if re.search(r"[\ud800-\udfff]", word):
+        raise origin.error("this is not UTF-8 text. Set the terminal to UTF-8, or write the value in the recipe.")
     key, forms = _split_key(name, origin), forms_of(Recipe)
     for part in key:
         forms = child_forms(forms, part)
@@ -88,7 +90,7 @@ def _set_item(items: list[Node], forms: list[Form], key: Key, depth: int, new: N
     index = int(key[depth])
     if index > len(items):
         raise new.origin.error(
-            f"{dotted(key[:depth])} has {len(items)} items here, counted from 0. "
+            f"{dotted(key[:depth])} has {len(items)} written items, counted from 0. "
             f"Use {len(items)} to add one, or give the whole list."
         )
     item = _set(items[index] if index < len(items) else None, forms, key, depth + 1, new)

@@ -25,12 +25,12 @@ def is_null(node: Node) -> bool:
 
 def needs_quotes(text: str) -> bool:
     """Whether some key would read `text`, unquoted, as something else."""
-    return text in _NULLS or text.lower() in {*_FLAGS, *_FLAG_WORDS, "none"} or _number(text) is not None
+    return text in _NULLS or text.lower() in {*_FLAGS, *_FLAG_WORDS, "none"} or read_number(text) is not None
 
 
 def read_scalar(node: Node, forms: list[Form], key: Key) -> Any:
     text, accepted = node.value, kinds(forms)
-    word, number = text.lower(), _number(text)
+    word, number = text.lower(), read_number(text)
     if text in choices(forms):
         return text
     if text in _NULLS or (word == "none" and NoneType in accepted):
@@ -57,14 +57,14 @@ def check_comment(node: Node, key: Key) -> None:
 
 
 def _read_untyped(node: Node, key: Key) -> Any:
-    text, number = node.value, _number(node.value)
+    text, number = node.value, read_number(node.value)
     if text.lower() in _FLAG_WORDS or _LEADING_ZERO.fullmatch(text):
         other = str(_FLAG_WORDS.get(text.lower(), number)).lower()
         raise node.origin.error(f"{dotted(key)}: {text} can be read in two ways. Write {other}, or '{text}' in quotes.")
     return _FLAGS.get(text.lower(), text if number is None else number)
 
 
-def _number(text: str) -> int | float | None:
+def read_number(text: str) -> int | float | None:
     if re.fullmatch(r"[-+]?\.(inf|nan)", text.lower()):
         return float(text.replace(".", ""))
     if len(text) > 100 or not _NUMBER.fullmatch(text):

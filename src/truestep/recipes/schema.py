@@ -84,13 +84,15 @@ def describe(forms: list[Form]) -> str:
 
 def _describe_one(form: Form) -> str:
     if form.is_section:
-        return f"a mapping such as {{{next(iter(form.kind.model_fields))}: ...}}"
+        fields = form.kind.model_fields
+        first = next(name for name in ("fn", "name", *fields) if name in fields)
+        return f"a mapping such as {{{first}: ...}}"
     if form.kind is Literal:
         return ("one of " if len(form.arguments) > 1 else "") + ", ".join(map(str, form.arguments))
     if form.kind in (list, tuple):
         size = f" of {len(form.arguments)}" if form.kind is tuple else ""
         items = item_forms([form])[:1] if form.kind is tuple else item_forms([form])
-        return f"a list{size} (each {describe(items)})"
+        return f"a list{size} (each {describe(items)})" if len(items) == 1 else "a list"
     if form.kind is dict:
         return "a mapping of names to values"
     bounds = [

@@ -54,7 +54,7 @@ def parse(text: str, origin_of: Callable[[int], Origin]) -> Node:
         index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         began = error.context_mark.line if error.context_mark else index
         context = f", {error.context} from line {began + 1}" if began != index else ""
-        hint = _hint(lines[index])
+        hint = _hint(lines[index], lines[max(index - 1, 0)])
         raise origin_of(index + 1).error(f"this is not valid YAML ({error.problem}{context}). {hint}") from None
     except (yaml.YAMLError, UnicodeError):
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)
@@ -62,7 +62,11 @@ def parse(text: str, origin_of: Callable[[int], Origin]) -> Node:
         raise origin_of(line).error("there is a control character in the text. Remove it.") from None
 
 
-def _hint(line: str) -> str:
+def _hint(line: str, line_before: str) -> str:
+    if line.startswith("```"):
+        return "Remove the ``` lines, which are Markdown."
+    if ":\xa0" in line_before + line:
+        return "There is a no-break space after a colon, here or on the line before. Use a plain space."
     indent = line[: len(line) - len(line.lstrip())]
     if indent.strip(" "):
         return "Indent with plain spaces, not tabs or no-break spaces."

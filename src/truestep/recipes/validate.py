@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from types import NoneType
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -13,8 +13,8 @@ from truestep.plugins import did_you_mean
 from truestep.recipe import Recipe
 from truestep.recipes.paths import anchored
 from truestep.recipes.refusals import refused_value, unknown_key
-from truestep.recipes.scalars import check_comment, is_null, read_scalar
-from truestep.recipes.schema import Form, choices, describe, forms_of, item_forms, kinds
+from truestep.recipes.scalars import check_comment, is_null, read_number, read_scalar
+from truestep.recipes.schema import Form, child_forms, choices, describe, forms_of, item_forms, kinds
 from truestep.recipes.tree import Key, Node, dotted, from_python, shown
 from truestep.rewards.config import RewardConfig
 
@@ -53,7 +53,8 @@ def _value(node: Node, forms: list[Form], key: Key) -> Any:
         if not (items := forms if untyped else item_forms(forms)):
             raise _mismatch(node, forms, key)
         return [_value(item, items, (*key, str(index))) for index, item in enumerate(node.value)]
-    value = read_scalar(node, forms, key) if node.unquoted else node.value
+    quoted_number = isinstance(node.value, str) and float in kinds(forms) and read_number(node.value) is not None
+    value = read_scalar(node, forms, key) if node.unquoted or quoted_number else node.value
     return value if untyped else _single(value, node, forms, key)
 
 
@@ -83,15 +84,15 @@ def _mapping(node: Node, forms: list[Form], key: Key) -> Any:
 
 def _section_for(node: Node, forms: list[Form], key: Key) -> type[Section] | None:
     sections = [form.kind for form in forms if form.is_section]
-    if sections and all("name" in section.model_fields for section in sections) and len(key) == 1:
+    by_name = {name: section for section in sections for name in choices(child_forms([Form(section)], "name"))}
+    if by_name:
         if "name" not in node.value:
             return sections[0]
-        names = {name: section for section in sections for name in choices(forms_of(section.model_fields["name"]))}
-        named = [replace(forms_of(sections[0].model_fields["name"])[0], arguments=tuple(names))]
-        name = _value(node.value["name"], named, (*key, "name"))
+        names = [Form(Literal, tuple(by_name))]
+        name = _value(node.value["name"], names, (*key, "name"))
         if not isinstance(name, str):
-            raise _mismatch(node.value["name"], named, (*key, "name"))
-        return names[name]
+            raise _mismatch(node.value["name"], names, (*key, "name"))
+        return by_name[name]
     best = max(sections, key=lambda section: len(node.value.keys() & section.model_fields), default=None)
     return None if best and dict in kinds(forms) and node.value.keys().isdisjoint(best.model_fields) else best
 
@@ -128,9 +129,11 @@ def _mismatch(node: Node, forms: list[Form], key: Key) -> UserError:
         hint = did_you_mean(node.value.lower(), [str(choice) for choice in choices(forms)])
     elif isinstance(node.value, dict | list) and str in kinds(forms):
         hint = " If this is text, put it in single quotes."
-    written = shown(node.value)
+    return node.origin.error(f"{dotted(key)} is {_as_written(node)}, but must be {describe(forms)}.{hint}")
+
+
+def _as_written(node: Node) -> str:
     if isinstance(node.value, list):
-        written = shown(f"[{', '.join(shown(item.value).strip(chr(39)) for item in node.value[:8])}]")
-    named = [form.kind.model_fields["name"] for form in forms if form.is_section and "name" in form.kind.model_fields]
-    wanted = "a mapping such as {name: ...}" if named and len(key) == 1 else describe(forms)
-    return node.origin.error(f"{dotted(key)} is {written}, but must be {wanted}.{hint}")
+        items = [*map(_as_written, node.value[:8]), *["..."] * (len(node.value) > 8)]
+        return f"[{', '.join(items)}]"
+    return shown(node.value).strip("'") if node.unquoted else shown(node.value)
