@@ -8,6 +8,7 @@ import platform
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -54,6 +55,7 @@ class RunFolder:
     ) -> None:
         self.path = Path(os.path.abspath(recipe.output))
         self._logs = Logs(self.path)
+        self._record: dict[str, Any] = {}
         self._last_save = time.monotonic()
         settings = _settings(recipe, fingerprints)
         with _opening(self.path):
@@ -225,6 +227,7 @@ def _with_schedule(recipe: Recipe, earlier_length: int | None, total_steps: int)
     return recipe.model_copy(update={"optimizer": optimizer})
 
 
+@cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
