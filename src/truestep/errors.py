@@ -6,7 +6,11 @@ class UserError(Exception):
 
 
 class RunFailed(Exception):
-    """The run cannot go on (a full disk, failing rewards, diverged gradients). Its last checkpoint is intact."""
+    """The run cannot go on (a full disk, failing rewards). Its last checkpoint is intact."""
+
+
+class Diverged(RunFailed):
+    """The numbers are no longer finite, so the present weights are not worth a checkpoint."""
 
 
 class Interrupted(BaseException):

@@ -1,4 +1,4 @@
-"""The records that flow through a step: Prompt -> Rollout -> Example. Their tensors are flat and on the CPU.
+"""The records that flow through a step: Prompt -> Rollout -> Example -> Scores. Their tensors are flat and on the CPU.
 
 Shapes, here and throughout the package, are written in brackets:
     P  tokens of a prompt          T  tokens of a completion      N  tokens of a pass or a chunk
@@ -22,6 +22,13 @@ class Prompt:
     ids: Tensor  # [P] int64, with image placeholders expanded
     text: str = ""  # as rendered, with special tokens and one placeholder per image
     vision: Mapping[str, Tensor] = field(default_factory=dict)  # the image processor's outputs; none is per token
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    samples: int = 1
+    seed: tuple[int, ...] = (0,)  # with a sample's index, all that its random numbers depend on
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,7 @@ class TeacherScores:
     logprobs: Tensor  # [T] of the sampled ids
     top_ids: Tensor | None = None  # [T, K]
     top_logprobs: Tensor | None = None  # [T, K]
+    tail_logprobs: Tensor | None = None  # [T] of all other ids together
     all_logprobs: Callable[[slice], Tensor] | None = None  # some of the tokens -> [tokens, V], computed when asked
 
 
@@ -74,6 +82,10 @@ class Example:
     teacher: TeacherScores | None = None
 
     @classmethod
+    def of(cls, prompt: Prompt, ids: Tensor) -> "Example":
+        return cls(prompt, ids, trained=torch.ones_like(ids, dtype=torch.bool))
+
+    @classmethod
     def from_rollout(cls, rollout: Rollout, advantage: float = 0.0) -> "Example":
         return cls(
             prompt=rollout.prompt,
@@ -83,3 +95,30 @@ class Example:
             advantages=torch.full_like(rollout.logprobs, advantage),
             sampler_logprobs=rollout.logprobs,
         )
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a loss wants to know about each token. Nothing else is computed."""
+
+    temperature: float = 1.0
+    replay: bool = False  # normalise over each token's support
+    entropy: bool = False
+    teacher: bool = False  # also log-probs over the vocabulary: of the token, and of the teacher's top ids
+    divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
+    whole_groups: bool = False  # the loss compares a group's examples, so no pass may part them
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What the trainer makes of one example."""
+
+    logprobs: Tensor  # [T] under the distribution that was sampled
+    entropy: Tensor | None = None  # [T] of that distribution
+    vocabulary_logprobs: Tensor | None = None  # [T]
+    top_logprobs: Tensor | None = None  # [T, K] of the teacher's top ids
+    tail_logprobs: Tensor | None = None  # [T] of all other ids together
+    divergence: Tensor | None = None  # [T]
+
+    def detach(self) -> "Scores":
+        return Scores(**{name: tensor.detach() for name, tensor in vars(self).items() if tensor is not None})

@@ -26,7 +26,7 @@ FAMILY: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "clip_low": 10.0},
     "sapo": {"loss": "sapo", "aggregation": "seq-mean-token-mean"},
     "rloo": {"advantage": "leave_one_out"},
-    "reinforce_pp": {"advantage": "whitened"},
+    "reinforce_pp": {"advantage": "reward", "whiten": True},
 }
 
 
@@ -41,7 +41,9 @@ class OnPolicyConfig(UpdateConfig):
     aggregation: Aggregation = "token-mean"
     """The denominator is counted per update, over all its passes."""
     advantage: Function = "grpo"
-    """`grpo`, `centered`, `leave_one_out`, `whitened`, `centered_whitened`, or `file.py:name`."""
+    """`grpo`, `centered`, `leave_one_out`, `reward`, or `file.py:name`."""
+    whiten: bool = False
+    """True: advantages are then standardised over all of the step's tokens."""
     clip_low: NonNegativeFloat = 0.2
     clip_high: NonNegativeFloat = 0.2
     dual_clip: Annotated[float, Field(gt=1)] | None = None

@@ -1,1 +1,46 @@
-"""The command line."""
+"""The command line: one thin file per command, and here the exit statuses."""
+
+import os
+import sys
+
+import typer
+
+from truestep.cli import check, evaluate, export, recipes, report, train
+from truestep.errors import Interrupted, RunFailed, UserError
+from truestep.runs.progress import plain, show_logs
+
+FAILED, MISTAKE, RESUMABLE = 1, 2, 75
+
+app = typer.Typer(
+    help="Post-train language and vision-language models on their own samples.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(train.command)
+app.command("check")(check.command)
+app.command("eval")(evaluate.command)
+app.command("report")(report.command)
+app.command("export")(export.command)
+app.command("recipes")(recipes.command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        with show_logs():
+            app(arguments, prog_name="truestep")
+    except UserError as error:
+        _leave(MISTAKE, f"error: {error}")
+    except RunFailed as error:
+        _leave(FAILED, f"error: {error}")
+    except Interrupted as error:
+        _leave(RESUMABLE, f"Stopped by {error}. Run the same command to resume.")
+
+
+def _leave(status: int, message: str) -> None:
+    print(plain(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,148 @@
+"""The GRPO family: an advantage, a per-token loss and an aggregation, with optional KL and entropy terms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.algorithms.advantages import ADVANTAGES, are_equal, group_advantages, overlong_penalty, whiten
+from truestep.algorithms.aggregation import aggregator
+from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
+from truestep.algorithms.divergences import estimate_kl
+from truestep.algorithms.interface import Group, Tally
+from truestep.algorithms.policy_losses import POLICY_LOSSES, Tokens, importance_weights, sequence_ratio
+from truestep.engines.interface import Engine, Loss
+from truestep.errors import UserError
+from truestep.plugins import load_function
+from truestep.records import Example, Needs, Rollout, Scores
+from truestep.samplers.config import RolloutConfig
+
+Rewards = Sequence[float | None]  # of one group; None: unscored
+
+
+class OnPolicy(ABC):
+    """What all algorithms that learn from samples share. A subclass gives the objective."""
+
+    uses_old_logprobs = True
+    resample_attempts = 0
+
+    def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
+        self._config, self._rollout = config, rollout
+        self._advantage = load_function(config.advantage, "algorithm.advantage", ADVANTAGES)
+        self.uses_reference = config.kl_coef > 0
+        self.needs = Needs(rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0)
+
+    def examples(self, groups: Sequence[Sequence[Rollout]], rewards: Sequence[Rewards]) -> list[Group]:
+        shaped = [list(map(self._shaped, group, values)) for group, values in zip(groups, rewards, strict=True)]
+        advantages = [group_advantages(self._advantage, values) for values in shaped]
+        if self._config.whiten and groups:
+            tokens = [
+                len(rollout.ids) if value is not None and self._is_trained(rollout) else 0
+                for group, values in zip(groups, rewards, strict=True)
+                for rollout, value in zip(group, values, strict=True)
+            ]
+            advantages = list(whiten(torch.cat(advantages), torch.tensor(tokens)).split(list(map(len, groups))))
+        return [
+            [self._example(rollout, advantage) for rollout, advantage in zip(group, values.tolist(), strict=True)]
+            for group, values in zip(groups, advantages, strict=True)
+        ]
+
+    def keeps(self, rewards: Rewards) -> bool:
+        """Dynamic sampling replaces a group that this refuses."""
+        scored = torch.tensor([reward for reward in rewards if reward is not None], dtype=torch.float64)
+        return not (self.resample_attempts and are_equal(scored))
+
+    def has_signal(self, group: Group) -> bool:
+        return any(example.trained.any() for example in group)
+
+    def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
+        share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens)
+        notes = tally or Tally()
+
+        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            pairs = [(example, s) for example, s in zip(batch, scores, strict=True) if example.trained.any()]
+            return sum((share(self._token_losses(*pair, notes)) for pair in pairs), start=torch.zeros(()))
+
+        return Loss(self.needs, total)
+
+    def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
+        return {}
+
+    @abstractmethod
+    def _objective(self, tokens: Tokens, example: Example, scores: Scores, tally: Tally) -> Tensor:
+        """A loss for each trained token."""
+
+    def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
+        return reward
+
+    def _is_trained(self, rollout: Rollout) -> bool:
+        return not (self._config.mask_truncated and rollout.finish_reason == "length")
+
+    def _example(self, rollout: Rollout, advantage: float) -> Example:
+        example = Example.from_rollout(rollout, advantage)
+        return replace(
+            example,
+            trained=example.trained & self._is_trained(rollout),
+            old_logprobs=rollout.logprobs if self._config.old_logprobs == "sampler" else None,
+        )
+
+    def _token_losses(self, example: Example, scores: Scores, tally: Tally) -> Tensor:
+        """Of the trained tokens alone: the others are dropped before any exp could overflow on them."""
+        config = self._config
+        logprobs = trained(example, scores.logprobs)
+        old = logprobs.detach() if example.old_logprobs is None else trained(example, example.old_logprobs)
+        losses = self._objective(Tokens(logprobs, old, trained(example, example.advantages)), example, scores, tally)
+        if config.importance_weights:
+            weights = importance_weights(old, trained(example, example.sampler_logprobs), config)
+            losses = losses * weights
+            tally.add("importance_weight_mean", weights)
+            tally.add("masked_share", weights == 0)
+            tally.add("masked_sequence_share", (weights == 0).all())
+            tally.add("importance_capped_share", weights == config.importance_cap)
+        if config.kl_coef:
+            kl = estimate_kl(config.kl_estimator, logprobs, trained(example, example.reference_logprobs))
+            losses = losses + config.kl_coef * kl
+            tally.add("kl_mean", kl)
+        if config.entropy_coef:
+            losses = losses - config.entropy_coef * trained(example, scores.entropy)
+        return losses
+
+
+class PolicyGradient(OnPolicy):
+    _config: PolicyConfig
+
+    def __init__(self, config: PolicyConfig, rollout: RolloutConfig) -> None:
+        super().__init__(config, rollout)
+        self._loss: Callable[[Tokens, Any], Tensor] = load_function(config.loss, "algorithm.loss", POLICY_LOSSES)
+        self.resample_attempts = config.resample_attempts
+
+    def has_signal(self, group: Group) -> bool:
+        # A user's loss may have a term that no advantage multiplies.
+        if self._config.kl_coef or self._config.entropy_coef or self._loss not in POLICY_LOSSES.values():
+            return super().has_signal(group)
+        return any(trained(example, example.advantages).any() for example in group)
+
+    def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
+        limit = self._rollout.max_new_tokens
+        buffer = self._config.overlong_buffer or max(1, limit // 5)
+        penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
+        return None if reward is None else reward - penalty
+
+    def _objective(self, tokens: Tokens, example: Example, scores: Scores, tally: Tally) -> Tensor:
+        config = self._config
+        losses = self._loss(tokens, config)
+        if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
+            raise UserError("algorithm.loss must return a tensor with one loss per token, shaped like tokens.logprobs.")
+        ratio = sequence_ratio(tokens) if config.loss == "gspo" else tokens.ratio
+        tally.add("clip_share", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
+        return losses
+
+
+def trained(example: Example, values: Tensor | None) -> Tensor:
+    """[T, ...] -> the trained tokens' values, in fp64."""
+    if values is None:
+        raise ValueError("an example lacks what this loss needs: advantages, or log-probs of a reference or a teacher")
+    return values[example.trained].double()

@@ -1,0 +1,70 @@
+"""SFT and DPO: learning from sequences in the data, at temperature 1 over the whole vocabulary."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truestep.algorithms.aggregation import aggregator
+from truestep.algorithms.config import DpoConfig
+from truestep.algorithms.interface import Group, Tally
+from truestep.algorithms.policy import trained
+from truestep.engines.interface import Engine, Loss
+from truestep.records import Example, Needs, Scores
+
+
+class Sft:
+    needs = Needs()
+    uses_reference = uses_old_logprobs = False
+
+    def has_signal(self, group: Group) -> bool:
+        return any(example.trained.any() for example in group)
+
+    def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
+        share = aggregator("token-mean", examples, 1)
+
+        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            return share(-torch.cat([trained(e, s.logprobs) for e, s in zip(batch, scores, strict=True)]))
+
+        return Loss(self.needs, total)
+
+    def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
+        examples = [example for (example,) in groups]
+        scores = engine.score(examples, self.needs)
+        return {"loss": [-trained(e, s.logprobs).mean().item() for e, s in zip(examples, scores, strict=True)]}
+
+
+class Dpo:
+    """A group is a chosen example followed by a rejected one."""
+
+    needs = Needs(whole_groups=True)
+    uses_reference, uses_old_logprobs = True, False
+
+    def __init__(self, config: DpoConfig) -> None:
+        self._beta = config.beta
+
+    def has_signal(self, group: Group) -> bool:
+        return True
+
+    def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
+        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            margins = self._margins(batch, scores, [example.reference_logprobs for example in batch])
+            (tally or Tally()).add("preference_accuracy", margins > 0)
+            return -F.logsigmoid(margins).sum() / (len(examples) // 2)
+
+        return Loss(self.needs, total)
+
+    def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
+        examples = [example for group in groups for example in group]
+        reference = [scores.logprobs for scores in engine.score(examples, self.needs, reference=True)]
+        margins = self._margins(examples, engine.score(examples, self.needs), reference)
+        return {"loss": (-F.logsigmoid(margins)).tolist(), "preference_accuracy": (margins > 0).double().tolist()}
+
+    def _margins(
+        self, examples: Sequence[Example], scores: Sequence[Scores], reference: Sequence[Tensor | None]
+    ) -> Tensor:
+        """[pairs]"""
+        triples = zip(examples, scores, reference, strict=True)
+        gains = torch.stack([(trained(e, s.logprobs) - trained(e, r)).sum() for e, s, r in triples])
+        return self._beta * (gains[0::2] - gains[1::2])

@@ -1,0 +1,153 @@
+"""What the commands do, as functions. Slow imports come late, so that a mistake is reported at once."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.checks.settings import check_for_training, check_teachers
+from truestep.errors import UserError
+from truestep.recipe import Recipe
+from truestep.recipes.load import dump_recipe, load_recipe
+from truestep.runs.progress import show_logs
+
+if TYPE_CHECKING:
+    from truestep.checks.plan import Plan
+    from truestep.parts import Parts
+    from truestep.rewards.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+Rows = Iterable[Mapping[str, Any]]
+Rewards = Sequence[str | Callable[..., Any] | Mapping[str, Any]] | str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    """The run folder. The trained model is in `path / "model"`."""
+    metrics: list[dict[str, Any]]
+    """The lines of `metrics.jsonl`."""
+
+
+def train(
+    recipe: RecipeSource,
+    overrides: Overrides = (),
+    *,
+    rewards: Rewards | None = None,
+    train_rows: Rows | None = None,
+    eval_rows: Rows | None = None,
+    allow_change: Collection[str] = (),
+) -> Result:
+    """Trains, or resumes if the recipe's `output` holds this run.
+
+    `recipe` is a YAML file, a bundled recipe's name or a dict. `overrides` are `key=value` words, or a dict with dotted
+    keys. `rewards`, `train_rows` and `eval_rows` take the place of the recipe's.
+    """
+    from truestep.runs.signals import StopSignals
+
+    allowed = [allow_change] if isinstance(allow_change, str) else allow_change
+    with show_logs(), StopSignals() as signals:
+        settings = _load(recipe, overrides, rewards)
+        with _planned(settings, train_rows, eval_rows, allowed) as (plan, scorer, _):
+            from truestep.runs.report import verdict
+            from truestep.training import run_training
+
+            for finding in plan.findings:
+                logger.info(finding)
+            run_training(settings, plan, scorer, signals, allowed)
+        run = Path(settings.output)
+        for sentence in [*verdict(run), f"The model is in {run / 'model'}, and the report in {run / 'report.html'}."]:
+            logger.info(sentence)
+    return Result(run, [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()])
+
+
+def evaluate(
+    recipe: RecipeSource, overrides: Overrides = (), *, rewards: Rewards | None = None, eval_rows: Rows | None = None
+) -> dict[str, float]:
+    """Scores `model.path` on `data.eval`, and returns the `eval_` metrics. Writes nothing."""
+    with show_logs():
+        settings = _load(recipe, overrides, rewards)
+        _check_for_evaluation(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
+        from truestep.data.load import load_data
+        from truestep.rewards.scorer import Scorer
+
+        data = load_data(settings.data, settings.seed, eval_rows=eval_rows, need_train=False)
+        with Scorer(settings.rewards, settings.scoring) as scorer, tempfile.TemporaryDirectory() as scratch:
+            from truestep.checks.plan import plan_data, with_plain_models
+            from truestep.training import run_evaluation
+
+            return run_evaluation(plan_data(with_plain_models(settings, Path(scratch)), data, scorer), scorer)
+
+
+def build(recipe: RecipeSource, overrides: Overrides = ()) -> Parts:
+    """The recipe's sampler, engine and algorithm, for a loop of your own. Reads no data, and writes nothing."""
+    with show_logs(), tempfile.TemporaryDirectory() as scratch:
+        settings = load_recipe(recipe, overrides)
+        check_teachers(settings)
+        from truestep.checks.plan import with_plain_models
+        from truestep.parts import Renderers, build_parts
+
+        settings = with_plain_models(settings, Path(scratch))
+        return build_parts(settings, Renderers.load(settings))
+
+
+def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[str]) -> Iterator[str]:
+    """Yields what `train` would find before it loads weights, and raises what would stop it."""
+    settings = load_recipe(recipe, overrides)
+    yield dump_recipe(settings)
+    with _planned(settings, None, None, allow_change) as (plan, _, resumes_at):
+        yield f"The first row, as the model gets it:\n{plan.first_row()}\n"
+        yield from plan.findings
+        start = "start" if resumes_at is None else f"resume from step {resumes_at}"
+        yield f"The run would {start} in {settings.output}, and end at step {plan.total_steps}."
+
+
+def _load(recipe: RecipeSource, overrides: Overrides, rewards: Rewards | None) -> Recipe:
+    settings = load_recipe(recipe, overrides)
+    return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
+
+
+@contextlib.contextmanager
+def _planned(
+    recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, allow_change: Collection[str]
+) -> Iterator[tuple[Plan, Scorer, int | None]]:
+    """Makes the checks, the quickest first."""
+    check_for_training(recipe, has_eval=eval_rows is not None or recipe.data.eval is not None)
+    from truestep.data.load import load_data
+    from truestep.rewards.scorer import Scorer
+    from truestep.runs.folder import inspect_run
+
+    with Scorer(recipe.rewards, recipe.scoring) as scorer, tempfile.TemporaryDirectory() as scratch:
+        data = load_data(recipe.data, recipe.seed, train_rows, eval_rows)
+        resumes_at = inspect_run(recipe, data.fingerprints, allow_change)
+        from truestep.checks.plan import plan_training, with_plain_models
+
+        resumes = resumes_at is not None
+        yield (
+            plan_training(with_plain_models(recipe, Path(scratch), resumes), data, scorer, resumes),
+            scorer,
+            resumes_at,
+        )
+
+
+def _check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
+    check_teachers(recipe)
+    if not has_eval:
+        raise UserError("data.eval is not set, so there is nothing to score. Give a file: data.eval=test.jsonl.")
+    if recipe.algorithm.name == "dpo":
+        raise UserError(
+            "DPO's held-out loss compares a model with the one it started from, so only `train` reports it. "
+            "To score this model, use a recipe with rewards."
+        )
+    if not recipe.rewards and not recipe.teachers and recipe.algorithm.name != "sft":
+        raise UserError("rewards is empty, so there is nothing to score by. Name one, such as rewards=[gsm8k].")

@@ -1,0 +1,67 @@
+"""Settings that are valid one by one, but would waste a run together. Needs no torch, so it answers at once."""
+
+import logging
+
+from truestep.algorithms.config import DistillConfig, OnPolicyConfig, PolicyConfig
+from truestep.errors import UserError
+from truestep.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+_NEED_A_GROUP = ("grpo", "centered", "leave_one_out")
+
+
+def check_for_training(recipe: Recipe, has_eval: bool) -> None:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    check_teachers(recipe)
+    if algorithm.updates_per_step > rollout.prompts_per_step:
+        logger.warning(
+            f"algorithm.updates_per_step is {algorithm.updates_per_step}, but groups are never split between updates, "
+            f"so a step has at most {rollout.prompts_per_step} (rollout.prompts_per_step)."
+        )
+    if recipe.eval.every and not has_eval:
+        raise UserError("eval.every is set, but data.eval is not. Set data.eval, or eval.every=0.")
+    if not isinstance(algorithm, OnPolicyConfig):
+        if recipe.rewards:
+            raise UserError(f"rewards: {algorithm.name} samples nothing, so no reward would be used. Set rewards=[].")
+        return
+    if isinstance(algorithm, PolicyConfig) or (isinstance(algorithm, DistillConfig) and algorithm.reward_coef):
+        _check_reward_signal(recipe, algorithm)
+    if algorithm.importance_band and not algorithm.importance_weights:
+        raise UserError("algorithm.importance_band bounds importance weights. Set algorithm.importance_weights too.")
+    if algorithm.importance_band and not algorithm.importance_band[0] < 1 < algorithm.importance_band[1]:
+        raise UserError("algorithm.importance_band would drop exact samples. Give [low, high] with 1 between them.")
+    if algorithm.importance_weights and algorithm.old_logprobs == "sampler":
+        raise UserError("algorithm.importance_weights would all be 1. Set algorithm.old_logprobs=trainer.")
+    direct = isinstance(algorithm, DistillConfig) and not algorithm.policy_gradient
+    if rollout.replay and (rollout.top_k == 1 or rollout.min_p == 1) and not direct:
+        raise UserError("rollout: with top_k 1 or min_p 1 no token has a choice, so none has a gradient. Widen it.")
+
+
+def check_teachers(recipe: Recipe) -> None:
+    teachers = recipe.teachers
+    if len({teacher.top_k for teacher in teachers}) > 1:
+        raise UserError("teacher: top_k decides the loss, so give every teacher the same one.")
+    if teachers and not teachers[0].top_k and getattr(recipe.algorithm, "loss", "") == "forward_kl_topk":
+        raise UserError("teacher.top_k: forward_kl_topk needs one above 0. Set it, or use algorithm.loss=forward_kl.")
+    served: set[tuple[str, str]] = set()
+    for index, teacher in enumerate(teachers if len(teachers) > 1 else ()):
+        if not teacher.serves:
+            raise UserError(f"teacher.{index}.serves is empty. List the values of '{teacher.column}' that it scores.")
+        values = {(teacher.column, str(value)) for value in teacher.serves}
+        if twice := served & values:
+            raise UserError(f"teacher.{index}.serves: {min(twice)[1]!r} has a teacher already. Keep it in one list.")
+        served |= values
+
+
+def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:
+    if not recipe.rewards:
+        raise UserError("rewards is empty, so nothing would be learnt. Name one, such as rewards=[gsm8k].")
+    needs_group = algorithm.advantage in _NEED_A_GROUP or getattr(algorithm, "resample_attempts", 0)
+    if needs_group and recipe.rollout.samples_per_prompt == 1:
+        raise UserError(
+            "rollout.samples_per_prompt is 1, but this algorithm compares a prompt's samples with each other, so "
+            "nothing would be learnt. Use 2 or more."
+        )
+    if (getattr(algorithm, "overlong_buffer", None) or 0) > recipe.rollout.max_new_tokens:
+        raise UserError("algorithm.overlong_buffer is longer than rollout.max_new_tokens. Lower it.")

@@ -1,0 +1,45 @@
+"""What the loop asks of an engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from truestep.records import Example, Needs, Scores
+
+
+@dataclass(frozen=True)
+class Loss:
+    needs: Needs
+    total: Callable[[Sequence[Example], Sequence[Scores]], Tensor]
+    """Of one pass's examples. Passes add up, so any denominator is the loss's own business."""
+
+
+class Engine(Protocol):
+    tokens_per_pass: int
+
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
+        """Adds to the gradients. Returns the loss, and each example's scores, detached."""
+
+    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
+        """Without gradients. `reference`: under the weights that the run started from."""
+
+    def step(self, lr: float) -> float:
+        """Clips, updates and clears the gradients, and returns their norm. A norm of 0, inf or NaN changes nothing."""
+
+    def discard_gradients(self) -> None: ...
+
+    def use_less_memory(self) -> bool:
+        """Makes later passes smaller. False if they cannot be."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights as they are computed with, under Hugging Face names."""
+
+    def save_weights(self, folder: Path) -> None: ...
+
+    def save_optimizer(self, folder: Path) -> None: ...
+
+    def load(self, checkpoint: Path) -> None:
+        """Reads what was saved in its `weights` and `optimizer` folders."""

@@ -1,0 +1,82 @@
+"""AdamW on fp32 masters. At RL's learning rates, a bf16 weight would round every update away."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from truestep.engines.config import OptimizerConfig
+from truestep.modeling.attention import at_least_fp32
+
+
+class MasterOptimizer:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
+        self._config = config
+        self._narrow = {name: p for name, p in parameters.items() if p.dtype.itemsize < 4}
+        self.masters: dict[str, Tensor] = {
+            name: at_least_fp32(p.detach()) if name in self._narrow else p for name, p in parameters.items()
+        }
+        for name, parameter in self._narrow.items():
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
+
+    @cached_property
+    def _adamw(self) -> torch.optim.AdamW:
+        config = self._config
+        return torch.optim.AdamW(
+            self.masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+        norm = _norm(gradients)
+        if norm and math.isfinite(norm):
+            if (limit := self._config.max_grad_norm) and norm > limit:
+                torch._foreach_mul_(gradients, limit / norm)
+            self._adamw.param_groups[0]["lr"] = lr
+            self._adamw.step()
+            self.publish()
+        self.discard_gradients()
+        return norm
+
+    def discard_gradients(self) -> None:
+        for tensor in (*self.masters.values(), *self._narrow.values()):
+            tensor.grad = None
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Rounds the masters into the weights that are computed with."""
+        for name, parameter in self._narrow.items():
+            parameter.copy_(self.masters[name])
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors. A weight that has never had a gradient gets the state that AdamW would start it with."""
+        for master in self.masters.values():
+            if not self._adamw.state[master]:
+                self._adamw.state[master] = {
+                    "step": torch.zeros((), dtype=torch.float32, device=master.device),
+                    "exp_avg": torch.zeros_like(master),
+                    "exp_avg_sq": torch.zeros_like(master),
+                }
+        return {
+            f"{name}.{kind}": tensor
+            for name, master in self.masters.items()
+            for kind, tensor in self._adamw.state[master].items()
+        }
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """So that passes add up in fp32."""
+    assert parameter.grad is not None
+    master.grad = parameter.grad.to(master.dtype) if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    if not gradients:
+        return 0.0
+    # Row by row: one fp32 sum over a whole embedding loses several digits.
+    rows = [torch.linalg.vector_norm(torch.atleast_1d(gradient), dim=-1).flatten() for gradient in gradients]
+    return torch.linalg.vector_norm(torch.cat(rows).cpu().double()).item()

@@ -1,0 +1,134 @@
+"""The PyTorch engine, on one device."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.engines.interface import Loss
+from truestep.engines.optimizer import MasterOptimizer
+from truestep.engines.storage import load_tensors, save_tensors
+from truestep.launch.devices import repeatable
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
+from truestep.modeling.scoring import score_states
+from truestep.modeling.sizes import Sizes, plan_memory
+from truestep.records import Example, Needs, Scores
+
+
+class TorchEngine:
+    def __init__(
+        self,
+        model: LanguageModel,
+        config: EngineConfig,
+        optimizer: OptimizerConfig,
+        spare_memory: int,
+        reference: LanguageModel | None = None,
+    ) -> None:
+        """With LoRA no `reference` is needed: it is the model with its adapter off."""
+        self._model, self._reference = model, reference
+        self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
+        self._optimizer = MasterOptimizer(self._trained, optimizer)
+        sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
+        self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare_memory)
+        self._may_recompute = config.gradient_checkpointing is not False
+        self._last_pass = (0, False)  # its tokens, and whether it could be cut
+
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
+        total, scores = 0.0, {}
+        for indices, batch in self._passes(self._model, examples, loss.needs):
+            with repeatable(self._model.device), torch.enable_grad():
+                with _recomputing(self._model.module, self._last_pass[0] > self._recompute_above):
+                    hidden = predicting_states(self._model, batch)
+                batch_scores = score_states(self._model, hidden, batch, loss.needs)
+                value = loss.total(batch, batch_scores)
+                if value.requires_grad:
+                    value.backward()
+            total += value.item()
+            scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
+            del hidden, batch_scores, value  # the parts of the graph that the loss did not use are still held
+        return total, [scores[index] for index in range(len(examples))]
+
+    @torch.no_grad()
+    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
+        scores: dict[int, Scores] = {}
+        with self._as_reference() if reference else contextlib.nullcontext(self._model) as model:
+            for indices, batch in self._passes(model, examples, needs):
+                batch_scores = score_states(model, predicting_states(model, batch), batch, needs)
+                scores.update(zip(indices, batch_scores, strict=True))
+        return [scores[index] for index in range(len(examples))]
+
+    def step(self, lr: float) -> float:
+        return self._optimizer.step(lr)
+
+    def discard_gradients(self) -> None:
+        self._optimizer.discard_gradients()
+
+    def use_less_memory(self) -> bool:
+        tokens, can_be_cut = self._last_pass
+        if can_be_cut:
+            self.tokens_per_pass = max(1, tokens // 2)
+        elif self._may_recompute and 0 < tokens <= self._recompute_above:
+            self._recompute_above = tokens // 2
+        else:
+            return False
+        return True
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self._trained.items())
+
+    @torch.no_grad()
+    def set_masters(self, weights: Mapping[str, Tensor]) -> None:
+        """For a checkpoint that is more precise than the dtype of computation."""
+        for name, master in self._optimizer.masters.items():
+            master.copy_(weights[name])
+
+    def save_weights(self, folder: Path) -> None:
+        save_tensors(self._optimizer.masters, folder)
+
+    def save_optimizer(self, folder: Path) -> None:
+        save_tensors(self._optimizer.state(), folder)
+
+    def load(self, checkpoint: Path) -> None:
+        load_tensors(self._optimizer.masters, checkpoint / "weights")
+        load_tensors(self._optimizer.state(), checkpoint / "optimizer")
+        self._optimizer.publish()
+
+    def _passes(
+        self, model: LanguageModel, examples: Sequence[Example], needs: Needs
+    ) -> Iterator[tuple[list[int], list[Example]]]:
+        shared = model.features.shared_prompts
+        for indices in plan_passes(examples, self.tokens_per_pass, shared, needs.whole_groups):
+            batch = [examples[index] for index in indices]
+            pieces = {example.prompt for example in batch} if needs.whole_groups else batch
+            self._last_pass = (pass_tokens(batch, shared), len(pieces) > 1)
+            yield indices, batch
+
+    @contextlib.contextmanager
+    def _as_reference(self) -> Iterator[LanguageModel]:
+        if self._reference:
+            yield self._reference
+        elif self._model.adapter:
+            with self._model.adapter.disable_adapter():
+                yield self._model
+        else:
+            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
+
+
+@contextlib.contextmanager
+def _recomputing(module: nn.Module, on: bool) -> Iterator[None]:
+    """Gradient checkpointing. `transformers` only offers it in training mode, which would turn dropout on."""
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)] if on else []
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

@@ -1,0 +1,55 @@
+"""Scores the held-out sets, a bounded number of rows at a time."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from truestep.data.row import Row
+from truestep.recipe import Recipe
+from truestep.sources.interface import SampleLine, Source
+
+_COMPLETIONS_AT_ONCE = 512
+_STANDARD_ERRORS = {"reward_mean": "reward_stderr", "divergence": "divergence_stderr", "loss": "loss_stderr"}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    samples: dict[str, list[SampleLine]]  # by set
+
+    @property
+    def score(self) -> float:
+        """Higher is better."""
+        for name, sign in (("eval_reward_mean", 1), ("eval_divergence", -1), ("eval_loss", -1)):
+            if name in self.metrics:
+                return sign * self.metrics[name]
+        return math.nan
+
+
+def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recipe: Recipe) -> Evaluation:
+    """Every row counts once, whatever its set and however many samples or tokens it has."""
+    start, size = time.perf_counter(), max(1, _COMPLETIONS_AT_ONCE // recipe.eval.samples)
+    values: dict[str, list[float]] = defaultdict(list)
+    counts: Counter[str] = Counter()
+    samples: dict[str, list[SampleLine]] = {}
+    for name, rows in sets.items():
+        samples[name], suffixes = [], ("",) if name == "eval" and len(sets) == 1 else ("", f"/set/{name}")
+        for first in range(0, len(rows), size):
+            chunk = [rows[index] for index in range(first, min(first + size, len(rows)))]
+            result = source.evaluate(step, chunk, first)
+            for suffix in suffixes:
+                counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **result.counts}.items()})
+                for key, its_values in result.means.items():
+                    values[key + suffix] += its_values
+            room = recipe.log.max_samples - len(samples[name])
+            samples[name] += result.samples[: room - room % recipe.eval.samples]
+
+    metrics = {key: fmean(its_values) for key, its_values in values.items()}
+    for key, error_key in _STANDARD_ERRORS.items():
+        if len(values[key]) > 1 and math.isfinite(metrics[key]):
+            metrics[error_key] = stdev(values[key]) / math.sqrt(len(values[key]))
+    metrics |= {**counts, "seconds": time.perf_counter() - start}
+    return Evaluation({f"eval_{key}": value for key, value in metrics.items()}, samples)

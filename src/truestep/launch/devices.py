@@ -1,0 +1,100 @@
+"""The one module that knows device types."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from truestep.errors import UserError
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "float32": torch.float32,
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp64": torch.float64,
+    "float64": torch.float64,
+}
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """How much work at once keeps a kind of device busy. More would only take memory."""
+
+    tokens_per_pass: int
+    decoding_rows: int
+    logits_per_chunk: int
+
+
+def appetite(device: torch.device) -> Appetite:
+    return Appetite(1536, 64, 2**24) if device.type == "cpu" else Appetite(16384, 512, 2**26)
+
+
+def pick_device(name: str, key: str = "model.device") -> torch.device:
+    present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    names = ["cpu", *([present] if present != "cpu" else []), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name != "auto" and name not in names:
+        raise UserError(f"{key}: this machine has no device '{name}'. Use auto or {' or '.join(names)}.")
+    return torch.device(present if name == "auto" else name)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return _DTYPES[name]
+    has_bf16_units = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if has_bf16_units else torch.float32
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def total_memory(device: torch.device) -> int:
+    """Batch sizes follow this, not free memory, so that a resumed run rounds as the unbroken one would."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    with contextlib.suppress(OSError, ValueError):
+        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return psutil.virtual_memory().total
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min(total_memory(device), psutil.virtual_memory().available)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """glibc hands large blocks back to the kernel, and each pass then pays a page fault for every page of them."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)
+
+
+@contextlib.contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On a CPU, makes scattered sums add up in a fixed order. Accelerators pay too much for that."""
+    before = torch.get_deterministic_debug_mode()
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    if device.type == "cpu":
+        torch.set_deterministic_debug_mode(max(before, 1))
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]

@@ -1,0 +1,152 @@
+"""The loop: sample, score, learn, record."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from truestep.data.row import Row
+from truestep.errors import Diverged, Interrupted, RunFailed, UserError
+from truestep.evaluation import evaluate
+from truestep.exactness import GapAlarm
+from truestep.learning import Learner
+from truestep.parts import Parts
+from truestep.runs.folder import RunFolder
+from truestep.runs.progress import Progress
+from truestep.runs.report import LiveReport
+from truestep.runs.signals import StopSignals
+from truestep.runs.trackers import Trackers
+from truestep.sources.interface import Cursor, Source
+from truestep.warning_signs import WarningSigns
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Position:
+    """The last whole step. With the engine's state, it is all that an exact resume needs."""
+
+    step: int = 0
+    rows_taken: int = 0
+    line: dict[str, Any] = field(default_factory=lambda: {"step": 0})  # of metrics, perhaps still to be recorded
+    tokens_per_pass: int | None = None  # if running out of memory has lowered it
+
+
+class Loop:
+    def __init__(
+        self,
+        parts: Parts,
+        source: Source,
+        train_rows: Sequence[Row],
+        eval_sets: Mapping[str, Sequence[Row]],
+        folder: RunFolder,
+        signals: StopSignals,
+        total_steps: int,
+    ) -> None:
+        self._engine, self._sampler, self._source = parts.engine, parts.sampler, source
+        self._train_rows, self._eval_sets, self._total_steps = train_rows, eval_sets, total_steps
+        self._recipe, self._folder, self._signals = folder.recipe, folder, signals
+        rollout = self._recipe.rollout
+        dtype = str(parts.model.dtype).removeprefix("torch.")
+        self._learner = Learner(parts.engine, parts.algorithm, self._recipe.algorithm)
+        self._watchers = GapAlarm(dtype, rollout.temperature, rollout.truncates and not rollout.replay), WarningSigns()
+        self._first_budget = parts.engine.tokens_per_pass
+        self._weights_are_between_steps = False
+        self._position = self._restore()
+        self._progress = Progress(total_steps, self._position.step)
+        settings = self._recipe.model_dump(mode="json")
+        self._trackers = Trackers(self._recipe.log.trackers, folder.path, settings, self._position.step)
+        self._report = LiveReport(folder.path)
+
+    def run(self) -> None:
+        with self._progress, self._trackers:
+            try:
+                self._record()
+                while self._position.step < self._total_steps:
+                    self._step(self._position.step + 1)
+                    self._record()
+            except Diverged:
+                raise
+            except (Interrupted, RunFailed, UserError):
+                self._keep_last_whole_step()
+                raise
+            finally:
+                self._report.refresh(force=True)
+
+    def _step(self, step: int) -> None:
+        start, lr = time.perf_counter(), self._recipe.optimizer.lr_at(step)
+        cursor = Cursor(self._train_rows, self._recipe.seed, self._recipe.data.shuffle, self._position.rows_taken)
+        batch = self._source.collect(step, cursor, self._progress.phase)
+
+        self._progress.phase("updating")
+        collected = time.perf_counter()
+        with contextlib.ExitStack() as to_the_end_of_the_step:
+
+            def before_update() -> None:
+                to_the_end_of_the_step.enter_context(self._signals.deferred())
+                self._weights_are_between_steps = True
+
+            learned = self._learner.learn(batch.groups, lr, before_update)
+            before_update()
+            self._sampler.load_weights(self._engine.weights(), version=step)
+            end = time.perf_counter()
+
+            line = {
+                "step": step,
+                "epoch": cursor.position / len(self._train_rows),
+                "lr": lr,
+                **batch.metrics,
+                **learned,
+            }
+            line |= {"update_seconds": end - collected, "step_seconds": end - start}
+            if batch.samples:
+                self._folder.write_samples(step, batch.samples)
+            budget = self._engine.tokens_per_pass
+            self._position = Position(step, cursor.position, line, budget if budget < self._first_budget else None)
+            self._weights_are_between_steps = False
+        for watcher in self._watchers:
+            watcher.watch(step, line)
+
+    def _record(self) -> None:
+        step = self._position.step
+        is_last, every = step == self._total_steps, self._recipe.eval.every
+        is_due = step == 0 or is_last or (every and step % every == 0)
+        if self._eval_sets and is_due and "eval_rows" not in self._position.line:
+            self._evaluate(step)
+        if len(self._position.line) > 1:
+            self._folder.write_metrics(self._position.line)
+            self._trackers.log(self._position.line)
+            self._progress.show(self._position.line)
+        if is_last or (step and self._folder.checkpoint_due(step)):
+            self._save()
+        self._report.refresh()
+
+    def _evaluate(self, step: int) -> None:
+        self._progress.phase("evaluating")
+        evaluation = evaluate(self._source, self._eval_sets, step, self._recipe)
+        with self._signals.deferred():
+            for name, lines in evaluation.samples.items():
+                if lines:
+                    self._folder.write_samples(step, lines, eval_set=name)
+            self._folder.save_if_best(step, evaluation.score, self._engine.save_weights)
+            self._position = replace(self._position, line=self._position.line | evaluation.metrics)
+
+    def _save(self) -> None:
+        self._progress.phase("saving")
+        with self._signals.deferred():
+            self._folder.save_checkpoint(asdict(self._position), self._engine.save_weights, self._engine.save_optimizer)
+
+    def _keep_last_whole_step(self) -> None:
+        if self._position.step and not self._weights_are_between_steps:
+            with contextlib.suppress(RunFailed):  # a full disk, which is no news, or less important than the cause
+                self._save()
+                logger.info(f"Step {self._position.step} is saved.")
+
+    def _restore(self) -> Position:
+        position = Position(**self._folder.restore(self._engine.load) or {})
+        self._sampler.load_weights(self._engine.weights(), version=position.step)
+        if position.tokens_per_pass and self._recipe.engine.tokens_per_pass == "auto":
+            self._engine.tokens_per_pass = min(position.tokens_per_pass, self._first_budget)
+        return replace(position, rows_taken=0) if "data.train" in self._folder.changed else position

@@ -1,0 +1,110 @@
+"""The ways to decode a batch, and the two that serve models which cannot share prompts."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.packing import predicting_states
+from truestep.modeling.shared_cache import SharedCacheDecoder
+from truestep.modeling.vision import prompt_positions
+from truestep.records import Example, Prompt, Request
+
+
+class Decoder(Protocol):
+    """Holds the state of rows being decoded, and gives the hidden states that predict their next tokens."""
+
+    def has_room(self, requests: Sequence[Request]) -> bool: ...
+
+    def admit(self, requests: Sequence[Request]) -> Tensor:
+        """Appends a row per sample, and returns the new rows' states, [rows, H]."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Only these rows go on, in this order."""
+
+    def advance(self, ids: Tensor) -> Tensor:
+        """[R] -> [R, H]"""
+
+
+def open_decoder(model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int) -> Decoder:
+    if model.features.shared_prompts:
+        return SharedCacheDecoder(model, requests, max_rows, max_new_tokens)
+    return (OwnCacheDecoder if model.features.cached_decoding else UncachedDecoder)(model, max_rows)
+
+
+class OwnCacheDecoder:
+    """Uses the model's own cache, on left-padded rows. Such a cache takes no new rows, so requests go in waves."""
+
+    def __init__(self, model: LanguageModel, max_rows: int) -> None:
+        self._model, self._max_rows = model, max_rows
+        self._cache: Any = None
+        self._mask = torch.zeros(0, 0)  # [R, tokens so far]
+        self._positions = torch.zeros(1, 0, 1)  # [A, R, 1] of the next token
+
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        return not len(self._mask) and sum(request.samples for request in requests) <= self._max_rows
+
+    def admit(self, requests: Sequence[Request]) -> Tensor:
+        prompts = [request.prompt for request in requests]
+        width = max(len(prompt.ids) for prompt in prompts)
+
+        def padded(rows: list[Tensor]) -> Tensor:
+            return torch.stack([F.pad(row, (width - row.shape[-1], 0)) for row in rows], dim=-2)
+
+        positions = padded([prompt_positions(self._model.module, prompt) for prompt in prompts])
+        self._mask = padded([torch.ones_like(prompt.ids) for prompt in prompts]).to(self._model.device)
+        self._cache = None
+        states = self._run(padded([prompt.ids for prompt in prompts]), positions, **self._model.images.inputs(prompts))
+        rows = [index for index, request in enumerate(requests) for _ in range(request.samples)]
+        self.keep(rows)
+        return states[rows]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._mask, self._positions = self._mask[list(rows)], self._positions[:, list(rows)]
+        if rows:
+            self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
+
+    def advance(self, ids: Tensor) -> Tensor:
+        self._mask = F.pad(self._mask, (0, 1), value=1)
+        return self._run(ids[:, None], self._positions)
+
+    def _run(self, ids: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
+        hidden, output = self._model.forward(
+            ids, positions, attention_mask=self._mask, cache=self._cache, use_cache=True, **inputs
+        )
+        self._cache = output.cache
+        self._positions = (positions.amax((0, 2), keepdim=True) + 1).expand(len(positions), -1, -1)
+        return hidden[:, -1]
+
+
+class UncachedDecoder:
+    """Computes every sequence anew for each token: slow, and right for any causal model."""
+
+    def __init__(self, model: LanguageModel, max_rows: int) -> None:
+        self._model, self._max_rows = model, max_rows
+        self._rows: list[tuple[Prompt, list[int]]] = []
+
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        return len(self._rows) + sum(request.samples for request in requests) <= self._max_rows
+
+    def admit(self, requests: Sequence[Request]) -> Tensor:
+        first = len(self._rows)
+        self._rows += [(request.prompt, []) for request in requests for _ in range(request.samples)]
+        return self._states(self._rows[first:])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+
+    def advance(self, ids: Tensor) -> Tensor:
+        for (_, completion), token in zip(self._rows, ids.tolist(), strict=True):
+            completion.append(token)
+        return self._states(self._rows)
+
+    def _states(self, rows: list[tuple[Prompt, list[int]]]) -> Tensor:
+        # The last id only asks for the state that predicts it, and is never read.
+        examples = [Example.of(prompt, torch.tensor([*completion, 0])) for prompt, completion in rows]
+        ends = torch.tensor([len(example.ids) for example in examples]).cumsum(0) - 1
+        return predicting_states(self._model, examples)[ends]

@@ -1,0 +1,131 @@
+"""Loads a Hugging Face model, and adds a LoRA adapter to it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from truestep.errors import UserError
+from truestep.launch.devices import keep_freed_memory, pick_device, pick_dtype
+from truestep.modeling.config import LoraConfig, ModelConfig, PretrainedConfig
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.probe import enable_fast_paths
+from truestep.modeling.vision import tower_modules
+
+
+def load_frozen(config: PretrainedConfig, tokenizer: Any, key: str = "model") -> LanguageModel:
+    return _on_fast_paths(LanguageModel(_load_on_device(config, key).requires_grad_(False), tokenizer))
+
+
+def load_trainable(config: ModelConfig, tokenizer: Any, seed: int) -> LanguageModel:
+    module = _load_on_device(config, "model")
+    adapter = prepare_for_training(module, config, seed)
+    return _on_fast_paths(LanguageModel(module, tokenizer, adapter))
+
+
+def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
+    """Leaves `requires_grad` on for exactly what is trained. Returns the PeftModel, with LoRA."""
+    frozen = tower_modules(module) if config.freeze_vision else []
+    for part in frozen:
+        part.requires_grad_(False)
+    return _add_lora(module, config.lora, frozen, seed) if config.lora else None
+
+
+def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
+    """The model's `transformers` config, without its weights."""
+    with _loading(config, key):
+        architecture = transformers.AutoConfig.from_pretrained(config.path, trust_remote_code=config.trust_remote_code)
+    if getattr(architecture, "quantization_config", None):
+        raise UserError(f"{key}.path: {config.path} is quantised, which is not supported. Use the unquantised model.")
+    if getattr(architecture, "is_encoder_decoder", False):
+        raise UserError(f"{key}.path: {config.path} is an encoder-decoder model. Use a causal language model.")
+    return architecture
+
+
+def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
+    architecture = read_architecture(config, key)
+    with _loading(config, key), torch.device("meta"):
+        return _auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
+
+
+def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
+    """On the CPU."""
+    auto_class = _auto_class(read_architecture(config, key))
+    # Grouped kernels for experts lack fp64.
+    options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+    with _loading(config, key):
+        module, report = auto_class.from_pretrained(
+            config.path,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{key}.path: {config.path} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
+            "random. Use a complete causal language model."
+        )
+    return module
+
+
+def _load_on_device(config: PretrainedConfig, key: str) -> Any:
+    device = pick_device(config.device, f"{key}.device")
+    keep_freed_memory(device)
+    return load_module(config, pick_dtype(config.dtype, device), key).to(device)
+
+
+def _on_fast_paths(model: LanguageModel) -> LanguageModel:
+    enable_fast_paths(model)
+    return model
+
+
+def _auto_class(architecture: Any) -> Any:
+    sees = architecture.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and hasattr(
+        architecture, "vision_config"
+    )
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def _loading(config: PretrainedConfig, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"{key}.path: cannot load {config.path}: {cause} Give a hub id or a folder with config.json and "
+            f"safetensors weights; a model with code of its own needs {key}.trust_remote_code=true."
+        ) from error
+
+
+def _add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], seed: int) -> Any:
+    import peft  # slow to import
+
+    names = [re.escape(name) for name, part in module.named_modules() if any(part is tower for tower in frozen)]
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=config.targets,
+        exclude_modules=rf"({'|'.join(names)})\..*" if names else None,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            adapter = peft.get_peft_model(module, settings)
+        except ValueError as error:
+            raise UserError(
+                f"model.lora.targets: {error} Name linear layers of the model, or use all-linear."
+            ) from error
+    # peft is content if any one name matches.
+    for target in config.targets if isinstance(config.targets, list) else ():
+        if not any(f".{name}".endswith(f".{target}") for name in adapter.base_model.targeted_module_names):
+            raise UserError(f"model.lora.targets: the model has no trainable layer '{target}'. Correct or remove it.")
+    return adapter

@@ -1,0 +1,69 @@
+"""Estimates of the memory that a model needs, from its `transformers` config alone."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from truestep.engines.config import EngineConfig
+from truestep.launch.devices import appetite, total_memory
+
+_SMALLEST_PASS, _SMALLEST_EFFICIENT_PASS = 128, 1024  # tokens
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes."""
+
+    weights: int
+    training_state: int  # fp32 masters where the weights are narrower, gradients and AdamW's two moments
+    saved_weights: int
+    activations_per_token: int
+    recomputed_activations_per_token: int
+    cache_per_token: int
+
+    @classmethod
+    def of(cls, module: Any, dtype: torch.dtype, lora: bool) -> "Sizes":
+        config = module.config.get_text_config()
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        experts = (getattr(config, "moe_intermediate_size", 0) or 0) * (getattr(config, "num_experts_per_tok", 0) or 0)
+        inner = experts or getattr(config, "intermediate_size", None) or 4 * hidden
+        inner = max(inner) if isinstance(inner, list) else inner
+        heads = getattr(config, "num_attention_heads", 1)
+        key_size = (getattr(config, "num_key_value_heads", None) or heads) * (
+            getattr(config, "head_dim", None) or hidden // heads
+        )
+        wide = max(dtype.itemsize, 4)
+        # Norms keep fp32 copies of their inputs, and so does each adapter.
+        layer = (8 * hidden + 4 * inner) * dtype.itemsize + 4 * hidden * wide
+        layer += (6 * hidden + inner) * wide if lora and dtype.itemsize < wide else 0
+
+        trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
+        frozen = sum(p.numel() for p in module.parameters()) - trained
+        has_masters = dtype.itemsize < wide and not lora
+        return cls(
+            weights=frozen * dtype.itemsize + trained * (wide if lora else dtype.itemsize),
+            training_state=trained * wide * (4 if has_masters else 3),
+            saved_weights=trained * wide,
+            activations_per_token=layers * layer,
+            recomputed_activations_per_token=layers * hidden * dtype.itemsize + 2 * layer,
+            cache_per_token=layers * key_size * (wide + dtype.itemsize),
+        )
+
+
+def spare_memory(device: torch.device, held: int) -> int:
+    """For activations or a decoding cache, beside `held` bytes of weights and optimizer state."""
+    # The rest covers the runtime, the head's chunks, fragmentation and the estimates' error.
+    return max(0, int((total_memory(device) * 0.9 - held) * 0.6))
+
+
+def plan_memory(sizes: Sizes, config: EngineConfig, device: torch.device, spare: int) -> tuple[int, float]:
+    """The token budget of a pass, and the size above which a pass recomputes its activations."""
+    plain, recomputed = spare // sizes.activations_per_token, spare // sizes.recomputed_activations_per_token
+    choice = config.gradient_checkpointing
+    recomputes = plain < _SMALLEST_EFFICIENT_PASS if choice == "auto" else choice
+    budget = config.tokens_per_pass
+    if budget == "auto":
+        budget = max(_SMALLEST_PASS, min(recomputed if recomputes else plain, appetite(device).tokens_per_pass))
+    return budget, plain if choice == "auto" else 0 if choice else math.inf

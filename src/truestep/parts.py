@@ -1,0 +1,121 @@
+"""Builds the parts of the loop from a recipe. This is the one place that turns names into implementations."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
+from truestep.algorithms.distill import Distillation
+from truestep.algorithms.policy import PolicyGradient
+from truestep.algorithms.supervised import Dpo, Sft
+from truestep.data.config import DataConfig
+from truestep.data.load import load_data
+from truestep.data.render import Renderer
+from truestep.engines.interface import Engine
+from truestep.engines.torch_engine import TorchEngine
+from truestep.errors import UserError
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.loading import load_frozen, load_module, load_trainable, read_architecture
+from truestep.modeling.sizes import Sizes, spare_memory
+from truestep.recipe import Recipe
+from truestep.records import Prompt, Rollout
+from truestep.samplers.builtin import BuiltinSampler
+from truestep.samplers.interface import Sampler
+from truestep.teachers.interface import RoutedTeachers, Teacher
+from truestep.teachers.local import LocalTeacher
+from truestep.teachers.pairing import check_same_tokens
+
+logger = logging.getLogger(__name__)
+
+AnyAlgorithm = PolicyGradient | Distillation | Sft | Dpo
+
+
+@dataclass(frozen=True)
+class Renderers:
+    student: Renderer
+    teachers: list[Renderer]
+
+    @classmethod
+    def load(cls, recipe: Recipe) -> "Renderers":
+        teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
+        student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
+        for renderer, config in zip(teachers, recipe.teachers, strict=True):
+            check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
+        return cls(student, teachers)
+
+
+@dataclass(frozen=True)
+class Parts:
+    recipe: Recipe
+    renderer: Renderer
+    model: LanguageModel
+    sampler: Sampler
+    engine: Engine
+    algorithm: AnyAlgorithm
+    teacher: Teacher | None
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.renderer.tokenizer
+
+    def prompts(self, rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
+        """Renders rows of any shape that a data file may have."""
+        data = load_data(DataConfig(columns=self.recipe.data.columns), self.recipe.seed, train_rows=rows)
+        return [self.renderer.prompt(row) for row in data.train]
+
+    def text(self, rollout: Rollout) -> str:
+        """What rewards read: the completion without special tokens, and without the id that stopped it."""
+        ids = rollout.ids.tolist()
+        stopped = ids[-1] in (*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids)
+        return self.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+
+
+def build_algorithm(recipe: Recipe) -> AnyAlgorithm:
+    match recipe.algorithm:
+        case PolicyConfig() as config:
+            return PolicyGradient(config, recipe.rollout)
+        case DistillConfig() as config:
+            return Distillation(config, recipe.rollout, recipe.teachers[0].top_k)
+        case DpoConfig() as config:
+            return Dpo(config)
+    return Sft()
+
+
+def build_parts(recipe: Recipe, renderers: Renderers, trains: bool = True) -> Parts:
+    """The recipe's model paths are those of plain Hugging Face models."""
+    algorithm, tokenizer = build_algorithm(recipe), renderers.student.tokenizer
+    model = load_trainable(recipe.model, tokenizer, recipe.seed) if trains else load_frozen(recipe.model, tokenizer)
+    trains_in_full = trains and not model.adapter
+    reference = load_frozen(recipe.model, tokenizer) if trains_in_full and algorithm.uses_reference else None
+    teachers = [
+        load_frozen(config, renderer.tokenizer, "teacher")
+        for config, renderer in zip(recipe.teachers, renderers.teachers, strict=True)
+    ]
+    models = [model, *teachers, *([reference] if reference else [])]
+    _share_vocabulary(models, recipe)
+
+    sizes = [Sizes.of(one.module, one.dtype, one.adapter is not None) for one in models if one.device == model.device]
+    spare = spare_memory(model.device, sum(size.weights + size.training_state for size in sizes))
+    engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
+    if trains_in_full and model.dtype.itemsize < 4 and read_architecture(recipe.model).dtype != model.dtype:
+        engine.set_masters(load_module(recipe.model, torch.float32).state_dict())
+
+    local = list(map(LocalTeacher, teachers, renderers.teachers, recipe.teachers))
+    teacher = RoutedTeachers(local, recipe.teachers) if local else None
+    sampler = BuiltinSampler(model, recipe.sampler, spare)
+    return Parts(recipe, renderers.student, model, sampler, engine, algorithm, teacher)
+
+
+def _share_vocabulary(models: list[LanguageModel], recipe: Recipe) -> None:
+    student, *others = models
+    vocabulary = student.vocabulary.shared_with([other.vocabulary for other in others])
+    for model in models:
+        model.vocabulary = vocabulary
+    if vocabulary.pools_ends:
+        ends = ", ".join(student.tokenizer.convert_ids_to_tokens(list(vocabulary.end_ids)))
+        logger.info(f"Student and teacher end differently, so any of {ends} ends a completion, and they count as one.")
+    if unknown := [i for i in recipe.rollout.stop_ids if i >= vocabulary.size or i in vocabulary.banned]:
+        raise UserError(f"rollout.stop_ids: the model never samples id {unknown[0]}. Use ids of its tokenizer.")

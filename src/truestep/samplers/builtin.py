@@ -1,0 +1,150 @@
+"""The built-in sampler: continuous batching on the model that the engine trains."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.errors import UserError
+from truestep.launch.devices import appetite
+from truestep.modeling.decoders import Decoder, open_decoder
+from truestep.modeling.distribution import Draw, draw
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.sizes import Sizes
+from truestep.records import FinishReason, Prompt, Request, Rollout, Support
+from truestep.samplers.config import SamplerConfig, Sampling
+
+MAX_SUPPORT_IDS = 2**29  # 2 GiB
+
+
+@dataclass
+class _Row:
+    """A completion being drawn."""
+
+    prompt: Prompt
+    random: np.random.Generator  # gives one number per position
+    draws: list[Draw] = field(default_factory=list)
+    rollout: Rollout | None = None
+
+
+class BuiltinSampler:
+    def __init__(self, model: LanguageModel, config: SamplerConfig, spare_memory: int) -> None:
+        self._model, self._config, self._spare_memory = model, config, spare_memory
+        self._cache_per_token = Sizes.of(model.module, model.dtype, lora=False).cache_per_token
+        self._version = 0
+        self._tickets = count()
+        self._submitted: dict[int, tuple[Sequence[Request], Sampling]] = {}
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        if any(request.samples < 1 or not len(request.prompt.ids) for request in requests):
+            raise ValueError("a request needs a prompt of at least one token, and at least one sample")
+        ticket = next(self._tickets)
+        self._submitted[ticket] = (requests, sampling)
+        return ticket
+
+    @torch.no_grad()
+    def collect(self, ticket: int) -> list[list[Rollout]]:
+        requests, sampling = self._submitted.pop(ticket)
+        groups = [[_Row(r.prompt, _generator(r.seed, sample)) for sample in range(r.samples)] for r in requests]
+        if requests:
+            self._generate(requests, groups, sampling)
+        return [[row.rollout for row in group if row.rollout] for group in groups]
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        parameters = dict(self._model.module.named_parameters())
+        for name, weight in weights:
+            if parameters[name].data_ptr() != weight.data_ptr():  # else the engine has updated this very tensor
+                parameters[name].detach().copy_(weight)
+        self._version = version
+
+    def _generate(self, requests: Sequence[Request], groups: list[list[_Row]], sampling: Sampling) -> None:
+        max_rows = self._max_rows(requests, sampling)
+        waiting = deque(
+            (replace(request, samples=len(group[start : start + max_rows])), group[start : start + max_rows])
+            for request, group in zip(requests, groups, strict=True)
+            for start in range(0, len(group), max_rows)
+        )
+        decoder = open_decoder(self._model, requests, max_rows, sampling.max_new_tokens)
+        logits = self._model.logits(sampling.temperature or 1.0)
+        stop_ids = {*self._model.vocabulary.end_ids, *sampling.stop_ids}
+        rows: list[_Row] = []
+        support_ids = 0
+        while rows or waiting:
+            states = [decoder.advance(torch.tensor([row.draws[-1].id for row in rows]))] if rows else []
+            # A prefill reads all weights however few prompts it has, so wait until it is worth that.
+            if len(rows) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
+                states.append(decoder.admit([request for request, _ in admitted]))
+                rows += [row for _, group in admitted for row in group]
+
+            uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
+            for row, token in zip(rows, draw(logits(torch.cat(states)), uniforms, sampling), strict=True):
+                row.draws.append(token)
+                support_ids += 0 if token.support is None else len(token.support)
+                if token.id in stop_ids or self._ends_in_stop_string(row, sampling.stop):
+                    self._finish(row, "stop")
+                elif len(row.draws) == sampling.max_new_tokens:
+                    self._finish(row, "length")
+            _check_support_limit(support_ids)
+
+            if len(going_on := _compacted(rows)) < len(rows):
+                decoder.keep(going_on)
+                rows = [rows[index] for index in going_on]
+
+    def _max_rows(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        if self._config.max_rows != "auto":
+            return self._config.max_rows
+        tokens = sampling.max_new_tokens + max(len(request.prompt.ids) for request in requests)
+        fit = self._spare_memory // (tokens * self._cache_per_token)
+        return max(1, min(fit, appetite(self._model.device).decoding_rows))
+
+    def _ends_in_stop_string(self, row: _Row, strings: list[str]) -> bool:
+        if not strings:
+            return False
+        # Every token has at least one byte; one more keeps a leading space that decoding would strip.
+        tail = row.draws[-max(len(string.encode()) for string in strings) - 1 :]
+        text = self._model.tokenizer.decode([token.id for token in tail])
+        return any(string in text for string in strings)
+
+    def _finish(self, row: _Row, reason: FinishReason) -> None:
+        supports = [token.support for token in row.draws if token.support is not None]
+        offsets = torch.tensor([0, *map(len, supports)]).cumsum(0)
+        row.rollout = Rollout(
+            prompt=row.prompt,
+            ids=torch.tensor([token.id for token in row.draws]),
+            logprobs=torch.tensor([token.logprob for token in row.draws], dtype=torch.float64),
+            support=Support(torch.from_numpy(np.concatenate(supports)), offsets) if supports else None,
+            finish_reason=reason,
+            weight_version=self._version,
+        )
+        row.draws = []
+
+
+def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
+    # numpy pads entropy with zeros, so without the length (1,) and (1, 0) would be one seed.
+    return np.random.default_rng([len(seed), *seed, sample])
+
+
+def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Row]]]) -> list[tuple[Request, list[_Row]]]:
+    admitted: list[tuple[Request, list[_Row]]] = []
+    while waiting and decoder.has_room([request for request, _ in (*admitted, waiting[0])]):
+        admitted.append(waiting.popleft())
+    return admitted
+
+
+def _compacted(rows: list[_Row]) -> list[int]:
+    """The unfinished rows. The last ones fill the gaps, so that few caches have to move."""
+    going_on = [index for index, row in enumerate(rows) if row.rollout is None]
+    movers = iter(index for index in going_on if index >= len(going_on))
+    return [index if rows[index].rollout is None else next(movers) for index in range(len(going_on))]
+
+
+def _check_support_limit(ids: int) -> None:
+    if ids > MAX_SUPPORT_IDS:
+        raise UserError(
+            f"One step's supports hold more than {MAX_SUPPORT_IDS:,} ids, as the model's distribution is nearly flat. "
+            "Set rollout.top_k, sample fewer tokens per step, or turn truncation off (top_p: 1, min_p: 0)."
+        )

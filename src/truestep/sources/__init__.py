@@ -1,0 +1,1 @@
+"""Where a step's examples come from: the model's own samples, or the data."""

@@ -1,0 +1,29 @@
+"""Whether a teacher fits its student, and which teacher a row goes to."""
+
+from collections.abc import Mapping, Sequence
+
+from truestep.data.row import Row
+from truestep.errors import UserError
+from truestep.teachers.config import TeacherConfig
+
+
+def check_same_tokens(student: Mapping[str, int], teacher: Mapping[str, int], teacher_path: str) -> None:
+    """Compares token-to-id maps: equal sizes prove nothing, and heads may be padded differently."""
+    if not (differences := student.items() ^ teacher.items()):
+        return
+    token, _ = min(differences, key=lambda item: (item[1], item[0]))
+    ours, theirs = (f"id {ids[token]}" if token in ids else "unknown" for ids in (student, teacher))
+    raise UserError(
+        f"teacher.path: {teacher_path} has another tokenizer than the student: {token!r} is {ours} to the student and "
+        f"{theirs} to the teacher ({len(dict(differences))} tokens differ). Choose a teacher of the student's family."
+    )
+
+
+def teacher_of(row: Row, teachers: Sequence[TeacherConfig]) -> int:
+    for index, teacher in enumerate(teachers):
+        if not teacher.serves or str(row.columns.get(teacher.column)) in map(str, teacher.serves):
+            return index
+    column = teachers[0].column
+    if row.columns.get(column) is None:
+        raise UserError(f"{row.origin} has no '{column}' to choose a teacher by. Add it, or set each teacher's column.")
+    raise UserError(f"{row.origin}: no teacher serves {column} {row.columns[column]!r}. Add it to one's `serves`.")

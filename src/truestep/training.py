@@ -1,0 +1,89 @@
+"""Joins a plan, its parts and a run folder into a run, or into one evaluation."""
+
+import gc
+import logging
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+
+from truestep.algorithms.policy import OnPolicy
+from truestep.algorithms.supervised import Dpo
+from truestep.checks.plan import Plan
+from truestep.errors import RunFailed
+from truestep.evaluation import evaluate
+from truestep.exporting import export_checkpoint
+from truestep.launch.devices import is_out_of_memory
+from truestep.loop import Loop
+from truestep.parts import Parts, build_parts
+from truestep.recipe import Recipe
+from truestep.rewards.scorer import Scorer
+from truestep.runs.checkpoints import checkpoint_at, list_checkpoints
+from truestep.runs.folder import RunFolder
+from truestep.runs.origin import keep_origin
+from truestep.runs.signals import StopSignals
+from truestep.sources.demonstrations import Demonstrations
+from truestep.sources.interface import Source
+from truestep.sources.rollouts import Rollouts
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(
+    recipe: Recipe, plan: Plan, scorer: Scorer, signals: StopSignals, allow_change: Collection[str]
+) -> None:
+    """`recipe` is as the user gave it, which is how the run folder keeps it."""
+    with RunFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change) as folder:
+        try:
+            _train(folder, plan, scorer, signals)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailed(
+                "Out of memory outside a training pass. Lower sampler.max_rows, train an adapter (model.lora), or "
+                "move the teacher (teacher.device). The same command then resumes from the last checkpoint."
+            ) from error
+        gc.collect()  # frees the engine, since exporting loads the model once more
+        last = checkpoint_at(folder.path, "step", plan.total_steps)
+        folder.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging))
+
+
+def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
+    parts = build_parts(plan.recipe, plan.renderers, trains=False)
+    return evaluate(_source(parts, scorer, 1), plan.data.eval, 0, plan.recipe).metrics
+
+
+def _train(folder: RunFolder, plan: Plan, scorer: Scorer, signals: StopSignals) -> None:
+    parts = build_parts(plan.recipe, plan.renderers)
+    if not list_checkpoints(folder.path, "step"):
+        merged = plan.recipe.model.path != folder.recipe.model.path
+        keep_origin(folder.path, Path(plan.recipe.model.path) if merged else None, parts.renderer.save)
+    _describe(folder, parts)
+    source = _source(parts, scorer, plan.total_steps)
+    Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()
+
+
+def _source(parts: Parts, scorer: Scorer, total_steps: int) -> Source:
+    algorithm, renderer = parts.algorithm, parts.renderer
+    if isinstance(algorithm, OnPolicy):
+        return Rollouts(parts, algorithm, scorer, total_steps)
+    pairs = isinstance(algorithm, Dpo)
+    return Demonstrations(
+        lambda row: list(renderer.preference(row)) if pairs else [renderer.demonstration(row)],
+        parts.engine,
+        algorithm,
+        parts.recipe.rollout.prompts_per_step,
+    )
+
+
+def _describe(folder: RunFolder, parts: Parts) -> None:
+    model, rollout = parts.model, parts.recipe.rollout
+    features, dtype = asdict(model.features), str(model.dtype).removeprefix("torch.")
+    folder.describe(features=features, device=str(model.device), dtype=dtype, end_ids=list(model.vocabulary.end_ids))
+    active = ", ".join(name.replace("_", " ") for name, on in features.items() if on)
+    logger.info(f"Training {folder.recipe.model.path} on {model.device} in {dtype}, with {active}.")
+    if isinstance(parts.algorithm, OnPolicy):
+        replay = "no truncation" if not rollout.truncates else "mask replay " + ("on" if rollout.replay else "off")
+        logger.info(
+            f"Sampling at temperature {rollout.temperature:g}, top-k {rollout.top_k}, top-p {rollout.top_p:g}, "
+            f"min-p {rollout.min_p:g}: {replay}."
+        )

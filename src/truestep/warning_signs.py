@@ -1,0 +1,44 @@
+"""Warnings about steps that are wasted, given the first time and then ever more rarely."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+logger = logging.getLogger(__name__)
+
+
+class WarningSigns:
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def watch(self, step: int, metrics: Mapping[str, float]) -> None:
+        if metrics.get("no_signal_share") == 1:
+            self._warn("no signal", f"Step {step} changed nothing: {_why_no_signal(metrics)}")
+        tokens, sequences = metrics.get("masked_share", 0), metrics.get("masked_sequence_share", 0)
+        if tokens > 0.1 or sequences > 0.1:
+            self._warn(
+                "masked",
+                f"Step {step}: importance weights outside algorithm.importance_band threw away {sequences:.0%} of the "
+                f"samples and {tokens:.0%} of the tokens. A small gap per token compounds, so sequence weights drop "
+                "long samples first: use algorithm.importance_weights=token, or a wider band.",
+            )
+
+    def _warn(self, kind: str, message: str) -> None:
+        self._seen[kind] += 1
+        count = self._seen[kind]
+        if count.bit_count() == 1:
+            logger.warning(message + (f" This has happened in {count} steps." if count > 1 else ""))
+
+
+def _why_no_signal(metrics: Mapping[str, float]) -> str:
+    reward = metrics.get("reward_mean")
+    if metrics["truncated_share"] == 1:
+        return "every completion was cut off, and no group had a signal. Raise rollout.max_new_tokens."
+    if reward is None:
+        return "no reward applied to any sample. Check that the rewards fit the data."
+    if reward <= 0:
+        return f"each group's rewards were equal, at {reward:.3g}. The task is too hard, or the reward never fires."
+    return (
+        f"each group's rewards were equal, at {reward:.3g} on average. The prompts are too easy or too hard, or the "
+        "samples too alike: use other data, a higher rollout.temperature or more rollout.samples_per_prompt."
+    )
