@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-
 from tiny import BOS, EOS, PAD, make_tokenizer
 
 FAMILIES = ("qwen3_vl", "qwen2_5_vl", "idefics3")

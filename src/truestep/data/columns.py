@@ -151,6 +151,8 @@ def _prompt(columns: Mapping[str, Any], source: str, has_images: bool) -> str | 
     value = columns[source]
     if type(value) in (int, float):
         value = str(value)
+    if source == "text" and not isinstance(value, str):
+        raise UserError(f"column 'text' is {value!r:.60}. Give text, or set data.columns: {{messages: text}}.")
     if not (holds_messages(value) or (isinstance(value, str) and source != "messages") or value == []):
         raise UserError(
             f"column '{source}' is {value!r:.60}. Give {'' if source == 'messages' else 'text, or '}"

@@ -23,9 +23,35 @@ _HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _NUMBER_FORMAT = re.compile(r"(?P<currency>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+_TOTALS = ("total", "totals", "grand_total", "sum")
 
 
 def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
+    return _without_total(_delimited_records(text, name, columns), columns)
+
+
+def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
+    return _without_total(_workbook_records(file, name, columns), columns)
+
+
+def _without_total(records: Iterator[Record], columns: Columns) -> Iterator[Record]:
+    """A spreadsheet's closing line of totals would otherwise be trained on as a question."""
+    last = next(records, None)
+    if last is None:
+        return
+    for record in records:
+        yield last
+        last = record
+    origin, cells = last
+    prompts = [cell for column, cell in cells.items() if columns.names_a_prompt([column])]
+    label = next(filter(None, [*prompts, *cells.values()]), "")
+    if fold(label).removesuffix(":") in _TOTALS:
+        logger.warning(f"{origin}: '{label}' is taken for a line of totals, and left out.")
+    else:
+        yield last
+
+
+def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(text, name)
     top = list(islice(lines, _HEADER_WITHIN))
@@ -53,16 +79,17 @@ def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[Recor
             return
         except csv.Error as error:
             raise UserError(
-                f"{origin}: the quotes do not pair up ({error}). Enclose the cell in quotes, and double those inside it."
+                f"{origin}: the quotes do not pair up ({error}). Quote the cell, and double the quotes in it."
             ) from error
         if len(cells) == 1 < len(header) and cells[0].strip():
             raise UserError(
-                f"{origin}: {cells[0]!r:.60} is one cell, but the header has {len(header)}. Add the others, or remove the line."
+                f"{origin}: {cells[0]!r:.60} is one cell, but the header has {len(header)}. "
+                "Add the others, or remove the line."
             )
         yield from _record(header, [cell.strip() for cell in cells] if padded else cells, origin)
 
 
-def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
+def _workbook_records(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
     import openpyxl
 
     try:
@@ -116,7 +143,7 @@ def _read_header(cells: list[str], origin: str) -> list[str]:
 
 
 def _record(header: list[str], cells: list[str], origin: str) -> Iterable[Record]:
-    """None for a blank row, or for the header met again."""
+    """Nothing for a blank row, or for the header met again."""
     trimmed = [cell.strip() for cell in cells]
     if not any(trimmed) or trimmed[: len(header)] == header:
         return []

@@ -1,6 +1,5 @@
 """What a row teaches without sampling: a reply to imitate (SFT), or a better and a worse one (DPO)."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +73,8 @@ def shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
 
 def _shared_words(chosen: str, rejected: str) -> str:
     """Ends before a space, which tokenizers attach to the word that follows it."""
-    common = os.path.commonprefix([chosen, rejected])
+    differing = (index for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
+    common = chosen[: next(differing, len(rejected))]
     space = max(common.rfind(" "), common.rfind("\n"))
     return common[:space].rstrip(" ") if space > 0 else common
 

@@ -187,5 +187,5 @@ def _check_template_kwargs(tokenizer: Any, template_kwargs: dict[str, Any]) -> N
             raise UserError(f"data.template_kwargs.{name} is not a variable of a chat template. Remove it.")
         if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
             logger.warning(
-                f"data.template_kwargs.{name} has no effect: the chat template of {tokenizer.name_or_path} never uses it."
+                f"data.template_kwargs.{name} is never used by the chat template of {tokenizer.name_or_path}."
             )
