@@ -289,6 +289,14 @@ def test_lengths_count_each_images_expansion_exactly(vision_model):
         drop_overlong(rows_of({"question": "Hi", "image": b"junk"}), renderer, 1000, "prompt")
 
 
+def test_lengths_stay_exact_when_images_are_stretched_to_whole_tiles(tmp_path):
+    renderer = vision_renderer(save_vision_model(tmp_path, "idefics3", split_images=True), size={"longest_edge": 20})
+    rows = list(rows_of(*({"question": "Hi", "image": picture(40, height)} for height in (8, 28))))
+    true = [len(renderer.prompt(one).ids) for one in rows]
+    assert true[0] < true[1]
+    assert renderer.measure(rows, "prompt") == true
+
+
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_a_teacher_expands_the_students_prompt_in_its_own_way(tmp_path, family):
     student, teacher = (vision_renderer(save_vision_model(tmp_path / f"{n}", family, image_side=n)) for n in (2, 3))

@@ -61,7 +61,8 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
     found = _find_header([cells for _, _, cells in readings], columns)
     if found is None:
         first = next(line for line in top if line.strip())
-        raise UserError(f"{name}: {columns.no_prompt(max((_split(first, mark) for mark in _DELIMITERS), key=len))}")
+        likely_header = max((_split(first, mark) for mark in _DELIMITERS), key=len)
+        raise UserError(f"{name}: {columns.no_prompt(likely_header)}")
     index, delimiter, cells = readings[found]
     header = _read_header(cells, f"{name}, line {index + 1}")
     padded = any(f"{delimiter} " + cell in top[index] or cell != cell.rstrip() for cell in cells if cell)

@@ -78,7 +78,8 @@ def _shapes_row(number: int) -> dict[str, Any]:
     chance = random.Random(number)
     count, half = chance.randint(1, 3), _SIDE // 2
     # Shapes, colours and quarters all differ within a picture, so that each question has one answer.
-    shapes, colours, quarters = (chance.sample(kind, count) for kind in (_SHAPES, _COLOURS, range(4)))
+    shapes, colours = chance.sample(_SHAPES, count), chance.sample(_COLOURS, count)
+    quarters = chance.sample(range(4), count)
     figures = []
     for shape, colour, quarter in zip(shapes, colours, quarters, strict=True):
         side = chance.randint(half * 3 // 8, half - 12)

@@ -19,8 +19,7 @@ from truestep.plugins import did_you_mean
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 _SET_BY_US = ("return_tensors", "return_row_col_info", "data_format", "input_data_format", "device")
-# With these, an image's patch count or grid alone decides its tokens, so one measurement serves many sizes.
-_EXPAND_BY_PATCHES = ("Qwen2VL", "Idefics3")
+_IDEFICS_LARGEST_EDGE = 4096
 
 
 class Vision:
@@ -72,7 +71,7 @@ class Vision:
 
     def _layout(self, width: int, height: int) -> Hashable:
         image_processor = self.processor.image_processor
-        if not type(image_processor).__name__.startswith(_EXPAND_BY_PATCHES) or not image_processor.do_resize:
+        if not _patches_decide_tokens(image_processor):
             return width, height
         try:
             return "patches", image_processor.get_number_of_image_patches(height, width, {})
@@ -87,6 +86,16 @@ class Vision:
             raise UserError(
                 f"the image processor failed on {sizes} pixels ({error}). Check processor_kwargs and the image."
             ) from error
+
+
+def _patches_decide_tokens(image_processor: Any) -> bool:
+    """Whether images with the same predicted patches expand alike, so that one measurement serves many sizes."""
+    family = type(image_processor).__name__
+    if family.startswith("Idefics3") and image_processor.do_image_splitting:
+        # Its prediction misses the stretching of an image whose long edge is not a whole number of tiles.
+        edge, tile = image_processor.size["longest_edge"], image_processor.max_image_size["longest_edge"]
+        return bool(image_processor.do_resize and edge and edge % tile == 0 and edge <= _IDEFICS_LARGEST_EDGE)
+    return family.startswith(("Qwen2VL", "Idefics3")) and image_processor.do_resize
 
 
 def _without_video(processor_class: Any) -> Any:
