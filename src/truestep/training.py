@@ -1,6 +1,5 @@
 """Joins a plan, its parts and a run folder into a run, or into one evaluation."""
 
-import gc
 import logging
 from collections.abc import Collection
 from dataclasses import asdict
@@ -12,7 +11,7 @@ from truestep.checks.plan import Plan
 from truestep.errors import RunFailed
 from truestep.evaluation import evaluate
 from truestep.exporting import export_checkpoint
-from truestep.launch.devices import is_out_of_memory
+from truestep.launch.devices import is_out_of_memory, release_freed_memory
 from truestep.loop import Loop
 from truestep.parts import Parts, build_parts
 from truestep.recipe import Recipe
@@ -42,7 +41,7 @@ def run_training(
                 "Out of memory outside a training pass. Lower sampler.max_rows, train an adapter (model.lora), or "
                 "move the teacher (teacher.device). The same command then resumes from the last checkpoint."
             ) from error
-        gc.collect()  # frees the engine, since exporting loads the model once more
+        release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
         folder.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging))
 

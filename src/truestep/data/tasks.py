@@ -17,13 +17,14 @@ _LARGEST_NUMBER = 30
 _HELD_OUT_PROBLEMS = 192
 _TRAINING_PICTURES, _HELD_OUT_PICTURES = 2000, 96
 _SIDE = 256
+_DESCRIBE = "Describe the picture in one short sentence."
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
 
 
 def read_task(name: str, held_out: bool) -> Iterator[Record]:
     if name not in _TASKS:
-        raise UserError(f"There is no task '{name}'.{did_you_mean(name, list(_TASKS))} Use {' or '.join(_TASKS)}.")
+        raise UserError(f"There is no task '{name}'.{did_you_mean(name, list(_TASKS))} Use one of {', '.join(_TASKS)}.")
     for number, row in enumerate(_TASKS[name](held_out), 1):
         yield f"task {name}, {'held-out ' if held_out else ''}row {number}", row
 
@@ -74,6 +75,10 @@ def _shapes(held_out: bool) -> list[dict[str, Any]]:
     return [_shapes_row(number) for number in range(first, first + count)]
 
 
+def _captions(held_out: bool) -> list[dict[str, Any]]:
+    return [{"image": row["image"], "question": _DESCRIBE} for row in _shapes(held_out)]
+
+
 def _shapes_row(number: int) -> dict[str, Any]:
     chance = random.Random(number)
     count, half = chance.randint(1, 3), _SIDE // 2
@@ -89,7 +94,7 @@ def _shapes_row(number: int) -> dict[str, Any]:
         {"question": f"What colour is the {shapes[0]}?", "answer": colours[0]},
         {"question": f"What shape is the {colours[0]} object?", "answer": shapes[0]},
         {"question": "How many shapes are there?", "answer": str(count)},
-        {"question": "Describe the picture in one short sentence."},
+        {"question": _DESCRIBE},
     ]
     scene = Scene(tuple(figures))
     return {"image": Picture(scene, _digest(repr(scene))), **questions[number % len(questions)]}
@@ -99,4 +104,8 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-_TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {"arithmetic": _arithmetic, "shapes": _shapes}
+_TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
+    "arithmetic": _arithmetic,
+    "shapes": _shapes,
+    "captions": _captions,
+}

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -76,13 +77,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def can_prepack(weight: torch.Tensor) -> bool:
+    on_x86 = weight.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    return on_x86 and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 def keep_freed_memory(device: torch.device) -> None:
     """glibc hands large blocks back to the kernel, and each pass then pays a page fault for every page of them."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, most_mapped_blocks = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(most_mapped_blocks, 0)
+
+
+def release_freed_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

@@ -34,20 +34,24 @@ class LinearHead:
 
     def rows(self, ids: Tensor | slice) -> Logits:
         layer = self.layer
-        weight = _select(layer.weight, ids)
-        bias = None if layer.bias is None else _select(layer.bias, ids)
+        if isinstance(ids, slice):
+            return lambda hidden: self._finish(at_least_fp32(layer(hidden)[:, ids]))
+        weight = layer.weight.index_select(0, ids)
+        bias = None if layer.bias is None else layer.bias.index_select(0, ids)
         adapters = [] if getattr(layer, "disable_adapters", True) else layer.active_adapters
-        low_rank = [(layer.lora_A[a].weight, _select(layer.lora_B[a].weight, ids) * layer.scaling[a]) for a in adapters]
+        low_rank = [(layer.lora_A[a], layer.lora_B[a].weight.index_select(0, ids) * layer.scaling[a]) for a in adapters]
 
         def logits(hidden: Tensor) -> Tensor:
             result = at_least_fp32(F.linear(hidden, weight, bias))
             for down, up in low_rank:
-                result = result + F.linear(F.linear(hidden.to(down.dtype), down), up)
-            if self.scale != 1:
-                result = result * self.scale
-            return result if self.softcap is None else torch.tanh(result / self.softcap) * self.softcap
+                result = result + F.linear(down(hidden.to(up.dtype)), up)
+            return self._finish(result)
 
         return logits
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,3 @@ class OwnHead:
 
     def rows(self, ids: Tensor | slice) -> Logits:
         return lambda hidden: at_least_fp32(self.all_logits(hidden)[:, ids])
-
-
-def _select(table: Tensor, ids: Tensor | slice) -> Tensor:
-    if isinstance(ids, slice):
-        return table if ids.stop is None or ids.stop >= len(table) else table[ids]
-    return table.index_select(0, ids)

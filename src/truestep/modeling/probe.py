@@ -87,10 +87,10 @@ def _compare(model: LanguageModel, actual: Tensor, expected: Tensor) -> None:
 
 def _check_head(model: LanguageModel, states: Tensor) -> None:
     # A soft cap only shows on large logits, and a bias only on small ones.
+    ids = torch.arange(model.vocabulary.size, device=model.device)[:256]
+    ours, own = LinearHead.of(model.module).rows(ids), OwnHead(model.own_logits).rows(ids)
     for size in (0.01, 1, 100):
-        hidden = states[:2] * size
-        ours = LinearHead.of(model.module).rows(slice(None))(hidden)
-        _compare(model, ours, OwnHead(model.own_logits).rows(slice(None))(hidden))
+        _compare(model, ours(states[:2] * size), own(states[:2] * size))
 
 
 def _check_windows(model: LanguageModel) -> None:

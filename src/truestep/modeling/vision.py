@@ -3,10 +3,12 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from truestep.records import Prompt
 
@@ -69,7 +71,8 @@ class ImageEncoder:
         if not self._frozen:
             return self._encode(prompt)
         key = _digest(prompt)
-        features = self._cache[key] = self._cache.pop(key, None) or self._encode(prompt)
+        with torch.inference_mode(False):  # what the sampler encodes, the trainer uses too
+            features = self._cache[key] = self._cache.pop(key, None) or self._encode(prompt)
         while sum(x.nbytes for kept in self._cache.values() for level in kept for x in level) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return features
@@ -80,12 +83,12 @@ class ImageEncoder:
         return [list(level) for level in (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))]
 
 
-class _Encoded(dict[str, Any]):
-    """Stands in for the output of `get_image_features`, which models read by attribute."""
+@dataclass
+class _Encoded(ModelOutput):
+    """What models read of `get_image_features`' output."""
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(fields)
-        vars(self).update(fields)
+    pooler_output: list[Tensor] | None = None
+    deepstack_features: Features | None = None
 
 
 def _digest(prompt: Prompt) -> bytes:

@@ -7,7 +7,7 @@ teacher:
 data:
   train: {task: arithmetic}
   eval: {task: arithmetic}
-  system: You are a calculator. Answer briefly.
+  system: Answer with just the number.
 rewards: [gsm8k]  # only reported
 rollout:
   prompts_per_step: 16

@@ -15,5 +15,5 @@ rollout:
   top_p: 0.95
 optimizer:
   lr: 4.0e-6
-steps: 30
+steps: 20
 checkpoint: {every: 0, keep_best: 0}  # only the last, as each is 1.6 GB

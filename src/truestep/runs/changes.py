@@ -18,7 +18,7 @@ from truestep.recipes.schema import all_keys, child_forms, forms_of
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "log", "checkpoint", "scoring"),
-    *("eval.every", "model.device", "teacher.device", "rewards.timeout"),
+    *("eval.every", "model.device", "teacher.device", "rewards.timeout", "data.encoding"),
 )
 _SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")
 _DATA_KEYS = ("data.train", "data.eval")

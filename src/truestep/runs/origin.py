@@ -28,6 +28,11 @@ class Origin:
         model = load_recipe(run / "recipe.yaml").model
         if (run / START).is_dir():
             model = model.model_copy(update={"path": str(run.resolve() / START)})
+        if Path(model.path).is_absolute() and not Path(model.path).is_dir():
+            raise UserError(
+                f"{run} started from the model {model.path}, which is no longer there. Put it back, or correct "
+                f"model.path in {run / 'recipe.yaml'}."
+            )
         return cls(model, run / TOKENIZER, json.loads((run / "run.json").read_text(encoding="utf-8"))["end_ids"])
 
 

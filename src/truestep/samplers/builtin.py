@@ -14,6 +14,7 @@ from truestep.launch.devices import appetite
 from truestep.modeling.decoders import Decoder, open_decoder
 from truestep.modeling.distribution import Draw, draw
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.prepacking import prepacked
 from truestep.modeling.sizes import Sizes
 from truestep.records import FinishReason, Prompt, Request, Rollout, Support
 from truestep.samplers.config import SamplerConfig, Sampling
@@ -46,12 +47,14 @@ class BuiltinSampler:
         self._submitted[ticket] = (requests, sampling)
         return ticket
 
-    @torch.no_grad()
     def collect(self, ticket: int) -> list[list[Rollout]]:
         requests, sampling = self._submitted.pop(ticket)
         groups = [[_Row(r.prompt, _generator(r.seed, sample)) for sample in range(r.samples)] for r in requests]
         if requests:
-            self._generate(requests, groups, sampling)
+            max_rows = self._max_rows(requests, sampling)
+            rows = min(max_rows, sum(map(len, groups)))
+            with torch.inference_mode(), prepacked(self._model.module, rows, self._spare_memory):
+                self._generate(requests, groups, sampling, max_rows)
         return [[row.rollout for row in group if row.rollout] for group in groups]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -61,8 +64,9 @@ class BuiltinSampler:
                 parameters[name].detach().copy_(weight)
         self._version = version
 
-    def _generate(self, requests: Sequence[Request], groups: list[list[_Row]], sampling: Sampling) -> None:
-        max_rows = self._max_rows(requests, sampling)
+    def _generate(
+        self, requests: Sequence[Request], groups: list[list[_Row]], sampling: Sampling, max_rows: int
+    ) -> None:
         waiting = deque(
             (replace(request, samples=len(group[start : start + max_rows])), group[start : start + max_rows])
             for request, group in zip(requests, groups, strict=True)
@@ -109,6 +113,7 @@ class BuiltinSampler:
         text = self._model.tokenizer.decode([token.id for token in tail])
         return any(string in text for string in strings)
 
+    @torch.inference_mode(False)  # training cannot use tensors that were made in that mode
     def _finish(self, row: _Row, reason: FinishReason) -> None:
         supports = [token.support for token in row.draws if token.support is not None]
         offsets = torch.tensor([0, *map(len, supports)]).cumsum(0)

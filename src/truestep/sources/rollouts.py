@@ -54,6 +54,9 @@ class Rollouts:
             "score_seconds": time.perf_counter() - start - sample_seconds,
         }
         in_order = [examples_of.get(id(group), []) for group in sampled]
+        if not examples:  # nothing is trained, but the log-prob gap is still measured
+            probes = map(Example.from_rollout, sampled[0].rollouts)
+            examples = [[replace(probe, trained=~probe.trained) for probe in probes]]
         return Batch(examples, metrics, sample_lines(sampled, in_order, self.parts.tokenizer, self.parts.recipe.log))
 
     def evaluate(self, step: int, rows: Sequence[Row], first: int) -> HeldOut:

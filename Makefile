@@ -1,0 +1,26 @@
+PYTHON ?= python3
+PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-real
+
+demo: .venv-demo/installed
+	.venv-demo/bin/truestep train quickstart
+
+test: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+test-real: .venv/installed
+	.venv/bin/pytest -m real_model
+
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(PIP_INSTALL) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
+	touch $@

@@ -1,0 +1,162 @@
+"""The fast path gives the gradients of a naive computation, for every model and every cut into passes."""
+
+from dataclasses import replace
+
+import naive
+import pytest
+import tiny
+import torch
+import toy
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truestep.launch import devices
+from truestep.modeling import language_model
+from truestep.modeling.packing import pass_tokens, plan_passes
+from truestep.records import Example, Needs, Prompt, Support
+
+QUESTIONS = ["one", "a rather longer question"]
+REWARDS = [[0.0, 1.0, 0.3], [2.0, -1.0, 0.5]]
+ROLLOUT = {"max_new_tokens": 9, "temperature": 0.7, "top_k": 30, "top_p": 0.9, "stop_ids": toy.STOP_IDS}
+
+
+def naive_loss(module, examples, temperature=0.7, replay=True):
+    total = 0
+    for example in examples:
+        logprobs = naive.logprobs(module, example, temperature, replay)
+        total = total - (example.advantages * (logprobs - logprobs.detach()).exp()).sum()
+    return total / sum(len(example.ids) for example in examples)
+
+
+def grpo_examples(parts):
+    return naive.flat(parts.algorithm.examples(naive.sample(parts, QUESTIONS), REWARDS))
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(language_model, "appetite", lambda _: devices.Appetite(1536, 64, logits_per_chunk=800))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_samples_and_learns_as_its_own_forward_would(family, tmp_path):
+    path = tiny.save_model(tmp_path, family)
+    parts, module = naive.build(path, rollout=ROLLOUT), naive.load(path)
+    features = parts.model.features
+    assert features.shared_prompts == (family != "qwen3_5_text")
+    assert features.support_head and features.chunked_head and features.cached_decoding
+
+    examples = grpo_examples(parts)
+    assert min(len(example.prompt.ids) for example in examples) > tiny.WINDOW
+    assert len({len(example.ids) for example in examples}) > 1
+    for example in examples:
+        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=5e-5)
+    expected = naive_loss(module, examples)
+    expected.backward()
+    for budget in (1, 50, 70, 10_000):
+        parts.engine.tokens_per_pass = budget
+        loss, gradients = naive.backward(parts, examples)
+        assert loss == pytest.approx(expected.item(), abs=1e-6)
+        naive.assert_same_gradients(gradients, naive.gradients(module))
+
+
+@pytest.mark.parametrize("rollout", [{}, {"replay": False}, {"top_k": 0}, {"top_k": 0, "top_p": 1.0}])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_chunks_and_recomputation_change_no_gradient(tiny_llama, small_chunks, rollout, recompute):
+    parts = naive.build(tiny_llama, rollout=ROLLOUT | rollout, engine={"gradient_checkpointing": recompute})
+    module, examples = naive.load(tiny_llama), grpo_examples(parts)
+    naive_loss(module, examples, replay=rollout.get("replay", True)).backward()
+    calls = []
+    parts.model.module.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
+    assert len(calls) == 1 + recompute
+
+
+def test_completions_of_one_token_learn_from_the_prompts_last_position(tiny_llama):
+    parts, module = naive.build(tiny_llama, rollout=ROLLOUT | {"max_new_tokens": 1}), naive.load(tiny_llama)
+    examples = grpo_examples(parts)
+    naive_loss(module, examples).backward()
+    naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
+
+
+def test_kl_and_entropy_are_taken_over_the_support(tiny_llama):
+    parts = naive.build(tiny_llama, rollout=ROLLOUT, algorithm={"kl_coef": 0.3, "entropy_coef": 0.2})
+    module, reference = naive.load(tiny_llama), naive.load(tiny_llama)
+    for model in (module, parts.model.module):
+        model.model.layers[0].mlp.down_proj.weight.data.mul_(0.8)
+    examples = grpo_examples(parts)
+    scores = parts.engine.score(examples, parts.algorithm.needs, reference=True)
+    examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, scores, strict=True)]
+
+    extra = 0
+    for example in examples:
+        gap = naive.logprobs(reference, example, 0.7).detach() - naive.logprobs(module, example, 0.7)
+        entropy = torch.distributions.Categorical(logits=naive.distribution(module, example, 0.7)).entropy()
+        extra = extra + (0.3 * (gap.exp() - gap - 1) - 0.2 * entropy).sum()
+    expected = naive_loss(module, examples) + extra / sum(len(example.ids) for example in examples)
+    expected.backward()
+    loss, gradients = naive.backward(parts, examples)
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    naive.assert_same_gradients(gradients, naive.gradients(module))
+
+
+@pytest.mark.parametrize(
+    ("mode", "weight"),
+    [
+        ("token-mean", lambda length: 1 / 40),
+        ("token-sum", lambda length: 1),
+        ("seq-mean-token-sum", lambda length: 1 / 4),
+        ("seq-mean-token-mean", lambda length: 1 / (4 * length)),
+        ("seq-mean-token-sum-norm", lambda length: 1 / (4 * 32)),
+    ],
+)
+def test_the_cut_into_passes_never_changes_the_normalisation(tiny_llama, mode, weight):
+    parts = naive.build(tiny_llama, rollout={"max_new_tokens": 32}, algorithm={"aggregation": mode})
+    module, prompt = naive.load(tiny_llama), Prompt(torch.tensor([7, 8]))
+    examples = [
+        replace(Example.of(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), advantage))
+        for n, advantage in zip((1, 3, 9, 27), (1.0, -2.0, 0.5, 1.5), strict=True)
+    ]
+    sum(-weight(len(e.ids)) * (e.advantages * naive.logprobs(module, e)).sum() for e in examples).backward()
+    for budget, passes in ((100, 1), (28, 2), (1, 4)):
+        assert len(plan_passes(examples, budget, shared=True)) == passes
+        parts.engine.tokens_per_pass = budget
+        naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
+
+
+def test_head_rows_outside_the_supports_get_no_gradient(tiny_llama):
+    parts = naive.build(tiny_llama, rollout=ROLLOUT | {"top_k": 3})
+    examples = grpo_examples(parts)
+    touched = naive.backward(parts, examples)[1]["lm_head.weight"].any(1).nonzero()[:, 0].tolist()
+    with_choice = {i for e in examples for support in e.support.tolist() if len(support) > 1 for i in support}
+    assert touched and set(touched) <= with_choice
+
+
+@pytest.mark.parametrize(
+    ("support", "message"),
+    [
+        (None, "lacks"),
+        (Support(torch.tensor([5, 6]).int(), torch.tensor([0, 2])), "lacks"),
+        (Support(torch.tensor([5, 6, 5, 7]).int(), torch.tensor([0, 2, 4])), "token 6, at position 1.*outside its"),
+        (Support(torch.tensor([5, 6, 9999]).int(), torch.tensor([0, 1, 3])), "outside the vocabulary"),
+    ],
+)
+def test_a_missing_or_wrong_support_is_an_error(tiny_llama, support, message):
+    example = replace(Example.of(Prompt(torch.tensor([9])), torch.tensor([5, 6])), support=support)
+    with pytest.raises(ValueError, match=message):
+        naive.build(tiny_llama).engine.score([example], Needs(replay=True))
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)), max_size=5),
+    st.integers(1, 120),
+    st.booleans(),
+)
+def test_passes_hold_every_example_once_and_cut_only_groups_over_the_budget(shapes, budget, shared):
+    prompts = [Prompt(torch.zeros(length)) for length, _ in shapes]
+    groups = [[Example.of(p, torch.zeros(n)) for n in lengths] for p, (_, lengths) in zip(prompts, shapes, strict=True)]
+    examples = naive.flat(groups)
+    passes = [[examples[index] for index in indices] for indices in plan_passes(examples, budget, shared)]
+    assert naive.flat(passes) == examples
+    assert all(len(one) == 1 or pass_tokens(one, shared) <= budget for one in passes)
+    for group in groups:
+        assert pass_tokens(group, shared) > budget or any(set(group) <= set(one) for one in passes)

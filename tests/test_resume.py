@@ -1,0 +1,154 @@
+"""A run that was stopped in any way goes on as if it had not been."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import toy
+from test_training import weights
+
+import truestep
+from truestep.engines.torch_engine import TorchEngine
+from truestep.sources.rollouts import Rollouts
+
+STORED = Path(__file__).parent / "stored"
+SETTINGS = {
+    "algorithm": {"kl_coef": 0.1, "updates_per_step": 2},
+    "optimizer": {"schedule": "cosine", "warmup_steps": 2, "schedule_steps": 6},
+    "rollout": {"prompts_per_step": 4},
+    "eval": {"every": 3},
+    "eval_rows": toy.ROWS[:2],
+    "steps": 6,
+}
+
+
+def without_times(run):
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in toy.lines(run / "metrics.jsonl")]
+
+
+def assert_identical(run, other):
+    assert without_times(run) == without_times(other)
+    for pattern in ("samples/*", "model/*.safetensors", "checkpoints/best-*/weights/*.safetensors"):
+        ours, theirs = ({p.relative_to(x): p.read_bytes() for p in x.glob(pattern)} for x in (run, other))
+        assert ours.keys() == theirs.keys() and ours
+        assert [name for name in ours if ours[name] != theirs[name] and "best" not in str(name)] == []
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_llama, tmp_path_factory):
+    return toy.train(tiny_llama, tmp_path_factory.mktemp("unbroken"), **SETTINGS).path
+
+
+def test_two_dozen_kills_leave_the_unbroken_runs_files(tiny_llama, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("killer.py"), tiny_llama, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert int(done.stdout) >= 3
+    assert_identical(tmp_path / "killed", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "kept"),
+    [
+        (Rollouts, "collect", 3, 2),  # at the edge of an epoch
+        (TorchEngine, "forward_backward", 3, 1),  # before the step's first update, in the middle of an epoch
+        (TorchEngine, "forward_backward", 4, 2),  # between its updates, so the step is finished first
+        (Rollouts, "evaluate", 2, 3),
+        (TorchEngine, "save_optimizer", 1, 6),
+    ],
+)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_last_whole_step(
+    tiny_llama, tmp_path, unbroken, monkeypatch, caplog, owner, method, call, kept, number
+):
+    original, calls = getattr(owner, method), []
+
+    def signalled(*arguments):
+        calls.append(1)
+        if len(calls) == call:
+            signal.raise_signal(number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, signalled)
+    with pytest.raises(truestep.Interrupted):
+        toy.train(tiny_llama, tmp_path, **SETTINGS)
+    with caplog.at_level("INFO"):
+        toy.train(tiny_llama, tmp_path, **SETTINGS)
+    assert f"from step {kept}." in caplog.text
+    assert_identical(tmp_path, unbroken)
+
+
+def test_a_finished_run_is_extended_against_its_original_reference(tiny_llama, tmp_path, unbroken):
+    for steps in (3, 6, 6):
+        result = toy.train(tiny_llama, tmp_path, **SETTINGS | {"steps": steps})
+    assert_identical(tmp_path, unbroken)
+    assert result.metrics[4]["kl_mean"] > result.metrics[1]["kl_mean"] > 0
+
+
+def test_an_extension_makes_no_jump_in_the_learning_rate(tiny_llama, tmp_path):
+    for steps in (4, 6):
+        result = toy.train(tiny_llama, tmp_path, steps=steps, optimizer={"lr": 0.004, "schedule": "linear"})
+    assert [line["lr"] for line in result.metrics] == pytest.approx([0.004, 0.003, 0.002, 0.001, 0.001, 0.001])
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tiny_llama, tmp_path, unbroken, caplog):
+    toy.train(tiny_llama, tmp_path, **SETTINGS | {"steps": 3, "checkpoint": {"every": 1}})
+    os.truncate(next((tmp_path / "checkpoints/step-000003/optimizer").glob("*.safetensors")), 1000)
+    toy.train(tiny_llama, tmp_path, **SETTINGS)
+    assert "Falling back to step 2" in caplog.text
+    assert_identical(tmp_path, unbroken)
+
+
+def test_a_full_disk_ends_the_run_with_the_last_checkpoint_intact(tiny_llama, tmp_path, unbroken, monkeypatch):
+    toy.train(tiny_llama, tmp_path, **SETTINGS | {"steps": 3, "checkpoint": {"keep_last": 1}})
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.torch.save", lambda *_, **__: (_ for _ in ()).throw(OSError(28, "No space left")))
+        with pytest.raises(truestep.RunFailed, match="disk is full"):
+            toy.train(tiny_llama, tmp_path, **SETTINGS | {"checkpoint": {"keep_last": 1}})
+    toy.train(tiny_llama, tmp_path, **SETTINGS)
+    assert_identical(tmp_path, unbroken)
+
+
+def test_changed_data_is_refused_and_starts_from_its_beginning_when_allowed(tiny_llama, tmp_path):
+    toy.train(tiny_llama, tmp_path, data={"shuffle": False})
+    with pytest.raises(truestep.UserError, match=r"--allow-change data\.train"):
+        toy.train(tiny_llama, tmp_path, rows=toy.ROWS[5:], data={"shuffle": False}, steps=3)
+    result = toy.train(
+        tiny_llama, tmp_path, rows=toy.ROWS[5:], data={"shuffle": False}, steps=3, allow_change=["data.train"]
+    )
+    assert "Say forest." in toy.samples(result, 3)[0]["prompt"]
+
+
+@pytest.mark.parametrize("extra", [{"model": {"lora": {"rank": 2}}}, {"teacher": {}, "algorithm": {"name": "distill"}}])
+def test_adapters_and_distillation_resume_exactly(tiny_llama, tmp_path, extra):
+    recipe = (
+        toy.recipe(tiny_llama, "", eval={"every": 2}) | extra | {"model": {"path": tiny_llama} | extra.get("model", {})}
+    )
+    if "teacher" in extra:
+        recipe["teacher"] = {"path": tiny.save_model(tmp_path / "teacher", seed=1)}
+    for name, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
+        overrides = {"steps": steps, "output": str(tmp_path / name)}
+        truestep.train(recipe, overrides, rewards=[toy.low_ids], train_rows=toy.ROWS, eval_rows=toy.ROWS[:1])
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("format-*")))
+def test_a_stored_run_of_every_released_format_resumes(tmp_path, version):
+    """Each folder was written by the release that introduced its format, and must never be changed."""
+    folder = Path(shutil.copytree(STORED / version, tmp_path / "copy"))
+    before = toy.lines(folder / "run/metrics.jsonl")
+    resumed = truestep.train(folder / "recipe.yaml", ["steps=4"])
+    fresh = truestep.train(folder / "recipe.yaml", ["steps=4", f"output={tmp_path / 'fresh'}"])
+    assert resumed.metrics[:3] == before and len(resumed.metrics) == 5
+    assert [s["completion_ids"] for s in toy.samples(resumed, 4)] == [
+        s["completion_ids"] for s in toy.samples(fresh, 4)
+    ]
+    for name, weight in weights(resumed.path / "model").items():
+        assert torch.allclose(weight, weights(fresh.path / "model")[name], atol=1e-5)
+    assert "eval_reward_mean" in truestep.evaluate(folder / "recipe.yaml", [f"model.path={folder}/run@best"])
