@@ -30,3 +30,5 @@ for step in range(1, recipe.steps + 1):
     grad_norm = engine.step(recipe.optimizer.lr)
     sampler.load_weights(engine.weights(), version=step)
     print(f"step {step}: reward {fmean(map(fmean, rewards)):.2f}, gradient norm {grad_norm:.2f}")
+
+parts.save("runs/own-loop/model")

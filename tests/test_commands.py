@@ -86,7 +86,7 @@ def test_check_warns_of_rows_that_are_both_trained_and_evaluated(run, tiny_llama
 
 def test_a_model_too_large_for_the_machine_is_refused_from_its_config_alone(run, tmp_path):
     path = Path(tiny.save_model(tmp_path / "huge"))
-    (path / "model.safetensors").unlink()
+    (path / "model.safetensors").write_bytes(b"")
     config = json.loads((path / "config.json").read_text()) | {"hidden_size": 2**20, "intermediate_size": 2**20}
     (path / "config.json").write_text(json.dumps(config))
     assert "model.lora" in run("check", "quickstart", f"model.path={path}", status=2)
@@ -161,7 +161,7 @@ def test_the_examples_run(tiny_llama, tmp_path, monkeypatch, capsys, name, print
     monkeypatch.setattr(sys, "argv", [name, f"model.path={tiny_llama}", *SMALL])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
-    assert len(list(tmp_path.glob("runs/*/model"))) == (name != "own_loop")
+    assert len(list(tmp_path.glob("runs/*/model"))) == 1
 
 
 def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_are_broken(tiny_llama, tmp_path):
@@ -190,3 +190,8 @@ def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for package in (truestep, truestep.rewards):
         assert [name for name in package.__all__ if not getattr(package, name) or f"`{name}" not in manual] == []
+
+
+def test_the_manuals_table_of_keys_is_current():
+    writer = runpy.run_path(str(ROOT / "docs/write_keys.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_keys.py"

@@ -119,3 +119,20 @@ def test_dropout_is_off(tmp_path):
         examples, parts.engine.forward_backward(examples, parts.algorithm.loss(examples))[1], strict=True
     ):
         assert torch.allclose(scores.logprobs.double(), example.sampler_logprobs, atol=5e-5)
+
+
+def test_a_model_whose_layers_differ_in_size_takes_the_fast_path(tmp_path):
+    sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 262, "hidden_size_per_layer_input": 8}
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": tiny.WINDOW}
+    path = tiny.save_model(tmp_path, "gemma4_text", **sizes, **layers)
+    parts = naive.build(path, rollout=ROLLOUT)
+    assert parts.model.features.shared_prompts
+    assert_exact(parts, naive.load(path))
+
+
+def test_repeating_key_heads_as_accelerators_need_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("truestep.modeling.attention.fuses_grouped_heads", lambda *_, **__: False)
+    path = tiny.save_model(tmp_path, "mistral", sliding_window=24)
+    parts = naive.build(path, rollout=ROLLOUT)
+    assert parts.model.features.shared_prompts
+    assert_exact(parts, naive.load(path))

@@ -141,3 +141,31 @@ def test_a_run_starts_from_another_and_outlives_it(tiny_llama, tmp_path, start):
     shutil.rmtree(tmp_path / "first")
     assert len(run("second", str(tmp_path / start), steps=3).metrics) == 4
     assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "second/model").peft_config["default"].r == 4
+
+
+def test_the_parts_of_an_own_loop_save_what_they_sample_from(tiny_llama, tmp_path):
+    start = tiny_llama
+    for name, is_adapter in (("first", True), ("second", False)):  # the second's base is a merge that does not last
+        parts = with_trained_adapter(start, {"rank": 4})
+        parts.save(start := str(tmp_path / name))
+        assert (tmp_path / name / "adapter_config.json").exists() == is_adapter
+        module, example = transformers.AutoModelForCausalLM.from_pretrained(start), grpo_examples(parts)[0]
+        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
+    with pytest.raises(truestep.UserError, match="exists already"):
+        parts.save(start)
+
+
+def test_an_adapter_is_never_merged_into_other_weights_than_it_was_trained_on(tiny_llama, tmp_path, capsys):
+    lora = {"lora": {"rank": 2}}
+    toy.train(tiny_llama, tmp_path / "first")
+    toy.train(str(tmp_path / "first/model"), tmp_path / "second", model=lora)
+    assert export(tmp_path / "second", tmp_path / "before", "--merge") == 0
+    toy.train(tiny_llama, tmp_path / "first", steps=4)
+    assert export(tmp_path / "second", tmp_path / "after", "--merge") == 0
+    assert all(torch.equal(w, weights(tmp_path / "after")[name]) for name, w in weights(tmp_path / "before").items())
+    assert len(toy.train(str(tmp_path / "first/model"), tmp_path / "second", model=lora, steps=3).metrics) == 3
+
+    toy.train(tiny.save_model(tmp_path / "base"), tmp_path / "third", model=lora)
+    tiny.save_model(tmp_path / "base", seed=1)
+    assert export(tmp_path / "third", tmp_path / "wrong", "--merge") == 2
+    assert "now holds other weights" in capsys.readouterr().err

@@ -15,6 +15,7 @@ from test_training import weights
 
 import truestep
 from truestep.engines.torch_engine import TorchEngine
+from truestep.runs.report import verdict
 from truestep.sources.rollouts import Rollouts
 
 STORED = Path(__file__).parent / "stored"
@@ -152,3 +153,33 @@ def test_a_stored_run_of_every_released_format_resumes(tmp_path, version):
     for name, weight in weights(resumed.path / "model").items():
         assert torch.allclose(weight, weights(fresh.path / "model")[name], atol=1e-5)
     assert "eval_reward_mean" in truestep.evaluate(folder / "recipe.yaml", [f"model.path={folder}/run@best"])
+
+
+def test_a_changed_function_from_python_is_a_change(tiny_llama, tmp_path):
+    def scaled(factor):
+        return lambda completion_ids, **_: [factor * ids[0] for ids in completion_ids]
+
+    toy.train(tiny_llama, tmp_path, [scaled(1)], steps=1)
+    for other in (scaled(-1), lambda completion_ids, **_: [ids[-1] for ids in completion_ids]):
+        with pytest.raises(truestep.UserError, match=r"rewards\.0\.fn: the content"):
+            toy.train(tiny_llama, tmp_path, [other])
+    assert len(toy.train(tiny_llama, tmp_path, [scaled(1)]).metrics) == 2
+
+
+def test_a_change_needs_steps_to_affect_and_starts_a_new_era_of_scores(tiny_llama, tmp_path):
+    toy.train(tiny_llama, tmp_path, eval_rows=toy.ROWS[:2])
+    with pytest.raises(truestep.UserError, match="would affect nothing"):
+        toy.train(tiny_llama, tmp_path, eval_rows=toy.ROWS[2:], allow_change=["data.eval"])
+    result = toy.train(tiny_llama, tmp_path, eval_rows=toy.ROWS[2:], allow_change=["data.eval"], steps=3)
+    assert [line.get("eval_era") for line in result.metrics] == [None, None, None, 1]
+    assert "at step 3, the only such evaluation" in verdict(tmp_path)[0]
+
+
+def test_running_out_of_memory_while_sampling_keeps_the_last_step(tiny_llama, tmp_path, monkeypatch):
+    collect = Rollouts.collect
+    monkeypatch.setattr(
+        Rollouts, "collect", lambda s, step, *rest: collect(s, step, *rest) if step < 3 else torch.empty(2**50)
+    )
+    with pytest.raises(truestep.RunFailed, match=r"sampler\.max_rows"):
+        toy.train(tiny_llama, tmp_path, steps=5)
+    assert (tmp_path / "checkpoints/step-000002").is_dir()

@@ -20,9 +20,9 @@ from truestep.engines.optimizer import MasterOptimizer
 from truestep.samplers.builtin import BuiltinSampler
 
 PROMISED = (
-    "step epoch reward_mean reward_mean/low_ids loss grad_norm step_seconds sample_seconds score_seconds update_seconds "
-    "prompt_tokens completion_tokens importance_ratio_mean logp_diff_mean logp_diff_abs_mean logp_diff_abs_max "
-    "logp_diff_tokens support_size_mean support_singleton_share"
+    "step epoch reward_mean reward_mean/low_ids loss grad_norm step_seconds sample_seconds score_seconds "
+    "update_seconds prompt_tokens completion_tokens importance_ratio_mean logp_diff_mean logp_diff_abs_mean "
+    "logp_diff_abs_max logp_diff_tokens support_size_mean support_singleton_share"
 )
 
 
@@ -123,6 +123,9 @@ def test_the_ratio_is_one_at_any_temperature(tiny_llama, tmp_path, temperature, 
         ({"rollout": {"samples_per_prompt": 1}}, "samples_per_prompt is 1"),
         ({"rollout": {"top_k": 1}}, "no token has a choice"),
         ({"rollout": {"max_new_tokens": 2040}}, "takes 2048 tokens"),
+        ({"rollout": {"stop_ids": [99999]}}, "no id 99999"),
+        ({"algorithm": {"loss": lambda tokens: tokens}}, "must take 2 arguments"),
+        ({"rewards": [{"fn": toy.low_ids, "weight": 0}]}, "every weight is 0"),
         ({"rewards": []}, "rewards is empty"),
         ({"eval": {"every": 5}}, "data.eval is not"),
         ({"model": {"device": "cuda:99"}}, "no device"),
@@ -391,3 +394,27 @@ def test_the_sft_loss_is_the_models_own_on_assistant_turns(tiny_llama, tmp_path)
     labels = [token if index % 2 else -100 for index, piece in enumerate(ids) for token in piece]
     own = naive.load(tiny_llama)(torch.tensor([naive.flat(ids)]), labels=torch.tensor([labels]))
     assert result.metrics[0]["loss"] == pytest.approx(own.loss.item(), abs=1e-5)
+
+
+def test_rewards_that_never_apply_stop_the_run(tiny_llama, tmp_path):
+    with pytest.raises(truestep.UserError, match="5 steps in a row"):
+        toy.train(tiny_llama, tmp_path, [lambda texts: [None] * len(texts)], steps=50)
+
+
+def test_one_failed_reward_in_a_long_evaluation_is_only_counted(tiny_llama, tmp_path):
+    rows = [{"question": "q", "divisor": 512 - number} for number in range(513)]
+    recipe = toy.recipe(
+        tiny_llama, tmp_path, rollout={"max_new_tokens": 1, "prompts_per_step": 1, "samples_per_prompt": 2}
+    )
+    metrics = truestep.evaluate(
+        recipe, {"algorithm.name": "sft"}, rewards=lambda divisor: [d / d for d in divisor], eval_rows=rows
+    )
+    assert (metrics["eval_rows"], metrics["eval_unscored"], metrics["eval_reward_mean"]) == (513, 1, 1)
+
+
+def test_rotary_scaling_that_depends_on_the_longest_sequence_is_refused_where_it_would_act(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    path = tiny.save_model(tmp_path / "model", "phi3", original_max_position_embeddings=40, rope_parameters=rope)
+    assert toy.train(path, tmp_path / "short", steps=1).metrics[0]["logp_diff_abs_max"] < 5e-5
+    with pytest.raises(truestep.UserError, match="takes 40 tokens"):
+        toy.train(path, tmp_path / "long", rollout={"max_new_tokens": 20})

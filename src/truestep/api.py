@@ -8,10 +8,11 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from truestep.algorithms.config import PolicyConfig
 from truestep.checks.settings import check_for_training, check_teachers
 from truestep.errors import UserError
 from truestep.recipe import Recipe
@@ -57,7 +58,7 @@ def train(
 
     allowed = [allow_change] if isinstance(allow_change, str) else allow_change
     with show_logs(), StopSignals() as signals:
-        settings = _load(recipe, overrides, rewards)
+        settings = _without_replaced_data(_load(recipe, overrides, rewards), train_rows, eval_rows)
         with _planned(settings, train_rows, eval_rows, allowed) as (plan, scorer, _):
             from truestep.runs.report import verdict
             from truestep.training import run_training
@@ -77,6 +78,8 @@ def evaluate(
     """Scores `model.path` on `data.eval`, and returns the `eval_` metrics. Writes nothing."""
     with show_logs():
         settings = _load(recipe, overrides, rewards)
+        if settings.rewards and settings.algorithm.name in ("sft", "dpo"):  # rewards need samples
+            settings = settings.model_copy(update={"algorithm": PolicyConfig()})
         _check_for_evaluation(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
         from truestep.data.load import load_data
         from truestep.rewards.scorer import Scorer
@@ -86,19 +89,29 @@ def evaluate(
             from truestep.checks.plan import plan_data, with_plain_models
             from truestep.training import run_evaluation
 
-            return run_evaluation(plan_data(with_plain_models(settings, Path(scratch)), data, scorer), scorer)
+            metrics = run_evaluation(plan_data(with_plain_models(settings, Path(scratch)), data, scorer), scorer)
+    if not metrics.keys() & {"eval_reward_mean", "eval_divergence", "eval_loss"}:
+        raise UserError("No reward scored any sample. Check that the rows have the references that the rewards need.")
+    return metrics
 
 
 def build(recipe: RecipeSource, overrides: Overrides = ()) -> Parts:
     """The recipe's sampler, engine and algorithm, for a loop of your own. Reads no data, and writes nothing."""
-    with show_logs(), tempfile.TemporaryDirectory() as scratch:
+    with show_logs():
         settings = load_recipe(recipe, overrides)
         check_teachers(settings)
         from truestep.checks.plan import with_plain_models
         from truestep.parts import Renderers, build_parts
 
-        settings = with_plain_models(settings, Path(scratch))
-        return build_parts(settings, Renderers.load(settings))
+        with contextlib.ExitStack() as cleanup:
+            scratch = tempfile.TemporaryDirectory()
+            cleanup.callback(scratch.cleanup)
+            plain = with_plain_models(settings, Path(scratch.name))
+            parts = build_parts(plain, Renderers.load(plain))
+            if plain.model.path == settings.model.path:
+                return parts
+            cleanup.pop_all()
+            return replace(parts, scratch=scratch)
 
 
 def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[str]) -> Iterator[str]:
@@ -117,6 +130,12 @@ def _load(recipe: RecipeSource, overrides: Overrides, rewards: Rewards | None) -
     return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
 
 
+def _without_replaced_data(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None) -> Recipe:
+    """So that the run's `recipe.yaml` names no data that was not used."""
+    replaced = {key: None for key, rows in (("train", train_rows), ("eval", eval_rows)) if rows is not None}
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update=replaced)})
+
+
 @contextlib.contextmanager
 def _planned(
     recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, allow_change: Collection[str]
@@ -133,11 +152,12 @@ def _planned(
         from truestep.checks.plan import plan_training, with_plain_models
 
         resumes = resumes_at is not None
-        yield (
-            plan_training(with_plain_models(recipe, Path(scratch), resumes), data, scorer, resumes),
-            scorer,
-            resumes_at,
-        )
+        plan = plan_training(with_plain_models(recipe, Path(scratch), resumes), data, scorer, resumes)
+        if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known
+            inspect_run(
+                recipe.model_copy(update={"steps": plan.total_steps, "epochs": None}), data.fingerprints, allow_change
+            )
+        yield plan, scorer, resumes_at
 
 
 def _check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
@@ -147,7 +167,7 @@ def _check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
     if recipe.algorithm.name == "dpo":
         raise UserError(
             "DPO's held-out loss compares a model with the one it started from, so only `train` reports it. "
-            "To score this model, use a recipe with rewards."
+            "To score this model's samples, name rewards, such as rewards=[gsm8k]."
         )
     if not recipe.rewards and not recipe.teachers and recipe.algorithm.name != "sft":
         raise UserError("rewards is empty, so there is nothing to score by. Name one, such as rewards=[gsm8k].")

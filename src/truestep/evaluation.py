@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, stdev
 
 from truestep.data.row import Row
@@ -37,8 +38,9 @@ def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recip
     samples: dict[str, list[SampleLine]] = {}
     for name, rows in sets.items():
         samples[name], suffixes = [], ("",) if name == "eval" and len(sets) == 1 else ("", f"/set/{name}")
-        for first in range(0, len(rows), size):
-            chunk = [rows[index] for index in range(first, min(first + size, len(rows)))]
+        chunks = math.ceil(len(rows) / size)  # of equal size, so that one failed reward is never a large share
+        for first, end in pairwise(len(rows) * chunk // chunks for chunk in range(chunks + 1)):
+            chunk = [rows[index] for index in range(first, end)]
             result = source.evaluate(step, chunk, first)
             for suffix in suffixes:
                 counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **result.counts}.items()})

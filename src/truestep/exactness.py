@@ -72,6 +72,6 @@ class GapAlarm:
                 "Look at grad_norm, and lower optimizer.lr."
             )
         return (
-            "the model computes a sequence differently in decoding and in training, as with length-dependent "
-            "rotary scaling or expert routing. Correct for it with algorithm.importance_weights=token."
+            "the model computes a sequence differently in decoding and in training, as when rounding "
+            "tips its routing to experts. Correct for it with algorithm.importance_weights=token."
         )

@@ -11,9 +11,10 @@ import transformers
 from truestep.data.config import DataConfig
 from truestep.data.render import Renderer
 from truestep.engines.storage import load_tensors
-from truestep.errors import UserError
+from truestep.errors import RunFailed, UserError
 from truestep.modeling.config import ModelConfig, PretrainedConfig
 from truestep.modeling.loading import build_without_weights, load_module, prepare_for_training
+from truestep.runs import disk
 from truestep.runs.checkpoints import Checkpoint, find_checkpoint
 from truestep.runs.origin import Origin
 
@@ -21,8 +22,11 @@ Config = TypeVar("Config", bound=PretrainedConfig)
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool = False, bf16: bool = False) -> None:
-    """Weights are written as they were trained, in fp32, unless `bf16` is asked for."""
-    origin = Origin.read(checkpoint.run)
+    export_weights(Origin.of(checkpoint), checkpoint.folder / "weights", folder, merge, bf16)
+
+
+def export_weights(origin: Origin, saved: Path, folder: Path, merge: bool = False, bf16: bool = False) -> None:
+    """`saved` is what an engine wrote. Weights stay as they were trained, in fp32, unless `bf16` is asked for."""
     config = origin.model
     as_adapter = config.lora is not None and not merge
     wide = torch.float64 if config.dtype in ("fp64", "float64") else torch.float32
@@ -32,24 +36,32 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool = False,
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if as_adapter:
         weights = {name: torch.empty_like(p, device="cpu", dtype=wide) for name, p in trained.items()}
-        load_tensors(weights, checkpoint.folder / "weights")
+        load_tensors(weights, saved)
         state = {f"base_model.model.{name}": weight.to(dtype) for name, weight in weights.items()}
         adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
     else:
-        load_tensors(trained, checkpoint.folder / "weights")
+        load_tensors(trained, saved)
         _save_model((_merged(adapter) if adapter else module).to(dtype), origin.end_ids, folder)
     shutil.copytree(origin.tokenizer, folder, dirs_exist_ok=True)
 
 
 def as_plain_model(config: Config, scratch: Path) -> Config:
     """A checkpoint of a run, or an adapter, is merged into a plain model in `scratch`. Any other path stays."""
-    if checkpoint := find_checkpoint(config.path):
-        export_checkpoint(checkpoint, scratch, merge=True)
-    elif (Path(config.path) / "adapter_config.json").is_file():
-        _merge_adapter(config, scratch)
-    else:
+    checkpoint = find_checkpoint(config.path)
+    if not checkpoint and not (Path(config.path) / "adapter_config.json").is_file():
         return config
+    try:
+        with disk.writing(scratch):
+            if checkpoint:
+                export_checkpoint(checkpoint, scratch, merge=True)
+            else:
+                _merge_adapter(config, scratch)
+    except RunFailed as error:
+        raise UserError(
+            f"{config.path} has to be merged into a whole model in {scratch}, which cannot be written "
+            f"({error.__cause__}). Set TMPDIR to a folder with room for it."
+        ) from error
     return config.model_copy(update={"path": str(scratch)})
 
 
@@ -61,8 +73,14 @@ def _merge_adapter(config: PretrainedConfig, folder: Path) -> None:
     if not base_path or not (source / "adapter_model.safetensors").is_file():
         raise UserError(f"The adapter {source} needs adapter_model.safetensors, and its base's name in its config.")
     base = ModelConfig(path=base_path, trust_remote_code=config.trust_remote_code)
-    module = _merged(peft.PeftModel.from_pretrained(load_module(base, torch.float32), source))
-    _save_model(module, [], folder)
+    try:
+        adapter = peft.PeftModel.from_pretrained(load_module(base, torch.float32), source)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The adapter {source} does not fit {base_path} ({str(error)[:300]}). Correct base_model_name_or_path in "
+            "its adapter_config.json."
+        ) from error
+    _save_model(_merged(adapter), [], folder)
     Renderer.load(base, DataConfig()).save(folder)
     for file in source.iterdir():  # its own tokenizer, where it has one
         if file.is_file() and not file.name.startswith(("adapter_", "truestep")):

@@ -32,7 +32,9 @@ class Learner:
     def learn(self, groups: Sequence[Group], lr: float, before_update: Callable[[], None]) -> dict[str, float]:
         """`before_update` is called each time that the weights are about to change."""
         batches = self._mini_batches(groups)
-        losses, norms, tally = [], [], Tally()
+        losses: list[float] = []
+        norms: list[float] = []
+        tally = Tally()
         at_start = self._score_before_updates([live for _, live in batches[1:]])
         for index in list(range(len(batches))) * self._config.epochs_per_step:
             counted, live = batches[index]

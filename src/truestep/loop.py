@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from truestep.data.row import Row
-from truestep.errors import Diverged, Interrupted, RunFailed, UserError
+from truestep.errors import Diverged, Interrupted, RunFailed
 from truestep.evaluation import evaluate
 from truestep.exactness import GapAlarm
 from truestep.learning import Learner
@@ -69,7 +69,7 @@ class Loop:
                     self._record()
             except Diverged:
                 raise
-            except (Interrupted, RunFailed, UserError):
+            except (Interrupted, Exception):
                 self._keep_last_whole_step()
                 raise
             finally:
@@ -126,12 +126,13 @@ class Loop:
     def _evaluate(self, step: int) -> None:
         self._progress.phase("evaluating")
         evaluation = evaluate(self._source, self._eval_sets, step, self._recipe)
+        era = {"eval_era": number} if (number := self._folder.score_era(step)) else {}
         with self._signals.deferred():
             for name, lines in evaluation.samples.items():
                 if lines:
                     self._folder.write_samples(step, lines, eval_set=name)
             self._folder.save_if_best(step, evaluation.score, self._engine.save_weights)
-            self._position = replace(self._position, line=self._position.line | evaluation.metrics)
+            self._position = replace(self._position, line=self._position.line | evaluation.metrics | era)
 
     def _save(self) -> None:
         self._progress.phase("saving")
@@ -147,6 +148,8 @@ class Loop:
     def _restore(self) -> Position:
         position = Position(**self._folder.restore(self._engine.load) or {})
         self._sampler.load_weights(self._engine.weights(), version=position.step)
+        if position.step == self._total_steps:
+            logger.info("It has no step left to take. To train further, raise steps or epochs.")
         if position.tokens_per_pass and self._recipe.engine.tokens_per_pass == "auto":
             self._engine.tokens_per_pass = min(position.tokens_per_pass, self._first_budget)
         return replace(position, rows_taken=0) if "data.train" in self._folder.changed else position

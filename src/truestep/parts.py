@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,11 +19,14 @@ from truestep.data.render import Renderer
 from truestep.engines.interface import Engine
 from truestep.engines.torch_engine import TorchEngine
 from truestep.errors import UserError
+from truestep.exporting import export_weights
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_frozen, load_module, load_trainable, read_architecture
 from truestep.modeling.sizes import Sizes, spare_memory
 from truestep.recipe import Recipe
 from truestep.records import Prompt, Rollout
+from truestep.runs.disk import staged_in_new_folder
+from truestep.runs.origin import Origin
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.interface import Sampler
 from truestep.teachers.interface import RoutedTeachers, Teacher
@@ -44,6 +49,8 @@ class Renderers:
         student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
         for renderer, config in zip(teachers, recipe.teachers, strict=True):
             check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
+        if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):
+            raise UserError(f"rollout.stop_ids: the tokenizer has no id {min(unknown)}. Use ids that it has.")
         return cls(student, teachers)
 
 
@@ -56,6 +63,7 @@ class Parts:
     engine: Engine
     algorithm: AnyAlgorithm
     teacher: Teacher | None
+    scratch: TemporaryDirectory[str] | None = None  # holds the starting model, if that had to be merged first
 
     @property
     def tokenizer(self) -> Any:
@@ -71,6 +79,15 @@ class Parts:
         ids = rollout.ids.tolist()
         stopped = ids[-1] in (*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids)
         return self.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+
+    def save(self, folder: str | Path) -> None:
+        """Writes a Hugging Face model with its tokenizer. With LoRA it is the adapter, if that has a lasting base."""
+        with staged_in_new_folder(Path(folder)) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
+            origin = Origin(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
+            origin.tokenizer.mkdir()
+            self.renderer.save(origin.tokenizer)
+            self.engine.save_weights(Path(scratch, "weights"))
+            export_weights(origin, Path(scratch, "weights"), staging, merge=self.scratch is not None)
 
 
 def build_algorithm(recipe: Recipe) -> AnyAlgorithm:
@@ -95,7 +112,7 @@ def build_parts(recipe: Recipe, renderers: Renderers, trains: bool = True) -> Pa
         for config, renderer in zip(recipe.teachers, renderers.teachers, strict=True)
     ]
     models = [model, *teachers, *([reference] if reference else [])]
-    _share_vocabulary(models, recipe)
+    _share_vocabulary(models)
 
     sizes = [Sizes.of(one.module, one.dtype, one.adapter is not None) for one in models if one.device == model.device]
     spare = spare_memory(model.device, sum(size.weights + size.training_state for size in sizes))
@@ -109,7 +126,7 @@ def build_parts(recipe: Recipe, renderers: Renderers, trains: bool = True) -> Pa
     return Parts(recipe, renderers.student, model, sampler, engine, algorithm, teacher)
 
 
-def _share_vocabulary(models: list[LanguageModel], recipe: Recipe) -> None:
+def _share_vocabulary(models: list[LanguageModel]) -> None:
     student, *others = models
     vocabulary = student.vocabulary.shared_with([other.vocabulary for other in others])
     for model in models:
@@ -117,5 +134,3 @@ def _share_vocabulary(models: list[LanguageModel], recipe: Recipe) -> None:
     if vocabulary.pools_ends:
         ends = ", ".join(student.tokenizer.convert_ids_to_tokens(list(vocabulary.end_ids)))
         logger.info(f"Student and teacher end differently, so any of {ends} ends a completion, and they count as one.")
-    if unknown := [i for i in recipe.rollout.stop_ids if i >= vocabulary.size or i in vocabulary.banned]:
-        raise UserError(f"rollout.stop_ids: the model never samples id {unknown[0]}. Use ids of its tokenizer.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -40,6 +41,17 @@ def load_function(
         names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
         raise UserError(f"{key}: {place} has no function '{name}'.{did_you_mean(name, names)}")
     return function
+
+
+def check_takes(function: Callable[..., Any], key: str, *arguments: str) -> None:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise UserError(
+            f"{key}: the function must take {len(arguments)} arguments: ({', '.join(arguments)})."
+        ) from error
+    except ValueError:  # a built-in without a signature
+        pass
 
 
 def did_you_mean(word: str, known: list[str]) -> str:

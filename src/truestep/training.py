@@ -16,7 +16,7 @@ from truestep.loop import Loop
 from truestep.parts import Parts, build_parts
 from truestep.recipe import Recipe
 from truestep.rewards.scorer import Scorer
-from truestep.runs.checkpoints import checkpoint_at, list_checkpoints
+from truestep.runs.checkpoints import checkpoint_at, is_run, list_checkpoints
 from truestep.runs.folder import RunFolder
 from truestep.runs.origin import keep_origin
 from truestep.runs.signals import StopSignals
@@ -38,8 +38,8 @@ def run_training(
             if not is_out_of_memory(error):
                 raise
             raise RunFailed(
-                "Out of memory outside a training pass. Lower sampler.max_rows, train an adapter (model.lora), or "
-                "move the teacher (teacher.device). The same command then resumes from the last checkpoint."
+                "Out of memory outside a training pass. Lower sampler.max_rows or move the teacher (teacher.device), "
+                "and the run resumes. Or train an adapter (model.lora), with a new output."
             ) from error
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
@@ -54,8 +54,9 @@ def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
 def _train(folder: RunFolder, plan: Plan, scorer: Scorer, signals: StopSignals) -> None:
     parts = build_parts(plan.recipe, plan.renderers)
     if not list_checkpoints(folder.path, "step"):
-        merged = plan.recipe.model.path != folder.recipe.model.path
-        keep_origin(folder.path, Path(plan.recipe.model.path) if merged else None, parts.renderer.save)
+        start = Path(plan.recipe.model.path)
+        is_fleeting = plan.recipe.model.path != folder.recipe.model.path or is_run(start.parent)
+        keep_origin(folder.path, start if is_fleeting else None, parts.renderer.save)
     _describe(folder, parts)
     source = _source(parts, scorer, plan.total_steps)
     Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()

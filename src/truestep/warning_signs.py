@@ -4,16 +4,28 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
+from truestep.errors import UserError
+
 logger = logging.getLogger(__name__)
+
+MAX_UNSCORED_STEPS = 5
 
 
 class WarningSigns:
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
+        self._unscored_in_a_row = 0
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
         if metrics.get("no_signal_share") == 1:
             self._warn("no signal", f"Step {step} changed nothing: {_why_no_signal(metrics)}")
+        is_unscored = metrics.get("no_signal_share") == 1 and "reward_mean" not in metrics and "unscored" in metrics
+        self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored else 0
+        if self._unscored_in_a_row == MAX_UNSCORED_STEPS:
+            raise UserError(
+                f"No reward applied to any sample in {MAX_UNSCORED_STEPS} steps in a row: all gave None. Check that "
+                "each function returns its score, and that the rows have the references that it needs."
+            )
         tokens, sequences = metrics.get("masked_share", 0), metrics.get("masked_sequence_share", 0)
         if tokens > 0.1 or sequences > 0.1:
             self._warn(
@@ -32,10 +44,13 @@ class WarningSigns:
 
 def _why_no_signal(metrics: Mapping[str, float]) -> str:
     reward = metrics.get("reward_mean")
-    if metrics["truncated_share"] == 1:
-        return "every completion was cut off, and no group had a signal. Raise rollout.max_new_tokens."
-    if reward is None:
+    if reward is None and "unscored" in metrics:
         return "no reward applied to any sample. Check that the rewards fit the data."
+    if reward is None or metrics["truncated_share"] == 1:
+        return (
+            "every completion was cut off, and no group had a signal. Raise rollout.max_new_tokens; if that is not the "
+            "cause, the task is too easy or too hard."
+        )
     if reward <= 0:
         return f"each group's rewards were equal, at {reward:.3g}. The task is too hard, or the reward never fires."
     return (

@@ -68,7 +68,7 @@ def test_the_verdict_gives_before_after_and_the_margin(tmp_path):
         ([evaluation(0, 0.2, None), evaluation(9, 0.9, None)], "may be noise"),
         ([evaluation(0, 2.0, 0.1, "divergence"), evaluation(9, 1.0, 0.1, "divergence")], "divergence fell"),
         ([evaluation(0, 2.0, 0.1, "loss"), evaluation(9, 3.0, 0.1, "loss")], "loss rose"),
-        ([evaluation(0, 0.5, 0.03)], "0.500 ± 0.060 (95%) at step 0, the only evaluation"),
+        ([evaluation(0, 0.5, 0.03)], "0.500 ± 0.060 (95%) at step 0, the only such evaluation"),
         (steps(reward_mean=lambda s: s / 40, loss=0.0), "Training reward rose from 0.075 in the first 5 steps"),
         (steps(loss=lambda s: 50 - s), "Training loss fell"),
         (steps(3, reward_mean=lambda s: s), "too few steps"),

@@ -38,7 +38,7 @@ def test_operational_keys_change_freely_and_a_run_can_move(run, tmp_path):
 def test_any_other_change_is_named_and_refused_unless_allowed(run, word, message, allowances):
     written, fingerprints = ("rewards=gsm8k", "data.eval=0.1"), {"data.eval": "same"}
     train(recipe_for(run, *written), fingerprints)
-    before, recipe = contents(run), recipe_for(run, *written, word)
+    before, recipe = contents(run), recipe_for(run, *written, word, "steps=6")
     with pytest.raises(UserError, match=message):
         train(recipe, fingerprints, ["optimizer.eps", "rollout"])
     assert contents(run) == before

@@ -45,12 +45,14 @@ class OnPolicyConfig(UpdateConfig):
     whiten: bool = False
     """True: advantages are then standardised over all of the step's tokens."""
     clip_low: NonNegativeFloat = 0.2
+    """The ratio is clipped to `[1 - clip_low, 1 + clip_high]`."""
     clip_high: NonNegativeFloat = 0.2
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Bounds the ratio of tokens with a negative advantage."""
     kl_coef: NonNegativeFloat = 0.0
     """Of the KL from the starting model, over the support."""
     kl_estimator: KlEstimator = "k3"
+    """`k1`, `k2`, `k3` or `abs`, perhaps with a `+`."""
     entropy_coef: float = 0.0
     """Of the entropy bonus, over the support."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
@@ -67,11 +69,13 @@ class OnPolicyConfig(UpdateConfig):
 
 class PolicyConfig(OnPolicyConfig):
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"] = "grpo"
+    """Or `dr_grpo`, `dapo`, `gspo`, `cispo`, `sapo`, `rloo`, `reinforce_pp`, `distill`, `sft`, `dpo`."""
     loss: Function = "ppo"
     """`ppo`, `gspo`, `cispo`, `sapo`, or `file.py:name`."""
     tau_positive: PositiveFloat = 1.0
     """SAPO's gate temperature for positive advantages."""
     tau_negative: PositiveFloat = 1.05
+    """And for the others."""
     resample_attempts: NonNegativeInt = 0
     """Dynamic sampling: how often, in one step, groups with equal rewards are replaced by new prompts."""
     overlong_penalty: NonNegativeFloat = 0.0
@@ -88,15 +92,17 @@ class PolicyConfig(OnPolicyConfig):
 class DistillConfig(OnPolicyConfig):
     name: Literal["distill"] = "distill"
     loss: Literal["forward_kl_topk", "k1", "k2", "k3", "abs", "forward_kl", "reverse_kl", "jsd"] = "forward_kl_topk"
+    """`forward_kl_topk`, `forward_kl`, `reverse_kl`, `jsd`, `k1`, `k2`, `k3` or `abs`."""
     policy_gradient: bool = False
     """True: minus the per-token loss is that token's advantage. False: the loss is differentiated directly."""
     min_logprob: Annotated[float, Field(lt=0)] | None = -10.0
     """Floors both sides' log-probs in `forward_kl_topk` and the estimators."""
     max_loss: PositiveFloat | None = 10.0
     """Caps the magnitude of each token's loss."""
-    beta: float = Field(0.5, ge=0, le=1)
+    beta: float = Field(default=0.5, ge=0, le=1)
     """Of `jsd`, as in GKD: 0 is the forward KL and 1 the reverse."""
     distill_coef: NonNegativeFloat = 1.0
+    """Of the distillation loss."""
     reward_coef: NonNegativeFloat = 0.0
     """Of a GRPO loss on the task reward. 0: rewards are only reported."""
 

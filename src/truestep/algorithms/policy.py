@@ -16,7 +16,7 @@ from truestep.algorithms.interface import Group, Tally
 from truestep.algorithms.policy_losses import POLICY_LOSSES, Tokens, importance_weights, sequence_ratio
 from truestep.engines.interface import Engine, Loss
 from truestep.errors import UserError
-from truestep.plugins import load_function
+from truestep.plugins import check_takes, load_function
 from truestep.records import Example, Needs, Rollout, Scores
 from truestep.samplers.config import RolloutConfig
 
@@ -32,6 +32,7 @@ class OnPolicy(ABC):
     def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
         self._config, self._rollout = config, rollout
         self._advantage = load_function(config.advantage, "algorithm.advantage", ADVANTAGES)
+        check_takes(self._advantage, "algorithm.advantage", "rewards")
         self.uses_reference = config.kl_coef > 0
         self.needs = Needs(rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0)
 
@@ -117,6 +118,7 @@ class PolicyGradient(OnPolicy):
     def __init__(self, config: PolicyConfig, rollout: RolloutConfig) -> None:
         super().__init__(config, rollout)
         self._loss: Callable[[Tokens, Any], Tensor] = load_function(config.loss, "algorithm.loss", POLICY_LOSSES)
+        check_takes(self._loss, "algorithm.loss", "tokens", "config")
         self.resample_attempts = config.resample_attempts
 
     def has_signal(self, group: Group) -> bool:

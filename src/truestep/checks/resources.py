@@ -22,6 +22,8 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
     """`longest` is in tokens, a prompt and its completion together."""
     for key, config in [("model", recipe.model), *(("teacher", teacher) for teacher in recipe.teachers)]:
         architecture = read_architecture(config, key)
+        if Path(config.path).is_dir() and not any(Path(config.path).glob("*.safetensors")):
+            raise UserError(f"{key}.path: {config.path} holds no .safetensors file. Save the weights in that format.")
         if has_images and architecture.model_type not in IMAGE_MODEL_TYPES:
             raise UserError(
                 f"{key}.path: the data has images, and {config.path} is a {architecture.model_type} model. "
@@ -29,7 +31,7 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
             )
         if (limit := _context_length(architecture.get_text_config())) and longest > limit:
             raise UserError(
-                f"{key}.path: {config.path} takes {limit} tokens, but a sequence may reach {longest}. Lower "
+                f"{key}.path: {config.path} takes {limit} tokens here, but a sequence may reach {longest}. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens (for sft and dpo, data.max_sequence_tokens)."
             )
 
@@ -85,9 +87,13 @@ def _check_disk(recipe: Recipe, weights: int, resumes: bool) -> str:
 
 
 def _context_length(config: Any) -> int | None:
-    # With scaled rotary positions the stated length is the one before scaling, for some kinds.
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    return getattr(config, "max_position_embeddings", None) if rope_type in ("default", "llama3") else None
+    rope = getattr(config, "rope_parameters", None) or {}
+    stated = getattr(config, "max_position_embeddings", None)
+    # Past their original length, `longrope` and `dynamic` choose frequencies by the longest sequence of a call, so a
+    # sequence would change its neighbours. The other scaled kinds may state their length before scaling.
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings", stated)
+    return stated if rope.get("rope_type", "default") in ("default", "llama3", "dynamic") else None
 
 
 def _gb(size: int) -> str:

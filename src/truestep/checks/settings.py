@@ -19,6 +19,10 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
             f"algorithm.updates_per_step is {algorithm.updates_per_step}, but groups are never split between updates, "
             f"so a step has at most {rollout.prompts_per_step} (rollout.prompts_per_step)."
         )
+    if recipe.optimizer.lr == 0:
+        logger.warning("optimizer.lr is 0, so the weights will not change.")
+    if recipe.steps and recipe.optimizer.warmup_steps > recipe.steps:
+        logger.warning("optimizer.warmup_steps is more than steps, so the run ends before it reaches optimizer.lr.")
     if recipe.eval.every and not has_eval:
         raise UserError("eval.every is set, but data.eval is not. Set data.eval, or eval.every=0.")
     if not isinstance(algorithm, OnPolicyConfig):
@@ -27,6 +31,8 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         return
     if isinstance(algorithm, PolicyConfig) or (isinstance(algorithm, DistillConfig) and algorithm.reward_coef):
         _check_reward_signal(recipe, algorithm)
+    if 0 < recipe.log.max_samples < rollout.samples_per_prompt:
+        logger.warning("log.max_samples is less than one group (rollout.samples_per_prompt), so no samples are kept.")
     if algorithm.importance_band and not algorithm.importance_weights:
         raise UserError("algorithm.importance_band bounds importance weights. Set algorithm.importance_weights too.")
     if algorithm.importance_band and not algorithm.importance_band[0] < 1 < algorithm.importance_band[1]:
@@ -57,7 +63,9 @@ def check_teachers(recipe: Recipe) -> None:
 def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:
     if not recipe.rewards:
         raise UserError("rewards is empty, so nothing would be learnt. Name one, such as rewards=[gsm8k].")
-    needs_group = algorithm.advantage in _NEED_A_GROUP or getattr(algorithm, "resample_attempts", 0)
+    if not any(reward.weight for reward in recipe.rewards):
+        raise UserError("rewards: every weight is 0, so nothing would be learnt. Give one a weight.")
+    needs_group = algorithm.advantage in _NEED_A_GROUP or bool(getattr(algorithm, "resample_attempts", None))
     if needs_group and recipe.rollout.samples_per_prompt == 1:
         raise UserError(
             "rollout.samples_per_prompt is 1, but this algorithm compares a prompt's samples with each other, so "

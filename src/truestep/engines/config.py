@@ -20,7 +20,9 @@ class OptimizerConfig(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     """Null: no clipping."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`, `linear` or `cosine`."""
     warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these."""
     schedule_steps: PositiveInt | None = None
     """The schedule's length, warm-up included; the rate then stays. By default the run's first length."""
     min_lr: NonNegativeFloat = 0.0
@@ -41,6 +43,7 @@ class OptimizerConfig(Section):
 class EngineConfig(Section):
     name: Literal["torch"] = "torch"
     data_parallel: PositiveInt | Literal["auto"] = "auto"
+    """This and the next two must be 1: a run uses one device."""
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
     tokens_per_pass: PositiveInt | Literal["auto"] = "auto"

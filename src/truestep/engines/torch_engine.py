@@ -41,7 +41,8 @@ class TorchEngine:
         self._last_pass = (0, False)  # its tokens, and whether it could be cut
 
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
-        total, scores = 0.0, {}
+        total = 0.0
+        scores: dict[int, Scores] = {}
         for indices, batch in self._passes(self._model, examples, loss.needs):
             with repeatable(self._model.device), torch.enable_grad():
                 with _recomputing(self._model.module, self._last_pass[0] > self._recompute_above):

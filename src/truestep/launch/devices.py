@@ -46,6 +46,8 @@ def pick_device(name: str, key: str = "model.device") -> torch.device:
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
+        if _DTYPES[name].itemsize > widest_float(device).itemsize:
+            raise UserError(f"dtype {name}: the device {device} lacks it. Use fp32, or the device cpu.")
         return _DTYPES[name]
     has_bf16_units = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if has_bf16_units else torch.float32
@@ -75,6 +77,13 @@ def free_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask: bool) -> bool:
+    """Whether attention has a fused kernel for fewer key heads than query heads. Without one it keeps every score."""
+    if query.device.type != "cuda":
+        return query.device.type == "cpu"
+    return query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
 
 
 def can_prepack(weight: torch.Tensor) -> bool:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
+from truestep.launch.devices import fuses_grouped_heads
+
 NAME = "truestep"
 
 # Passed down by many models for other parts of their stack; none changes what attention computes.
@@ -81,8 +83,16 @@ def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, style: Style) -> 
     else:
         mask = None if queries == keys else causal_lower_right(queries, keys)
     if style.softcap is None:
+        if not fuses_grouped_heads(query, value, has_dense_mask=window < keys):
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         output = F.scaled_dot_product_attention(
-            query, key, value, attn_mask=mask, is_causal=mask is None, scale=style.scale, enable_gqa=True
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=style.scale,
+            enable_gqa=key.shape[1] != query.shape[1],
         )
     else:
         scores = query.unflatten(1, (key.shape[1], -1)) @ key.unsqueeze(2).mT * style.scale

@@ -12,6 +12,7 @@ DtypeName = Literal["auto", "fp32", "bf16", "fp64", "float32", "bfloat16", "floa
 class LoraConfig(Section):
     rank: PositiveInt = 32
     alpha: PositiveFloat = 64
+    """The adapter's output is scaled by `alpha / rank`."""
     targets: str | list[str] = "all-linear"
     """`all-linear` (every linear layer but the head), module names, or a regular expression."""
 
@@ -20,9 +21,11 @@ class PretrainedConfig(Section):
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
     device: str = "auto"
+    """`auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
     dtype: DtypeName = "auto"
     """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32."""
     trust_remote_code: bool = False
+    """True: run code that comes with the model."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Options of the image processor, such as `{do_image_splitting: false}` or `{max_pixels: 262144}`."""
 

@@ -13,6 +13,8 @@ from truestep.modeling.shared_cache import SharedCacheDecoder
 from truestep.modeling.vision import prompt_positions
 from truestep.records import Example, Prompt, Request
 
+_PREFILL_TOKENS = 16384
+
 
 class Decoder(Protocol):
     """Holds the state of rows being decoded, and gives the hidden states that predict their next tokens."""
@@ -45,7 +47,9 @@ class OwnCacheDecoder:
         self._positions = torch.zeros(1, 0, 1)  # [A, R, 1] of the next token
 
     def has_room(self, requests: Sequence[Request]) -> bool:
-        return not len(self._mask) and sum(request.samples for request in requests) <= self._max_rows
+        padded = len(requests) * max(len(request.prompt.ids) for request in requests)
+        fits = len(requests) == 1 or padded <= _PREFILL_TOKENS
+        return not len(self._mask) and fits and sum(request.samples for request in requests) <= self._max_rows
 
     def admit(self, requests: Sequence[Request]) -> Tensor:
         prompts = [request.prompt for request in requests]
@@ -68,7 +72,9 @@ class OwnCacheDecoder:
             self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
 
     def advance(self, ids: Tensor) -> Tensor:
-        self._mask = F.pad(self._mask, (0, 1), value=1)
+        # A model without any attention multiplies the mask into its inputs, so it must not cover the past.
+        attends = any(hasattr(layer, "keys") for layer in self._cache.layers)
+        self._mask = F.pad(self._mask if attends else self._mask[:, :0], (0, 1), value=1)
         return self._run(ids[:, None], self._positions)
 
     def _run(self, ids: Tensor, positions: Tensor, **inputs: Any) -> Tensor:

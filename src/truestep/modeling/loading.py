@@ -122,7 +122,7 @@ def _add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], se
             adapter = peft.get_peft_model(module, settings)
         except ValueError as error:
             raise UserError(
-                f"model.lora.targets: {error} Name linear layers of the model, or use all-linear."
+                f"model.lora.targets: {error} List the linear layers to adapt, as in [q_proj, v_proj]."
             ) from error
     # peft is content if any one name matches.
     for target in config.targets if isinstance(config.targets, list) else ():

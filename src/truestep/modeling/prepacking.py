@@ -1,4 +1,4 @@
-"""Lays linear weights out for oneDNN while they stay unchanged. A CPU then decodes with them about 1.4 times as fast."""
+"""Lays linear weights out for oneDNN while they stay unchanged, which makes decoding on a CPU faster."""
 
 import contextlib
 from collections.abc import Iterator

@@ -26,13 +26,12 @@ class Sizes:
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: bool) -> "Sizes":
         config = module.config.get_text_config()
-        hidden, layers = config.hidden_size, config.num_hidden_layers
-        experts = (getattr(config, "moe_intermediate_size", 0) or 0) * (getattr(config, "num_experts_per_tok", 0) or 0)
-        inner = experts or getattr(config, "intermediate_size", None) or 4 * hidden
-        inner = max(inner) if isinstance(inner, list) else inner
-        heads = getattr(config, "num_attention_heads", 1)
-        key_size = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or hidden // heads
+        layers, hidden = config.num_hidden_layers, _largest(config, "hidden_size")
+        experts = _largest(config, "moe_intermediate_size") * _largest(config, "num_experts_per_tok")
+        inner = experts or _largest(config, "intermediate_size") or 4 * hidden
+        heads = _largest(config, "num_attention_heads") or 1
+        key_size = (_largest(config, "num_key_value_heads") or heads) * (
+            _largest(config, "head_dim") or hidden // heads
         )
         wide = max(dtype.itemsize, 4)
         # Norms keep fp32 copies of their inputs, and so does each adapter.
@@ -50,6 +49,13 @@ class Sizes:
             recomputed_activations_per_token=layers * hidden * dtype.itemsize + 2 * layer,
             cache_per_token=layers * key_size * (wide + dtype.itemsize),
         )
+
+
+def _largest(config: Any, name: str) -> int:
+    """Of a size that may differ between layers. 0 where the model has no such size."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(layer, name, None) or 0 for layer in layers]
+    return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
 
 def spare_memory(device: torch.device, held: int) -> int:

@@ -61,7 +61,8 @@ class ImageEncoder:
 
     def inputs(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """The forward keywords for these prompts' images, in order."""
-        encoded = [self._features(prompt) for prompt in prompts if prompt.vision]
+        features = {prompt: self._features(prompt) for prompt in dict.fromkeys(prompts) if prompt.vision}
+        encoded = [features[prompt] for prompt in prompts if prompt.vision]
         if not encoded:
             return {}
         top, *deeper = ([image for part in level for image in part] for level in zip(*encoded, strict=True))
@@ -72,7 +73,7 @@ class ImageEncoder:
             return self._encode(prompt)
         key = _digest(prompt)
         with torch.inference_mode(False):  # what the sampler encodes, the trainer uses too
-            features = self._cache[key] = self._cache.pop(key, None) or self._encode(prompt)
+            features = self._cache[key] = self._cache.pop(key, []) or self._encode(prompt)
         while sum(x.nbytes for kept in self._cache.values() for level in kept for x in level) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return features

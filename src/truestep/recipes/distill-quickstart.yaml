@@ -17,5 +17,6 @@ algorithm:
   loss: forward_kl_topk
 optimizer:
   lr: 5.0e-5
-steps: 25
+  schedule: linear
+steps: 20
 checkpoint: {every: 0, keep_best: 0}

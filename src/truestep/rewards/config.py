@@ -30,5 +30,5 @@ class ScoringConfig(Section):
     """Reward processes. By default one per core, up to 8, and all 8 while calls hang."""
     in_process: bool = False
     """True: call rewards in the training process, for a debugger. There is then no deadline."""
-    max_failure_share: float = Field(0.25, ge=0, le=1)
+    max_failure_share: float = Field(default=0.25, ge=0, le=1)
     """The run stops when rewards fail on more than this share of a step's samples."""

@@ -51,13 +51,15 @@ class Scorer:
     def close(self) -> None:
         self._runner.close()
 
-    def score(self, samples: Sequence[Sample], step: int, total_steps: int) -> Scored:
-        """`step` counts from 1."""
+    def score(self, samples: Sequence[Sample], step: int, total_steps: int, out_of: int = 0) -> Scored:
+        """`step` counts from 1. A few samples that are part of a larger batch fail as a share `out_of` that."""
         self._columns |= _columns_of([sample.row for sample in samples])
         for reward in self._rewards if samples else ():
             reward.check_columns(self._columns)
         state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
-        grading = Grading(self._rewards, samples, self._columns, state, partial(self._note_failure, len(samples)))
+        grading = Grading(
+            self._rewards, samples, self._columns, state, partial(self._note_failure, max(len(samples), out_of))
+        )
         grading.run(self._runner)
         scored = _summarise(self._rewards, grading, len(samples))
         if self._rewards and samples and not scored.failed and all(total is None for total in scored.totals):

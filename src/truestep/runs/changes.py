@@ -15,6 +15,7 @@ from truestep.plugins import did_you_mean
 from truestep.recipe import Recipe
 from truestep.recipes.load import recipe_values
 from truestep.recipes.schema import all_keys, child_forms, forms_of
+from truestep.runs.origin import START
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "log", "checkpoint", "scoring"),
@@ -91,7 +92,8 @@ def check_allowed_keys(allow_change: Collection[str]) -> None:
 
 
 def refuse_reshaping(changes: Sequence[Change], run: Path) -> None:
-    if reshaping := [change for change in changes if change.key in _SHAPES_THE_CHECKPOINT]:
+    fixed = (*_SHAPES_THE_CHECKPOINT, *(["model.path"] if (run / START).is_dir() else []))
+    if reshaping := [change for change in changes if change.key in fixed]:
         raise UserError(
             f"The checkpoints in {run} cannot be loaded after this change:\n{_listed(reshaping)}\n"
             f"Undo it, or use a new output (model.path={run} starts that from this run's weights)."

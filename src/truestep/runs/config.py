@@ -22,6 +22,7 @@ class CheckpointConfig(Section):
     every: NonNegativeInt = 20
     """In steps. One is always also saved at the end, and on Ctrl-C or SIGTERM."""
     every_minutes: PositiveFloat | None = None
+    """Also save when this long has passed since the last."""
     keep_last: PositiveInt = 2
     keep_best: NonNegativeInt = 1
     """By evaluation; weights only."""
@@ -33,3 +34,4 @@ class LogConfig(Section):
     max_samples: NonNegativeInt = 256
     """Per sample file, in whole groups."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """`tensorboard`, `wandb` or both."""

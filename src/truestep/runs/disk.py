@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from truestep.errors import Interrupted, RunFailed
+from truestep.errors import Interrupted, RunFailed, UserError
 
 STAGING = ".staging-"
 _DISCARDED = f"{STAGING}old-"
@@ -52,6 +52,20 @@ def staged(path: Path) -> Iterator[Path]:
             with suppress(OSError):
                 _delete(staging)
             raise
+
+
+@contextmanager
+def staged_in_new_folder(folder: Path) -> Iterator[Path]:
+    """As `staged`, for a folder that a user names: what is there already is never replaced."""
+    folder = folder.expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists already, and is left as it is. Give a new or empty folder.")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be made: {error.strerror}. Give another folder.") from error
+    with staged(folder) as staging:
+        yield staging
 
 
 def write_durably(path: Path, text: str) -> None:

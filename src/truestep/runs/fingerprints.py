@@ -1,9 +1,15 @@
 """Content hashes of the files that a recipe names, so that a moved file is no change and an edited one is."""
 
+import dis
 import hashlib
 import json
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
 
 from truestep.errors import UserError
 from truestep.recipe import Recipe
@@ -25,15 +31,16 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     """By recipe key. What cannot be read has none: the code that loads it gives the better message."""
     functions = {f"rewards.{index}.fn": reward.fn for index, reward in enumerate(recipe.rewards)}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
-    found = {key: _of_function(spec) for key, spec in functions.items() if isinstance(spec, str)}
-    found |= {key: _of_model(path) for key, path in model_paths(recipe).items()}
+    found = {key: _of_function(spec) for key, spec in functions.items()}
+    found |= {key: model_fingerprint(path) for key, path in model_paths(recipe).items()}
     return {key: fingerprint for key, fingerprint in found.items() if fingerprint}
 
 
-def _of_function(spec: str) -> str | None:
+def _of_function(spec: str | Callable[..., Any]) -> str | None:
+    if not isinstance(spec, str):
+        return _of_callable(spec)
     place, _, name = spec.rpartition(":")
-    if not place.endswith(".py"):
-        return None
+    place = place if place.endswith(".py") else _own_module_file(place)
     try:
         lines = Path(place).read_bytes().splitlines()  # git may change line ends between machines
     except OSError:
@@ -41,7 +48,37 @@ def _of_function(spec: str) -> str | None:
     return hashlib.sha256(b"\n".join([name.encode(), *lines])).hexdigest()
 
 
-def _of_model(spec: str) -> str | None:
+def _own_module_file(name: str) -> str:
+    """Empty for an installed package, whose upgrade is no more a change than torch's."""
+    try:
+        file = getattr(find_spec(name), "origin", None) or ""
+    except Exception:  # finding a module imports its package, which may raise anything
+        return ""
+    return "" if {"site-packages", "dist-packages"} & set(Path(file).parts) else file
+
+
+def _of_callable(function: Callable[..., Any]) -> str | None:
+    """Of a plain function's code, and of the constants that it closes over. Its place in a file does not count."""
+    if not isinstance(function, FunctionType):
+        return None
+    code = function.__code__
+    assigned = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    values = list(function.__defaults__ or ())
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            values += [] if name in assigned else [cell.cell_contents]
+    constants = [value for value in values if isinstance(value, int | float | str)]
+    return hashlib.sha256(repr([_spelled(code), constants]).encode()).hexdigest()
+
+
+def _spelled(value: Any) -> Any:
+    """The same in every process, which the repr of code and the order of a set are not."""
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, *map(_spelled, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def model_fingerprint(spec: str) -> str | None:
     try:
         if candidates := candidates_for(spec):
             files = read_manifest(candidates[0])["files"]

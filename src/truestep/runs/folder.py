@@ -21,6 +21,7 @@ from truestep.runs.changes import Settings, check_allowed_keys, is_under
 from truestep.runs.checkpoints import FORMAT, FORMAT_VERSION, checkpoint_at, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs, strict
+from truestep.runs.origin import START
 from truestep.runs.survey import check_place, survey
 
 logger = logging.getLogger(__name__)
@@ -154,6 +155,13 @@ class RunFolder:
         self._logs.sync()
         disk.sync(self.path)
 
+    def score_era(self, step: int) -> int:
+        """A change to what evaluation measures starts a new era of scores, which do not compare with earlier ones."""
+        if not self._resume:
+            return 0
+        measures_anew = any(is_under(key, _DECIDE_THE_SCORE) for key in self.changed)
+        return self._resume.manifest["score_era"] + (measures_anew and step > self._resume.checkpoint.step)
+
     def _begin(self, settings: Settings, total_steps: int) -> None:
         resume = self._resume
         self.changed = frozenset(change.key for change in resume.changes) if resume else frozenset()
@@ -164,12 +172,8 @@ class RunFolder:
         disk.write_durably(self.path / "recipe.yaml", dump_recipe(self.recipe))
 
     def _facts(self, step: int) -> dict[str, Any]:
-        """For a manifest. A change to what evaluation measures starts a new era of scores."""
-        era = 0
-        if self._resume:
-            measures_anew = any(is_under(key, _DECIDE_THE_SCORE) for key in self.changed)
-            era = self._resume.manifest["score_era"] + (measures_anew and step > self._resume.checkpoint.step)
-        return {"score_era": era} | self._settings.to_json()
+        """For a manifest."""
+        return {"score_era": self.score_era(step)} | self._settings.to_json()
 
     def _model_step(self) -> int | None:
         return (checkpoints.read_record(self.path / "model" / _MODEL_RECORD) or {}).get("step")
@@ -201,7 +205,10 @@ class RunFolder:
 
 
 def _settings(recipe: Recipe, fingerprints: Mapping[str, str]) -> Settings:
-    return Settings(recipe, file_fingerprints(recipe) | dict(fingerprints))
+    files = file_fingerprints(recipe)
+    if Path(recipe.output, START).is_dir():  # the run has its own copy, so the source may change or go
+        files.pop("model.path", None)
+    return Settings(recipe, files | dict(fingerprints))
 
 
 @contextmanager

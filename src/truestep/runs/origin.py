@@ -10,6 +10,8 @@ from truestep.errors import UserError
 from truestep.modeling.config import ModelConfig
 from truestep.recipes.load import load_recipe
 from truestep.runs import disk
+from truestep.runs.checkpoints import Checkpoint, read_manifest
+from truestep.runs.fingerprints import model_fingerprint
 
 START, TOKENIZER = "start", "tokenizer"
 
@@ -21,13 +23,16 @@ class Origin:
     end_ids: list[int]
 
     @classmethod
-    def read(cls, run: Path) -> "Origin":
+    def of(cls, checkpoint: Checkpoint) -> "Origin":
+        run = checkpoint.run
         for part in ("recipe.yaml", "run.json", TOKENIZER):
             if not (run / part).exists():
                 raise UserError(f"{run} lacks {part}. Copy the whole run folder, not its checkpoints alone.")
         model = load_recipe(run / "recipe.yaml").model
         if (run / START).is_dir():
             model = model.model_copy(update={"path": str(run.resolve() / START)})
+        elif model.lora or model.freeze_vision:  # the checkpoint lacks what was frozen
+            _check_same_base(checkpoint, model.path)
         if Path(model.path).is_absolute() and not Path(model.path).is_dir():
             raise UserError(
                 f"{run} started from the model {model.path}, which is no longer there. Put it back, or correct "
@@ -36,11 +41,21 @@ class Origin:
         return cls(model, run / TOKENIZER, json.loads((run / "run.json").read_text(encoding="utf-8"))["end_ids"])
 
 
-def keep_origin(run: Path, merged_start: Path | None, save_tokenizer: Callable[[Path], None]) -> None:
-    """`merged_start` is a model made from another run's checkpoint, which that run may prune, or from an adapter."""
-    if merged_start:
+def _check_same_base(checkpoint: Checkpoint, path: str) -> None:
+    manifest = read_manifest(checkpoint)
+    then, now = manifest["fingerprints"].get("model.path"), model_fingerprint(path)
+    if then and now and then != now:
+        raise UserError(
+            f"{checkpoint.folder} was trained on {manifest['recipe']['model']['path']} as it was then, and {path} now "
+            f"holds other weights. Put that model back, or correct model.path in {checkpoint.run / 'recipe.yaml'}."
+        )
+
+
+def keep_origin(run: Path, start: Path | None, save_tokenizer: Callable[[Path], None]) -> None:
+    """`start` is a model that may not last: merged from an adapter, or part of another run."""
+    if start:
         with disk.staged(run / START) as staging:
-            shutil.copytree(merged_start, staging)
+            shutil.copytree(start, staging)
             disk.sync_tree(staging)
     elif (run / START).exists():
         disk.discard(run / START)

@@ -73,10 +73,10 @@ def survey(run: Path, settings: Settings, total_steps: int | None, allow_change:
     # A change that an earlier start was allowed to make needs no second permission.
     new_keys = {change.key for change in find_changes(last_start, settings)}
     refuse_unless_allowed([change for change in changes if _overlaps(change.key, new_keys)], allow_change, run)
-    if total_steps is not None and checkpoint.step > total_steps:
+    if total_steps is not None and (checkpoint.step > total_steps or (checkpoint.step == total_steps and changes)):
         raise UserError(
-            f"{run} is already at step {checkpoint.step}, and the recipe ends at step {total_steps}. "
-            "Raise steps or epochs, or use a new output."
+            f"{run} is already at step {checkpoint.step}, and the recipe ends at step {total_steps}"
+            f"{', so the change would affect nothing' if changes else ''}. Raise steps or epochs, or use a new output."
         )
     schedule_steps = last_start.recipe.optimizer.schedule_steps or saved.recipe.optimizer.schedule_steps
     return Resume(checkpoint, manifest, record, schedule_steps, changes, problems)

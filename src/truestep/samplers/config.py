@@ -15,9 +15,9 @@ class Sampling(Section):
     """0 is greedy, for evaluation only."""
     top_k: NonNegativeInt = 0
     """0: off. Ties with the k-th logit are kept."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Of what min-p and top-k leave."""
-    min_p: float = Field(0.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     """Drops ids less likely than this share of the likeliest."""
     stop_ids: list[NonNegativeInt] = Field(default_factory=list)
     """Beside the end tokens of the tokenizer and the generation config."""

@@ -85,7 +85,8 @@ class Rollouts:
     def _score(self, rows: Sequence[Row], groups: list[list[Rollout]], step: int) -> tuple[list[ScoredGroup], Scored]:
         pairs = [(row, rollout) for row, group in zip(rows, groups, strict=True) for rollout in group]
         samples = [Sample(row, self.parts.text(rollout), rollout.ids.tolist()) for row, rollout in pairs]
-        scored = self.scorer.score(samples, step, self.total_steps)
+        config = self.parts.recipe.rollout
+        scored = self.scorer.score(samples, step, self.total_steps, config.prompts_per_step * config.samples_per_prompt)
         completions = (
             Completion(
                 rollout,

@@ -16,6 +16,7 @@ class TeacherConfig(PretrainedConfig):
     serves: list[str | int] = Field(default_factory=list)
     """With several teachers: the values of `column` whose rows this one scores."""
     column: str = "data_source"
+    """The column that `serves` looks at."""
 
     @field_validator("top_k", mode="before")
     @classmethod

@@ -53,11 +53,15 @@ def _evaluations(run: Run, measure: _Measure) -> Iterator[Finding]:
     points, subject = run.points(measure.eval_metric), f"Held-out {measure.name}"
     if not points:
         return
+    era = run.value_at(points[-1][0], "eval_era")  # scores from before a change to the evaluation do not compare
+    points = [point for point in points if run.value_at(point[0], "eval_era") == era]
     (first, before), (last, after) = points[0], points[-1]
     if first == last:
         error = run.value_at(last, f"eval_{measure.name}_stderr")
         margin = "" if error is None else f" ± {_text(_ERRORS_IN_MARGIN * error)} (95%)"
-        yield Finding("neutral", f"{subject} is {_text(after)}{margin} at step {last:,}, the only evaluation so far.")
+        yield Finding(
+            "neutral", f"{subject} is {_text(after)}{margin} at step {last:,}, the only such evaluation so far."
+        )
         return
     span = f"from {_text(before)} at step {first:,} to {_text(after)} at step {last:,}"
     rows = run.value_at(last, "eval_rows")

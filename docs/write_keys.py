@@ -1,0 +1,43 @@
+"""Rewrites the tables of keys at the end of recipes.md from the configs."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
+from truestep.modeling.config import LoraConfig
+from truestep.recipe import Recipe
+from truestep.teachers.config import TeacherConfig
+
+PAGE, HEADING = Path(__file__).with_name("recipes.md"), "\n## Keys\n"
+ELSEWHERE = {"data": "data.md#keys", "rewards": "rewards.md", "scoring": "rewards.md#workers"}
+
+
+def table(title: str, section: type[BaseModel], leave_out: set[str] | None = None) -> str:
+    rows = [f"\n### {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n"]
+    for name, field in section.model_fields.items():
+        if name not in (leave_out or ()):
+            default = "" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+            rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {field.description or ''} |\n")
+    return "".join(rows)
+
+
+def page() -> str:
+    sections = {name: type(value) for name, value in Recipe() if isinstance(value, BaseModel)}
+    links = ", ".join(f"[`{name}`]({place})" for name, place in ELSEWHERE.items())
+    text = PAGE.read_text().partition(HEADING)[0] + f"{HEADING}\nOn their own pages: {links}.\n"
+    text += table("At the top", Recipe, {*sections, "teacher", "rewards"})
+    for name, section in sections.items():
+        text += "" if name in ELSEWHERE else table(f"`{name}`", section)
+        if name == "model":
+            text += table("`model.lora`", LoraConfig) + table("`teacher`", TeacherConfig)
+        if name == "algorithm":
+            shared = set(PolicyConfig.model_fields) - {"loss"}
+            text += table("`algorithm`, also for `distill`", DistillConfig, shared)
+            text += table("`algorithm`, also for `dpo`", DpoConfig, shared)
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
