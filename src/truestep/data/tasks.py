@@ -17,7 +17,6 @@ _LARGEST_NUMBER = 30
 _HELD_OUT_PROBLEMS = 192
 _TRAINING_PICTURES, _HELD_OUT_PICTURES = 2000, 96
 _SIDE = 256
-_DESCRIBE = "Describe the picture in one short sentence."
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
 
@@ -71,15 +70,18 @@ class Scene:
 
 
 def _shapes(held_out: bool) -> list[dict[str, Any]]:
-    first, count = (0, _HELD_OUT_PICTURES) if held_out else (_HELD_OUT_PICTURES, _TRAINING_PICTURES)
-    return [_shapes_row(number) for number in range(first, first + count)]
+    return [_picture_row(number, question=number) for number in _picture_numbers(held_out)]
 
 
-def _captions(held_out: bool) -> list[dict[str, Any]]:
-    return [{"image": row["image"], "question": _DESCRIBE} for row in _shapes(held_out)]
+def _colours(held_out: bool) -> list[dict[str, Any]]:
+    return [_picture_row(number, question=0) for number in _picture_numbers(held_out)]
 
 
-def _shapes_row(number: int) -> dict[str, Any]:
+def _picture_numbers(held_out: bool) -> range:
+    return range(_HELD_OUT_PICTURES) if held_out else range(_HELD_OUT_PICTURES, _HELD_OUT_PICTURES + _TRAINING_PICTURES)
+
+
+def _picture_row(number: int, question: int) -> dict[str, Any]:
     chance = random.Random(number)
     count, half = chance.randint(1, 3), _SIDE // 2
     # Shapes, colours and quarters all differ within a picture, so that each question has one answer.
@@ -94,10 +96,10 @@ def _shapes_row(number: int) -> dict[str, Any]:
         {"question": f"What colour is the {shapes[0]}?", "answer": colours[0]},
         {"question": f"What shape is the {colours[0]} object?", "answer": shapes[0]},
         {"question": "How many shapes are there?", "answer": str(count)},
-        {"question": _DESCRIBE},
+        {"question": "Describe the picture in one short sentence."},
     ]
     scene = Scene(tuple(figures))
-    return {"image": Picture(scene, _digest(repr(scene))), **questions[number % len(questions)]}
+    return {"image": Picture(scene, _digest(repr(scene))), **questions[question % len(questions)]}
 
 
 def _digest(text: str) -> str:
@@ -107,5 +109,5 @@ def _digest(text: str) -> str:
 _TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
     "arithmetic": _arithmetic,
     "shapes": _shapes,
-    "captions": _captions,
+    "colours": _colours,
 }
