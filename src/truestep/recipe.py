@@ -8,6 +8,7 @@ from truestep.algorithms.config import AlgorithmConfig, DistillConfig, PolicyCon
 from truestep.config import Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.launch.config import ClusterConfig
 from truestep.modeling.config import ModelConfig
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.runs.config import CheckpointConfig, EvalConfig, LogConfig
@@ -26,6 +27,7 @@ class Recipe(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     engine: EngineConfig = EngineConfig()
     sampler: SamplerConfig = SamplerConfig()
+    cluster: ClusterConfig = ClusterConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from truestep.config import Section
 
@@ -41,28 +41,36 @@ class OptimizerConfig(Section):
 
 
 class EngineConfig(Section):
-    name: Literal["torch"] = "torch"
+    name: Literal["torch", "megatron", "mindspeed_llm"] = "torch"
+    """`torch`, `megatron` or `mindspeed_llm`."""
     data_parallel: PositiveInt | Literal["auto"] = "auto"
-    """This and the next two must be 1: a run uses one device."""
+    """Replicas that share a step's examples. `auto`: as many as the accelerators allow, and on a CPU one per node."""
     tensor_parallel: PositiveInt = 1
+    """Ranks that share each layer."""
     pipeline_parallel: PositiveInt = 1
+    """Stages that the layers are dealt to. Not with `torch`."""
+    sequence_parallel: bool | Literal["auto"] = "auto"
+    """Tensor-parallel ranks also share the tokens between layers. Not with `torch`. `auto`: wherever it is possible."""
+    offload: bool = False
+    """True: master weights and optimizer state stay in the CPU's memory."""
     tokens_per_pass: PositiveInt | Literal["auto"] = "auto"
     """The token budget of one forward and backward pass. It changes speed and memory, never the gradient."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
     """`auto`: only in passes whose activations would not fit otherwise."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """For the engine itself. `torch` takes none."""
+    """Passed on to Megatron or MindSpeed-LLM. `torch` takes none."""
 
-    @field_validator("data_parallel", "tensor_parallel", "pipeline_parallel")
-    @classmethod
-    def _refuse_several_devices(cls, value: int | str) -> int | str:
-        if value not in (1, "auto"):
-            raise ValueError("this release trains on one device; set it to 1")
-        return value
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
 
-    @field_validator("options")
-    @classmethod
-    def _refuse_options(cls, value: dict[str, Any]) -> dict[str, Any]:
-        if value:
-            raise ValueError(f"the torch engine takes no options; remove {', '.join(value)}")
-        return value
+    @model_validator(mode="after")
+    def _refuse_what_torch_lacks(self) -> "EngineConfig":
+        if self.name != "torch":
+            return self
+        if self.options:
+            raise ValueError(f"the torch engine takes no options; remove {', '.join(self.options)}")
+        if self.pipeline_parallel > 1 or self.sequence_parallel is True:
+            key = "pipeline_parallel" if self.pipeline_parallel > 1 else "sequence_parallel"
+            raise ValueError(f"the torch engine has no {key}; remove it, or set engine.name=megatron")
+        return self

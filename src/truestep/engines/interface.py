@@ -1,6 +1,7 @@
 """What the loop asks of an engine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +19,8 @@ class Loss:
 
 
 class Engine(Protocol):
+    """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
+
     tokens_per_pass: int
 
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
@@ -36,6 +39,9 @@ class Engine(Protocol):
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights as they are computed with, under Hugging Face names."""
+
+    def parked(self) -> AbstractContextManager[None]:
+        """Frees the device for a sampler. Meanwhile the engine takes no call."""
 
     def save_weights(self, folder: Path) -> None: ...
 

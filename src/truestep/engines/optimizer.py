@@ -51,6 +51,10 @@ class MasterOptimizer:
         for name, parameter in self._narrow.items():
             parameter.copy_(self.masters[name])
 
+    def tensors(self) -> list[Tensor]:
+        """All that it holds between updates."""
+        return [*self.masters.values(), *(tensor for state in self._adamw.state.values() for tensor in state.values())]
+
     def state(self) -> dict[str, Tensor]:
         """The live tensors. A weight that has never had a gradient gets the state that AdamW would start it with."""
         for master in self.masters.values():

@@ -1,38 +1,113 @@
-"""Named tensors on disk, through `torch.distributed.checkpoint`, as safetensors: no pickle is written or read."""
+"""Named tensors on disk, through `torch.distributed.checkpoint`, as safetensors: no pickle is written or read.
+
+Every engine stores Hugging Face's names and shapes, each rank its own blocks, so any layout reads any other's.
+"""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import planner as plans
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from truestep.errors import UserError
 
 _FILE_BYTES = 2**27  # the writer holds a whole file in memory
 
 
-def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+@dataclass(frozen=True)
+class Shard:
+    """A block of a larger tensor."""
+
+    block: Tensor
+    offsets: tuple[int, ...]
+    whole_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: "Tensor | Shard") -> "Shard":
+        return tensor if isinstance(tensor, Shard) else cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
+
+    @property
+    def chunk(self) -> dcp.ChunkStorageMetadata:
+        return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.block.shape)
+
+
+def save_tensors(tensors: Mapping[str, Tensor | Shard], folder: Path, rank: int | None = None) -> None:
+    """No collective. Ranks that write to one folder give their `rank`, and between them each block once."""
+    shards = {name: shard for name, tensor in tensors.items() if (shard := Shard.of(tensor)).block.numel()}
     files, written = {}, 0
-    for name, tensor in tensors.items():
+    for name, shard in shards.items():
         files[name] = written // _FILE_BYTES + 1
-        written += tensor.nbytes
+        written += shard.block.nbytes
     with _in_one_process():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=files)
-        dcp.save({name: tensor.detach() for name, tensor in tensors.items()}, storage_writer=writer, no_dist=True)
+        dcp.save({}, storage_writer=_Writer(folder, files, rank), planner=_SavePlanner(shards), no_dist=True)
 
 
-def load_tensors(into: Mapping[str, Tensor], folder: Path) -> None:
+def load_tensors(into: Mapping[str, Tensor | Shard], folder: Path, everything: bool = True) -> None:
+    """No collective. `everything`: the folder must hold no tensor beside these."""
+    shards = {name: Shard.of(tensor) for name, tensor in into.items()}
     reader = dcp.HuggingFaceStorageReader(str(folder))
-    stored = {name: getattr(entry, "size", None) for name, entry in reader.read_metadata().state_dict_metadata.items()}
-    if odd := sorted(dict(stored.items() ^ {name: tensor.shape for name, tensor in into.items()}.items())):
+    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    stored = {name: tuple(entry.size) for name, entry in entries.items() if everything or name in shards}
+    if odd := sorted(dict(stored.items() ^ {name: shard.whole_shape for name, shard in shards.items()}.items())):
         raise UserError(
             f"{folder} was saved from another model: it differs in {odd[0]} and {len(odd) - 1} more tensors. "
             "Use the model that the run started from, or a new output."
         )
     with _in_one_process():
-        dcp.load({name: tensor.detach() for name, tensor in into.items()}, storage_reader=reader, no_dist=True)
+        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(shards, entries), no_dist=True)
+
+
+class _Writer(dcp.HuggingFaceStorageWriter):
+    def __init__(self, folder: Path, files: dict[str, int], rank: int | None) -> None:
+        super().__init__(str(folder), fqn_to_index_mapping=files, save_distributed=rank is not None)
+        self._file_rank = {} if rank is None else {"shard_index": rank + 1}
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        (plan,) = super().prepare_global_plan(plans)
+        return [dataclasses.replace(plan, storage_data=plan.storage_data | self._file_rank)]
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, shards: Mapping[str, Shard]) -> None:
+        super().__init__()
+        self._shards = shards
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan([_write_item(name, shard) for name, shard in self._shards.items()])
+
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        return all_plans, dcp.Metadata({})  # safetensors files describe themselves
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._shards[write_item.index.fqn].block.detach().contiguous()
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, shards: Mapping[str, Shard], entries: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._shards, self._entries = shards, entries
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        reads = (create_read_items_for_chunk_list(n, self._entries[n], [s.chunk]) for n, s in self._shards.items())
+        return dcp.LoadPlan([item for items in reads for item in items])
+
+    def lookup_tensor(self, index: dcp.metadata.MetadataIndex) -> Tensor:
+        return self._shards[index.fqn].block.detach()
+
+
+def _write_item(name: str, shard: Shard) -> dcp.WriteItem:
+    data = plans.TensorWriteData(
+        shard.chunk, dcp.metadata.TensorProperties(shard.block.dtype), torch.Size(shard.whole_shape)
+    )
+    return dcp.WriteItem(dcp.metadata.MetadataIndex(name, shard.offsets), plans.WriteItemType.SHARD, tensor_data=data)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.interface import Loss
 from truestep.engines.optimizer import MasterOptimizer
+from truestep.engines.parking import parked
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.launch.devices import repeatable
 from truestep.modeling.language_model import LanguageModel
@@ -83,6 +84,10 @@ class TorchEngine:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self._trained.items())
+
+    def parked(self) -> contextlib.AbstractContextManager[None]:
+        models = [self._model, *([self._reference] if self._reference else [])]
+        return parked([*(p for model in models for p in model.module.parameters()), *self._optimizer.tensors()])
 
     @torch.no_grad()
     def set_masters(self, weights: Mapping[str, Tensor]) -> None:

@@ -30,12 +30,11 @@ _REFUSED_KEYS = {
     r"multi_?turn|max_(\w+_)?turns|tools?|tool_\w+|agent(_\w+)?|environment": (
         "multi-turn rollouts and tool use are not supported. Remove it: each prompt gets one completion per sample"
     ),
-    r"(context|expert|sequence|ulysses)_\w*parallel\w*": "context and expert parallelism are not supported. Remove it",
+    r"(context|expert|ulysses)_\w*parallel\w*": "context and expert parallelism are not supported. Remove it",
     r"sglang": _SGLANG,
 }
 _REFUSED_VALUES = {
     r"algorithm\.name=(ppo|gae)|algorithm\.advantage=gae": _CRITIC,
-    r"engine\.name=(megatron|mindspeed_llm)": "this engine is not in this release. Use engine.name=torch",
     r"sampler\.name=vllm": "this sampler is not in this release. Use sampler.name=builtin",
     r"sampler\.name=sglang": _SGLANG,
     r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,

@@ -18,7 +18,7 @@ from truestep.recipes.schema import all_keys, child_forms, forms_of
 from truestep.runs.origin import START
 
 OPERATIONAL = (
-    *("steps", "epochs", "output", "engine", "sampler", "log", "checkpoint", "scoring"),
+    *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint", "scoring"),
     *("eval.every", "model.device", "teacher.device", "rewards.timeout", "data.encoding"),
 )
 _SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")

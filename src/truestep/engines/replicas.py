@@ -1,0 +1,58 @@
+"""Deals an update's examples to data-parallel replicas, and brings their results together."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from truestep.launch.ranks import Ranks
+from truestep.modeling.packing import pass_tokens, plan_passes
+from truestep.records import Example, Prompt, Scores
+
+
+def deal_passes(
+    examples: Sequence[Example], replicas: int, budget: int, shared: bool, whole_groups: bool
+) -> list[list[list[int]]]:
+    """Per replica, per pass, the indices of its examples. All replicas get as many passes, some of them empty.
+
+    Groups stay whole, and go to the replica with the fewest tokens so far, the largest first.
+    """
+    groups: dict[Prompt, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.prompt, []).append(index)
+    sized = [(pass_tokens([examples[index] for index in group], shared), group) for group in groups.values()]
+    hands: list[list[int]] = [[] for _ in range(replicas)]
+    loads = [0] * replicas
+    for tokens, group in sorted(sized, key=lambda pair: -pair[0]):
+        lightest = loads.index(min(loads))
+        hands[lightest] += group
+        loads[lightest] += tokens
+
+    dealt = [
+        [
+            [hand[i] for i in indices]
+            for indices in plan_passes([examples[i] for i in hand], budget, shared, whole_groups)
+        ]
+        for hand in hands
+    ]
+    most = max(map(len, dealt))
+    return [passes + [[]] * (most - len(passes)) for passes in dealt]
+
+
+def filler() -> Example:
+    """What an empty pass computes, so that its rank joins every collective."""
+    return Example.of(Prompt(torch.zeros(2, dtype=torch.long)), torch.zeros(1, dtype=torch.long))
+
+
+def gather_results(ranks: Ranks, speaks: bool, loss: float, scores: Mapping[int, Scores]) -> tuple[float, list[Scores]]:
+    """The loss and all examples' scores, in order. One rank of each replica `speaks` for it."""
+    results = [result for result in ranks.gather((loss, _compact(scores)) if speaks else None) if result]
+    merged = {index: one for _, its_scores in results for index, one in its_scores.items()}
+    return sum(its_loss for its_loss, _ in results), [merged[index] for index in range(len(merged))]
+
+
+def _compact(scores: Mapping[int, Scores]) -> dict[int, Scores]:
+    """A pickled view would carry its whole pass along."""
+    return {
+        index: Scores(**{name: tensor.clone() for name, tensor in vars(one.detach()).items() if tensor is not None})
+        for index, one in scores.items()
+    }
