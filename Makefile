@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-real
+.PHONY: demo test test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -14,6 +14,9 @@ test: .venv/installed
 
 test-real: .venv/installed
 	.venv/bin/pytest -m real_model
+
+test-cluster: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m cluster
 
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo

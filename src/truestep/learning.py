@@ -15,6 +15,7 @@ from truestep.engines.interface import Engine
 from truestep.errors import Diverged, RunFailed
 from truestep.exactness import gap_metrics
 from truestep.launch.devices import is_out_of_memory
+from truestep.launch.ranks import Ranks
 from truestep.records import Example, Needs, Scores
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ T = TypeVar("T")
 
 
 class Learner:
-    def __init__(self, engine: Engine, algorithm: Algorithm, config: UpdateConfig) -> None:
-        self._engine, self._algorithm, self._config = engine, algorithm, config
+    def __init__(self, engine: Engine, algorithm: Algorithm, config: UpdateConfig, ranks: Ranks) -> None:
+        self._engine, self._algorithm, self._config, self._ranks = engine, algorithm, config, ranks
         self._logprobs_only = Needs(algorithm.needs.temperature, algorithm.needs.replay)
         self._bad_in_a_row = 0
 
@@ -82,7 +83,8 @@ class Learner:
         def attempt() -> tuple[float, list[Scores]]:
             notes = Tally()
             result = self._engine.forward_backward(live, self._algorithm.loss(counted, notes))
-            tally.merge(notes)
+            for its_notes in self._ranks.gather(notes):  # ranks that share examples repeat them, which alters no mean
+                tally.merge(its_notes)
             return result
 
         return self._within_memory(attempt)
@@ -94,6 +96,12 @@ class Learner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self._ranks.size > 1:
+                    raise RunFailed(
+                        f"Out of memory on rank {self._ranks.rank}, in passes of up to {self._engine.tokens_per_pass} "
+                        "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true or "
+                        "engine.offload=true, and the run resumes."
+                    ) from error
             # Outside the handler, so that the failed pass's tensors have been released.
             self._engine.discard_gradients()
             if not self._engine.use_less_memory():

@@ -1,10 +1,11 @@
-"""The loop: sample, score, learn, record."""
+"""The loop: sample, score, learn, record. Every rank runs it."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from truestep.data.row import Row
@@ -13,11 +14,9 @@ from truestep.evaluation import evaluate
 from truestep.exactness import GapAlarm
 from truestep.learning import Learner
 from truestep.parts import Parts
-from truestep.runs.folder import RunFolder
-from truestep.runs.progress import Progress
-from truestep.runs.report import LiveReport
+from truestep.runs.displays import Displays, NoDisplays
+from truestep.runs.shared import SharedFolder
 from truestep.runs.signals import StopSignals
-from truestep.runs.trackers import Trackers
 from truestep.sources.interface import Cursor, Source
 from truestep.warning_signs import WarningSigns
 
@@ -41,27 +40,25 @@ class Loop:
         source: Source,
         train_rows: Sequence[Row],
         eval_sets: Mapping[str, Sequence[Row]],
-        folder: RunFolder,
+        folder: SharedFolder,
         signals: StopSignals,
         total_steps: int,
     ) -> None:
-        self._engine, self._sampler, self._source = parts.engine, parts.sampler, source
+        self._engine, self._sampler, self._source, self._ranks = parts.engine, parts.sampler, source, parts.ranks
         self._train_rows, self._eval_sets, self._total_steps = train_rows, eval_sets, total_steps
         self._recipe, self._folder, self._signals = folder.recipe, folder, signals
         rollout = self._recipe.rollout
-        dtype = str(parts.model.dtype).removeprefix("torch.")
-        self._learner = Learner(parts.engine, parts.algorithm, self._recipe.algorithm)
+        dtype = str(parts.dtype).removeprefix("torch.")
+        self._learner = Learner(parts.engine, parts.algorithm, self._recipe.algorithm, parts.ranks)
         self._watchers = GapAlarm(dtype, rollout.temperature, rollout.truncates and not rollout.replay), WarningSigns()
         self._first_budget = parts.engine.tokens_per_pass
         self._weights_are_between_steps = False
         self._position = self._restore()
-        self._progress = Progress(total_steps, self._position.step)
-        settings = self._recipe.model_dump(mode="json")
-        self._trackers = Trackers(self._recipe.log.trackers, folder.path, settings, self._position.step)
-        self._report = LiveReport(folder.path)
+        done = self._position.step
+        self._displays = Displays(folder.path, self._recipe, total_steps, done) if parts.ranks.leads else NoDisplays()
 
     def run(self) -> None:
-        with self._progress, self._trackers:
+        with self._displays:
             try:
                 self._record()
                 while self._position.step < self._total_steps:
@@ -69,18 +66,17 @@ class Loop:
                     self._record()
             except Diverged:
                 raise
-            except (Interrupted, Exception):
-                self._keep_last_whole_step()
+            except (Interrupted, Exception) as error:
+                if self._ranks.all_raised(error):
+                    self._keep_last_whole_step()
                 raise
-            finally:
-                self._report.refresh(force=True)
 
     def _step(self, step: int) -> None:
         start, lr = time.perf_counter(), self._recipe.optimizer.lr_at(step)
         cursor = Cursor(self._train_rows, self._recipe.seed, self._recipe.data.shuffle, self._position.rows_taken)
-        batch = self._source.collect(step, cursor, self._progress.phase)
+        batch = self._source.collect(step, cursor, self._displays.phase)
 
-        self._progress.phase("updating")
+        self._displays.phase("updating")
         collected = time.perf_counter()
         with contextlib.ExitStack() as to_the_end_of_the_step:
 
@@ -107,7 +103,7 @@ class Loop:
             self._position = Position(step, cursor.position, line, budget if budget < self._first_budget else None)
             self._weights_are_between_steps = False
         for watcher in self._watchers:
-            watcher.watch(step, line)
+            self._ranks.locally(partial(watcher.watch, step, line))
 
     def _record(self) -> None:
         step = self._position.step
@@ -117,14 +113,13 @@ class Loop:
             self._evaluate(step)
         if len(self._position.line) > 1:
             self._folder.write_metrics(self._position.line)
-            self._trackers.log(self._position.line)
-            self._progress.show(self._position.line)
+            self._displays.show(self._position.line)
         if is_last or (step and self._folder.checkpoint_due(step)):
             self._save()
-        self._report.refresh()
+        self._displays.refresh()
 
     def _evaluate(self, step: int) -> None:
-        self._progress.phase("evaluating")
+        self._displays.phase("evaluating")
         evaluation = evaluate(self._source, self._eval_sets, step, self._recipe)
         era = {"eval_era": number} if (number := self._folder.score_era(step)) else {}
         with self._signals.deferred():
@@ -135,7 +130,7 @@ class Loop:
             self._position = replace(self._position, line=self._position.line | evaluation.metrics | era)
 
     def _save(self) -> None:
-        self._progress.phase("saving")
+        self._displays.phase("saving")
         with self._signals.deferred():
             self._folder.save_checkpoint(asdict(self._position), self._engine.save_weights, self._engine.save_optimizer)
 

@@ -1,8 +1,9 @@
 """Builds the parts of the loop from a recipe. This is the one place that turns names into implementations."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,22 +14,28 @@ from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
 from truestep.algorithms.distill import Distillation
 from truestep.algorithms.policy import PolicyGradient
 from truestep.algorithms.supervised import Dpo, Sft
+from truestep.checks.footprint import plan_footprint
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
-from truestep.engines.interface import Engine
+from truestep.engines.choice import build_sharded_engine
+from truestep.engines.interface import Engine, EngineSetup
 from truestep.engines.torch_engine import TorchEngine
 from truestep.errors import UserError
 from truestep.exporting import export_weights
+from truestep.launch.devices import pick_device, pick_dtype
+from truestep.launch.layout import Layout
+from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.loading import load_frozen, load_module, load_trainable, read_architecture
-from truestep.modeling.sizes import Sizes, spare_memory
+from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
 from truestep.recipe import Recipe
 from truestep.records import Prompt, Rollout
 from truestep.runs.disk import staged_in_new_folder
 from truestep.runs.origin import Origin
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.interface import Sampler
+from truestep.samplers.spread import SpreadSampler
+from truestep.teachers.config import TeacherConfig
 from truestep.teachers.interface import RoutedTeachers, Teacher
 from truestep.teachers.local import LocalTeacher
 from truestep.teachers.pairing import check_same_tokens
@@ -58,11 +65,14 @@ class Renderers:
 class Parts:
     recipe: Recipe
     renderer: Renderer
-    model: LanguageModel
+    model: LanguageModel  # beside a sharded engine, a copy
     sampler: Sampler
     engine: Engine
     algorithm: AnyAlgorithm
     teacher: Teacher | None
+    device: torch.device  # the engine's, and its dtype of computation
+    dtype: torch.dtype
+    ranks: Ranks = ONE_RANK
     scratch: TemporaryDirectory[str] | None = None  # holds the starting model, if that had to be merged first
 
     @property
@@ -82,11 +92,14 @@ class Parts:
 
     def save(self, folder: str | Path) -> None:
         """Writes a Hugging Face model with its tokenizer. With LoRA it is the adapter, if that has a lasting base."""
-        with staged_in_new_folder(Path(folder)) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
+        self.ranks.lead(partial(self._save, Path(folder)), self.engine.save_weights)
+
+    def _save(self, folder: Path, save_weights: Callable[[Path], None]) -> None:
+        with staged_in_new_folder(folder) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
             origin = Origin(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
             origin.tokenizer.mkdir()
             self.renderer.save(origin.tokenizer)
-            self.engine.save_weights(Path(scratch, "weights"))
+            save_weights(Path(scratch, "weights"))
             export_weights(origin, Path(scratch, "weights"), staging, merge=self.scratch is not None)
 
 
@@ -101,29 +114,64 @@ def build_algorithm(recipe: Recipe) -> AnyAlgorithm:
     return Sft()
 
 
-def build_parts(recipe: Recipe, renderers: Renderers, trains: bool = True) -> Parts:
+def build_parts(recipe: Recipe, renderers: Renderers, ranks: Ranks = ONE_RANK, trains: bool = True) -> Parts:
     """The recipe's model paths are those of plain Hugging Face models."""
     algorithm, tokenizer = build_algorithm(recipe), renderers.student.tokenizer
-    model = load_trainable(recipe.model, tokenizer, recipe.seed) if trains else load_frozen(recipe.model, tokenizer)
-    trains_in_full = trains and not model.adapter
-    reference = load_frozen(recipe.model, tokenizer) if trains_in_full and algorithm.uses_reference else None
-    teachers = [
-        load_frozen(config, renderer.tokenizer, "teacher")
-        for config, renderer in zip(recipe.teachers, renderers.teachers, strict=True)
-    ]
-    models = [model, *teachers, *([reference] if reference else [])]
-    _share_vocabulary(models)
+    device = pick_device(recipe.model.device)
+    dtype = pick_dtype(recipe.model.dtype, device)
+    uses_reference = trains and algorithm.uses_reference
+    model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
+    teachers = ranks.locally(lambda: [load_frozen(c, r.tokenizer, "teacher") for c, r in _teachers(recipe, renderers)])
+    _share_vocabulary([model, *teachers])
 
-    sizes = [Sizes.of(one.module, one.dtype, one.adapter is not None) for one in models if one.device == model.device]
-    spare = spare_memory(model.device, sum(size.weights + size.training_state for size in sizes))
+    layout = Layout(ranks.size, ranks.local_size)
+    spare = min(ranks.gather(plan_footprint(recipe, layout, ranks.group is not None, trains, uses_reference).spare))
+    engine: Engine
+    if ranks.group is None:
+        engine = _build_torch_engine(recipe, model, spare, trains, uses_reference)
+    else:
+        setup = EngineSetup(
+            recipe.model,
+            recipe.engine,
+            recipe.optimizer,
+            recipe.seed,
+            model,
+            device,
+            dtype,
+            spare,
+            uses_reference,
+            ranks,
+        )
+        engine = build_sharded_engine(setup)
+
+    local = [LocalTeacher(one, r, c, ranks) for one, (c, r) in zip(teachers, _teachers(recipe, renderers), strict=True)]
+    teacher = RoutedTeachers(local, recipe.teachers) if local else None
+    sampler = SpreadSampler(BuiltinSampler(model, recipe.sampler, spare), ranks)
+    return Parts(recipe, renderers.student, model, sampler, engine, algorithm, teacher, device, dtype, ranks)
+
+
+def _teachers(recipe: Recipe, renderers: Renderers) -> list[tuple[TeacherConfig, Renderer]]:
+    return list(zip(recipe.teachers, renderers.teachers, strict=True))
+
+
+def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool) -> LanguageModel:
+    """On one device, what is trained. Beside a sharded engine, the sampler's copy, if the sampler needs one."""
+    if is_sharded and not recipe.samples_in_process:
+        return load_description(recipe.model, tokenizer)
+    return load_trainable(recipe.model, tokenizer, recipe.seed) if trains else load_frozen(recipe.model, tokenizer)
+
+
+def _build_torch_engine(
+    recipe: Recipe, model: LanguageModel, spare: int, trains: bool, uses_reference: bool
+) -> TorchEngine:
+    trains_in_full = trains and not model.adapter
+    reference = load_frozen(recipe.model, model.tokenizer) if trains_in_full and uses_reference else None
+    if reference:
+        reference.vocabulary = model.vocabulary
     engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
     if trains_in_full and model.dtype.itemsize < 4 and read_architecture(recipe.model).dtype != model.dtype:
-        engine.set_masters(load_module(recipe.model, torch.float32).state_dict())
-
-    local = list(map(LocalTeacher, teachers, renderers.teachers, recipe.teachers))
-    teacher = RoutedTeachers(local, recipe.teachers) if local else None
-    sampler = BuiltinSampler(model, recipe.sampler, spare)
-    return Parts(recipe, renderers.student, model, sampler, engine, algorithm, teacher)
+        engine.set_masters(load_mapped(recipe.model).state_dict())
+    return engine
 
 
 def _share_vocabulary(models: list[LanguageModel]) -> None:

@@ -43,6 +43,15 @@ class Recipe(Section):
     def teachers(self) -> list[TeacherConfig]:
         return [self.teacher] if isinstance(self.teacher, TeacherConfig) else self.teacher or []
 
+    @property
+    def samples_in_process(self) -> bool:
+        return self.sampler.name == "builtin"
+
+    @property
+    def reserved_accelerators(self) -> list[int]:
+        """The indices on each node that servers take, and ranks leave free."""
+        return []
+
     @model_validator(mode="before")
     @classmethod
     def _apply_dependent_defaults(cls, value: Any) -> Any:

@@ -12,6 +12,7 @@ from truestep.errors import RunFailed
 from truestep.evaluation import evaluate
 from truestep.exporting import export_checkpoint
 from truestep.launch.devices import is_out_of_memory, release_freed_memory
+from truestep.launch.ranks import Ranks
 from truestep.loop import Loop
 from truestep.parts import Parts, build_parts
 from truestep.recipe import Recipe
@@ -19,6 +20,7 @@ from truestep.rewards.scorer import Scorer
 from truestep.runs.checkpoints import checkpoint_at, is_run, list_checkpoints
 from truestep.runs.folder import RunFolder
 from truestep.runs.origin import keep_origin
+from truestep.runs.shared import SharedFolder
 from truestep.runs.signals import StopSignals
 from truestep.sources.demonstrations import Demonstrations
 from truestep.sources.interface import Source
@@ -28,12 +30,12 @@ logger = logging.getLogger(__name__)
 
 
 def run_training(
-    recipe: Recipe, plan: Plan, scorer: Scorer, signals: StopSignals, allow_change: Collection[str]
+    recipe: Recipe, plan: Plan, scorer: Scorer, signals: StopSignals, allow_change: Collection[str], ranks: Ranks
 ) -> None:
     """`recipe` is as the user gave it, which is how the run folder keeps it."""
-    with RunFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change) as folder:
+    with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
         try:
-            _train(folder, plan, scorer, signals)
+            _train(folder, plan, scorer, signals, ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -43,7 +45,7 @@ def run_training(
             ) from error
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
-        folder.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging))
+        folder.ask(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
 
 
 def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
@@ -51,15 +53,19 @@ def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
     return evaluate(_source(parts, scorer, 1), plan.data.eval, 0, plan.recipe).metrics
 
 
-def _train(folder: RunFolder, plan: Plan, scorer: Scorer, signals: StopSignals) -> None:
-    parts = build_parts(plan.recipe, plan.renderers)
+def _train(folder: SharedFolder, plan: Plan, scorer: Scorer, signals: StopSignals, ranks: Ranks) -> None:
+    parts = build_parts(plan.recipe, plan.renderers, ranks)
+    folder.ask(lambda run: _keep_origin(run, plan, parts))
+    folder.ask(lambda run: _describe(run, parts))
+    source = _source(parts, scorer, plan.total_steps)
+    Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()
+
+
+def _keep_origin(folder: RunFolder, plan: Plan, parts: Parts) -> None:
     if not list_checkpoints(folder.path, "step"):
         start = Path(plan.recipe.model.path)
         is_fleeting = plan.recipe.model.path != folder.recipe.model.path or is_run(start.parent)
         keep_origin(folder.path, start if is_fleeting else None, parts.renderer.save)
-    _describe(folder, parts)
-    source = _source(parts, scorer, plan.total_steps)
-    Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()
 
 
 def _source(parts: Parts, scorer: Scorer, total_steps: int) -> Source:
@@ -77,10 +83,16 @@ def _source(parts: Parts, scorer: Scorer, total_steps: int) -> Source:
 
 def _describe(folder: RunFolder, parts: Parts) -> None:
     model, rollout = parts.model, parts.recipe.rollout
-    features, dtype = asdict(model.features), str(model.dtype).removeprefix("torch.")
-    folder.describe(features=features, device=str(model.device), dtype=dtype, end_ids=list(model.vocabulary.end_ids))
+    features, dtype = asdict(model.features), str(parts.dtype).removeprefix("torch.")
+    folder.describe(features=features, device=str(parts.device), dtype=dtype, end_ids=list(model.vocabulary.end_ids))
     active = ", ".join(name.replace("_", " ") for name, on in features.items() if on)
-    logger.info(f"Training {folder.recipe.model.path} on {model.device} in {dtype}, with {active}.")
+    logger.info(f"Training {folder.recipe.model.path} on {parts.device} in {dtype}, with {active}.")
+    if parts.ranks.group:
+        engine = parts.recipe.engine
+        logger.info(
+            f"The {engine.name} engine: data {parts.ranks.size // engine.ranks_per_replica} x tensor "
+            f"{engine.tensor_parallel} x pipeline {engine.pipeline_parallel}."
+        )
     if isinstance(parts.algorithm, OnPolicy):
         replay = "no truncation" if not rollout.truncates else "mask replay " + ("on" if rollout.replay else "off")
         logger.info(

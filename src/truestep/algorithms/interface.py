@@ -1,6 +1,6 @@
 """What the loop asks of an algorithm."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -16,19 +16,19 @@ class Tally:
     """Means of the values that a loss notes down, over all its tokens."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
 
     def add(self, name: str, values: Tensor) -> None:
-        self._sums[name][0] += values.detach().double().sum().item()
-        self._sums[name][1] += values.numel()
+        self._sums[name] = self._sums.get(name, 0.0) + values.detach().double().sum().item()
+        self._counts[name] += values.numel()
 
     def merge(self, other: "Tally") -> None:
-        for name, (total, count) in other._sums.items():
-            self._sums[name][0] += total
-            self._sums[name][1] += count
+        self._sums |= {name: self._sums.get(name, 0.0) + total for name, total in other._sums.items()}
+        self._counts += other._counts
 
     def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._sums.items() if count}
+        return {name: total / self._counts[name] for name, total in self._sums.items() if self._counts[name]}
 
 
 class Algorithm(Protocol):

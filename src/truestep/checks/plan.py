@@ -11,7 +11,9 @@ from truestep.data.lengths import drop_overlong
 from truestep.data.load import Data, shared_rows
 from truestep.data.render import Kind
 from truestep.data.rowset import RowSet
+from truestep.engines.choice import check_supported
 from truestep.exporting import as_plain_model
+from truestep.modeling.loading import read_architecture
 from truestep.parts import Renderers, build_algorithm
 from truestep.recipe import Recipe
 from truestep.rewards.scorer import Scorer
@@ -89,6 +91,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
 
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
     uses_reference = build_algorithm(recipe).uses_reference
+    check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
     plan = plan_data(recipe, data, scorer)
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)

@@ -2,16 +2,17 @@
 
 import logging
 import shutil
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from truestep.checks.footprint import Footprint, plan_footprint
 from truestep.errors import UserError
-from truestep.launch.devices import free_memory, pick_device, pick_dtype, total_memory
-from truestep.modeling.loading import build_without_weights, prepare_for_training, read_architecture
-from truestep.modeling.sizes import Sizes, plan_memory, spare_memory
+from truestep.launch.devices import free_memory, total_memory
+from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
+from truestep.modeling.loading import read_architecture
+from truestep.modeling.sizes import plan_memory
 from truestep.modeling.vision import IMAGE_MODEL_TYPES
 from truestep.recipe import Recipe
 
@@ -37,35 +38,38 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
 
 
 def estimate_resources(recipe: Recipe, uses_reference: bool, longest: int, resumes: bool) -> list[str]:
-    device = pick_device(recipe.model.device)
-    dtype = pick_dtype(recipe.model.dtype, device)
-    module = build_without_weights(recipe.model)
-    prepare_for_training(module, recipe.model, recipe.seed)
-    sizes = Sizes.of(module, dtype, lora=recipe.model.lora is not None)
-
-    held: Counter[torch.device] = Counter({device: sizes.weights + sizes.training_state})
-    held[device] += sizes.weights if uses_reference and not recipe.model.lora else 0
-    for teacher in recipe.teachers:
-        its_device = pick_device(teacher.device, "teacher.device")
-        its_module = build_without_weights(teacher, "teacher")
-        held[its_device] += Sizes.of(its_module, pick_dtype(teacher.dtype, its_device), lora=False).weights
-
-    budget, recompute_above = plan_memory(sizes, recipe.engine, device, spare_memory(device, held[device]))
+    if recipe.cluster.address and not is_started_as_rank():
+        return ["Memory and disk are checked on the cluster's nodes, when the ranks start."]
+    layout = layout_here(recipe)
+    footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, uses_reference)
+    sizes = footprint.sizes
+    budget, recompute_above = plan_memory(sizes, recipe.engine, footprint.device, footprint.spare)
     tokens = max(budget, longest)
     per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
-    lines = [_check_memory(at, size, tokens * per_token if at == device else 0) for at, size in held.items()]
+    activations = tokens * per_token * footprint.sharers
+    lines = [_check_memory(at, footprint, activations if at == footprint.device else 0) for at in footprint.held]
     return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
 
 
-def _check_memory(device: torch.device, held: int, activations: int) -> str:
-    remedy = "Train an adapter (model.lora.rank=32), use model.dtype=bf16, or take a smaller model."
+def _check_memory(device: torch.device, footprint: Footprint, activations: int) -> str:
+    held, copies = footprint.held[device], footprint.copies[device]
+    remedy = (
+        "Train an adapter (model.lora.rank=32), use model.dtype=bf16, shard over more devices "
+        "(engine.data_parallel, engine.offload), or take a smaller model."
+    )
+    if copies:
+        remedy = (
+            f"Of that, {_gb(copies)} are whole copies, which each rank keeps for the built-in sampler and local "
+            f"teachers: serve those with vLLM (sampler.name=vllm, teacher.name=vllm). Or else: {remedy}"
+        )
     if held > total_memory(device):
         raise UserError(
             f"Weights and optimizer state need {_gb(held)}, and {device} has {_gb(total_memory(device))}. {remedy}"
         )
+    of_copies = f", {_gb(copies)} of it in inference copies" if copies else ""
     line = (
-        f"Memory on {device}: about {_gb(held + activations)} ({_gb(held)} for weights and optimizer state), "
-        f"of {_gb(free_memory(device))} free."
+        f"Memory on {device}: about {_gb(held + activations)} ({_gb(held)} for weights and optimizer state"
+        f"{of_copies}), of {_gb(free_memory(device))} free."
     )
     if held + activations > free_memory(device):
         logger.warning(f"{line} It may not fit. {remedy}")

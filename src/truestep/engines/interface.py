@@ -6,8 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.launch.ranks import Ranks
+from truestep.modeling.config import ModelConfig
+from truestep.modeling.language_model import LanguageModel
 from truestep.records import Example, Needs, Scores
 
 
@@ -16,6 +21,22 @@ class Loss:
     needs: Needs
     total: Callable[[Sequence[Example], Sequence[Scores]], Tensor]
     """Of one pass's examples. Passes add up, so any denominator is the loss's own business."""
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What an engine that spreads over ranks is built from. It loads weights of its own."""
+
+    model: ModelConfig
+    engine: EngineConfig
+    optimizer: OptimizerConfig
+    seed: int
+    like: LanguageModel  # a probed copy, for its config, vocabulary and fast paths; never trained
+    device: torch.device
+    dtype: torch.dtype  # of computation
+    spare_memory: int  # the same on every rank
+    uses_reference: bool
+    ranks: Ranks
 
 
 class Engine(Protocol):
@@ -39,6 +60,9 @@ class Engine(Protocol):
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights as they are computed with, under Hugging Face names."""
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """What `step` would clip: whole tensors, summed over replicas, under Hugging Face names."""
 
     def parked(self) -> AbstractContextManager[None]:
         """Frees the device for a sampler. Meanwhile the engine takes no call."""

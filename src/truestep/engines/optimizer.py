@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
 from truestep.modeling.attention import at_least_fp32
 
 
 class MasterOptimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
         self._config = config
         self._narrow = {name: p for name, p in parameters.items() if p.dtype.itemsize < 4}
         self.masters: dict[str, Tensor] = {
@@ -29,9 +29,10 @@ class MasterOptimizer:
         )
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        norm = _norm(gradients)
+    def step(self, lr: float, norm: float | None = None) -> float:
+        """`norm` is that of the whole gradient, where the masters are only a part of the weights."""
+        gradients = list(self.gradients().values())
+        norm = gradient_norm(gradients) if norm is None else norm
         if norm and math.isfinite(norm):
             if (limit := self._config.max_grad_norm) and norm > limit:
                 torch._foreach_mul_(gradients, limit / norm)
@@ -40,6 +41,9 @@ class MasterOptimizer:
             self.publish()
         self.discard_gradients()
         return norm
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: master.grad for name, master in self.masters.items() if master.grad is not None}
 
     def discard_gradients(self) -> None:
         for tensor in (*self.masters.values(), *self._narrow.values()):
@@ -78,7 +82,7 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def gradient_norm(gradients: list[Tensor]) -> float:
     if not gradients:
         return 0.0
     # Row by row: one fp32 sum over a whole embedding loses several digits.

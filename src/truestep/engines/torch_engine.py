@@ -46,7 +46,7 @@ class TorchEngine:
         scores: dict[int, Scores] = {}
         for indices, batch in self._passes(self._model, examples, loss.needs):
             with repeatable(self._model.device), torch.enable_grad():
-                with _recomputing(self._model.module, self._last_pass[0] > self._recompute_above):
+                with recomputing(self._model.module, self._last_pass[0] > self._recompute_above):
                     hidden = predicting_states(self._model, batch)
                 batch_scores = score_states(self._model, hidden, batch, loss.needs)
                 value = loss.total(batch, batch_scores)
@@ -60,7 +60,7 @@ class TorchEngine:
     @torch.no_grad()
     def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
         scores: dict[int, Scores] = {}
-        with self._as_reference() if reference else contextlib.nullcontext(self._model) as model:
+        with as_reference(self._model, self._reference) if reference else contextlib.nullcontext(self._model) as model:
             for indices, batch in self._passes(model, examples, needs):
                 batch_scores = score_states(model, predicting_states(model, batch), batch, needs)
                 scores.update(zip(indices, batch_scores, strict=True))
@@ -84,6 +84,9 @@ class TorchEngine:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self._trained.items())
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self._optimizer.gradients().items())
 
     def parked(self) -> contextlib.AbstractContextManager[None]:
         models = [self._model, *([self._reference] if self._reference else [])]
@@ -116,19 +119,20 @@ class TorchEngine:
             self._last_pass = (pass_tokens(batch, shared), len(pieces) > 1)
             yield indices, batch
 
-    @contextlib.contextmanager
-    def _as_reference(self) -> Iterator[LanguageModel]:
-        if self._reference:
-            yield self._reference
-        elif self._model.adapter:
-            with self._model.adapter.disable_adapter():
-                yield self._model
-        else:
-            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
+
+@contextlib.contextmanager
+def as_reference(model: LanguageModel, reference: LanguageModel | None) -> Iterator[LanguageModel]:
+    if reference:
+        yield reference
+    elif model.adapter:
+        with model.adapter.disable_adapter():
+            yield model
+    else:
+        raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
 
 
 @contextlib.contextmanager
-def _recomputing(module: nn.Module, on: bool) -> Iterator[None]:
+def recomputing(module: nn.Module, on: bool) -> Iterator[None]:
     """Gradient checkpointing. `transformers` only offers it in training mode, which would turn dropout on."""
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)] if on else []
     for layer in layers:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,15 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
+class _Accelerator:
+    backend: str
+    ray_resource: str
+
+
+_FOR_RANKS = {"cuda": _Accelerator("nccl", "GPU"), "npu": _Accelerator("hccl", "NPU")}
+
+
+@dataclass(frozen=True)
 class Appetite:
     """How much work at once keeps a kind of device busy. More would only take memory."""
 
@@ -36,9 +45,41 @@ def appetite(device: torch.device) -> Appetite:
     return Appetite(1536, 64, 2**24) if device.type == "cpu" else Appetite(16384, 512, 2**26)
 
 
+def best_device_type() -> str:
+    """`torch_npu`, where it is installed, registers itself when torch is imported."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator and accelerator.type in (*_FOR_RANKS, "mps") else "cpu"
+
+
+def count_accelerators(device: torch.device) -> int:
+    """Of that kind, on this machine. 0 for a kind that ranks cannot have one each of."""
+    return torch.get_device_module(device.type).device_count() if device.type in _FOR_RANKS else 0
+
+
+def claim_device(device: torch.device, index: int) -> str:
+    """Makes accelerator `index` the one that `auto` means in this process. Returns the backend for its collectives."""
+    if device.type == "mps":
+        raise UserError("model.device: mps has no collectives. Use the torch engine on one rank, or model.device=cpu.")
+    if device.type not in _FOR_RANKS:
+        return "gloo"
+    torch.get_device_module(device.type).set_device(index)
+    return f"cpu:gloo,{device.type}:{_FOR_RANKS[device.type].backend}"
+
+
+def ray_resource(device_name: str, offered: Collection[str]) -> str | None:
+    """What Ray calls the accelerator that `device_name` asks for, of those `offered`. None: CPUs."""
+    fitting = [kind.ray_resource for name, kind in _FOR_RANKS.items() if device_name in ("auto", name)]
+    return next((resource for resource in fitting if resource in offered or device_name != "auto"), None)
+
+
+def can_pin_memory(device: torch.device) -> bool:
+    return device.type in _FOR_RANKS
+
+
 def pick_device(name: str, key: str = "model.device") -> torch.device:
-    present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    names = ["cpu", *([present] if present != "cpu" else []), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    present = best_device_type()
+    numbered = [f"{present}:{index}" for index in range(count_accelerators(torch.device(present)))]
+    names = [*dict.fromkeys(["cpu", present]), *numbered]
     if name != "auto" and name not in names:
         raise UserError(f"{key}: this machine has no device '{name}'. Use auto or {' or '.join(names)}.")
     return torch.device(present if name == "auto" else name)
@@ -49,18 +90,20 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         if _DTYPES[name].itemsize > widest_float(device).itemsize:
             raise UserError(f"dtype {name}: the device {device} lacks it. Use fp32, or the device cpu.")
         return _DTYPES[name]
-    has_bf16_units = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    has_bf16_units = device.type == "npu" or (
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    )
     return torch.bfloat16 if has_bf16_units else torch.float32
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in ("mps", "npu") else torch.float64
 
 
 def total_memory(device: torch.device) -> int:
     """Batch sizes follow this, not free memory, so that a resumed run rounds as the unbroken one would."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if device.type in _FOR_RANKS:
+        return torch.get_device_module(device.type).get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     with contextlib.suppress(OSError, ValueError):
@@ -69,8 +112,8 @@ def total_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+    if device.type in _FOR_RANKS:
+        return torch.get_device_module(device.type).mem_get_info(device)[0]
     return min(total_memory(device), psutil.virtual_memory().available)
 
 
@@ -102,6 +145,8 @@ def keep_freed_memory(device: torch.device) -> None:
 
 def release_freed_memory() -> None:
     gc.collect()
+    if best_device_type() != "cpu":
+        torch.get_device_module(best_device_type()).empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -42,10 +42,21 @@ class Ranks:
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Runs `work`, which uses no collective, on every rank. An error on one is raised on all."""
+        """Every rank's result of `work`. An error on one is raised on all, unless a collective in `work` awaits it."""
         if self.size == 1:
             return [work()]
         return [self._unwrap(outcome) for outcome in self.gather(_outcome(work))]
+
+    def locally(self, work: Callable[[], T]) -> T:
+        """As `each`, but a rank gets only its own result, and a stop signal may break in."""
+        results: list[T] = []
+
+        def keep_result() -> None:
+            with self.interruptible():
+                results.append(work())
+
+        self.each(keep_result)
+        return results[0]
 
     def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
         """This rank's, and no collective."""
@@ -53,12 +64,7 @@ class Ranks:
 
     def joined(self, results_of_share: Callable[[], Sequence[T]]) -> list[T]:
         """Undoes `share_of`: all ranks' results, in the order of the items. A stop signal may break in."""
-
-        def work() -> Sequence[T]:
-            with self.interruptible():
-                return results_of_share()
-
-        shares = self.each(work)
+        shares = self.gather(self.locally(results_of_share))
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
     def lead(self, work: Callable[..., T], *collectives: Callable[[Any], None]) -> T:

@@ -21,7 +21,7 @@ class PretrainedConfig(Section):
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
     device: str = "auto"
-    """`auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
+    """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""
     dtype: DtypeName = "auto"
     """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32."""
     trust_remote_code: bool = False

@@ -28,6 +28,16 @@ def load_trainable(config: ModelConfig, tokenizer: Any, seed: int) -> LanguageMo
     return _on_fast_paths(LanguageModel(module, tokenizer, adapter))
 
 
+def load_mapped(config: PretrainedConfig) -> Any:
+    """In the dtype of its files, which are then only mapped into memory: the ranks of a node share those pages."""
+    return load_module(config, "auto")
+
+
+def load_description(config: PretrainedConfig, tokenizer: Any) -> LanguageModel:
+    """A mapped copy on the CPU, to find the vocabulary and the fast paths where no rank holds a whole model."""
+    return _on_fast_paths(LanguageModel(load_mapped(config).requires_grad_(False), tokenizer))
+
+
 def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
     """Leaves `requires_grad` on for exactly what is trained. Returns the PeftModel, with LoRA."""
     frozen = tower_modules(module) if config.freeze_vision else []
@@ -55,12 +65,14 @@ def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
 
 def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
     """On the CPU."""
-    auto_class = _auto_class(read_architecture(config, key))
+    architecture = read_architecture(config, key)
+    architecture.dtype = None  # so that "auto" means the files' dtype, which a config may misstate
     # Grouped kernels for experts lack fp64.
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     with _loading(config, key):
-        module, report = auto_class.from_pretrained(
+        module, report = _auto_class(architecture).from_pretrained(
             config.path,
+            config=architecture,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
@@ -124,6 +136,9 @@ def _add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], se
             raise UserError(
                 f"model.lora.targets: {error} List the linear layers to adapt, as in [q_proj, v_proj]."
             ) from error
+    for parameter in module.parameters():
+        if parameter.requires_grad:  # peft rounds them to the base's dtype, and a run must not depend on that
+            parameter.data.copy_(parameter.data.bfloat16())
     # peft is content if any one name matches.
     for target in config.targets if isinstance(config.targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in adapter.base_model.targeted_module_names):

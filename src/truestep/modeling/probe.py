@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPT_LENGTHS, _SAMPLES, _TOKENS = (9, 5), 2, 3
 # Relative error. Even in fp64, `transformers` computes norms and softmaxes in fp32.
-_TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1}
+_TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
 
 
 def enable_fast_paths(model: LanguageModel) -> None:

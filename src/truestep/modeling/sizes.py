@@ -50,6 +50,15 @@ class Sizes:
             cache_per_token=layers * key_size * (wide + dtype.itemsize),
         )
 
+    def held_by_a_rank(self, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
+        """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
+        if engine.name == "torch":
+            kept, movable = 0, (self.weights + self.training_state + reference) // ranks
+        else:  # Megatron's replicas each keep weights and gradients, and share the rest
+            kept = (self.weights + self.saved_weights + reference) // engine.ranks_per_replica
+            movable = (self.training_state - self.saved_weights) // ranks
+        return (kept, movable) if engine.offload else (kept + movable, 0)
+
 
 def _largest(config: Any, name: str) -> int:
     """Of a size that may differ between layers. 0 where the model has no such size."""

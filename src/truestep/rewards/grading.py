@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, zip_longest
 
+from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.rewards.calls import Call, Job, TrainerState
 from truestep.rewards.conventions import Reward
 from truestep.rewards.records import Sample
@@ -61,16 +62,32 @@ class Grading:
         columns: Collection[str],
         state: TrainerState,
         on_failure: Callable[[Reward, Sample, Failure, int], None],
+        ranks: Ranks = ONE_RANK,
     ) -> None:
         self.sheets = [Sheet() for _ in rewards]
         self.failed: set[int] = set()
         self._rewards, self._samples, self._columns, self._state = rewards, samples, columns, state
-        self._on_failure = on_failure
-        self._groups = _groups_far_apart_first(samples)
+        self._on_failure, self._ranks = on_failure, ranks
+        self._groups = list(ranks.share_of(_groups_far_apart_first(samples)))
         self._searches: dict[tuple[int, int], _Search] = {}
         self._queue: deque[Job] = deque()
 
     def run(self, runner: Runner) -> None:
+        """Each rank grades its share of the groups, and all end with whole sheets."""
+        self._ranks.locally(lambda: self._grade_share(runner))
+        for rank, sheets in enumerate(self._ranks.gather(self.sheets)):
+            for index, sheet in enumerate(sheets if rank != self._ranks.rank else ()):
+                self.sheets[index].answers |= sheet.answers
+                self.sheets[index].failures |= sheet.failures
+        self._ranks.each(self._count_all_failures)
+
+    def _count_all_failures(self) -> None:
+        for reward, sheet in zip(self._rewards, self.sheets, strict=True):
+            for position in sorted(sheet.failures.keys() - self.failed):
+                self.failed.add(position)
+                self._on_failure(reward, self._samples[position], sheet.failures[position], len(self.failed))
+
+    def _grade_share(self, runner: Runner) -> None:
         for index in range(len(self._rewards)):
             self._queue += self._first_jobs(index, runner.size)
         with closing(runner.run(self._queue)) as outcomes:
@@ -83,7 +100,7 @@ class Grading:
         if reward.per_sample:
             parts = [(position,) for rank in zip_longest(*parts) for position in rank if position is not None]
         elif reward.config.whole_batch and parts:
-            parts = [tuple(range(len(self._samples)))]
+            parts = list(self._ranks.share_of([tuple(range(len(self._samples)))]))
         calls = [self._call(index, positions) for positions in parts]
         width = min(math.ceil(len(calls) / workers), _MOST_CONCURRENT_CALLS) if reward.is_async and calls else 1
         return [calls[start : start + width] for start in range(0, len(calls), width)]

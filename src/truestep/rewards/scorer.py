@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from truestep.data.row import Row
 from truestep.errors import RunFailed, UserError
+from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.rewards import built_in
 from truestep.rewards.answers import reference_in, spellings
 from truestep.rewards.calls import TrainerState
@@ -34,8 +35,8 @@ _REMEDIES = {
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig) -> None:
-        self._rewards = resolve(rewards)
+    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig, ranks: Ranks = ONE_RANK) -> None:
+        self._rewards, self._ranks = resolve(rewards), ranks
         self.names = [reward.name for reward in self._rewards]
         self._max_failure_share = config.max_failure_share
         self._runner: Runner = InProcess(self._rewards) if config.in_process else Pool(self._rewards, config.workers)
@@ -57,9 +58,8 @@ class Scorer:
         for reward in self._rewards if samples else ():
             reward.check_columns(self._columns)
         state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
-        grading = Grading(
-            self._rewards, samples, self._columns, state, partial(self._note_failure, max(len(samples), out_of))
-        )
+        on_failure = partial(self._note_failure, max(len(samples), out_of))
+        grading = Grading(self._rewards, samples, self._columns, state, on_failure, self._ranks)
         grading.run(self._runner)
         scored = _summarise(self._rewards, grading, len(samples))
         if self._rewards and samples and not scored.failed and all(total is None for total in scored.totals):

@@ -22,6 +22,7 @@ class StopSignals:
         self._old_handlers: dict[int, Any] = {}
         self._depth = 0
         self._noted: str | None = None
+        self._held = self._let_in = False
 
     def __enter__(self) -> Self:
         if _on_main_thread():
@@ -44,15 +45,34 @@ class StopSignals:
             yield
         finally:
             self._depth -= 1
-        if self._noted and not self._depth:
+        if self._noted and not self._depth and not self._held:
             name, self._noted = self._noted, None
             raise Interrupted(name)
+
+    def hold(self) -> None:
+        """From now on a signal is only raised inside `let_in`. Ranks need that: they must all stop at one place."""
+        self._held = True
+
+    @contextmanager
+    def let_in(self) -> Iterator[None]:
+        if self._noted and self._held:
+            raise Interrupted(self._noted)
+        self._let_in = True
+        try:
+            yield
+        finally:
+            self._let_in = False
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         name = signal.Signals(number).name
         if os.getpid() != self._pid:  # a forked worker inherits the handler, but must stay easy to end
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+        elif self._held:
+            self._noted = name
+            if self._let_in:
+                self._let_in = False
+                raise Interrupted(name)
         elif self._depth and not self._noted:
             self._noted = name
             logger.warning("%s: stopping at the next safe point. Send it again to stop at once.", name)

@@ -78,7 +78,7 @@ class Rollouts:
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0
     ) -> list[list[Rollout]]:
         sampler, seed = self.parts.sampler, self.parts.recipe.seed
-        prompts = map(self.parts.renderer.prompt, rows)
+        prompts = self.parts.ranks.locally(lambda: list(map(self.parts.renderer.prompt, rows)))
         requests = [Request(prompt, samples, (seed, *attempt, slot)) for slot, prompt in enumerate(prompts, first)]
         return sampler.collect(sampler.submit(requests, sampling))
 

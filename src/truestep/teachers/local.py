@@ -9,56 +9,65 @@ from torch import Tensor
 from truestep.data.render import Renderer
 from truestep.data.row import Row
 from truestep.launch.devices import appetite
+from truestep.launch.ranks import Ranks
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import plan_passes, predicting_states
 from truestep.modeling.scoring import top_and_tail
 from truestep.records import Example, Rollout, TeacherScores
 from truestep.teachers.config import TeacherConfig
 
+Fields = dict[str, Tensor]  # of one completion's scores, on the CPU
+
 
 class LocalTeacher:
-    def __init__(self, model: LanguageModel, renderer: Renderer, config: TeacherConfig) -> None:
-        self._model, self._renderer, self._config = model, renderer, config
+    def __init__(self, model: LanguageModel, renderer: Renderer, config: TeacherConfig, ranks: Ranks) -> None:
+        self._model, self._renderer, self._config, self._ranks = model, renderer, config, ranks
         self._logits = model.logits(config.temperature)
 
-    @torch.no_grad()
     def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
+        ranks = self._ranks
+        computed = ranks.joined(lambda: self._compute(ranks.share_of(rows), ranks.share_of(groups)))
+        return [list(map(self._as_scores, group)) for group in computed]
+
+    def _as_scores(self, fields: Fields) -> TeacherScores:
+        states = fields.pop("states", None)
+        return TeacherScores(**fields, all_logprobs=None if states is None else partial(self._logprobs, states))
+
+    @torch.no_grad()
+    def _compute(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[Fields]]:
         examples = []
         for row, group in zip(rows, groups, strict=True):
             own = self._config.prompt == "own"
             prompt = self._renderer.prompt(row) if own else self._renderer.reencode(group[0].prompt, row)
             examples += [Example.of(prompt, rollout.ids) for rollout in group]
-        scores: dict[int, TeacherScores] = {}
+        scores: dict[int, Fields] = {}
         budget = appetite(self._model.device).tokens_per_pass
         for indices in plan_passes(examples, budget, self._model.features.shared_prompts):
             scores.update(zip(indices, self._score_pass([examples[i] for i in indices]), strict=True))
         in_order = (scores[index] for index in range(len(examples)))
         return [[next(in_order) for _ in group] for group in groups]
 
-    def _score_pass(self, examples: list[Example]) -> list[TeacherScores]:
+    def _score_pass(self, examples: list[Example]) -> list[Fields]:
         hidden = predicting_states(self._model, examples)
         ids = self._model.vocabulary.pool_ids(torch.cat([example.ids for example in examples]).to(hidden.device))
         tokens = self._model.tokens_per_chunk(self._model.vocabulary.size)
         chunks = list(map(self._score_chunk, hidden.split(tokens), ids.split(tokens)))
         lengths = [len(example.ids) for example in examples]
         fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
-        return [
-            TeacherScores(
-                **{name: parts[index] for name, parts in fields.items()},
-                # An exact divergence needs whole distributions. Their hidden states are kept, being far smaller.
-                all_logprobs=None if self._config.top_k else partial(self._logprobs, states),
-            )
-            for index, states in enumerate(hidden.split(lengths))
-        ]
+        # Copies, since a view that is sent to another rank would carry its whole pass along.
+        return [{name: parts[index].clone() for name, parts in fields.items()} for index in range(len(examples))]
 
-    def _score_chunk(self, hidden: Tensor, ids: Tensor) -> dict[str, Tensor]:
+    def _score_chunk(self, hidden: Tensor, ids: Tensor) -> Fields:
         logprobs = self._logprobs(hidden, slice(None))
         scores = {"logprobs": logprobs.gather(1, ids[:, None])[:, 0]}
         if self._config.top_k:
             scores["top_ids"] = logprobs.topk(min(self._config.top_k, logprobs.shape[1])).indices
             scores["top_logprobs"], scores["tail_logprobs"] = top_and_tail(logprobs, scores["top_ids"])
+        else:  # an exact divergence needs whole distributions; their hidden states are kept, being far smaller
+            scores["states"] = hidden
         return scores
 
     @torch.no_grad()
     def _logprobs(self, hidden: Tensor, tokens: slice) -> Tensor:
-        return self._model.vocabulary.pool_logprobs(self._logits(hidden[tokens]).log_softmax(1))
+        logits = self._logits(hidden[tokens].to(self._model.device))
+        return self._model.vocabulary.pool_logprobs(logits.log_softmax(1))

@@ -1,0 +1,58 @@
+"""Makes this process one of a run's ranks."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache
+
+import torch.distributed as dist
+
+from truestep.launch.devices import claim_device, pick_device
+from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
+from truestep.launch.ranks import Ranks
+from truestep.launch.worker import MEETING_PLACE
+from truestep.recipe import Recipe
+from truestep.runs.signals import StopSignals
+
+
+def join_ranks(recipe: Recipe) -> Ranks:
+    """Joins the default process group, unless the program has done so already."""
+    assert is_started_as_rank()
+    layout, rank, local_rank = layout_here(recipe), int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    device = pick_device(recipe.model.device)
+    free = trainer_accelerators(recipe, accelerators_here(recipe))
+    backend = claim_device(device, free[local_rank] if free and device.index is None else device.index or 0)
+    timeout = timedelta(minutes=recipe.cluster.timeout_minutes)
+    if not dist.is_initialized():
+        place = os.environ.get(MEETING_PLACE, "env://")
+        dist.init_process_group(backend, init_method=place, rank=rank, world_size=layout.ranks, timeout=timeout)
+    return Ranks(rank, layout.ranks, local_rank, layout.ranks_per_node, _group_for_records(dist.group.WORLD, timeout))
+
+
+@contextlib.contextmanager
+def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
+    """For the length of a run: only rank 0 speaks, and a stop signal takes effect where all ranks can stop."""
+    ranks, logger = join_ranks(recipe), logging.getLogger("truestep")
+    level = logger.level
+    if ranks.size > 1:
+        signals.hold()
+        ranks = replace(ranks, interruptible=signals.let_in)
+    if not ranks.leads:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield ranks
+        ranks.gather(None)
+    except BaseException as error:
+        if ranks.all_raised(error):
+            ranks.gather(None)  # a launcher ends all ranks once one has left, and rank 0 may still be writing
+        raise
+    finally:
+        logger.setLevel(level)
+
+
+@cache
+def _group_for_records(_world: object, timeout: timedelta) -> object:
+    return dist.new_group(backend="gloo", timeout=timeout)

@@ -1,0 +1,86 @@
+"""The ranks of one machine, as child processes."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from truestep.launch.layout import Layout
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a rank ended."""
+
+    rank: int
+    kind: str  # `done`, `died`, `bug`, `lost contact`, or the name of one of our errors
+    message: str = ""
+
+
+class Node:
+    """A rank ends by itself when this object's process does, since it watches a pipe from here."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="truestep-")
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._endings: list[Ending] = []
+
+    def meeting_place(self, address: str | None = None) -> str:
+        """For ranks on this machine alone, a file, so that nothing listens for them. Else a free port on `address`."""
+        if address is None:
+            return Path(self._folder.name, "meeting").as_uri()
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+            return f"tcp://{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
+
+    def start(self, job: bytes, layout: Layout, first_rank: int, meeting_place: str) -> None:
+        Path(self._folder.name, "job").write_bytes(job)
+        defaults = {"OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // layout.ranks_per_node))}
+        if layout.ranks == layout.ranks_per_node:
+            defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        for local_rank, rank in enumerate(range(first_rank, first_rank + layout.ranks_per_node)):
+            place = {"RANK": rank, "WORLD_SIZE": layout.ranks, "LOCAL_RANK": local_rank}
+            place |= {"LOCAL_WORLD_SIZE": layout.ranks_per_node}
+            self._running[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "truestep.launch.worker", self._folder.name, meeting_place],
+                stdin=subprocess.PIPE,
+                env=defaults | os.environ | {name: str(value) for name, value in place.items()},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C, and easy to end with its children
+            )
+
+    def endings(self) -> list[Ending]:
+        for rank, process in list(self._running.items()):
+            if process.poll() is not None:
+                _end(self._running.pop(rank))
+                self._endings.append(self._ending(rank, process.returncode))
+        return list(self._endings)
+
+    def ask_to_stop(self) -> None:
+        for process in self._running.values():
+            process.send_signal(signal.SIGTERM)
+
+    def close(self) -> None:
+        while self._running:
+            _end(self._running.popitem()[1])
+        self._folder.cleanup()
+
+    def _ending(self, rank: int, status: int) -> Ending:
+        with contextlib.suppress(OSError, ValueError):
+            return Ending(rank, **json.loads(Path(self._folder.name, f"ending-{rank}").read_text()))
+        how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
+        hint = ", which is often the kernel's answer to a lack of memory" if status == -signal.SIGKILL else ""
+        return Ending(rank, "died", f"on {socket.gethostname()} {how}{hint}")
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()

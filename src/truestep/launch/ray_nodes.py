@@ -1,0 +1,121 @@
+"""Starts ranks on an existing Ray cluster: one actor on each node, which is that node's `Node`."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from truestep.errors import UserError
+from truestep.launch.devices import ray_resource
+from truestep.launch.layout import Layout, plan_layout, trainer_accelerators
+from truestep.launch.node import Ending, Node
+from truestep.recipe import Recipe
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError:
+    raise UserError("cluster.address needs Ray. Install truestep's extra `ray`, on every node.") from None
+
+_SECONDS_TO_GET_NODES = 600
+_SECONDS_TO_ANSWER = 45
+
+
+class _RemoteNode:
+    def __init__(self, actor: Any, first_rank: int) -> None:
+        self._actor, self._first_rank = actor, first_rank
+
+    def endings(self) -> list[Ending]:
+        try:
+            return ray.get(self._actor.endings.remote(), timeout=_SECONDS_TO_ANSWER)
+        except ray.exceptions.RayError as error:
+            cause = " ".join(str(error).split())[-300:].rstrip(".")
+            return [Ending(self._first_rank, "died", f"was lost with its Ray worker or node ({cause})")]
+
+    def ask_to_stop(self) -> None:
+        self._actor.ask_to_stop.remote()
+
+    def close(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(self._actor.close.remote(), timeout=5)
+        ray.kill(self._actor)
+
+
+@contextlib.contextmanager
+def started_on_ray(job: bytes, recipe: Recipe) -> Iterator[tuple[list[_RemoteNode], Layout]]:
+    with contextlib.ExitStack() as cleanup:
+        if not ray.is_initialized():
+            _connect(recipe.cluster.address)
+            cleanup.callback(ray.shutdown)
+        layout, bundle = _plan(recipe)
+        place = ray.util.placement_group([bundle] * recipe.cluster.nodes, strategy="STRICT_SPREAD")
+        cleanup.callback(ray.util.remove_placement_group, place)
+        if not place.wait(_SECONDS_TO_GET_NODES):
+            raise UserError(
+                f"cluster: Ray had no {recipe.cluster.nodes} nodes with {bundle} free within "
+                f"{_SECONDS_TO_GET_NODES} s. Wait for other jobs to end, or ask for fewer ranks."
+            )
+        actors = [_actor(place, index, bundle) for index in range(recipe.cluster.nodes)]
+        nodes = [_RemoteNode(actor, index * layout.ranks_per_node) for index, actor in enumerate(actors)]
+        for node in nodes:
+            cleanup.callback(node.close)
+        _start(actors, job, layout, _address_of_first(place))
+        yield nodes, layout
+
+
+def _connect(address: str | None) -> None:
+    on_stop = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address=address, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"cluster.address: no Ray cluster answers at {address} ({error}). Start one first.") from None
+    finally:
+        if on_stop is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_stop)  # Ray's handler would exit before the ranks have saved
+
+
+def _plan(recipe: Recipe) -> tuple[Layout, dict[str, float]]:
+    """Also what each node is asked for."""
+    count, offers = recipe.cluster.nodes, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    resource = ray_resource(recipe.model.device, {name for offer in offers for name in offer}) or "CPU"
+    amounts = sorted((int(offer[resource]) for offer in offers if offer.get(resource, 0) >= 1), reverse=True)
+    if len(amounts) < count:
+        raise UserError(
+            f"cluster.nodes is {count}, and {len(amounts)} of the cluster's have a {resource}. Lower it, or add nodes."
+        )
+    if resource == "CPU":
+        return plan_layout(recipe, 0, count), {"CPU": 1}
+    layout = plan_layout(recipe, amounts[count - 1], count)
+    used = [*trainer_accelerators(recipe, amounts[count - 1])[: layout.ranks_per_node], *recipe.reserved_accelerators]
+    return layout, {resource: max(used) + 1}
+
+
+def _actor(place: Any, index: int, bundle: dict[str, float]) -> Any:
+    return (
+        ray.remote(Node)
+        .options(
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(place, index),
+        )
+        .remote()
+    )
+
+
+def _address_of_first(place: Any) -> str:
+    node_id = ray.util.placement_group_table(place)["bundles_to_node_id"][0]
+    return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id)
+
+
+def _start(actors: list[Any], job: bytes, layout: Layout, address: str) -> None:
+    try:
+        meeting_place = ray.get(actors[0].meeting_place.remote(address if len(actors) > 1 else None))
+        ray.get([a.start.remote(job, layout, i * layout.ranks_per_node, meeting_place) for i, a in enumerate(actors)])
+    except ray.exceptions.RayError as error:
+        raise UserError(
+            f"cluster: a node could not start its ranks. Install this release of truestep on every node.\n{error}"
+        ) from None

@@ -1,0 +1,64 @@
+"""The program of a rank that a `Node` started: runs the job, and leaves word of how it ended."""
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from truestep.errors import Interrupted, RunFailed, UserError
+
+MEETING_PLACE = "TRUESTEP_MEETING_PLACE"  # a `torch.distributed` init method, in place of torchrun's variables
+_LOST_CONTACT = re.compile(r"gloo|[NH]CCL|Connection (closed|reset)|DistNetworkError|DistStoreError")
+
+
+@dataclass(frozen=True)
+class Job:
+    work: bytes  # a pickled function, read only once the launcher's modules can be imported
+    module_path: list[str]
+    directory: str
+
+
+def main(folder: Path, meeting_place: str) -> None:
+    threading.Thread(target=_end_with_the_launcher, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ[MEETING_PLACE] = meeting_place
+    kind, message = _outcome(lambda: _run(pickle.loads((folder / "job").read_bytes())))
+    (folder / f"ending-{os.environ['RANK']}").write_text(json.dumps({"kind": kind, "message": message}))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(kind != "done")  # an orderly exit may wait for a collective that no other rank will join
+
+
+def _run(job: Job) -> None:
+    sys.path += [entry for entry in job.module_path if entry not in sys.path]
+    with contextlib.suppress(OSError):  # another node may lack it
+        os.chdir(job.directory)
+    pickle.loads(job.work)()
+
+
+def _outcome(work: Callable[[], None]) -> tuple[str, str]:
+    try:
+        work()
+    except (UserError, RunFailed, Interrupted) as error:
+        return "RunFailed" if isinstance(error, RunFailed) else type(error).__name__, str(error)
+    except BaseException as error:
+        return "lost contact" if _LOST_CONTACT.search(repr(error)) else "bug", traceback.format_exc()
+    return "done", ""
+
+
+def _end_with_the_launcher(pipe: int) -> None:
+    os.read(pipe, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

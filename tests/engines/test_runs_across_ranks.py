@@ -1,0 +1,163 @@
+"""Whole runs on two ranks: the same samples, metrics and weights as on one, and the same end for every rank."""
+
+import os
+import signal
+
+import forked
+import pytest
+import torch
+import toy
+from safetensors.torch import load_file
+
+import truestep
+from truestep.engines.fsdp import engine as fsdp_engine
+from truestep.runs.checkpoints import list_checkpoints
+
+TWO = {"data_parallel": 2}
+SETTINGS = {
+    "rollout": {"prompts_per_step": 3, "stop_ids": toy.STOP_IDS},
+    "algorithm": {"kl_coef": 0.1, "updates_per_step": 2},
+    "optimizer": {"lr": 1e-3, "eps": 1e-4, "schedule": "linear", "schedule_steps": 4},
+    "eval": {"every": 1},
+    "eval_rows": toy.ROWS[:3],
+}
+
+
+def by_rank(completion_ids, **_):
+    return [float(os.environ.get("RANK", 0))] * len(completion_ids)
+
+
+def place_in_batch(completion_ids, **_):
+    return list(range(len(completion_ids)))
+
+
+def fails_on_one_row(completion_ids, question, **_):
+    if question[0] == "Say be.":
+        raise ValueError("no good")
+    return toy.low_ids(completion_ids)
+
+
+def stops_rank_1_in_step_3(completion_ids, trainer_state, **_):
+    if trainer_state.global_step == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return toy.low_ids(completion_ids)
+
+
+def train_each(path, runs):
+    """Each run's folder, or its error."""
+    results = []
+    for output, sections in runs:
+        try:
+            results.append(toy.train(path, output, **sections).path)
+        except (truestep.UserError, truestep.RunFailed, truestep.Interrupted) as error:
+            results.append(error)
+    return results
+
+
+def assert_same_run(ours, theirs):
+    for line, expected in zip(*(toy.lines(run / "metrics.jsonl") for run in (ours, theirs)), strict=True):
+        assert line.keys() == expected.keys()
+        for key in (key for key in line if "seconds" not in key):
+            assert line[key] == pytest.approx(expected[key], rel=1e-3, abs=2e-5), key
+    for file in (theirs / "samples").iterdir():
+        found, wanted = (toy.lines(run / "samples" / file.name) for run in (ours, theirs))
+        assert [(s["completion_ids"], s["reward"]) for s in found] == [
+            (s["completion_ids"], s["reward"]) for s in wanted
+        ]
+    torch.testing.assert_close(
+        *(load_file(run / "model/model.safetensors") for run in (ours, theirs)), atol=1e-5, rtol=0
+    )
+
+
+def test_a_run_may_move_between_one_rank_and_two_and_stays_the_same_run(tiny_llama, tmp_path):
+    whole_batch = {"fn": place_in_batch, "whole_batch": True, "weight": 0.01}
+    settings = SETTINGS | {"rewards": [toy.low_ids, whole_batch]}
+    toy.train(tiny_llama, tmp_path / "moved", **settings, steps=1)
+    forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / "moved", settings | {"steps": 3, "engine": TWO})])
+    moved = toy.train(tiny_llama, tmp_path / "moved", **settings, steps=4)
+    assert_same_run(moved.path, toy.train(tiny_llama, tmp_path / "single", **settings, steps=4).path)
+
+
+def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_path):
+    pairs = [{"prompt": row["question"], "chosen": "yes" * n, "rejected": "no"} for n, row in enumerate(toy.ROWS, 1)]
+    runs = {
+        "dpo": SETTINGS | {"algorithm": {"name": "dpo"}, "rewards": (), "rows": pairs, "eval_rows": pairs[:3]},
+        "distill": SETTINGS | {"algorithm": {"name": "distill"}, "teacher": {"path": models["qwen3"], "top_k": 8}},
+    }
+    spread = [(tmp_path / name, sections | {"engine": TWO}) for name, sections in runs.items()]
+    for ours, sections in zip(forked.on_ranks(2, train_each, models["llama"], spread)[0], runs.values(), strict=True):
+        theirs = toy.train(models["llama"], tmp_path / f"single-{ours.name}", **sections).path
+        (theirs / "samples").mkdir(exist_ok=True)
+        assert_same_run(ours, theirs)
+
+
+@pytest.fixture(scope="module")
+def endings(tiny_llama, tmp_path_factory):
+    folder, in_order = tmp_path_factory.mktemp("endings"), {"data": {"shuffle": False}}
+    (folder / "taken").mkdir()
+    (folder / "taken/thesis.tex").write_text("mine")
+    runs = {
+        "spread": {"rewards": [by_rank]},
+        "contained": in_order | {"rewards": [fails_on_one_row], "scoring": {"max_failure_share": 0.5}},
+        "failing": in_order | {"rewards": [fails_on_one_row]},
+        "stopped": {"rewards": [stops_rank_1_in_step_3], "steps": 5},
+        "taken": {},
+        "miscounted": {"engine": {"data_parallel": 4}},
+    }
+    by_ranks = forked.on_ranks(2, train_each, tiny_llama, [(folder / name, run) for name, run in runs.items()])
+    assert list(map(repr, by_ranks[0])) == list(map(repr, by_ranks[1]))
+    return dict(zip(runs, by_ranks[0], strict=True)) | {"folder": folder}
+
+
+def test_each_rank_scores_its_share_of_the_groups(endings):
+    assert [line["reward"] for line in toy.lines(endings["spread"] / "samples/step-000001.jsonl")] == [0] * 4 + [1] * 4
+
+
+def test_failures_of_rewards_are_counted_over_all_ranks(endings):
+    assert toy.lines(endings["contained"] / "metrics.jsonl")[0]["reward_failures"] == 4
+    assert isinstance(endings["failing"], truestep.RunFailed) and "no good" in str(endings["failing"])
+
+
+def test_a_signal_to_one_rank_stops_all_with_the_last_whole_step_saved(endings):
+    assert isinstance(endings["stopped"], truestep.Interrupted)
+    assert [checkpoint.step for checkpoint in list_checkpoints(endings["folder"] / "stopped", "step")] == [2]
+
+
+def test_mistakes_reach_every_rank(endings):
+    assert isinstance(endings["taken"], truestep.UserError) and os.listdir(endings["folder"] / "taken") == [
+        "thesis.tex"
+    ]
+    assert "2 ranks were started, but the recipe asks for engine.data_parallel 4" in str(endings["miscounted"])
+
+
+def train_until_the_disk_of_rank_1_is_full(path, output):
+    save, calls = fsdp_engine.save_tensors, []
+
+    def failing(*arguments):
+        calls.append(1)
+        if os.environ["RANK"] == "1" and len(calls) > 2:
+            raise OSError(28, "No space left on device")
+        save(*arguments)
+
+    fsdp_engine.save_tensors = failing
+    return train_each(path, [(output, {"checkpoint": {"every": 1}})])[0]
+
+
+def test_a_full_disk_on_one_rank_ends_all_with_the_last_checkpoint_intact(tiny_llama, tmp_path):
+    for error in forked.on_ranks(2, train_until_the_disk_of_rank_1_is_full, tiny_llama, tmp_path / "run"):
+        assert isinstance(error, truestep.RunFailed) and "No space left" in str(error)
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"]
+    assert len(toy.train(tiny_llama, tmp_path / "run").metrics) == 2
+
+
+def train_without_memory(path, output):
+    def failing(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    fsdp_engine.FsdpEngine.forward_backward = failing
+    return train_each(path, [(output, {})])[0]
+
+
+def test_running_out_of_memory_across_ranks_ends_the_run_with_the_remedy(tiny_llama, tmp_path):
+    for error in forked.on_ranks(2, train_without_memory, tiny_llama, tmp_path / "run"):
+        assert isinstance(error, truestep.RunFailed) and "Lower engine.tokens_per_pass" in str(error)
