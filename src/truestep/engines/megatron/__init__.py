@@ -1,0 +1,25 @@
+"""The Megatron-Core engine. Megatron is imported only when one is built, so that MindSpeed can patch it first."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+from truestep.engines.interface import EngineSetup
+from truestep.errors import UserError
+from truestep.launch.cpu_shim import megatron_runs_on
+
+if TYPE_CHECKING:
+    from truestep.engines.megatron.engine import MegatronEngine
+
+
+def build_engine(setup: EngineSetup) -> "MegatronEngine":
+    if not megatron_runs_on(setup.device):
+        raise UserError(
+            f"engine.name: Megatron does not run on {setup.device}. Use torch, or on Ascend devices mindspeed_llm."
+        )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a warning for each optional library that is absent
+        from truestep.engines.megatron.engine import MegatronEngine
+        from truestep.engines.megatron.gpt import megatron_blueprint
+
+        blueprint = megatron_blueprint(setup)
+    return MegatronEngine(setup, blueprint)

@@ -1,0 +1,158 @@
+"""The engine: an update's passes go through Megatron's schedule, and its distributed optimizer takes the step."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from truestep.engines.interface import EngineSetup, Loss
+from truestep.engines.megatron import saving
+from truestep.engines.megatron.gpt import Blueprint
+from truestep.engines.megatron.head import score_split
+from truestep.engines.megatron.optimizer import ShardedOptimizer
+from truestep.engines.megatron.placement import assemble, fill
+from truestep.engines.megatron.stage import Stage
+from truestep.engines.parking import parked
+from truestep.engines.replicas import deal_passes, gather_results
+from truestep.launch.cpu_shim import cuda_calls_redirected
+from truestep.launch.devices import repeatable
+from truestep.modeling.loading import load_mapped
+from truestep.modeling.packing import pass_tokens
+from truestep.modeling.sizes import Sizes, plan_memory
+from truestep.records import Example, Needs, Scores
+
+Total = Callable[[Sequence[Example], Sequence[Scores]], Tensor]
+
+
+class MegatronEngine:
+    def __init__(self, setup: EngineSetup, blueprint: Blueprint) -> None:
+        self._setup = setup
+        self._saw_images = False
+        module = load_mapped(setup.model)
+        start = {name: parameter.detach() for name, parameter in module.named_parameters()}
+        reference = load_mapped(setup.model) if setup.uses_reference else None
+        with self._computing():
+            self._stage = stage = Stage(setup, blueprint, module, trained=True)
+            self._reference = Stage(setup, blueprint, reference, trained=False) if reference else None
+            self._optimizer = ShardedOptimizer(stage.gpt, stage.placements, setup.optimizer, setup.ranks)
+        fill(self._optimizer.shards(lambda part: part.master, copies=True), start)  # may be wider than the weights
+        frozen = {piece.name for one in stage.placements if not one.parameter.requires_grad for piece in one.pieces}
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in start.items() if name not in frozen}
+        self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
+
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
+        self._saw_images |= any(example.prompt.vision for example in examples)
+        with torch.enable_grad():
+            return self._run(self._stage, examples, loss.needs, loss.total)
+
+    @torch.no_grad()
+    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
+        stage = self._reference if reference else self._stage
+        if stage is None:
+            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0")
+        return self._run(stage, examples, needs, None)[1]
+
+    def step(self, lr: float) -> float:
+        saw_images, self._saw_images = self._saw_images, False
+        with self._computing():
+            return self._optimizer.step(lr, saw_images)
+
+    def discard_gradients(self) -> None:
+        self._saw_images = False
+        self._optimizer.discard_gradients()
+
+    def use_less_memory(self) -> bool:
+        return False  # the other ranks are still inside the pass that failed
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        shards = (s for one in self._stage.placements if not one.is_copy for s in one.shards(one.parameter))
+        replica = parallel_state.get_model_parallel_group()
+        return assemble(shards, self._shapes, replica, self._setup.dtype, self._setup.device)
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        with self._computing():
+            shards = self._optimizer.reduced_gradients()
+        return assemble(shards, self._shapes, None, torch.float32, self._setup.device)
+
+    def parked(self) -> contextlib.AbstractContextManager[None]:
+        stages = [self._stage, *([self._reference] if self._reference else [])]
+        return parked([*(p for stage in stages for p in stage.gpt.parameters()), *self._optimizer.tensors()])
+
+    def save_weights(self, folder: Path) -> None:
+        saving.save_masters(self._optimizer, folder, self._setup.ranks)
+
+    def save_optimizer(self, folder: Path) -> None:
+        saving.save_state(self._optimizer, folder, self._setup.ranks)
+
+    def load(self, checkpoint: Path) -> None:
+        try:
+            saving.load_masters_and_state(self._optimizer, self._shapes, checkpoint)
+        finally:  # ranks that could read their blocks are waiting in this collective
+            with self._computing():
+                self._optimizer.publish()
+
+    def _run(
+        self, stage: Stage, examples: Sequence[Example], needs: Needs, total: Total | None
+    ) -> tuple[float, list[Scores]]:
+        ranks = self._setup.ranks
+        replicas = ranks.size // self._setup.engine.ranks_per_replica
+        dealt = deal_passes(examples, replicas, self.tokens_per_pass, True, needs.whole_groups)
+        # Replicas only meet at the step, so they need not keep in time with empty passes.
+        passes = [indices for indices in dealt[parallel_state.get_data_parallel_rank()] if indices]
+        scores: dict[int, Scores] = {}
+
+        def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
+            indices = next(queue)
+            batch = [examples[index] for index in indices]
+            recompute = total is not None and pass_tokens(batch, True) > self._recompute_above
+            return stage.run(batch, recompute), partial(finish, indices, batch)
+
+        def finish(indices: list[int], batch: list[Example], hidden: Tensor) -> tuple[Tensor, int, float]:
+            batch_scores = score_split(stage.head_weight, self._setup.like.vocabulary, hidden, batch, needs)
+            scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
+            value = total(batch, batch_scores) if total else torch.zeros(())
+            # Earlier stages wait for a gradient, even if the loss has none.
+            return value if value.requires_grad else hidden[:0].sum(), 0, value.item()
+
+        values = []
+        if passes:
+            with self._computing():
+                values = get_forward_backward_func()(
+                    forward_step_func=forward,
+                    data_iterator=iter(passes),
+                    model=[stage.gpt],
+                    num_microbatches=len(passes),
+                    seq_length=self.tokens_per_pass,  # unused: stages tell each other every pass's length
+                    micro_batch_size=1,
+                    forward_only=total is None,
+                )
+        speaks = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
+        return gather_results(ranks, speaks, sum(values), scores)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        with cuda_calls_redirected(self._setup.device), repeatable(self._setup.device), warnings.catch_warnings():
+            # Both are about Megatron's use of PyTorch, which a user cannot change.
+            warnings.filterwarnings("ignore", module="megatron")
+            warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+            yield
+
+
+def _plan_memory(setup: EngineSetup, blueprint: Blueprint) -> tuple[int, float]:
+    """Stages save nothing here: with a part of the layers, the first has as many more passes in flight."""
+    sizes = Sizes.of(setup.like.module, setup.dtype, lora=False)
+    shares = setup.engine.tensor_parallel if blueprint.config.sequence_parallel else 1
+    sizes = replace(
+        sizes,
+        activations_per_token=sizes.activations_per_token // shares,
+        recomputed_activations_per_token=sizes.recomputed_activations_per_token // shares,
+    )
+    return plan_memory(sizes, setup.engine, setup.device, setup.spare_memory)

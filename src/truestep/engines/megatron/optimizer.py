@@ -1,0 +1,124 @@
+"""Megatron's distributed optimizer: each replica keeps the fp32 masters and the moments of a part of the weights."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from torch import Tensor
+
+from truestep.engines.config import OptimizerConfig
+from truestep.engines.megatron.placement import Placement
+from truestep.engines.storage import Shard
+from truestep.launch.ranks import Ranks
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The elements of one parameter that this rank updates."""
+
+    placement: Placement
+    start: int
+    master: Tensor  # flat, fp32
+    in_tower: bool
+
+    @property
+    def gradient(self) -> Tensor:
+        accumulated = self.placement.parameter.main_grad  # type: ignore[attr-defined]
+        return accumulated.view(-1)[self.start : self.start + len(self.master)]
+
+
+class ShardedOptimizer:
+    def __init__(self, gpt: Any, placements: Sequence[Placement], config: OptimizerConfig, ranks: Ranks) -> None:
+        self._limit, self._ranks = config.max_grad_norm, ranks
+        sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self._replicated = DistributedDataParallel(gpt.config, sharing, gpt)
+        settings = megatron_optimizer.OptimizerConfig(
+            lr=config.lr, bf16=gpt.config.bf16, params_dtype=gpt.config.params_dtype, use_distributed_optimizer=True
+        )
+        built = megatron_optimizer.get_megatron_optimizer(settings, [self._replicated], use_gloo_process_groups=False)
+        (self._distributed,) = getattr(built, "chained_optimizers", [built])
+        self.parts = _parts(self._distributed, placements, set(gpt.tower.parameters()))
+        # Megatron takes its AdamW from whichever library is installed. They count steps and keep state differently.
+        self._adamw = self._distributed.optimizer = torch.optim.AdamW(
+            [part.master for part in self.parts],
+            betas=config.betas,
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float, saw_images: bool) -> float:
+        """As on one device, a tower that saw no image is left alone, and so are its moments."""
+        finalize_model_grads([self._replicated])
+        norm = self._norm()
+        if norm and math.isfinite(norm):
+            if self._limit and norm > self._limit:
+                self._replicated.scale_gradients(self._limit / norm)
+            for part in self.parts:
+                part.master.grad = part.gradient if saw_images or not part.in_tower else None
+            self._adamw.param_groups[0]["lr"] = lr
+            self._distributed.step_with_ready_grads()
+            self._adamw.zero_grad()
+        self.discard_gradients()
+        return norm
+
+    def discard_gradients(self) -> None:
+        self._replicated.zero_grad_buffer()
+
+    def publish(self) -> None:
+        """Rounds the masters into every replica's weights. Without gradients, that is all that a step does."""
+        self._distributed.step_with_ready_grads()
+
+    def reduced_gradients(self) -> list[tuple[str, Shard]]:
+        """Copies. The reduction happens in place, and is undone."""
+        buffers = [buffer.grad_data for buffer in self._replicated.buffers]
+        before = [buffer.to("cpu", copy=True) for buffer in buffers]
+        finalize_model_grads([self._replicated])
+        shards = list(self.shards(lambda part: part.gradient.clone()))
+        for buffer, values in zip(buffers, before, strict=True):
+            buffer.copy_(values)
+        return shards
+
+    def shards(self, read: Callable[[Part], Tensor], copies: bool = False) -> Iterator[tuple[str, Shard]]:
+        """Without `copies`, all ranks together give each block once."""
+        for part in self.parts:
+            if copies or not part.placement.is_copy:
+                yield from part.placement.shards(read(part), part.start)
+
+    def state(self, part: Part) -> dict[str, Tensor]:
+        """The live tensors. A part that has never had a gradient gets the state that AdamW would start it with."""
+        state = self._adamw.state[part.master]
+        if not state:
+            state["step"] = part.master.new_zeros(())
+            state.update({kind: torch.zeros_like(part.master) for kind in MOMENTS})
+        return state
+
+    def tensors(self) -> list[Tensor]:
+        """All that it holds between updates."""
+        moments = [tensor for state in self._adamw.state.values() for tensor in state.values()]
+        return [*(part.master for part in self.parts), *moments, *(b.grad_data for b in self._replicated.buffers)]
+
+    def _norm(self) -> float:
+        # Row by row: one fp32 sum over a whole embedding loses several digits.
+        blocks = (shard.block for _, shard in self.shards(lambda part: part.gradient))
+        rows = [torch.linalg.vector_norm(block, dim=-1).flatten() for block in blocks]
+        squares = torch.cat(rows).cpu().double().square().sum().item() if rows else 0.0
+        return math.sqrt(sum(self._ranks.gather(squares)))
+
+
+def _parts(distributed: Any, placements: Sequence[Placement], tower: set[Any]) -> list[Part]:
+    parameters = chain(*distributed.model_fp32_groups, *distributed.model_float16_groups)
+    masters = chain(*distributed.shard_fp32_groups, *distributed.shard_fp32_from_float16_groups)
+    placed = {placement.parameter: placement for placement in placements}
+    return [
+        Part(placed[p], distributed._get_model_param_range_map(p)["param"].start, master.detach(), p in tower)
+        for p, master in zip(parameters, masters, strict=True)
+    ]

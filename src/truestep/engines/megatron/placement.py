@@ -1,0 +1,174 @@
+"""Where Megatron's parameters lie in Hugging Face's tensors.
+
+This one map serves loading, saving and streaming, for whole parameters and for the optimizer's flat parts of them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from truestep.engines.storage import Shard
+from truestep.errors import UserError
+
+Shapes = Mapping[str, tuple[int, ...]]
+Shards = Iterable[tuple[str, Shard]]  # a name may come several times
+
+_REPLICATED = {
+    "input_layernorm.weight": "input_layernorm.weight",
+    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
+    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
+    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
+    # Transformer Engine makes a norm part of the next linear layer.
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+}
+_SPLIT_BY_COLUMN = {
+    "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
+    "mlp.linear_fc2.weight": "mlp.down_proj.weight",
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A block of one Hugging Face tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    whole_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    parameter: nn.Parameter
+    pieces: list[Piece]  # end to end in the parameter's memory; what follows them is padding
+    is_copy: bool  # another rank of this replica holds the same values, and answers for them
+
+    def shards(self, values: Tensor, start: int = 0) -> Iterator[tuple[str, Shard]]:
+        """Views of `values`, which stand for the flattened parameter's elements from `start` on."""
+        flat, first = values.detach().view(-1), 0
+        for piece in self.pieces:
+            end = first + math.prod(piece.shape)
+            low, high = max(first, start), min(end, start + len(flat))
+            if low < high:
+                for block, within in _blocks(flat[low - start : high - start], low - first, piece.shape):
+                    offsets = tuple(a + b for a, b in zip(piece.offsets, within, strict=True))
+                    yield piece.name, Shard(block, offsets, piece.whole_shape)
+            first = end
+
+
+@dataclass(frozen=True)
+class Placer:
+    shapes: Shapes
+    decoder: str  # what the names of the decoder's tensors start with
+    rank: int  # among those that share each layer
+    ranks: int
+
+    def place_gpt(self, gpt: Any) -> list[Placement]:
+        placements = []
+        embedding = f"{self.decoder}.embed_tokens.weight"
+        tied = gpt.share_embeddings_and_output_weights
+        if gpt.pre_process:
+            placements.append(self._vocabulary(gpt.embedding.word_embeddings.weight, embedding))
+        for layer in gpt.decoder.layers:
+            prefix = f"{self.decoder}.layers.{layer.layer_number - 1}."
+            groups = gpt.config.num_query_groups
+            placements += [self._in_layer(p, name, prefix, groups) for name, p in layer.named_parameters()]
+        if gpt.post_process:
+            placements.append(self.replicated(gpt.decoder.final_layernorm.weight, f"{self.decoder}.norm.weight"))
+            if not (tied and gpt.pre_process):
+                placements.append(
+                    self._vocabulary(gpt.output_layer.weight, embedding if tied else "lm_head.weight", tied)
+                )
+        placed = {placement.parameter for placement in placements}
+        for name, parameter in gpt.named_parameters():
+            if parameter not in placed:
+                raise _foreign(name)
+        return placements
+
+    def replicated(self, parameter: nn.Parameter, name: str) -> Placement:
+        shape = self.shapes[name]
+        return Placement(parameter, [Piece(name, shape, (0,) * len(shape), shape)], is_copy=self.rank > 0)
+
+    def _in_layer(self, parameter: nn.Parameter, name: str, prefix: str, groups: int) -> Placement:
+        if name in _REPLICATED:
+            return self.replicated(parameter, prefix + _REPLICATED[name])
+        module, _, kind = name.rpartition(".")
+        if name in _SPLIT_BY_COLUMN:
+            whole = prefix + _SPLIT_BY_COLUMN[name]
+            pieces = [Piece(whole, tuple(parameter.shape), (0, self.rank * parameter.shape[1]), self.shapes[whole])]
+        elif name == "mlp.linear_fc1.weight":
+            pieces = [self._rows(f"{prefix}mlp.{part}_proj.weight", self.rank, self.ranks) for part in ("gate", "up")]
+        elif module == "self_attention.linear_qkv" and f"{prefix}self_attn.q_proj.{kind}" in self.shapes:
+            own = range(self.rank * groups // self.ranks, (self.rank + 1) * groups // self.ranks)
+            pieces = [self._rows(f"{prefix}self_attn.{x}_proj.{kind}", group, groups) for group in own for x in "qkv"]
+        elif not parameter.numel():  # Transformer Engine's stand-in for a missing bias
+            pieces = []
+        else:
+            raise _foreign(name)
+        assert sum(math.prod(piece.shape) for piece in pieces) == parameter.numel(), name
+        return Placement(parameter, pieces, is_copy=False)
+
+    def _rows(self, name: str, part: int, parts: int) -> Piece:
+        rows, *rest = self.shapes[name]
+        return Piece(name, (rows // parts, *rest), (part * rows // parts, *[0] * len(rest)), self.shapes[name])
+
+    def _vocabulary(self, parameter: nn.Parameter, name: str, is_copy: bool = False) -> Placement:
+        (rows, width), first = self.shapes[name], self.rank * len(parameter)
+        own = min(len(parameter), max(0, rows - first))
+        return Placement(parameter, [Piece(name, (own, width), (first, 0), (rows, width))], is_copy)
+
+
+def fill(shards: Shards, tensors: Mapping[str, Tensor]) -> None:
+    """Reads only the blocks of `tensors` that are asked for, so those may be mapped from a file."""
+    for name, shard in shards:
+        shard.block.copy_(_region(tensors[name], shard))
+
+
+def assemble(
+    shards: Shards, shapes: Shapes, group: Any, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, one at a time, on all ranks of `group`. Between them, those give each block once."""
+    own = by_name(shards)
+    for name, shape in shapes.items():
+        whole = torch.zeros(shape, dtype=dtype, device=device)
+        for shard in own.get(name, ()):
+            _region(whole, shard).copy_(shard.block)
+        dist.all_reduce(whole, group=group)
+        yield name, whole
+
+
+def by_name(shards: Shards) -> dict[str, list[Shard]]:
+    grouped = defaultdict(list)
+    for name, shard in shards:
+        grouped[name].append(shard)
+    return dict(grouped)
+
+
+def _region(whole: Tensor, shard: Shard) -> Tensor:
+    return whole[tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.block.shape, strict=True))]
+
+
+def _blocks(flat: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
+    """A run of elements as blocks with their offsets: the end of one row, whole rows, and the start of another."""
+    row = math.prod(shape[1:])
+    while len(flat):
+        index, within = divmod(start, row)
+        if within or len(flat) < row:
+            count = min(len(flat), row - within)
+            for block, offsets in _blocks(flat[:count], within, shape[1:]):
+                yield block[None], (index, *offsets)
+        else:
+            count = len(flat) // row * row
+            yield flat[:count].view(-1, *shape[1:]), (index, *[0] * len(shape[1:]))
+        flat, start = flat[count:], start + count
+
+
+def _foreign(name: str) -> UserError:
+    return UserError(f"engine.options: they add the weight {name}, which the model lacks. Remove the one that does.")

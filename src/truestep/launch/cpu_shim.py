@@ -1,0 +1,41 @@
+"""Lets Megatron, which calls CUDA by name, compute on a CPU. Beside `devices.py`, only this names device types."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def megatron_runs_on(device: torch.device) -> bool:
+    """Without MindSpeed, which redirects the same calls to an NPU."""
+    return device.type in ("cpu", "cuda")
+
+
+def is_redirected(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+@contextlib.contextmanager
+def cuda_calls_redirected(device: torch.device) -> Iterator[None]:
+    """Does nothing on an accelerator. It ends with the block, so the rest of the process sees PyTorch as it is."""
+    if not is_redirected(device):
+        yield
+        return
+    with mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", synchronize=lambda *_: None), _OnCpu():
+        yield
+
+
+class _OnCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "cuda":
+            return args[0]
+        if name == "type" and len(args) == 1 and not kwargs:  # the optimizer tells dtypes apart by this string
+            return func(*args).replace("torch.", "torch.cuda.")
+        if kwargs.get("device") in ("cuda", "npu"):
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)
