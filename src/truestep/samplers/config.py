@@ -1,10 +1,12 @@
 """The `rollout` and `sampler` sections."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag, field_validator
 
 from truestep.config import Section
+from truestep.samplers.vllm.config import VllmSamplerConfig
 
 
 class Sampling(Section):
@@ -59,5 +61,17 @@ class RolloutConfig(Sampling):
 
 class SamplerConfig(Section):
     name: Literal["builtin"] = "builtin"
+    """`builtin` or `vllm`."""
     max_rows: PositiveInt | Literal["auto"] = "auto"
     """Completions decoded at once. `auto`: as many as the device's memory holds, up to 64 on a CPU and else 512."""
+
+
+def named(default: str) -> Callable[[Any], Any]:
+    """Tells the members of a union of sections apart."""
+    return lambda value: value.get("name", default) if isinstance(value, dict) else getattr(value, "name", None)
+
+
+AnySamplerConfig = Annotated[
+    Annotated[SamplerConfig, Tag("builtin")] | Annotated[VllmSamplerConfig, Tag("vllm")],
+    Discriminator(named("builtin")),
+]

@@ -1,13 +1,17 @@
 """The `teacher` section."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Tag, field_validator
 
 from truestep.modeling.config import PretrainedConfig
+from truestep.samplers.config import named
+from truestep.samplers.vllm.config import ServerConfig
 
 
 class TeacherConfig(PretrainedConfig):
+    name: Literal["local"] = "local"
+    """`local`: a model in the trainer's process. Or `vllm`."""
     top_k: NonNegativeInt = 64
     """Ids per token that the top-k and tail-bucket losses use. 0: the whole vocabulary, so divergences are exact."""
     temperature: PositiveFloat = 1.0
@@ -27,3 +31,29 @@ class TeacherConfig(PretrainedConfig):
     @classmethod
     def _accept_one_value(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
+
+
+class VllmTeacherConfig(ServerConfig, TeacherConfig):
+    """`path` is read for its tokenizer and config, also where `url` names running servers."""
+
+    name: Literal["vllm"] = "vllm"  # type: ignore[assignment]
+
+    @field_validator("top_k")
+    @classmethod
+    def _refuse_the_whole_vocabulary(cls, value: int) -> int:
+        if not value:
+            raise ValueError("a server cannot send whole distributions; set it above 0, or use teacher.name=local")
+        return value
+
+    @field_validator("temperature")
+    @classmethod
+    def _refuse_a_temperature(cls, value: float) -> float:
+        if value != 1:
+            raise ValueError("vLLM scores given tokens at temperature 1 only; remove it, or use teacher.name=local")
+        return value
+
+
+AnyTeacherConfig = Annotated[
+    Annotated[TeacherConfig, Tag("local")] | Annotated[VllmTeacherConfig, Tag("vllm")],
+    Discriminator(named("local")),
+]

@@ -1,0 +1,1 @@
+"""vLLM, over HTTP: its servers, the sampler, and how weights reach it."""

@@ -1,0 +1,94 @@
+"""The `sampler` section for vLLM, and the keys that a vLLM teacher shares with it."""
+
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from truestep.config import Section
+
+_FOR_OWN_SERVERS = ("devices", "tensor_parallel", "memory_share", "install", "args")
+
+
+class ServerConfig(Section):
+    url: str | list[str] | None = None
+    """Of running servers, such as `http://node1:8000`. Null: the run starts and stops its own."""
+    devices: list[NonNegativeInt] = Field(default_factory=list)
+    """The accelerators of the run's own servers, by index, on each node. On a CPU: none, for one server."""
+    tensor_parallel: PositiveInt = 1
+    """Devices per server."""
+    memory_share: float | None = Field(default=None, gt=0, le=1)
+    """Of each device, for vLLM's weights and cache. Null: vLLM's default, or 0.5 with `colocate`."""
+    install: str | None = None
+    """The virtual environment that holds vLLM, or its `vllm` program. Null: this environment, or else `PATH`."""
+    args: list[str] = Field(default_factory=list)
+    """More words for `vllm serve`, such as `[--enforce-eager, --max-num-seqs=512]`."""
+    timeout: PositiveFloat = 1800
+    """Seconds that a server may take to start, or go without answering any request."""
+
+    @property
+    def urls(self) -> list[str]:
+        return [url.rstrip("/").removesuffix("/v1") for url in _as_list(self.url)]
+
+    @field_validator("url")
+    @classmethod
+    def _check_urls(cls, value: Any) -> Any:
+        urls = _as_list(value)
+        if value == []:
+            raise ValueError("the list is empty; name a server, or use null for the run to start its own")
+        for url in urls:
+            if not _is_http(url):
+                raise ValueError(f"{url!r} is not a server's address; write it as http://HOST:PORT")
+        if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
+            raise ValueError("a server is listed twice; list each once")
+        return value
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        fields = ServerConfig.model_fields
+        given = [
+            key for key in _FOR_OWN_SERVERS if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        ]
+        if self.url and given:
+            raise ValueError(f"{given[0]} is for servers that the run starts, and url names running ones; remove one")
+        if len(set(self.devices)) < len(self.devices):
+            raise ValueError("devices lists an index twice; list each once")
+        if len(self.devices) % self.tensor_parallel:
+            raise ValueError(
+                f"{len(self.devices)} devices cannot be dealt to servers of {self.tensor_parallel} (tensor_parallel); "
+                "list a multiple of that"
+            )
+        return self
+
+
+class VllmSamplerConfig(ServerConfig):
+    name: Literal["vllm"] = "vllm"
+    colocate: bool = False
+    """True: the servers take turns with the trainer on its devices, which are then the default of `devices`."""
+    max_staleness: int = Field(default=0, ge=0, le=1)
+    """1: the next step is sampled while this one trains, so samples are one step old."""
+    transfer: Literal["folder", "broadcast"] = "folder"
+    """How full weights reach the servers: through `folder`, or by NCCL or HCCL. An adapter always takes the folder."""
+    folder: str | None = None
+    """For weights on their way. The servers must see it under the same path. Null: in `output`."""
+
+    @model_validator(mode="after")
+    def _check_colocation(self) -> Self:
+        if self.colocate and self.max_staleness:
+            raise ValueError("with colocate, sampling and training take turns; set max_staleness=0, or colocate=false")
+        if self.colocate and self.transfer == "broadcast":
+            raise ValueError("a broadcast needs the servers on devices of their own; with colocate use transfer=folder")
+        return self
+
+
+def _as_list(url: str | list[str] | None) -> list[str]:
+    return [url] if isinstance(url, str) else url or []
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        plain = url.isprintable() and " " not in url and not parts.query and not parts.fragment
+        return plain and parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
