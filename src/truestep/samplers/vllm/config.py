@@ -45,11 +45,8 @@ class ServerConfig(Section):
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:
-        fields = ServerConfig.model_fields
-        given = [
-            key for key in _FOR_OWN_SERVERS if getattr(self, key) != fields[key].get_default(call_default_factory=True)
-        ]
-        if self.url and given:
+        given = [key for key in _FOR_OWN_SERVERS if self.url and getattr(self, key) != getattr(ServerConfig(), key)]
+        if given:
             raise ValueError(f"{given[0]} is for servers that the run starts, and url names running ones; remove one")
         if len(set(self.devices)) < len(self.devices):
             raise ValueError("devices lists an index twice; list each once")

@@ -1,0 +1,137 @@
+"""Weights by NCCL or HCCL: each keeper of servers forms a group with their workers, and sends one chunk at a time."""
+
+import importlib.util
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from torch import Tensor
+
+from truestep.errors import RunFailed
+from truestep.samplers.vllm.client import ServerFault
+from truestep.samplers.vllm.fleet import Fault, Fleet, Job
+from truestep.samplers.vllm.processes import free_port
+from truestep.samplers.vllm.transfers import consume, get_label, set_label
+from truestep.samplers.vllm.weights import Weights
+
+Chunks = Callable[[Weights], Iterator[dict[str, Tensor]]]
+
+
+class _Failed(Exception):
+    pass
+
+
+class BroadcastTransfer:
+    """Nothing is kept, so `current` streams the engine's weights again for a server that has restarted."""
+
+    def __init__(self, fleet: Fleet, chunks: Chunks, current: Callable[[], Weights], device: torch.device) -> None:
+        self._fleet, self._chunks, self._current, self._device = fleet, chunks, current, device
+        self._staged: Weights | None = None
+        self._group: Any = None
+        self._members: list[tuple[str, str | None]] = []  # each with the label that it was left with
+
+    def stage(self, weights: Weights, label: str) -> None:
+        self._staged = weights
+
+    def deliver(self, label: str) -> list[Fault]:
+        weights, self._staged = self._current() if self._staged is None else self._staged, None
+        results = consume(weights, partial(self._try_to_send, label), self._fleet, self._fleet.keeps)
+        return [fault for faults in results for fault in faults or ()]
+
+    def keep_only(self, label: str) -> None:
+        pass
+
+    def request_keys(self, label: str) -> dict[str, str]:
+        return {}
+
+    def _try_to_send(self, label: str, weights: Weights) -> list[Fault]:
+        try:
+            self._send(label, weights)
+        except _Failed as failure:
+            self._members = []
+            return list(failure.args)
+        return []
+
+    def _send(self, label: str, weights: Weights) -> None:
+        client = self._fleet.client
+        if self._present() != self._members:
+            self._form_group()
+        _wait(self._on_each(lambda url: client.post(url, "/start_weight_update", {})))
+        for chunk in self._chunks(weights):
+            info = {
+                "names": list(chunk),
+                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in chunk.values()],
+                "shapes": [list(tensor.shape) for tensor in chunk.values()],
+            }
+            tensors = [tensor.to(self._device).contiguous() for tensor in chunk.values()]
+            receiving = self._on_each(partial(client.post, route="/update_weights", body={"update_info": info}))
+            for tensor in tensors:
+                self._group.broadcast(tensor, src=0)
+            try:
+                _wait(receiving)
+            except _Failed as failure:  # the device now waits for a peer for ever, so there is no second attempt
+                raise RunFailed(f"{failure.args[0]} during a broadcast. The same command resumes the run.") from None
+        _wait(self._on_each(lambda url: client.post(url, "/finish_weight_update", {})))
+        _wait(self._on_each(partial(set_label, client, label=label)))
+        self._members = self._present()
+
+    def _present(self) -> list[tuple[str, str | None]]:
+        return list(zip(self._fleet.urls, _wait(self._on_each(partial(get_label, self._fleet.client))), strict=True))
+
+    def _form_group(self) -> None:
+        client, urls = self._fleet.client, self._fleet.urls
+
+        async def count_workers(url: str) -> int:
+            if not isinstance(size := (await client.get(url, "/get_world_size")).get("world_size"), int):
+                raise ServerFault("does not say how many workers it has")
+            return size
+
+        sizes, host = _wait(self._on_each(count_workers)), _own_address(urls[0])
+        place = {"master_address": host, "master_port": free_port(host), "world_size": 1 + sum(sizes)}
+
+        def join(url: str) -> Any:
+            info = place | {"rank_offset": 1 + sum(sizes[: urls.index(url)])}
+            return client.post(url, "/init_weight_transfer_engine", {"init_info": info})
+
+        joining = self._on_each(join)
+        try:
+            self._group = open_group(*place.values(), self._device)
+        finally:
+            _wait(joining)  # a server's reason says more than the time-out that it caused here
+
+    def _on_each(self, job: Job) -> list[Future[Any]]:
+        return [self._fleet.begin(job, url) for url in self._fleet.urls]
+
+
+def open_group(host: Any, port: Any, size: Any, device: torch.device) -> Any:
+    """With vLLM's own communicator, whose way of meeting its peers is no public protocol. This end is rank 0."""
+    from vllm.distributed.utils import StatelessProcessGroup
+
+    if importlib.util.find_spec("vllm_ascend"):
+        from vllm_ascend.distributed.device_communicators.pyhccl import PyHcclCommunicator as Communicator
+    else:
+        from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator as Communicator
+
+    group = StatelessProcessGroup.create(host=host, port=port, rank=0, world_size=size)
+    communicator = Communicator(group, device=torch.empty(0, device=device).device)  # with its index
+    if communicator.disabled:  # its broadcasts would do nothing, and say nothing
+        raise RunFailed("vLLM finds no NCCL or HCCL library in the trainer's process. Set sampler.transfer=folder.")
+    return communicator
+
+
+def _wait(futures: list[Future[Any]]) -> list[Any]:
+    results = [future.result() for future in futures]
+    if faults := [result for result in results if isinstance(result, Fault)]:
+        raise _Failed(*faults)
+    return results
+
+
+def _own_address(url: str) -> str:
+    """As the server at `url` sees this machine."""
+    parts = urlsplit(url)
+    with socket.create_connection((parts.hostname, parts.port or {"http": 80, "https": 443}[parts.scheme]), 10) as link:
+        return link.getsockname()[0]

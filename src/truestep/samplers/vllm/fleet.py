@@ -1,0 +1,233 @@
+"""The servers that a run's ranks use: who looks after them, how jobs are dealt out, and what follows a fault.
+
+Servers at `url` serve all ranks, and rank 0 keeps them. The run's own serve their node, whose first rank keeps them.
+"""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn
+
+from truestep.errors import RunFailed, UserError
+from truestep.launch.ranks import Ranks
+from truestep.samplers.vllm.client import Client, Refused, ServerFault
+from truestep.samplers.vllm.command import Command
+from truestep.samplers.vllm.config import ServerConfig
+from truestep.samplers.vllm.processes import OwnServer
+
+logger = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+_SECONDS_BETWEEN_POLLS = 0.25
+
+Job = Callable[[str], Awaitable[Any]]
+"""Is given a server's address. Its result is sent to all ranks."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    keeper: int
+    url: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"The vLLM server at {self.url} {self.reason}"
+
+
+@dataclass(frozen=True)
+class Posted:
+    jobs: Sequence[Job]
+    futures: list[Future[Any]]  # of this rank's share
+
+
+class Fleet:
+    """But for `post` and `close`, its methods are collective."""
+
+    def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
+        self.ranks, self.client = ranks, Client(config.timeout)
+        self.keeper = 0 if config.urls else ranks.rank - ranks.local_rank
+        self.urls: list[str] = []  # those in use
+        self._config, self._key = config, key
+        node = ranks.rank // ranks.local_size
+        self._own = [OwnServer(c, logs / f"{key}-{node}-{i}.log") for i, c in enumerate(commands) if self.keeps]
+        self._strikes = dict.fromkeys(config.urls, 0)
+        self._rests = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
+        self._turns = count(ranks.rank)
+
+    @property
+    def keeps(self) -> bool:
+        return self.ranks.rank == self.keeper
+
+    def start(self) -> None:
+        def first_contact() -> list[str]:
+            if not self._config.urls:
+                return self._revive_own(set(), UserError)
+            check_reachable(self.client, self._config.urls, self._key)
+            return self._config.urls
+
+        self.urls = self._from_keeper(first_contact)
+
+    def close(self) -> None:
+        for server in self._own:
+            server.ask_to_stop()
+        for server in self._own:
+            server.stop()
+        self.client.close()
+
+    def post(self, jobs: Sequence[Job]) -> Posted:
+        share = self.ranks.share_of(jobs)
+        return Posted(jobs, [self.begin(job, self.urls[next(self._turns) % len(self.urls)]) for job in share])
+
+    def begin(self, job: Job, url: str) -> Future[Any]:
+        """Its result is the job's, or a `Fault`."""
+        return self.client.start(self._guarded(job, url))
+
+    def settle(self, posted: Sequence[Posted]) -> None:
+        self.ranks.locally(lambda: wait([future for one in posted for future in one.futures]))
+
+    def results(self, posted: Posted, equip: Callable[[], list[Fault]] = list) -> list[Any]:
+        """Jobs that met a fault are done again, once the servers are back and `equip` has prepared them."""
+        jobs, results = posted.jobs, self._outcomes(posted)
+        for attempt in count(1):
+            failed = [index for index, result in enumerate(results) if isinstance(result, Fault)]
+            if not failed:
+                break
+            faults = [results[index] for index in failed]
+            if attempt == ATTEMPTS:
+                self._give_up(faults[0])
+            self.renew(equip, faults)
+            for index, result in zip(failed, self._outcomes(self.post([jobs[i] for i in failed])), strict=True):
+                results[index] = result
+        return results
+
+    def renew(self, equip: Callable[[], list[Fault]], faults: Sequence[Fault] = ()) -> None:
+        """Restarts servers, waits for them or leaves them out, until `equip` succeeds on all that are in use."""
+        for _ in range(ATTEMPTS):
+            for fault in {(fault.keeper, fault.url): fault for fault in faults}.values():
+                logger.warning(f"{fault}.")
+            self._revive({fault.url for fault in faults if fault.keeper == self.keeper})
+            if not (faults := equip()):
+                return
+        self._give_up(faults[0])
+
+    def control(self, job: Job, interruptible: bool = True) -> list[Fault]:
+        """Runs `job` once on each server in use."""
+        return [outcome for _, outcome in self.ask_each(job, interruptible) if isinstance(outcome, Fault)]
+
+    def ask_each(self, job: Job, interruptible: bool = True) -> list[tuple[str, Any]]:
+        """For each server in use, of all nodes: its address, and the result of `job` or a `Fault`."""
+
+        def ask() -> list[tuple[str, Any]]:
+            futures = {url: self.begin(job, url) for url in self.urls if self.keeps}
+            return [(url, future.result()) for url, future in futures.items()]
+
+        by_rank = self.ranks.gather(self.ranks.locally(ask)) if interruptible else self.ranks.each(ask)
+        return [answer for answers in by_rank for answer in answers]
+
+    def stop_own(self, faults: Sequence[Fault]) -> None:
+        """The next `renew` starts them again."""
+        blamed = {fault.url for fault in faults if fault.keeper == self.keeper}
+        self.ranks.each(lambda: [server.stop() for server in self._own if server.url in blamed])
+
+    def fail(self, error: Exception) -> NoReturn:
+        """For an error that all ranks have found alike: they must know that, to save a checkpoint together."""
+
+        def throw() -> None:
+            raise error
+
+        self.ranks.each(throw)
+        raise error
+
+    async def _guarded(self, job: Job, url: str) -> Any:
+        try:
+            return await job(url)
+        except ServerFault as fault:
+            return Fault(self.keeper, url, str(fault))
+        except Refused as refusal:
+            raise UserError(f"{self._key}: the vLLM server at {url} {refusal}. {_remedy(refusal.status)}") from None
+
+    def _outcomes(self, posted: Posted) -> list[Any]:
+        try:
+            return self.ranks.joined(lambda: [future.result() for future in posted.futures])
+        finally:
+            for future in posted.futures:
+                future.cancel()
+
+    def _from_keeper(self, work: Callable[[], list[str]]) -> list[str]:
+        return self.ranks.gather(self.ranks.locally(work if self.keeps else list))[self.keeper]
+
+    def _revive(self, blamed: set[str]) -> None:
+        revive = self._find_healthy if self._config.urls else lambda urls: self._revive_own(urls, RunFailed)
+        self.urls = self._from_keeper(lambda: revive(blamed))
+
+    def _revive_own(self, blamed: set[str], error: type[Exception]) -> list[str]:
+        starting = [server for server in self._own if server.url in blamed or not server.is_running]
+        for server in starting:
+            again = " again" if server.url else ""
+            server.start()
+            logger.info(f"Starting a vLLM server{again} for the {self._key}. Its log is {server.log}.")
+        deadline = time.monotonic() + self._config.timeout
+        for server in starting:
+            while not self._healthy([server.url]):
+                if not server.is_running or time.monotonic() > deadline:
+                    how = f"was not ready within {self._key}.timeout" if server.is_running else "ended as it started"
+                    raise error(
+                        f"The {self._key}'s vLLM server {how}. From {server.log}:\n{server.last_words()}\n"
+                        f"Correct that, with {self._key}.args or {self._key}.memory_share, and run the command again."
+                    )
+                time.sleep(_SECONDS_BETWEEN_POLLS)
+        return [server.url for server in self._own]
+
+    def _find_healthy(self, blamed: set[str]) -> list[str]:
+        """A server that keeps failing is left out for ever longer, since each try may cost a whole time-out."""
+        everyone = self._config.urls
+        for url in everyone:
+            self._strikes[url] += url in blamed
+            self._rests[url] = 2 ** self._strikes[url] - 1 if url in blamed else max(0, self._rests[url] - 1)
+        urls = self._healthy([url for url in everyone if not self._rests[url]]) or self._healthy(everyone)
+        if not urls:
+            logger.warning(f"No server of {self._key}.url answers. Waiting up to {self._config.timeout:g} s for one.")
+        deadline = time.monotonic() + self._config.timeout
+        while not urls:
+            if time.monotonic() > deadline:
+                raise RunFailed(
+                    f"No vLLM server at {', '.join(everyone)} came back within {self._key}.timeout. Start one again, "
+                    "and the same command resumes the run."
+                )
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+            urls = self._healthy(everyone)
+        if lost := [url for url in self.urls if url not in urls]:
+            logger.warning(f"Going on without {', '.join(lost)}, which will be tried again later.")
+        return urls
+
+    def _healthy(self, urls: list[str]) -> list[str]:
+        return _healthy(self.client, urls)
+
+    def _give_up(self, fault: Fault) -> NoReturn:
+        where = "its log, and start it afresh" if self._config.urls else "its log, in the run folder's vllm/"
+        self.fail(RunFailed(f"{fault}, on the last of {ATTEMPTS} attempts. Look at {where}. The same command resumes."))
+
+
+def check_reachable(client: Client, urls: list[str], key: str) -> None:
+    healthy = _healthy(client, urls)
+    if silent := [url for url in urls if url not in healthy]:
+        raise UserError(
+            f"{key}.url: no vLLM server answers at {silent[0]}/health. Wait until it is ready, correct the address, "
+            "or remove url for the run to start its own."
+        )
+
+
+def _healthy(client: Client, urls: list[str]) -> list[str]:
+    futures = [client.start(client.is_healthy(url)) for url in urls]
+    return [url for url, future in zip(urls, futures, strict=True) if future.result()]
+
+
+def _remedy(status: int) -> str:
+    if status == 401:
+        return "Set VLLM_API_KEY to its key."
+    needs = "Start it with VLLM_SERVER_DEV_MODE=1, and " if status in (403, 404) else "Start it "
+    return f"{needs}with the arguments that `truestep check` prints for this recipe."

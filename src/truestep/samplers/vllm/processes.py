@@ -1,0 +1,65 @@
+"""A server that the run starts, on this node's loopback address."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from truestep.samplers.vllm.command import HOST, Command
+
+# They would make vLLM's workers take themselves for ranks of the trainer.
+_OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+_LINES_OF_LOG = 12
+
+
+class OwnServer:
+    def __init__(self, command: Command, log: Path) -> None:
+        self._command, self.log = command, log
+        self._guardian: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
+        self.url = ""
+
+    @property
+    def is_running(self) -> bool:
+        return self._guardian is not None and self._guardian.poll() is None
+
+    def start(self) -> None:
+        self.stop()
+        port = free_port(HOST)
+        self.url = f"http://{HOST}:{port}"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_RANKS)}
+        inherited["PATH"] = os.pathsep.join([os.path.dirname(self._command.words[0]), os.environ.get("PATH", "")])
+        guardian = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py")), str(os.getpid())]
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._guardian = subprocess.Popen(
+                [*guardian, *self._command.words, f"--port={port}"],
+                env=inherited | self._command.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that it outlives whatever kills the trainer's process group
+            )
+
+    def ask_to_stop(self) -> None:
+        if self._guardian:
+            self._guardian.terminate()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        if self._guardian:
+            self._guardian.wait()
+
+    def last_words(self) -> str:
+        """vLLM ends on a traceback that only points to an earlier one, so lines that name an error come first."""
+        lines = self.log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
+        errors = [line for line in lines if "Error: " in line or "error: " in line]
+        return "\n".join(f"  {line[:400]}" for line in (errors or lines)[-_LINES_OF_LOG:])
+
+
+def free_port(host: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return probe.getsockname()[1]

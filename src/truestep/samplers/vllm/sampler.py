@@ -1,0 +1,164 @@
+"""The vLLM sampler: ids in, ids out, each rollout with the version of the weights that drew it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+from torch import Tensor
+
+from truestep.errors import UserError
+from truestep.records import Request, Rollout
+from truestep.samplers.config import Sampling
+from truestep.samplers.vllm.client import Refused, ServerFault
+from truestep.samplers.vllm.fleet import Fault, Fleet, Job, Posted
+from truestep.samplers.vllm.transfers import Transfer
+from truestep.samplers.vllm.wire import Context, Dialect, Drawn, seed_of
+
+_SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a server was found to be like."""
+
+    has_masks: bool
+    context: int  # tokens
+
+
+@dataclass(frozen=True)
+class Colocation:
+    park_engine: Callable[[], AbstractContextManager[None]]
+    forgets_weights: bool  # sleep drops them, and does not move them to the CPU
+
+
+@dataclass(frozen=True)
+class _Held:
+    """The weights that the servers have."""
+
+    version: int = 0
+    label: str | None = None  # None: those that they started with
+    request_keys: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    requests: Sequence[Request]
+    jobs: list[Job]
+    posted: Posted | None
+
+
+class VllmSampler:
+    """But for `submit`, its methods are collective."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        transfer: Transfer,
+        dialect: Dialect,
+        tokenizer: Any,
+        traits: Traits,
+        run_label: str,
+        colocation: Colocation | None,
+    ) -> None:
+        self._fleet, self._transfer, self._dialect, self._tokenizer = fleet, transfer, dialect, tokenizer
+        self._traits, self._colocation = traits, colocation
+        self._labels = (f"{run_label}-{serial}" for serial in count())
+        self._held = _Held()
+        self._tickets = count()
+        self._submitted: dict[int, _Submitted] = {}
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        if any(request.samples < 1 or not len(request.prompt.ids) for request in requests):
+            raise ValueError("a request needs a prompt of at least one token, and at least one sample")
+        jobs = [job for request in requests for job in self.jobs(request, sampling)]
+        ticket = next(self._tickets)
+        self._submitted[ticket] = _Submitted(requests, jobs, None if self._colocation else self._fleet.post(jobs))
+        return ticket
+
+    def collect(self, ticket: int) -> list[list[Rollout]]:
+        submitted = self._submitted.pop(ticket)
+        with self.awake():
+            results = self._fleet.results(submitted.posted or self._fleet.post(submitted.jobs), self._equip)
+        drawn = (one for result in results for one in result)
+        return [[one.rollout(r.prompt) for one in islice(drawn, r.samples)] for r in submitted.requests]
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Requests that are under way end on the weights that they began with."""
+        label = next(self._labels)
+        self._transfer.stage(weights, label)
+        self._fleet.settle([submitted.posted for submitted in self._submitted.values() if submitted.posted])
+        self._held = _Held(version, label, self._transfer.request_keys(label))
+        if not self._colocation:
+            self._fleet.renew(self._equip)
+        self._transfer.keep_only(label)
+
+    def jobs(self, request: Request, sampling: Sampling) -> list[Job]:
+        """Each gives some of the request's samples, as a list of `Drawn`."""
+        context, seed = Context.of(request.prompt, self._tokenizer), seed_of(request.seed)
+        return [
+            partial(self._draw, context, sampling, seed + first, min(_SAMPLES_PER_REQUEST, request.samples - first))
+            for first in range(0, request.samples, _SAMPLES_PER_REQUEST)
+        ]
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """With `colocate`, the servers have the devices inside this block, and the engine has them outside it."""
+        if not self._colocation:
+            yield
+            return
+        with self._colocation.park_engine():
+            try:
+                self._fleet.renew(self._equip)
+                yield
+            except BaseException as error:
+                if self._fleet.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
+                    self.sleep()
+                raise
+            self.sleep()
+
+    def sleep(self) -> None:
+        level = 2 if self._colocation and self._colocation.forgets_weights and self._held.label else 1
+        route = f"/sleep?level={level}"
+        self._fleet.stop_own(self._fleet.control(partial(self._fleet.client.post, route=route), interruptible=False))
+
+    def _equip(self) -> list[Fault]:
+        """Both pausing and sleeping clear the caches of prefixes and of images, which loading weights does not."""
+        if self._colocation:
+            before, after = "/wake_up?tags=weights", "/wake_up?tags=kv_cache"
+        elif self._held.label:
+            before, after = "/pause?mode=abort&clear_cache=true", "/resume"
+        else:
+            return []
+        post = self._fleet.client.post
+        faults = self._fleet.control(partial(post, route=before))
+        if not faults and self._held.label:
+            faults = self._transfer.deliver(self._held.label)
+        return faults or self._fleet.control(partial(post, route=after))
+
+    async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Drawn]:
+        held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
+        if tokens > self._traits.context:  # the server would stop early, and call that `length`
+            raise UserError(
+                f"A prompt and its completion may reach {tokens} tokens, and the vLLM server takes "
+                f"{self._traits.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
+            )
+        parameters = self._dialect.parameters(sampling, self._traits.has_masks) | {"n": samples, "seed": seed}
+        body = await context.body() | held.request_keys | {"sampling_params": parameters, "cache_salt": held.label}
+        try:
+            reply = await self._fleet.client.generate(url, body)
+        except Refused as refusal:
+            if refusal.status == 404 and held.request_keys:
+                raise ServerFault("has lost the adapter, as after a restart") from refusal
+            raise
+        drawn = self._dialect.read(reply, samples, sampling, held.version)
+        context.check_expansion(reply, "model", url)
+        labels = {span["version"] for choice in reply["choices"] for span in choice.get("weight_versions") or ()}
+        if held.label and not held.request_keys and labels - {held.label}:
+            raise ServerFault("sampled with other weights than it was sent, as after a restart")
+        if self._traits.has_masks and sampling.truncates and any(one.support is None for one in drawn):
+            raise ServerFault("no longer sends sampling masks")
+        return drawn

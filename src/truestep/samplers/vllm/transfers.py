@@ -1,0 +1,124 @@
+"""The ways in which weights reach the servers. Each is staged first, and delivered once the servers are idle."""
+
+import contextlib
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from truestep.runs import disk
+from truestep.samplers.vllm.client import Client, Refused, ServerFault
+from truestep.samplers.vllm.fleet import Fault, Fleet
+from truestep.samplers.vllm.weights import Weights
+
+Write = Callable[[Weights, Path], None]
+
+
+class Transfer(Protocol):
+    """Its methods are collective. A `label` names one version of the weights, and is never used again."""
+
+    def stage(self, weights: Weights, label: str) -> None: ...
+
+    def deliver(self, label: str) -> list[Fault]:
+        """To each server in use. It is called again for servers that have restarted or slept."""
+
+    def keep_only(self, label: str) -> None: ...
+
+    def request_keys(self, label: str) -> dict[str, str]:
+        """What a request needs in order to be answered with these weights."""
+
+
+class _ThroughFolder:
+    def __init__(self, fleet: Fleet, folder: Path, write: Write) -> None:
+        self._fleet, self._folder, self._write = fleet, folder, write
+
+    def stage(self, weights: Weights, label: str) -> None:
+        def write(stream: Weights) -> None:
+            with disk.writing(self._folder):
+                (self._folder / label).mkdir(parents=True)
+                self._write(stream, self._folder / label)
+
+        consume(weights, write, self._fleet, self._fleet.ranks.leads)
+
+    def keep_only(self, label: str) -> None:
+        for old in self._folder.glob("truestep-*") if self._fleet.ranks.leads else ():
+            if old.name != label:
+                shutil.rmtree(old, ignore_errors=True)
+
+
+class FolderTransfer(_ThroughFolder):
+    def __init__(self, fleet: Fleet, folder: Path, write: Write, method: str) -> None:
+        super().__init__(fleet, folder, write)
+        self._method = method
+
+    def deliver(self, label: str) -> list[Fault]:
+        client, path = self._fleet.client, self._folder / label
+
+        async def reload(url: str) -> None:
+            try:
+                await client.post(url, "/collective_rpc", {"method": self._method, "kwargs": {"weights_path": str(path)}})
+            except ServerFault as fault:
+                raise ServerFault(f"{fault} when it was to load {path} (does it see sampler.folder?)") from fault
+            await set_label(client, url, label)
+
+        return self._fleet.control(reload)
+
+    def request_keys(self, label: str) -> dict[str, str]:
+        return {}
+
+
+class AdapterTransfer(_ThroughFolder):
+    """Each version has a name and a path of its own, since those are what vLLM's caches go by."""
+
+    def deliver(self, label: str) -> list[Fault]:
+        client, path = self._fleet.client, self._folder / label
+
+        async def load(url: str) -> None:
+            loaded = await our_adapters(client, url, label)
+            if label not in loaded:
+                await client.post(url, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path)})
+            await unload(client, url, [name for name in loaded if name != label])
+
+        return self._fleet.control(load)
+
+    def request_keys(self, label: str) -> dict[str, str]:
+        return {"model": label}
+
+
+def consume(weights: Weights, use: Callable[[Weights], Any], fleet: Fleet, is_user: bool) -> list[Any]:
+    """Every rank's result of `use`, or None. The stream is collective, so all read it to its end, whatever happens."""
+    stream: Iterator[tuple[str, Tensor]] = iter(weights)
+
+    def work() -> Any:
+        try:
+            return use(stream) if is_user else None
+        finally:
+            deque(stream, maxlen=0)
+
+    return fleet.ranks.each(work)
+
+
+async def set_label(client: Client, url: str, label: str) -> None:
+    """Replies then say which weights drew them."""
+    with contextlib.suppress(Refused):  # an old server has no labels
+        await client.post(url, "/update_weight_version", {"new_version": label})
+
+
+async def get_label(client: Client, url: str) -> str | None:
+    with contextlib.suppress(Refused):
+        return (await client.get(url, "/weight_info")).get("weight_version")
+    return None
+
+
+async def our_adapters(client: Client, url: str, label: str) -> list[str]:
+    """Those of the run that `label` belongs to."""
+    names = [card["id"] for card in (await client.get(url, "/v1/models"))["data"]]
+    return [name for name in names if name.rpartition("-")[0] == label.rpartition("-")[0]]
+
+
+async def unload(client: Client, url: str, names: list[str]) -> None:
+    for name in names:
+        await client.post(url, "/v1/unload_lora_adapter", {"lora_name": name})

@@ -1,0 +1,152 @@
+"""What is sent to `/inference/v1/generate`, and what is made of its replies. The server ignores keys that it lacks."""
+
+import asyncio
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.data.images import open_image
+from truestep.data.row import Picture
+from truestep.errors import UserError
+from truestep.modeling.vocabulary import Vocabulary
+from truestep.records import FinishReason, Prompt, Rollout, Support
+from truestep.samplers.config import Sampling
+from truestep.samplers.interface import PromptWithPictures
+from truestep.samplers.vllm.client import ServerFault
+
+_BAN = -100  # the lowest bias that vLLM takes
+_MOST_BIASES = 1024
+
+
+@dataclass(frozen=True)
+class Context:
+    """A prompt as a server takes it: it expands image placeholders itself."""
+
+    ids: list[int]
+    pictures: Sequence[Picture]
+    expanded: list[int]
+
+    @classmethod
+    def of(cls, prompt: Prompt, tokenizer: Any) -> "Context":
+        expanded = prompt.ids.tolist()
+        if not prompt.vision:
+            return cls(expanded, (), expanded)
+        if not isinstance(prompt, PromptWithPictures):
+            raise ValueError("a server needs a prompt's pictures, and not only their pixels; use `parts.prompts`")
+        return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.pictures, expanded)
+
+    def followed_by(self, ids: list[int]) -> "Context":
+        return Context(self.ids + ids, self.pictures, self.expanded + ids)
+
+    async def body(self) -> dict[str, Any]:
+        if not self.pictures:
+            return {"token_ids": self.ids}
+        urls = await asyncio.to_thread(lambda: list(map(_data_url, self.pictures)))
+        parts = [{"type": "image_url", "url": url} for url in urls]
+        return {"token_ids": self.ids, "content_parts": parts, "return_token_ids": True}
+
+    def check_expansion(self, reply: dict[str, Any], key: str, url: str) -> None:
+        theirs = reply.get("prompt_token_ids")
+        if self.pictures and theirs is None:
+            raise UserError(f"The vLLM server at {url} is too old to take images with token ids. Use vLLM 0.35.")
+        if self.pictures and theirs != self.expanded:
+            raise UserError(
+                f"The vLLM server at {url} expands images differently: {len(theirs)} tokens where {key} has "
+                f"{len(self.expanded)}, or other ids. Give it {key}.processor_kwargs as --mm-processor-kwargs."
+            )
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A rollout without its prompt, which every rank has already."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+    support: tuple[np.ndarray, np.ndarray] | None  # ids and offsets
+    finish_reason: FinishReason
+    version: int
+
+    def rollout(self, prompt: Prompt) -> Rollout:
+        support = Support(*map(torch.from_numpy, self.support)) if self.support else None
+        ids, logprobs = torch.from_numpy(self.ids), torch.from_numpy(self.logprobs)
+        return Rollout(prompt, ids, logprobs, support, self.finish_reason, self.version)
+
+
+class Dialect:
+    """Says our sampling in vLLM's terms, for one model."""
+
+    def __init__(self, vocabulary: Vocabulary, head_rows: int) -> None:
+        self._end_ids, self._head_rows = vocabulary.end_ids, head_rows
+        banned = [*vocabulary.banned, *range(vocabulary.size, head_rows)]
+        self._biases = dict.fromkeys(map(str, banned[:_MOST_BIASES]), _BAN)
+        self._allowed = np.ones(head_rows, dtype=bool)
+        self._allowed[banned] = False
+
+    def parameters(self, sampling: Sampling, has_masks: bool) -> dict[str, Any]:
+        """All that a server's defaults could otherwise decide. With masks, it needs a temperature and a top-k."""
+        shape = {"temperature": sampling.temperature, "top_k": min(sampling.top_k, self._head_rows)}
+        shape |= {"top_p": sampling.top_p, "min_p": sampling.min_p}
+        if has_masks and not sampling.temperature:
+            shape = {"temperature": 1.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
+        elif has_masks and not sampling.top_k:
+            shape["top_k"] = self._head_rows
+        return shape | {
+            "max_tokens": sampling.max_new_tokens,
+            "logprobs": 0,
+            "logit_bias": self._biases or None,
+            "ignore_eos": True,
+            "stop_token_ids": sorted({*self._end_ids, *sampling.stop_ids}),
+            "stop": sampling.stop,
+            "detokenize": bool(sampling.stop),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+
+    def read(self, reply: Any, samples: int, sampling: Sampling, version: int) -> list[Drawn]:
+        try:
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            if len(choices) != samples:
+                raise ServerFault(f"sent {len(choices)} samples in place of {samples}")
+            return [self._read_choice(choice, sampling, version) for choice in choices]
+        except (LookupError, TypeError, ValueError) as error:
+            raise ServerFault(f"sent a reply that cannot be read ({error!r})") from error
+
+    def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int) -> Drawn:
+        ids, reason = np.array(choice["token_ids"], dtype=np.int64), choice["finish_reason"]
+        if reason not in ("stop", "length") or (reason == "length" and len(ids) != sampling.max_new_tokens):
+            raise ServerFault(f"broke off a completion ({reason}, after {len(ids)} tokens)")
+        logprobs = np.array([entry["logprob"] for entry in choice["logprobs"]["content"]], dtype=np.float64)
+        if not len(ids) or len(logprobs) != len(ids) or not np.isfinite(logprobs).all():
+            raise ServerFault("sent a completion without a finite log-prob for each token")
+        if not self._allowed[ids].all():
+            raise ServerFault(f"drew id {ids[~self._allowed[ids]][0]}, which is no token of a completion")
+        if not sampling.temperature:
+            return Drawn(ids, np.zeros(len(ids)), (ids.astype(np.int32), np.arange(len(ids) + 1)), reason, version)
+        masks = choice.get("sampling_mask") if sampling.truncates else None
+        return Drawn(ids, logprobs, None if masks is None else self._support(masks, ids), reason, version)
+
+    def _support(self, masks: list[list[int]], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        members = np.fromiter(chain.from_iterable(masks), dtype=np.int32)
+        owners = np.repeat(np.arange(len(masks)), list(map(len, masks)))
+        if len(masks) != len(ids) or np.count_nonzero(members == ids[owners]) != len(ids):
+            raise ServerFault("sent sampling masks that do not hold the tokens drawn from them")
+        kept = self._allowed[members]  # a banned id's logit is low but finite, so a wide mask lists it
+        return members[kept], np.concatenate([[0], np.bincount(owners[kept], minlength=len(ids)).cumsum()])
+
+
+def seed_of(seed: tuple[int, ...]) -> int:
+    """A server gives sample i this plus i, so the seeds of requests must lie far apart."""
+    return int(np.random.default_rng([len(seed), *seed]).integers(2**62))
+
+
+def _data_url(picture: Picture) -> str:
+    """Losslessly, and as the trainer sees it: upright, and on white."""
+    encoded = io.BytesIO()
+    open_image(picture).save(encoded, "PNG", compress_level=1, icc_profile=None)
+    return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
