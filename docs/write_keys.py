@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
 from truestep.modeling.config import LoraConfig
 from truestep.recipe import Recipe
+from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig
 from truestep.teachers.config import TeacherConfig
 
 PAGE, HEADING = Path(__file__).with_name("recipes.md"), "\n## Keys\n"
@@ -32,6 +33,10 @@ def page() -> str:
         text += "" if name in ELSEWHERE else table(f"`{name}`", section)
         if name == "model":
             text += table("`model.lora`", LoraConfig) + table("`teacher`", TeacherConfig)
+            served = ", ".join(f"`{key}`" for key in ServerConfig.model_fields)
+            text += f"\nWith `name: vllm`, a teacher also has {served}, as the sampler does.\n"
+        if name == "sampler":
+            text += table("`sampler`, for `vllm`", VllmSamplerConfig, {"name"})
         if name == "algorithm":
             shared = set(PolicyConfig.model_fields) - {"loss"}
             text += table("`algorithm`, also for `distill`", DistillConfig, shared)

@@ -38,13 +38,21 @@ def gap_metrics(examples: Sequence[Example], trainer_logprobs: Sequence[Tensor])
     }
 
 
+def apart_from_staleness(learned: dict[str, float], fresh_gap: dict[str, float] | None) -> dict[str, float]:
+    """On stale samples, the gap that training saw is mostly how far the weights have moved since."""
+    if fresh_gap is None:
+        return learned
+    drift = {f"stale_{name}": learned[name] for name in ("logp_diff_abs_mean", "logp_diff_abs_max") if name in learned}
+    return learned | drift | fresh_gap
+
+
 class GapAlarm:
     """Warns when the gap leaves its normal range, and again each time that it doubles."""
 
-    def __init__(self, dtype: str, temperature: float, ignores_supports: bool) -> None:
+    def __init__(self, dtype: str, temperature: float, ignores_supports: bool, is_served: bool = False) -> None:
         self._dtype, self._temperature, self._ignores_supports = dtype, temperature, ignores_supports
         self._threshold = GAP_ALARM[dtype]
-        self._was_normal = False
+        self._was_normal, self._is_served = False, is_served
 
     def watch(self, step: int, metrics: dict[str, float]) -> None:
         gap = metrics.get("logp_diff_choice_abs_mean")
@@ -62,6 +70,11 @@ class GapAlarm:
     def _likely_cause(self) -> str:
         if self._ignores_supports:
             return "rollout.replay is false, so the trainer normalises over ids that could not be drawn. Turn it on."
+        if self._is_served and (self._was_normal or self._dtype != "bfloat16"):
+            return (
+                "a vLLM server has ignored an update of its weights, kept a cache of older ones, or is shared with "
+                "another run. Look at its log, and start it afresh. If the gap grows slowly, look at grad_norm."
+            )
         if self._temperature < 0.3:
             return f"rollout.temperature {self._temperature:g} magnifies the logits' rounding. Raise it."
         if self._dtype == "bfloat16":

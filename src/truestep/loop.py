@@ -11,7 +11,7 @@ from typing import Any
 from truestep.data.row import Row
 from truestep.errors import Diverged, Interrupted, RunFailed
 from truestep.evaluation import evaluate
-from truestep.exactness import GapAlarm
+from truestep.exactness import GapAlarm, apart_from_staleness
 from truestep.learning import Learner
 from truestep.parts import Parts
 from truestep.runs.displays import Displays, NoDisplays
@@ -50,7 +50,8 @@ class Loop:
         rollout = self._recipe.rollout
         dtype = str(parts.dtype).removeprefix("torch.")
         self._learner = Learner(parts.engine, parts.algorithm, self._recipe.algorithm, parts.ranks)
-        self._watchers = GapAlarm(dtype, rollout.temperature, rollout.truncates and not rollout.replay), WarningSigns()
+        ignores_supports, is_served = rollout.truncates and not rollout.replay, not self._recipe.samples_in_process
+        self._watchers = GapAlarm(dtype, rollout.temperature, ignores_supports, is_served), WarningSigns()
         self._first_budget = parts.engine.tokens_per_pass
         self._weights_are_between_steps = False
         self._position = self._restore()
@@ -86,7 +87,6 @@ class Loop:
 
             learned = self._learner.learn(batch.groups, lr, before_update)
             before_update()
-            self._sampler.load_weights(self._engine.weights(), version=step)
             end = time.perf_counter()
 
             line = {
@@ -94,9 +94,9 @@ class Loop:
                 "epoch": cursor.position / len(self._train_rows),
                 "lr": lr,
                 **batch.metrics,
-                **learned,
+                **apart_from_staleness(learned, batch.fresh_gap),
             }
-            line |= {"update_seconds": end - collected, "step_seconds": end - start}
+            line |= {"update_seconds": end - collected, "sync_seconds": 0.0, "step_seconds": end - start}
             if batch.samples:
                 self._folder.write_samples(step, batch.samples)
             budget = self._engine.tokens_per_pass
@@ -104,6 +104,15 @@ class Loop:
             self._weights_are_between_steps = False
         for watcher in self._watchers:
             self._ranks.locally(partial(watcher.watch, step, line))
+        self._update_sampler()
+
+    def _update_sampler(self) -> None:
+        """After the step is whole, so that a server's failure, or a stop during the wait for it, loses nothing."""
+        start, line = time.perf_counter(), self._position.line
+        self._sampler.load_weights(self._engine.weights(), version=self._position.step)
+        seconds = time.perf_counter() - start
+        timings = {"sync_seconds": seconds, "step_seconds": line["step_seconds"] + seconds}
+        self._position = replace(self._position, line=line | timings)
 
     def _record(self) -> None:
         step = self._position.step
@@ -142,7 +151,8 @@ class Loop:
 
     def _restore(self) -> Position:
         position = Position(**self._folder.restore(self._engine.load) or {})
-        self._sampler.load_weights(self._engine.weights(), version=position.step)
+        if position.step:
+            self._sampler.load_weights(self._engine.weights(), version=position.step)
         if position.step == self._total_steps:
             logger.info("It has no step left to take. To train further, raise steps or epochs.")
         if position.tokens_per_pass and self._recipe.engine.tokens_per_pass == "auto":

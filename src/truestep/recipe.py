@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from truestep.algorithms.config import AlgorithmConfig, DistillConfig, PolicyConfig
+from truestep.algorithms.config import AlgorithmConfig, DistillConfig, OnPolicyConfig, PolicyConfig
 from truestep.config import Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
@@ -12,13 +12,14 @@ from truestep.launch.config import ClusterConfig
 from truestep.modeling.config import ModelConfig
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.runs.config import CheckpointConfig, EvalConfig, LogConfig
-from truestep.samplers.config import RolloutConfig, SamplerConfig
-from truestep.teachers.config import TeacherConfig
+from truestep.samplers.config import AnySamplerConfig, RolloutConfig, SamplerConfig
+from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig
+from truestep.teachers.config import AnyTeacherConfig, TeacherConfig
 
 
 class Recipe(Section):
     model: ModelConfig = ModelConfig()
-    teacher: TeacherConfig | list[TeacherConfig] | None = None
+    teacher: AnyTeacherConfig | list[AnyTeacherConfig] | None = None
     data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = Field(default_factory=list)
     scoring: ScoringConfig = ScoringConfig()
@@ -26,7 +27,7 @@ class Recipe(Section):
     algorithm: AlgorithmConfig = PolicyConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     engine: EngineConfig = EngineConfig()
-    sampler: SamplerConfig = SamplerConfig()
+    sampler: AnySamplerConfig = SamplerConfig()
     cluster: ClusterConfig = ClusterConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -41,16 +42,31 @@ class Recipe(Section):
 
     @property
     def teachers(self) -> list[TeacherConfig]:
-        return [self.teacher] if isinstance(self.teacher, TeacherConfig) else self.teacher or []
+        return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
 
     @property
     def samples_in_process(self) -> bool:
         return self.sampler.name == "builtin"
 
     @property
+    def vllm_sampler(self) -> VllmSamplerConfig | None:
+        """None also where nothing is sampled."""
+        samples = isinstance(self.algorithm, OnPolicyConfig)
+        return self.sampler if samples and isinstance(self.sampler, VllmSamplerConfig) else None
+
+    @property
+    def samples_ahead(self) -> bool:
+        return bool(self.vllm_sampler and self.vllm_sampler.max_staleness)
+
+    @property
+    def servers(self) -> list[ServerConfig]:
+        return [config for config in (self.vllm_sampler, *self.teachers) if isinstance(config, ServerConfig)]
+
+    @property
     def reserved_accelerators(self) -> list[int]:
         """The indices on each node that servers take, and ranks leave free."""
-        return []
+        apart = [config for config in self.servers if not getattr(config, "colocate", False)]
+        return sorted({index for config in apart for index in config.devices})
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +76,8 @@ class Recipe(Section):
         algorithm, rollout = value.get("algorithm"), value.get("rollout", {})
         if isinstance(algorithm, dict) and algorithm.get("name") == "distill" and isinstance(rollout, dict):
             value = value | {"rollout": {"samples_per_prompt": 1} | rollout}
+        if _is_stale_and_uncorrected(value):
+            value = value | {"algorithm": (algorithm or {}) | {"importance_weights": "token"}}
         return {"steps": None} | value if value.get("epochs") is not None else value
 
     @model_validator(mode="after")
@@ -71,3 +89,11 @@ class Recipe(Section):
         if self.teachers and not isinstance(self.algorithm, DistillConfig):
             raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
         return self
+
+
+def _is_stale_and_uncorrected(recipe: dict[str, Any]) -> bool:
+    sampler, algorithm = recipe.get("sampler"), recipe.get("algorithm", {})
+    if not isinstance(sampler, dict) or not isinstance(algorithm, dict) or algorithm.get("name") in ("sft", "dpo"):
+        return False
+    is_corrected = algorithm.get("importance_weights") or algorithm.get("old_logprobs") == "sampler"
+    return bool(sampler.get("max_staleness")) and not is_corrected

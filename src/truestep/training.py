@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
@@ -49,16 +50,16 @@ def run_training(
 
 
 def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
-    parts = build_parts(plan.recipe, plan.renderers, trains=False)
-    return evaluate(_source(parts, scorer, 1), plan.data.eval, 0, plan.recipe).metrics
+    with closing(build_parts(plan.recipe, plan.renderers, trains=False)) as parts:
+        return evaluate(_source(parts, scorer, 1), plan.data.eval, 0, plan.recipe).metrics
 
 
 def _train(folder: SharedFolder, plan: Plan, scorer: Scorer, signals: StopSignals, ranks: Ranks) -> None:
-    parts = build_parts(plan.recipe, plan.renderers, ranks)
-    folder.ask(lambda run: _keep_origin(run, plan, parts))
-    folder.ask(lambda run: _describe(run, parts))
-    source = _source(parts, scorer, plan.total_steps)
-    Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()
+    with closing(build_parts(plan.recipe, plan.renderers, ranks, run=folder.path)) as parts:
+        folder.ask(lambda run: _keep_origin(run, plan, parts))
+        folder.ask(lambda run: _describe(run, parts))
+        source = _source(parts, scorer, plan.total_steps)
+        Loop(parts, source, plan.data.train, plan.data.eval, folder, signals, plan.total_steps).run()
 
 
 def _keep_origin(folder: RunFolder, plan: Plan, parts: Parts) -> None:

@@ -109,7 +109,7 @@ def test_quotes_on_the_command_line_are_yamls():
         ("engine.context_parallel=2", "context and expert parallelism"),
         ("engine.expert_parallel=2", "context and expert parallelism"),
         ("sampler.name=sglang", "SGLang"),
-        ("sampler={url: x, name: vllm}", "not in this release"),
+        ("sampler={url: x, name: vllm}", "http://HOST:PORT"),
         ("engine.name=megatron", "not in this release"),
         ("engine.name=mindspeed_llm", "not in this release"),
         ("steps", "key=value"),

@@ -39,7 +39,7 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
     reference = sizes.weights if uses_reference and not has_adapter else 0
 
     whole: Counter[torch.device] = Counter()
-    for teacher in recipe.teachers:
+    for teacher in (teacher for teacher in recipe.teachers if teacher.name == "local"):
         at = pick_device(teacher.device, "teacher.device")
         its_sizes = Sizes.of(build_without_weights(teacher, "teacher"), pick_dtype(teacher.dtype, at), lora=False)
         whole[at] += its_sizes.weights * sharers(at)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from truestep.algorithms.config import DpoConfig, SftConfig
 from truestep.checks.resources import check_models_take, estimate_resources
+from truestep.checks.servers import describe_servers
 from truestep.data.lengths import drop_overlong
 from truestep.data.load import Data, shared_rows
 from truestep.data.render import Kind
@@ -95,7 +96,8 @@ def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> 
     plan = plan_data(recipe, data, scorer)
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)
-    return replace(plan, findings=plan.findings + estimate_resources(recipe, uses_reference, plan.longest, resumes))
+    resources = estimate_resources(recipe, uses_reference, plan.longest, resumes)
+    return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
 
 
 def with_plain_models(recipe: Recipe, scratch: Path, resumes: bool = False) -> Recipe:

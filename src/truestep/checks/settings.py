@@ -1,6 +1,7 @@
 """Settings that are valid one by one, but would waste a run together. Needs no torch, so it answers at once."""
 
 import logging
+from itertools import combinations
 
 from truestep.algorithms.config import DistillConfig, OnPolicyConfig, PolicyConfig
 from truestep.errors import UserError
@@ -9,6 +10,7 @@ from truestep.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 _NEED_A_GROUP = ("grpo", "centered", "leave_one_out")
+_VLLM_TEMPERATURES = (0.01, 2)
 
 
 def check_for_training(recipe: Recipe, has_eval: bool) -> None:
@@ -46,6 +48,7 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
 
 def check_teachers(recipe: Recipe) -> None:
     teachers = recipe.teachers
+    _check_servers(recipe)
     if len({teacher.top_k for teacher in teachers}) > 1:
         raise UserError("teacher: top_k decides the loss, so give every teacher the same one.")
     if teachers and not teachers[0].top_k and getattr(recipe.algorithm, "loss", "") == "forward_kl_topk":
@@ -58,6 +61,25 @@ def check_teachers(recipe: Recipe) -> None:
         if twice := served & values:
             raise UserError(f"teacher.{index}.serves: {min(twice)[1]!r} has a teacher already. Keep it in one list.")
         served |= values
+
+
+def _check_servers(recipe: Recipe) -> None:
+    low, high = _VLLM_TEMPERATURES
+    for key, temperature in (("rollout", recipe.rollout.temperature), ("eval", recipe.eval.temperature)):
+        if recipe.vllm_sampler and temperature and not low <= temperature <= high:
+            raise UserError(
+                f"{key}.temperature: vLLM samples at {low} to {high}. Change it, or use sampler.name=builtin."
+            )
+    for one, other in combinations(recipe.servers, 2):
+        if urls := set(one.urls) & set(other.urls):
+            raise UserError(f"teacher.url: {min(urls)} is named for two models. Give each a server of its own.")
+        if (shared := set(one.devices) & set(other.devices)) and not (one.memory_share and other.memory_share):
+            raise UserError(
+                f"teacher.devices: two servers would each take all of device {min(shared)}. Give them other devices, "
+                "or each a memory_share."
+            )
+    if any(teacher.name != "local" and ":" in teacher.device for teacher in recipe.teachers):
+        raise UserError("teacher.device: a vLLM teacher's accelerators are listed in teacher.devices. Set it to auto.")
 
 
 def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import os
 import platform
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +28,13 @@ _DTYPES = {
 class _Accelerator:
     backend: str
     ray_resource: str
+    visible: str  # the variable that lists those a process sees
 
 
-_FOR_RANKS = {"cuda": _Accelerator("nccl", "GPU"), "npu": _Accelerator("hccl", "NPU")}
+_FOR_RANKS = {
+    "cuda": _Accelerator("nccl", "GPU", "CUDA_VISIBLE_DEVICES"),
+    "npu": _Accelerator("hccl", "NPU", "ASCEND_RT_VISIBLE_DEVICES"),
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,17 @@ def ray_resource(device_name: str, offered: Collection[str]) -> str | None:
     """What Ray calls the accelerator that `device_name` asks for, of those `offered`. None: CPUs."""
     fitting = [kind.ray_resource for name, kind in _FOR_RANKS.items() if device_name in ("auto", name)]
     return next((resource for resource in fitting if resource in offered or device_name != "auto"), None)
+
+
+def showing_only(device: torch.device, indices: Sequence[int]) -> dict[str, str]:
+    """The environment of a process that is to see only these of the accelerators that this one sees."""
+    variable = _FOR_RANKS[device.type].visible
+    seen = os.environ[variable].split(",") if os.environ.get(variable) else None
+    return {variable: ",".join(seen[index].strip() if seen else str(index) for index in indices)}
+
+
+def is_ascend(device: torch.device) -> bool:
+    return device.type == "npu"
 
 
 def can_pin_memory(device: torch.device) -> bool:

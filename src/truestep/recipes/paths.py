@@ -9,7 +9,9 @@ from truestep.recipes.tree import Key, Origin, dotted
 _POSITION = r"(\.[0-9]+)?"
 _MODEL_KEY = re.compile(rf"(model|teacher){_POSITION}\.path")
 _FUNCTION_KEY = re.compile(rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)")
-_FILE_KEY = re.compile(rf"output|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL)
+_FILE_KEY = re.compile(
+    rf"output|sampler\.folder|(sampler|teacher{_POSITION})\.install|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL
+)
 _SOURCE_FIELDS = ("hub", "config", "split", "task")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 

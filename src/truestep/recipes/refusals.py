@@ -17,7 +17,7 @@ _RESHAPES = (
 _OTHER_SAMPLING = "sampling is decided by temperature, top_k, top_p, min_p, stop and stop_ids alone. Remove it"
 _CRITIC = "PPO with a critic is not supported. Use an algorithm that compares a group's rewards, such as grpo or rloo"
 _QUANTISED = "quantised base models are not supported. To save memory, use model.lora with model.dtype=bf16"
-_SGLANG = "SGLang is not supported. Use sampler.name=builtin"
+_SGLANG = "SGLang is not supported. Use sampler.name=vllm or sampler.name=builtin"
 
 _REFUSED_KEYS = {
     r"(repetition|presence|frequency|length|encoder_repetition)_penalty|(logit|sequence)_bias": _RESHAPES,
@@ -35,7 +35,6 @@ _REFUSED_KEYS = {
 }
 _REFUSED_VALUES = {
     r"algorithm\.name=(ppo|gae)|algorithm\.advantage=gae": _CRITIC,
-    r"sampler\.name=vllm": "this sampler is not in this release. Use sampler.name=builtin",
     r"sampler\.name=sglang": _SGLANG,
     r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,
 }
@@ -77,6 +76,8 @@ def unknown_key(key: Key, section: type[Section], algorithm: str) -> str:
             f"{dotted(key)} is not a key of {algorithm}, only of {', '.join(owners)}. Remove it, or replace the whole "
             f"section with a mapping: 'algorithm={{name: {algorithm}}}'."
         )
+    if key[0] in ("sampler", "teacher") and (owner := _other_kind_with(key)):
+        return f"{dotted(key)} is a key of {dotted((*key[:-1], 'name'))}={owner}. Set that, or remove it."
     if "." in name:
         return f"{dotted(key)} is not a key: dots are for overrides. Here, nest each part under the one before."
     if meant := _meant(name, key[:-1], section):
@@ -91,6 +92,12 @@ def _lookup(reasons: dict[str, str], text: str) -> str | None:
 def _algorithms_with(name: str) -> list[str]:
     sections = [form.kind.model_fields for form in forms_of(Recipe.model_fields["algorithm"])]
     return [owner for fields in sections if name in fields for owner in choices(forms_of(fields["name"]))]
+
+
+def _other_kind_with(key: Key) -> str | None:
+    forms = forms_of(Recipe.model_fields[key[0]])
+    sections = [form.kind.model_fields for form in forms if form.is_section]
+    return next((fields["name"].default for fields in sections if key[-1] in fields), None)
 
 
 def _meant(name: str, parent: Key, section: type[Section]) -> list[str]:

@@ -16,10 +16,12 @@ from truestep.recipe import Recipe
 from truestep.recipes.load import recipe_values
 from truestep.recipes.schema import all_keys, child_forms, forms_of
 from truestep.runs.origin import START
+from truestep.samplers.vllm.config import ServerConfig
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint", "scoring"),
     *("eval.every", "model.device", "teacher.device", "rewards.timeout", "data.encoding"),
+    *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
 _SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")
 _DATA_KEYS = ("data.train", "data.eval")

@@ -31,6 +31,7 @@ class Batch:
     groups: list[Group]
     metrics: dict[str, float]
     samples: list[SampleLine] = field(default_factory=list)
+    fresh_gap: dict[str, float] | None = None  # where the groups may be stale: the log-prob gap of samples that are not
 
 
 @dataclass(frozen=True)

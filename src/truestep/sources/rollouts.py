@@ -14,55 +14,58 @@ from truestep.records import Example, Request, Rollout
 from truestep.rewards.scorer import Sample, Scored, Scorer
 from truestep.samplers.config import Sampling
 from truestep.sources.interface import Batch, Cursor, HeldOut
+from truestep.sources.overlap import Asked, Gauge
 from truestep.sources.samples import Completion, ScoredGroup, reward_means, rollout_metrics, sample_lines
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollouts:
     parts: Parts
     algorithm: OnPolicy
     scorer: Scorer
     total_steps: int
+    _ahead: Asked | None = None  # the next step's first attempt
 
     def collect(self, step: int, cursor: Cursor, phase: Callable[[str], None]) -> Batch:
         start, config = time.perf_counter(), self.parts.recipe.rollout
         sampled: list[ScoredGroup] = []
         kept: list[ScoredGroup] = []
-        results, sample_seconds = [], 0.0
+        results, sample_seconds, gauge = [], 0.0, None
         for attempt in range(1 + self.algorithm.resample_attempts):
             phase("sampling")
             attempt_start = time.perf_counter()
             rows = cursor.take(config.prompts_per_step - len(kept))
-            rollouts = self._sample(rows, config, config.samples_per_prompt, (step, attempt))
+            asked, self._ahead = (
+                self._ahead or self._ask(rows, config, config.samples_per_prompt, (step, attempt)),
+                None,
+            )
+            rollouts = self.parts.sampler.collect(asked.ticket)
+            if is_last_attempt := attempt == self.algorithm.resample_attempts:
+                gauge = self._look_ahead(step, cursor, asked)
             sample_seconds += time.perf_counter() - attempt_start
             phase("scoring")
             groups, result = self._score(rows, rollouts, step)
             results.append(result)
             sampled += groups
             kept += [group for group in groups if self.algorithm.keeps(group.rewards)]
-            if len(kept) == config.prompts_per_step:
+            if len(kept) == config.prompts_per_step and not is_last_attempt:
+                gauge = self._look_ahead(step, cursor, asked)
                 break
 
-        examples = self.algorithm.examples([group.rollouts for group in kept], [group.rewards for group in kept])
-        examples = self._with_teacher(kept, examples)
-        examples_of = dict(zip(map(id, kept), examples, strict=True))
-        metrics = self._metrics(sampled, results) | {
-            "no_signal_share": 1 - sum(map(self.algorithm.has_signal, examples)) / len(sampled),
-            "sample_seconds": sample_seconds,
-            "score_seconds": time.perf_counter() - start - sample_seconds,
-        }
-        in_order = [examples_of.get(id(group), []) for group in sampled]
-        if not examples:  # nothing is trained, but the log-prob gap is still measured
-            probes = map(Example.from_rollout, sampled[0].rollouts)
-            examples = [[replace(probe, trained=~probe.trained) for probe in probes]]
-        return Batch(examples, metrics, sample_lines(sampled, in_order, self.parts.tokenizer, self.parts.recipe.log))
+        batch = self._batch(sampled, kept, results)
+        if gauge:
+            ages = [step - 1 - rollout.weight_version for group in sampled for rollout in group.rollouts]
+            batch = replace(batch, fresh_gap=gauge.read(self.algorithm.needs) | {"staleness_mean": fmean(ages)})
+        seconds = {"sample_seconds": sample_seconds, "score_seconds": time.perf_counter() - start - sample_seconds}
+        return replace(batch, metrics=batch.metrics | seconds)
 
     def evaluate(self, step: int, rows: Sequence[Row], first: int) -> HeldOut:
         recipe = self.parts.recipe
         sampling = recipe.rollout.model_copy(update={"temperature": recipe.eval.temperature})
-        rollouts = self._sample(rows, sampling, recipe.eval.samples, (_EVALUATION_STEP, 0), first)
+        asked = self._ask(rows, sampling, recipe.eval.samples, (_EVALUATION_STEP, 0), first)
+        rollouts = self.parts.sampler.collect(asked.ticket)
         groups, _ = self._score(rows, rollouts, step)
         examples = self._with_teacher(groups, [[Example.of(r.prompt, r.ids) for r in group] for group in rollouts])
 
@@ -74,13 +77,34 @@ class Rollouts:
         counts = {"unscored": sum(group.rewards.count(None) for group in groups)} if self.scorer.names else {}
         return HeldOut(dict(means), counts, sample_lines(groups, examples, self.parts.tokenizer, recipe.log, first))
 
-    def _sample(
+    def _ask(
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0
-    ) -> list[list[Rollout]]:
-        sampler, seed = self.parts.sampler, self.parts.recipe.seed
-        prompts = self.parts.ranks.locally(lambda: list(map(self.parts.renderer.prompt, rows)))
+    ) -> Asked:
+        seed, prompts = self.parts.recipe.seed, self.parts.ranks.locally(lambda: list(map(self.parts.prompt, rows)))
         requests = [Request(prompt, samples, (seed, *attempt, slot)) for slot, prompt in enumerate(prompts, first)]
-        return sampler.collect(sampler.submit(requests, sampling))
+        return Asked(requests, self.parts.sampler.submit(requests, sampling))
+
+    def _look_ahead(self, step: int, cursor: Cursor, last: Asked) -> Gauge | None:
+        """Once a step has taken its last row, the next one's are known."""
+        if not self.parts.recipe.samples_ahead:
+            return None
+        gauge, config = Gauge(self.parts, last.requests), self.parts.recipe.rollout
+        if step < self.total_steps:
+            rows = replace(cursor).take(config.prompts_per_step)
+            self._ahead = self._ask(rows, config, config.samples_per_prompt, (step + 1, 0))
+        return gauge
+
+    def _batch(self, sampled: list[ScoredGroup], kept: list[ScoredGroup], results: list[Scored]) -> Batch:
+        examples = self.algorithm.examples([group.rollouts for group in kept], [group.rewards for group in kept])
+        examples = self._with_teacher(kept, examples)
+        examples_of = dict(zip(map(id, kept), examples, strict=True))
+        metrics = self._metrics(sampled, results)
+        metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_signal, examples)) / len(sampled)
+        in_order = [examples_of.get(id(group), []) for group in sampled]
+        if not examples:  # nothing is trained, but the log-prob gap is still measured
+            probes = map(Example.from_rollout, sampled[0].rollouts)
+            examples = [[replace(probe, trained=~probe.trained) for probe in probes]]
+        return Batch(examples, metrics, sample_lines(sampled, in_order, self.parts.tokenizer, self.parts.recipe.log))
 
     def _score(self, rows: Sequence[Row], groups: list[list[Rollout]], step: int) -> tuple[list[ScoredGroup], Scored]:
         pairs = [(row, rollout) for row, group in zip(rows, groups, strict=True) for rollout in group]

@@ -45,7 +45,7 @@ class Posted:
 
 
 class Fleet:
-    """But for `post` and `close`, its methods are collective."""
+    """But for `post`, `begin` and `close`, its methods are collective."""
 
     def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
         self.ranks, self.client = ranks, Client(config.timeout)
@@ -53,10 +53,11 @@ class Fleet:
         self.urls: list[str] = []  # those in use
         self._config, self._key = config, key
         node = ranks.rank // ranks.local_size
-        self._own = [OwnServer(c, logs / f"{key}-{node}-{i}.log") for i, c in enumerate(commands) if self.keeps]
+        self._own = [OwnServer(c, logs / f"node-{node}-server-{i}.log") for i, c in enumerate(commands) if self.keeps]
         self._strikes = dict.fromkeys(config.urls, 0)
         self._rests = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
         self._turns = count(ranks.rank)
+        self._under_way: list[Future[Any]] = []
 
     @property
     def keeps(self) -> bool:
@@ -80,14 +81,17 @@ class Fleet:
 
     def post(self, jobs: Sequence[Job]) -> Posted:
         share = self.ranks.share_of(jobs)
-        return Posted(jobs, [self.begin(job, self.urls[next(self._turns) % len(self.urls)]) for job in share])
+        futures = [self.begin(job, self.urls[next(self._turns) % len(self.urls)]) for job in share]
+        self._under_way = [future for future in self._under_way if not future.done()] + futures
+        return Posted(jobs, futures)
 
     def begin(self, job: Job, url: str) -> Future[Any]:
         """Its result is the job's, or a `Fault`."""
         return self.client.start(self._guarded(job, url))
 
-    def settle(self, posted: Sequence[Posted]) -> None:
-        self.ranks.locally(lambda: wait([future for one in posted for future in one.futures]))
+    def settle(self) -> None:
+        """Waits until every job that was posted has ended, well or not."""
+        self.ranks.locally(lambda: wait([future for future in self._under_way if not future.done()]))
 
     def results(self, posted: Posted, equip: Callable[[], list[Fault]] = list) -> list[Any]:
         """Jobs that met a fault are done again, once the servers are back and `equip` has prepared them."""
@@ -106,6 +110,7 @@ class Fleet:
 
     def renew(self, equip: Callable[[], list[Fault]], faults: Sequence[Fault] = ()) -> None:
         """Restarts servers, waits for them or leaves them out, until `equip` succeeds on all that are in use."""
+        self.settle()
         for _ in range(ATTEMPTS):
             for fault in {(fault.keeper, fault.url): fault for fault in faults}.values():
                 logger.warning(f"{fault}.")

@@ -35,7 +35,7 @@ class OwnServer:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             self._guardian = subprocess.Popen(
-                [*guardian, *self._command.words, f"--port={port}"],
+                [*guardian, *self._command.words, f"--host={HOST}", f"--port={port}"],
                 env=inherited | self._command.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -90,7 +90,7 @@ class VllmSampler:
         """Requests that are under way end on the weights that they began with."""
         label = next(self._labels)
         self._transfer.stage(weights, label)
-        self._fleet.settle([submitted.posted for submitted in self._submitted.values() if submitted.posted])
+        self._fleet.settle()
         self._held = _Held(version, label, self._transfer.request_keys(label))
         if not self._colocation:
             self._fleet.renew(self._equip)

@@ -59,7 +59,9 @@ class FolderTransfer(_ThroughFolder):
 
         async def reload(url: str) -> None:
             try:
-                await client.post(url, "/collective_rpc", {"method": self._method, "kwargs": {"weights_path": str(path)}})
+                await client.post(
+                    url, "/collective_rpc", {"method": self._method, "kwargs": {"weights_path": str(path)}}
+                )
             except ServerFault as fault:
                 raise ServerFault(f"{fault} when it was to load {path} (does it see sampler.folder?)") from fault
             await set_label(client, url, label)

@@ -1,0 +1,220 @@
+"""Trusts nothing: before the first step, finds what each server does, and compares its log-probs with the trainer's."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from truestep.data.images import to_picture
+from truestep.data.render import Renderer
+from truestep.data.row import Row
+from truestep.engines.interface import Engine
+from truestep.errors import UserError
+from truestep.exactness import GAP_ALARM
+from truestep.modeling.config import LoraConfig
+from truestep.modeling.vision import IMAGE_MODEL_TYPES, tower_modules
+from truestep.records import Example, Needs, Prompt, Request
+from truestep.samplers.config import RolloutConfig, Sampling
+from truestep.samplers.interface import with_pictures
+from truestep.samplers.vllm.client import Client, ServerFault
+from truestep.samplers.vllm.fleet import Fault, Fleet, Job
+from truestep.samplers.vllm.sampler import Traits, VllmSampler
+from truestep.samplers.vllm.transfers import get_label
+
+logger = logging.getLogger(__name__)
+
+TEXT = "Some odd words: plum,"
+_MOST_ROUNDING = 0.15  # of the mean gap; bf16 against fp32 gives about 0.02
+_UNTRUNCATED = "sample without truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)"
+_REMEDIES = {
+    "layers": "Start it with the arguments that `truestep check` prints, or train full weights.",
+    "head or embedding": "Start it with --enable-lora-embedding-modules, or take those out of model.lora.targets.",
+    "vision tower": "Set model.freeze_vision=true, or start it with --enable-tower-connector-lora.",
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of one server."""
+
+    model: str  # as it was named to the server
+    label: str | None
+    context: int
+    has_masks: bool
+    has_raw_logprobs: bool
+
+
+def survey(fleet: Fleet, ids: list[int]) -> dict[str, Facts]:
+    return dict(answers(fleet, partial(_facts, fleet.client, ids)))
+
+
+def answers(fleet: Fleet, job: Job) -> list[tuple[str, Any]]:
+    """At the start, a fault is a wrong set-up more often than bad luck."""
+    answered = fleet.ask_each(job)
+    for _, answer in answered:
+        if isinstance(answer, Fault):
+            fleet.fail(UserError(f"{answer} when it was first tried. Look at its log, and start it afresh."))
+    return answered
+
+
+def check_traits(facts: dict[str, Facts], rollout: RolloutConfig | None) -> Traits:
+    """`rollout` is how training samples, if anything is trained."""
+    for url, its in facts.items():
+        if its.has_masks != next(iter(facts.values())).has_masks:
+            raise UserError(
+                f"sampler.url: {url} and {next(iter(facts))} differ in --return-sampling-mask. Start all alike."
+            )
+        if rollout:
+            _check_fit_for_training(url, its, rollout)
+    return Traits(all(its.has_masks for its in facts.values()), min(its.context for its in facts.values()))
+
+
+class Probe:
+    """The engine must still have the weights that the run starts from."""
+
+    def __init__(self, sampler: VllmSampler, fleet: Fleet, engine: Engine, has_masks: bool, dtype: torch.dtype) -> None:
+        self._sampler, self._fleet, self._engine = sampler, fleet, engine
+        self._sampling = Sampling(max_new_tokens=12, top_k=50 if has_masks else 0)
+        self._dtype = str(dtype).removeprefix("torch.")
+
+    def check_model(self, prompt: Prompt, facts: dict[str, Facts], path: str) -> float:
+        url, gap = max(self._gaps(prompt), key=lambda pair: pair[1])
+        found = f"The vLLM server at {url} gives log-probs that differ from the trainer's by {gap:.2g} on average"
+        if gap > _MOST_ROUNDING and prompt.vision:
+            raise UserError(
+                f"{found}, but only with an image. Give it model.processor_kwargs as --mm-processor-kwargs."
+            )
+        if gap > _MOST_ROUNDING:
+            held = f"it was started with {facts[url].model}" if url in facts else "it has restarted"
+            held += ", and has since been sent an earlier run's weights" if url in facts and is_ours(facts[url]) else ""
+            raise UserError(f"{found}, so it has another model than {path}: {held}. Start it afresh, with {path}.")
+        if gap > GAP_ALARM[self._dtype]:
+            logger.warning(
+                f"{found}; up to {GAP_ALARM[self._dtype]:g} is normal in {self._dtype}. Likely cause: it computes in "
+                "another dtype, is quantised, or resizes images differently. Start it as `truestep check` prints, or "
+                "correct for it with algorithm.importance_weights=token."
+            )
+        return gap
+
+    def check_adapter(self, module: Any, lora: LoraConfig, text: Prompt, image: Prompt | None) -> None:
+        """vLLM drops the parts of an adapter that it is not set up for, and says so only in its log.
+
+        A new adapter does nothing, so each part is made to do a lot, on the server alone, where that must show.
+        """
+        weights = {name: weight.cpu() for name, weight in self._engine.weights()}
+        parts = {name: _part_of(name, module) for name in weights}
+        for part in sorted(set(parts.values())):
+            if (prompt := image if part == "vision tower" else text) is None:
+                continue
+            self._sampler.load_weights(weights.items(), 0)
+            rounding = max(gap for _, gap in self._gaps(prompt))
+            self._sampler.load_weights([(n, _loud(w, lora) if parts[n] == part else w) for n, w in weights.items()], 0)
+            url, gap = min(self._gaps(prompt), key=lambda pair: pair[1])
+            if gap <= max(3 * rounding, 1e-4):
+                raise UserError(
+                    f"The vLLM server at {url} drops the adapter's weights for the {part}. {_REMEDIES[part]}"
+                )
+        self._sampler.load_weights(weights.items(), 0)
+
+    def takes(self, prompt: Prompt) -> bool:
+        """A server may be set up for text alone, which matters only if the data has images, and then says so."""
+        try:
+            self._draw(prompt)
+        except UserError:
+            return False
+        return True
+
+    def _draw(self, prompt: Prompt) -> list[tuple[str, Any]]:
+        (job,) = self._sampler.jobs(Request(prompt, samples=4), self._sampling)
+        with self._sampler.awake():
+            return answers(self._fleet, job)
+
+    def _gaps(self, prompt: Prompt) -> list[tuple[str, float]]:
+        gaps = []
+        for url, drawn in self._draw(prompt):
+            rollouts = [one.rollout(prompt) for one in drawn]
+            scores = self._engine.score(
+                list(map(Example.from_rollout, rollouts)), Needs(replay=self._sampling.truncates)
+            )
+            gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(scores, rollouts, strict=True)])
+            gaps.append((url, gap.abs().mean().item()))
+        return gaps
+
+
+def is_ours(facts: Facts, prefix: str = "truestep-") -> bool:
+    return (facts.label or "").startswith(prefix)
+
+
+def text_prompt(tokenizer: Any) -> Prompt:
+    return Prompt(torch.tensor(tokenizer(TEXT)["input_ids"]), TEXT)
+
+
+def image_prompt(renderer: Renderer, module: Any) -> Prompt | None:
+    if module.config.model_type not in IMAGE_MODEL_TYPES:
+        return None
+    grey = Image.radial_gradient("L"), Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90)
+    row = Row([{"role": "user", "content": TEXT}], images=(to_picture(Image.merge("RGB", grey), Path()),))
+    try:
+        return with_pictures(renderer.prompt(row), row.images)
+    except UserError:  # without a processor it is trained on text
+        return None
+
+
+async def _facts(client: Client, ids: list[int], url: str) -> Facts:
+    """With one id to draw from, processed log-probs are 0, but for a rare tie."""
+    parameters = {"temperature": 1.0, "top_k": 1, "max_tokens": 7, "ignore_eos": True, "logprobs": 0}
+    try:
+        card = (await client.get(url, "/v1/models"))["data"][0]
+        (choice,) = (await client.generate(url, {"token_ids": ids, "sampling_params": parameters}))["choices"]
+        is_raw = statistics.median(abs(entry["logprob"]) for entry in choice["logprobs"]["content"]) > 1e-6
+        model, context = card.get("root") or card["id"], card["max_model_len"]
+    except (LookupError, TypeError, ValueError) as error:
+        raise ServerFault(f"does not answer as vLLM does ({error!r})") from error
+    return Facts(model, await get_label(client, url), context, choice.get("sampling_mask") is not None, is_raw)
+
+
+def _check_fit_for_training(url: str, facts: Facts, rollout: RolloutConfig) -> None:
+    if rollout.truncates and rollout.replay and not facts.has_masks:
+        at_one = ", at rollout.temperature=1" if facts.has_raw_logprobs and rollout.temperature != 1 else ""
+        raise UserError(
+            f"The vLLM server at {url} returns no sampling masks, which replay needs. Start it with "
+            "--return-sampling-mask --logprobs-mode processed_logprobs. If it lacks those, as vLLM-Ascend 0.23 does, "
+            f"{_UNTRUNCATED}{at_one}."
+        )
+    if facts.has_raw_logprobs and rollout.temperature != 1:
+        raise UserError(
+            f"The vLLM server at {url} returns raw log-probs, from before the temperature. Start it with "
+            "--logprobs-mode processed_logprobs. If it ignores that, as vLLM-Ascend 0.23 does, set "
+            "rollout.temperature=1."
+        )
+    if facts.has_masks and not rollout.truncates:
+        logger.warning(
+            f"The vLLM server at {url} sends the whole vocabulary as the mask of every token, which is slow. "
+            "Start it without --return-sampling-mask, or set rollout.top_k."
+        )
+
+
+def _part_of(name: str, module: Any) -> str:
+    def names(parts: Sequence[Any]) -> tuple[str, ...]:
+        return tuple(f"{place}." for place, child in module.named_modules() if any(child is part for part in parts))
+
+    if name.startswith(names(tower_modules(module))):
+        return "vision tower"
+    ends = names([module.get_output_embeddings(), module.get_input_embeddings()])
+    return "head or embedding" if name.startswith(ends) else "layers"
+
+
+def _loud(weight: Tensor, lora: LoraConfig) -> Tensor:
+    """In place of the factor that starts at 0: one that adds about as much as a layer's input is large."""
+    if weight.any():
+        return weight
+    noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return (noise * math.sqrt(lora.rank) / lora.alpha).to(weight.dtype)

@@ -1,0 +1,135 @@
+"""Starts or reaches the sampler's servers, gives them the run's first weights, and probes them."""
+
+import contextlib
+import hashlib
+import logging
+import secrets
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from truestep.data.render import Renderer
+from truestep.engines.interface import Engine
+from truestep.launch.ranks import Ranks
+from truestep.modeling.language_model import LanguageModel
+from truestep.recipe import Recipe
+from truestep.samplers.vllm import probe
+from truestep.samplers.vllm.broadcast import BroadcastTransfer
+from truestep.samplers.vllm.client import Client, Refused
+from truestep.samplers.vllm.command import needs_extension, sampler_commands
+from truestep.samplers.vllm.config import VllmSamplerConfig
+from truestep.samplers.vllm.fleet import Fleet
+from truestep.samplers.vllm.sampler import Colocation, VllmSampler
+from truestep.samplers.vllm.transfers import AdapterTransfer, FolderTransfer, Transfer, our_adapters, unload
+from truestep.samplers.vllm.weights import checkpoint_chunks, write_adapter, write_model
+from truestep.samplers.vllm.wire import Dialect
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_TIDY = 10
+
+
+@dataclass(frozen=True)
+class Student:
+    """What the servers stand in for."""
+
+    recipe: Recipe
+    model: LanguageModel  # for its names, its vocabulary and its frozen weights
+    renderer: Renderer
+    engine: Engine
+    device: torch.device
+    dtype: torch.dtype
+    trains: bool
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.trains and self.recipe.model.lora is not None
+
+
+def start_sampler(
+    config: VllmSamplerConfig, student: Student, ranks: Ranks, place: Path, closing: contextlib.ExitStack
+) -> VllmSampler:
+    """`place` is a folder for logs, and for weights unless the config names another. `closing` ends it all."""
+    recipe, model = student.recipe, student.model
+    commands = ranks.locally(lambda: sampler_commands(recipe, config, ranks.local_size, student.trains))
+    fleet = Fleet(config, "sampler", [] if config.urls else commands, place, ranks)
+    closing.callback(fleet.close)
+    kind, run = f"truestep-{_digest(_shapes(model.module))}-", ranks.gather(secrets.token_hex(4))[0]
+    folder = ranks.gather(Path(config.folder, f"weights-{_digest(place)}") if config.folder else place / "weights")[0]
+    if ranks.leads:
+        closing.callback(shutil.rmtree, folder, ignore_errors=True)
+    if config.urls and student.has_adapter and fleet.keeps:
+        closing.callback(_unload_adapters, fleet, f"{kind}{run}-")
+
+    text = probe.text_prompt(model.tokenizer)
+    forgets = not config.urls and not student.has_adapter  # a server of the user's must be left with weights
+    colocation = Colocation(student.engine.parked, forgets) if config.colocate else None
+    with student.engine.parked() if colocation else contextlib.nullcontext():
+        fleet.start()
+        if config.urls:
+            probe.answers(fleet, partial(_rouse, fleet.client))
+        facts = probe.survey(fleet, text.ids.tolist())
+        traits = ranks.locally(lambda: probe.check_traits(facts, recipe.rollout if student.trains else None))
+        dialect = Dialect(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
+        transfer = _transfer(config, student, fleet, folder)
+        sampler = VllmSampler(fleet, transfer, dialect, model.tokenizer, traits, kind + run, colocation)
+        if colocation:
+            sampler.sleep()
+
+    prober = probe.Probe(sampler, fleet, student.engine, traits.has_masks, student.dtype)
+    check_model = partial(prober.check_model, facts=facts, path=recipe.model.path)
+    if student.trains:
+        # Weights of another shape would wreck a server, while an earlier run's are simply replaced.
+        if not all(its.model == recipe.model.path or probe.is_ours(its, kind) for its in facts.values()):
+            check_model(text)
+        sampler.load_weights(student.engine.weights(), version=0)
+    gap = check_model(text)
+    image = probe.image_prompt(student.renderer, model.module)
+    if image := image if image and prober.takes(image) else None:
+        gap = max(gap, check_model(image))
+    if student.trains and recipe.model.lora:
+        prober.check_adapter(model.module, recipe.model.lora, text, image)
+    logger.info(f"Sampling with vLLM, whose log-probs differ from the trainer's by {gap:.1g} on a probe.")
+    return sampler
+
+
+def _transfer(config: VllmSamplerConfig, student: Student, fleet: Fleet, folder: Path) -> Transfer:
+    if lora := student.recipe.model.lora:
+        return AdapterTransfer(fleet, folder, lambda weights, path: write_adapter(weights, lora, path))
+    chunks = partial(checkpoint_chunks, module=student.model.module, dtype=student.dtype)
+    if config.transfer == "broadcast":
+        return BroadcastTransfer(fleet, chunks, student.engine.weights, student.device)
+    method = "reload_from_folder" if needs_extension(config, student.device) else "reload_weights"
+    return FolderTransfer(fleet, folder, lambda weights, path: write_model(chunks(weights), path), method)
+
+
+async def _rouse(client: Client, url: str) -> None:
+    """An earlier run may have left it asleep or paused, and it would then hold requests for ever."""
+    with contextlib.suppress(Refused):
+        if (await client.get(url, "/is_sleeping")).get("is_sleeping"):
+            await client.post(url, "/wake_up")
+    with contextlib.suppress(Refused):
+        await client.post(url, "/resume")
+
+
+def _unload_adapters(fleet: Fleet, label: str) -> None:
+    """Their files are about to go."""
+
+    async def tidy(url: str) -> None:
+        await unload(fleet.client, url, await our_adapters(fleet.client, url, label))
+
+    for future in [fleet.begin(tidy, url) for url in fleet.urls]:
+        with contextlib.suppress(Exception):
+            future.result(_SECONDS_TO_TIDY)
+
+
+def _shapes(module: Any) -> list[tuple[str, tuple[int, ...]]]:
+    return [(name, tuple(parameter.shape)) for name, parameter in module.named_parameters()]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(str(value).encode()).hexdigest()[:8]

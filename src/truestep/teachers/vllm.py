@@ -1,0 +1,138 @@
+"""A teacher on vLLM servers. They score a prompt and its completion as one prompt."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from truestep.data.render import Renderer
+from truestep.data.row import Row
+from truestep.errors import UserError
+from truestep.launch.ranks import Ranks
+from truestep.modeling.loading import build_without_weights
+from truestep.modeling.vocabulary import Vocabulary
+from truestep.records import Rollout, TeacherScores
+from truestep.samplers.interface import with_pictures
+from truestep.samplers.vllm import probe
+from truestep.samplers.vllm.client import ServerFault
+from truestep.samplers.vllm.command import SPECIAL_IDS, teacher_commands
+from truestep.samplers.vllm.fleet import Fleet
+from truestep.samplers.vllm.wire import Context
+from truestep.teachers.config import VllmTeacherConfig
+
+logger = logging.getLogger(__name__)
+
+Fields = dict[str, np.ndarray]  # of one completion's scores
+
+_LEAST_TAIL = 1e-7  # what is left of 1 after fp32 probabilities is rounding below this
+
+
+class VllmTeacher:
+    """A server normalises over all rows of its head, so ids that cannot be drawn are taken out again here."""
+
+    def __init__(self, fleet: Fleet, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary) -> None:
+        self._fleet, self._renderer, self._config, self._vocabulary = fleet, renderer, config, vocabulary
+        self._pooled = vocabulary.end_ids[1:] if vocabulary.pools_ends else ()
+        self._special = [*(vocabulary.end_ids if self._pooled else ()), *vocabulary.banned][:SPECIAL_IDS]
+        self._banned = frozenset(vocabulary.banned)
+        self._outcomes = vocabulary.size - len(vocabulary.banned) - len(self._pooled)
+        self._top_k = min(config.top_k, self._outcomes)
+
+    def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
+        contexts = self._fleet.ranks.locally(lambda: list(map(self._context, rows, groups)))
+        jobs = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
+        results = iter(self._fleet.results(self._fleet.post(jobs)))
+        return [[_as_scores(next(results)) for _ in group] for group in groups]
+
+    async def ask(self, prompt: Context, ids: list[int], url: str) -> Fields:
+        context = prompt.followed_by(ids)
+        parameters: dict[str, Any] = {"temperature": 1.0, "top_k": 1, "max_tokens": 1, "detokenize": False}
+        parameters["prompt_logprobs"] = min(self._top_k + len(self._special), self._vocabulary.size)
+        parameters["prompt_logprob_start"] = len(prompt.expanded) - 1
+        if self._special:
+            parameters["prompt_logprob_token_ids"] = [self._special] * len(ids)
+        reply = await self._fleet.client.generate(url, await context.body() | {"sampling_params": parameters})
+        context.check_expansion(reply, "teacher", url)
+        try:
+            return await asyncio.to_thread(self._read, reply, ids)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ServerFault(f"sent scores that cannot be read ({error!r})") from error
+
+    def _context(self, row: Row, group: Sequence[Rollout]) -> Context:
+        renderer = self._renderer
+        prompt = renderer.prompt(row) if self._config.prompt == "own" else renderer.reencode(group[0].prompt, row)
+        return Context.of(with_pictures(prompt, row.images), renderer.tokenizer)
+
+    def _read(self, reply: dict[str, Any], ids: list[int]) -> Fields:
+        rows = [{int(i): entry["logprob"] for i, entry in row.items()} for row in reply["prompt_logprobs"][-len(ids) :]]
+        if encoded := reply.get("prompt_token_id_logprobs"):  # an old server has only what is in its top k
+            for row, values in zip(rows, np.load(io.BytesIO(base64.b64decode(encoded))).tolist(), strict=True):
+                row.update(zip(self._special, values, strict=True))
+        tokens = [self._token(row, token) for row, token in zip(rows, ids, strict=True)]
+        names = ("logprobs", "top_ids", "top_logprobs", "tail_logprobs")
+        return {name: np.array(values) for name, values in zip(names, zip(*tokens, strict=True), strict=True)}
+
+    def _token(self, known: dict[int, float], token: int) -> tuple[float, list[int], list[float], float]:
+        if not sum(map(math.exp, known.values())) < 1.01:
+            raise ValueError("they are no log-probs; start it with --logprobs-mode raw_logprobs")
+        outside = [i for i in known if i >= self._vocabulary.size or i in self._banned]
+        shift = math.log(max(1 - sum(math.exp(known.pop(i)) for i in outside), _LEAST_TAIL))
+        if ends := [known.pop(i) for i in self._vocabulary.end_ids if self._pooled and i in known]:
+            known[self._vocabulary.end_ids[0]] = float(np.logaddexp.reduce(ends))
+        own = known[self._vocabulary.end_ids[0] if token in self._pooled else token] - shift
+        ids = sorted(known, key=known.__getitem__, reverse=True)[: self._top_k]
+        logprobs = [known[i] - shift for i in ids]
+        tail = max(1 - math.fsum(map(math.exp, logprobs)), _LEAST_TAIL)
+        if missing := self._top_k - len(ids):  # padding rows took their places, so each gets the tail's mean
+            unused = (
+                i for i in range(self._vocabulary.size) if not (i in known or i in self._banned or i in self._pooled)
+            )
+            mean = tail / (self._outcomes - len(ids))
+            ids, logprobs = ids + [next(unused) for _ in range(missing)], logprobs + [math.log(mean)] * missing
+            tail = max(tail - missing * mean, _LEAST_TAIL)
+        return own, ids, logprobs, math.log(tail)
+
+
+def read_vocabulary(config: VllmTeacherConfig, tokenizer: Any) -> Vocabulary:
+    module = build_without_weights(config, "teacher")
+    with contextlib.suppress(OSError):
+        module.generation_config = transformers.GenerationConfig.from_pretrained(config.path)
+    return Vocabulary.of(module, tokenizer)
+
+
+def start_teacher(
+    config: VllmTeacherConfig,
+    renderer: Renderer,
+    vocabulary: Vocabulary,
+    ranks: Ranks,
+    logs: Path,
+    closing: contextlib.ExitStack,
+) -> VllmTeacher:
+    commands = [] if config.urls else ranks.locally(lambda: teacher_commands(config))
+    fleet = Fleet(config, "teacher", commands, logs, ranks)
+    closing.callback(fleet.close)
+    fleet.start()
+    teacher, text = VllmTeacher(fleet, renderer, config, vocabulary), probe.text_prompt(renderer.tokenizer)
+    ids = text.ids.tolist()
+    for url, facts in probe.survey(fleet, ids).items():
+        if probe.is_ours(facts):
+            fleet.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
+        if Path(facts.model).name != Path(config.path).name:
+            logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {facts.model}.")
+    probe.answers(fleet, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
+    return teacher
+
+
+def _as_scores(fields: Fields) -> TeacherScores:
+    tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
+    return TeacherScores(**tensors)  # type: ignore[arg-type]

@@ -1,0 +1,136 @@
+"""Against a real vLLM, if TRUESTEP_VLLM names its virtual environment. A server takes long to start, so few do."""
+
+import os
+import time
+from contextlib import closing
+from dataclasses import replace
+from statistics import fmean
+
+import httpx
+import naive
+import pytest
+import sampler_contract
+import tiny_vision
+import toy
+from serving import at, worst_gap
+
+import truestep
+from truestep.algorithms.config import DistillConfig
+from truestep.algorithms.distill import Distillation
+from truestep.data.config import DataConfig
+from truestep.data.load import load_data
+from truestep.recipes.load import load_recipe
+from truestep.records import Example
+from truestep.samplers.vllm.command import sampler_commands
+from truestep.samplers.vllm.processes import OwnServer
+
+INSTALL = os.environ.get("TRUESTEP_VLLM")
+OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
+SMOL, SMOL_VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+LORA = {"rank": 8, "targets": ["q_proj", "v_proj", "down_proj", "lm_head"]}
+STORY = "The keeper of the lighthouse counted the ships, wrote their names in a book, and waited for the tide. " * 7
+LONG_ROWS = [{"question": f"{STORY}What happened next?"}]  # longer than a block of the cache, and asked every step
+
+pytestmark = pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name a vLLM install")
+
+
+def started(path, folder, *words, **sections):
+    """A server as a user would start it: from what `truestep check` prints."""
+    recipe = load_recipe(toy.recipe(path, folder, sampler=OWN, **sections))
+    (command,) = sampler_commands(recipe, recipe.sampler, 1, trains=True)
+    server = OwnServer(replace(command, words=[*command.words, *words]), folder / "server.log")
+    server.start()
+    try:
+        while not is_up(server.url):
+            assert server.is_running, server.last_words()
+            time.sleep(0.5)
+        yield server
+    finally:
+        server.stop()
+
+
+def is_up(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def varied(completion_ids, **_):
+    return [fmean(token % 7 for token in ids) for ids in completion_ids]
+
+
+def assert_exact_while_moving(path, output, sampler, rows=LONG_ROWS, lr=2e-5, **model):
+    """`kl_mean` shows that a server which had missed the updates would have been caught."""
+    sections = {"rollout": {"prompts_per_step": 1, "top_k": 64, "temperature": 0.9}, "algorithm": {"kl_coef": 1e-3}}
+    sections |= {"optimizer": {"lr": lr}, "checkpoint": {"every": 0}, "steps": 3, "model": model}
+    result = toy.train(path, output, [varied], rows, sampler=sampler, **sections)
+    print([(line["logp_diff_abs_max"], line["kl_mean"]) for line in result.metrics])
+    assert worst_gap(result) < 5e-4
+    assert result.metrics[-1]["kl_mean"] > 0.01
+    return result
+
+
+def assert_same_losses(student, teacher, server_keys, rows, **model):
+    """On the same samples, with every kind of loss that a served teacher allows."""
+    settings = {"algorithm": {"name": "distill"}, "model": model, "rollout": {"max_new_tokens": 12}}
+    local = naive.build(student, teacher=teacher, **settings)
+    groups, data = naive.sample(local, rows, 2), load_data(DataConfig(), 0, train_rows=rows).train
+    with closing(naive.build(student, teacher=teacher | server_keys, **settings)) as served:
+        scores = [naive.flat(parts.teacher.score(data, groups)) for parts in (served, local)]
+    sides = [
+        [replace(Example.from_rollout(r), teacher=s) for r, s in zip(naive.flat(groups), side, strict=True)]
+        for side in scores
+    ]
+    for name in ("forward_kl_topk", "reverse_kl", "k3"):
+        algorithm = Distillation(DistillConfig(loss=name), local.recipe.rollout, 64)
+        losses = [algorithm.loss(side).total(side, local.engine.score(side, algorithm.needs)).item() for side in sides]
+        print(name, losses)
+        assert losses[1] > 0.01 and losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+class TestVllmOnItsOwnServer(sampler_contract.SamplerContract):
+    @pytest.fixture(scope="class")
+    def parts(self, tmp_path_factory):
+        path = sampler_contract.save_model(tmp_path_factory.mktemp("model"))
+        with closing(naive.build(path, rollout=sampler_contract.ROLLOUT, sampler=OWN)) as parts:
+            yield parts
+
+
+class TestSmolLm:
+    """In this order, since the last leaves the server with other weights."""
+
+    @pytest.fixture(scope="class")
+    def server(self, tmp_path_factory):
+        yield from started(SMOL, tmp_path_factory.mktemp("server"), "--max-logprobs=80", model={"lora": LORA})
+
+    def test_the_teachers_loss_is_the_local_teachers(self, server):
+        assert_same_losses("HuggingFaceTB/SmolLM2-135M", {"path": SMOL}, at(server), [*LONG_ROWS, {"question": "Why?"}])
+
+    def test_an_adapter_stays_exact(self, server, tmp_path):
+        assert_exact_while_moving(SMOL, tmp_path, at(server), lr=5e-4, lora=LORA)
+
+    def test_full_weights_stay_exact(self, server, tmp_path):
+        result = assert_exact_while_moving(SMOL, tmp_path, at(server))
+        assert len(toy.samples(result)[0]["prompt_ids"]) > 128
+
+
+@pytest.mark.real_model
+def test_quickstart_learns_through_vllm(tmp_path):
+    first, *_, last = truestep.train("quickstart", {"sampler": OWN, "output": str(tmp_path)}).metrics
+    print(first, last)
+    assert last["eval_reward_mean"] > first["eval_reward_mean"] + 0.2
+
+
+@pytest.mark.real_model
+def test_images_stay_exact_on_a_colocated_server(tmp_path):
+    rows = [{"question": "Describe it.", "image": tiny_vision.picture(90, 60)}]
+    options = {"processor_kwargs": {"do_image_splitting": False}, "freeze_vision": True}
+    assert_exact_while_moving(SMOL_VISION, tmp_path, OWN | {"colocate": True}, rows, **options)
+
+
+@pytest.mark.real_model
+def test_a_teacher_with_images_gives_the_local_teachers_loss():
+    options = {"processor_kwargs": {"do_image_splitting": False}}
+    rows = [{"question": "Describe it.", "image": tiny_vision.picture(90, 60)}]
+    assert_same_losses(SMOL_VISION, {"path": "HuggingFaceTB/SmolVLM-500M-Instruct"} | options, OWN, rows, **options)

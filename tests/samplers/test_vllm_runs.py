@@ -1,0 +1,199 @@
+"""Whole runs through a fake server: every way that weights travel, colocation, overlap, and several ranks."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import forked
+import naive
+import pytest
+import tiny
+import tiny_vision
+import torch
+import toy
+from fake_vllm import GENERATE, Answer
+from serving import at, worst_gap
+
+import truestep
+from truestep.engines.torch_engine import TorchEngine
+from truestep.samplers.vllm import broadcast, weights
+
+LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj", "lm_head"]}}
+
+
+@pytest.mark.parametrize(("family", "model"), [("qwen2", {}), ("qwen3_moe", {}), ("llama", LORA)])
+def test_a_run_stays_exact_over_large_updates_and_leaves_no_copies(serve, tmp_path, monkeypatch, family, model):
+    monkeypatch.setattr(weights, "_BYTES_AT_ONCE", 10_000)
+    path, copies = tiny.save_model(tmp_path / "model", family), []
+    server = serve(path)
+    server.before = lambda route, _: route == GENERATE and copies.append(len(list(tmp_path.glob("shared/*/*"))))
+    sampler = at(server, folder=str(tmp_path / "shared"))
+    result = toy.train(path, tmp_path / "run", model=model, sampler=sampler, steps=3, eval_rows=toy.ROWS[:2])
+    assert worst_gap(result) < 1e-4
+    assert all(line["grad_norm"] > 0 for line in result.metrics[1:])
+    assert max(copies) == 1
+    assert not any((tmp_path / "shared").iterdir()) and not server.adapters
+
+
+@pytest.mark.parametrize(("family", "model"), [("qwen2_5_vl", {}), ("idefics3", {"freeze_vision": True})])
+def test_images_reach_the_server_with_one_placeholder_each(serve, tmp_path, family, model):
+    path = tiny_vision.save_vision_model(tmp_path / "model", family)
+    pictures = [tiny_vision.picture(40, 24), tiny_vision.picture(32, 32, seed=1)]
+    rows = [{"question": "Which?", "images": pictures}, {"question": "No image."}]
+    result = toy.train(path, tmp_path / "run", rows=rows, model=model, sampler=at(serve(path)))
+    assert worst_gap(result) < 1e-4
+
+
+def test_a_server_that_expands_images_differently_is_named(serve, build, tmp_path):
+    path = tiny_vision.save_vision_model(tmp_path, "idefics3")
+    parts = build(path, sampler=at(serve(path, masks=False, processor_kwargs={"do_image_splitting": True})))
+    with pytest.raises(truestep.UserError, match=r"expands images differently.*--mm-processor-kwargs"):
+        naive.sample(parts, [{"question": "Which?", "image": tiny_vision.picture(32, 32)}], max_new_tokens=2)
+
+
+def test_evaluation_leaves_a_servers_weights_alone(serve, tiny_llama, tmp_path):
+    server = serve(tiny_llama, masks=False, raw=True)
+    scores = [
+        truestep.evaluate(
+            toy.recipe(tiny_llama, tmp_path, sampler=sampler), rewards=toy.low_ids, eval_rows=toy.ROWS[:3]
+        )
+        for sampler in (at(server), {})
+    ]
+    assert scores[0]["eval_reward_mean"] == scores[1]["eval_reward_mean"]
+    assert "/collective_rpc" not in server.routes()
+
+
+def test_a_broadcast_forms_one_group_and_forms_it_again_after_a_restart(
+    serve, build, tiny_llama, tmp_path, monkeypatch
+):
+    servers, groups = [serve(tiny_llama), serve(tiny_llama)], []
+
+    def open_group(host, port, size, device):
+        groups.append(size)
+        return SimpleNamespace(broadcast=lambda tensor, src: [s.broadcasts.put(tensor.clone()) for s in servers])
+
+    monkeypatch.setattr(broadcast, "open_group", open_group)
+    monkeypatch.setattr(weights, "_BYTES_AT_ONCE", 50_000)
+    parts = build(tiny_llama, rollout={"top_k": 20, "max_new_tokens": 4}, sampler=at(*servers, transfer="broadcast"))
+    other = naive.load(tiny.save_model(tmp_path, seed=1))
+    parts.model.module.load_state_dict(other.state_dict())
+    servers[0].calls.clear()
+    parts.sampler.load_weights(parts.engine.weights(), 1)
+    order = [route.partition("?")[0] for route in dict.fromkeys(servers[0].routes()) if route != "/weight_info"]
+    assert (
+        " ".join(order)
+        == "/pause /start_weight_update /update_weights /finish_weight_update /update_weight_version /resume"
+    )
+    assert (groups, [server.group["rank_offset"] for server in servers]) == ([5], [1, 3])
+
+    servers[1].restart()
+    parts.sampler.load_weights(parts.engine.weights(), 2)
+    for rollout in naive.flat(naive.sample(parts, ["hi", "ho"])):
+        assert torch.allclose(rollout.logprobs, naive.logprobs(other, rollout), atol=1e-4)
+    assert groups == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("model", "loading", "level"),
+    [({}, "/collective_rpc /update_weight_version", 2), (LORA, "/v1/load_lora_adapter", 1)],
+)
+def test_colocated_servers_are_awake_only_while_the_engine_is_parked(
+    serve, tiny_llama, tmp_path, monkeypatch, model, loading, level
+):
+    server, parked = serve(tiny_llama), TorchEngine.parked
+
+    @contextlib.contextmanager
+    def noted(engine):
+        with parked(engine):
+            server.calls.append(("park", None))
+            yield
+            assert server.asleep
+        server.calls.append(("unpark", None))
+
+    monkeypatch.setattr(TorchEngine, "parked", noted)
+    sampler = {"name": "vllm", "colocate": True, "install": server.program(tmp_path / "venv")}
+    assert worst_gap(toy.train(tiny_llama, tmp_path / "run", model=model, sampler=sampler)) < 1e-4
+    routes = " ".join(route for route in server.routes() if route not in ("/v1/models", "/v1/unload_lora_adapter"))
+    step = (
+        f"park /wake_up?tags=weights {loading} /wake_up?tags=kv_cache {GENERATE} {GENERATE} /sleep?level={level} unpark"
+    )
+    assert routes.startswith("park /started") and routes.endswith(f"{step} {step}")
+
+
+def prompts_by_step(result):
+    return [[line["prompt"] for line in toy.samples(result, step)] for step in range(1, len(result.metrics) + 1)]
+
+
+def test_the_next_step_is_sampled_during_this_ones_training(serve, tiny_llama, tmp_path, monkeypatch):
+    server, training, sampling, step = serve(tiny_llama), threading.Event(), threading.Event(), TorchEngine.step
+
+    def meet_training(route, body):
+        """The second step's samples end only once the first step's update has begun, which waits for them in turn."""
+        whole_groups = [asked for asked in server.samples_asked() if asked["sampling_params"]["max_tokens"] == 6]
+        if body in [asked for asked in whole_groups if asked["sampling_params"]["n"] == 4][2:]:
+            sampling.set()
+            assert training.wait(60)
+
+    def meet_sampling(engine, lr):
+        training.set()
+        assert sampling.wait(60)
+        return step(engine, lr)
+
+    server.before = meet_training
+    monkeypatch.setattr(TorchEngine, "step", meet_sampling)
+    result = toy.train(tiny_llama, tmp_path, sampler=at(server, max_staleness=1), steps=3)
+    first, *later = result.metrics
+    assert [line["staleness_mean"] for line in result.metrics] == [0, 1, 1]
+    assert worst_gap(result) < 1e-4 and first["stale_logp_diff_abs_max"] < 1e-4
+    assert all(line["stale_logp_diff_abs_mean"] > 0.05 and line["importance_capped_share"] > 0 for line in later)
+    assert len([asked for asked in server.samples_asked() if asked["sampling_params"]["n"] == 4]) == 2 + 3 * 2
+
+
+@pytest.mark.parametrize("algorithm", [{}, {"resample_attempts": 2}])
+def test_a_stop_with_samples_under_way_loses_no_prompt(serve, tiny_llama, tmp_path, algorithm):
+    stops = [1]
+
+    def reward(completion_ids, question, trainer_state, **_):
+        if trainer_state.global_step in stops:
+            raise truestep.Interrupted(stops.pop())
+        return [0 if text == "Say be." else place for place, text in enumerate(question)]
+
+    settings = {"rewards": [reward], "algorithm": algorithm, "steps": 4}
+    sampler = at(serve(tiny_llama), max_staleness=1)
+    with pytest.raises(truestep.Interrupted):
+        toy.train(tiny_llama, tmp_path / "run", sampler=sampler, **settings)
+    resumed = toy.train(tiny_llama, tmp_path / "run", sampler=sampler, **settings)
+    assert [line["staleness_mean"] > 0 for line in resumed.metrics] == [False, False, True, True]
+    assert prompts_by_step(resumed) == prompts_by_step(toy.train(tiny_llama, tmp_path / "plain", **settings))
+    assert worst_gap(resumed) < 1e-4
+
+
+def train_each(path, runs):
+    return [toy.train(path, output, **sections) for output, sections in runs]
+
+
+def test_two_ranks_share_the_servers_and_recover_together(serve, tiny_llama, tmp_path):
+    servers, own, teacher = (
+        [serve(tiny_llama), serve(tiny_llama)],
+        serve(tiny_llama),
+        tiny.save_model(tmp_path / "t", seed=1),
+    )
+
+    def crash_once(route, _):
+        if route == GENERATE and len(servers[1].samples_asked()) == 3:
+            servers[1].restart()
+            raise Answer
+
+    servers[1].before = crash_once
+    colocated = {"name": "vllm", "colocate": True, "install": own.program(tmp_path / "venv")}
+    distilled = {"algorithm": {"name": "distill"}, "teacher": {"path": teacher} | at(serve(teacher)), "model": LORA}
+    runs = {"url": {"sampler": at(*servers)}, "own": {"sampler": colocated, **distilled}}
+    runs["ahead"] = {"sampler": at(*servers, max_staleness=1)}
+    settings = {"engine": {"data_parallel": 2}, "optimizer": {"lr": 1e-3, "eps": 1e-4}}
+    results, _ = forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / n, run | settings) for n, run in runs.items()])
+    assert max(map(worst_gap, results)) < 1e-4
+    assert len(own.starts) == 1 and len(servers[1].samples_asked()) > 3
+    alone = toy.train(tiny_llama, tmp_path / "alone", sampler=at(servers[0]), optimizer=settings["optimizer"])
+    assert [s["completion_ids"] for s in toy.samples(results[0], 2)] == [
+        s["completion_ids"] for s in toy.samples(alone, 2)
+    ]
