@@ -75,7 +75,8 @@ class SamplerContract:
             truestep.Request(prompt, 3, (1,))
         ]
         drawn = ids_of(parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout)))
-        assert len(set(drawn[:30])) == 30
+        whole = [ids for ids in drawn[:30] if len(ids) == 6]  # those that end at once may be equal by chance
+        assert len(set(whole)) == len(whole) > 20
         assert drawn[30:] == drawn[:3]
 
     def test_a_completion_keeps_what_stopped_it(self, parts):

@@ -91,7 +91,8 @@ def assert_same_losses(student, teacher, server_keys, rows, **model):
 
 class TestVllmOnItsOwnServer(sampler_contract.SamplerContract):
     @pytest.fixture(scope="class")
-    def parts(self, tmp_path_factory):
+    @classmethod
+    def parts(cls, tmp_path_factory):
         path = sampler_contract.save_model(tmp_path_factory.mktemp("model"))
         with closing(naive.build(path, rollout=sampler_contract.ROLLOUT, sampler=OWN)) as parts:
             yield parts
@@ -101,7 +102,8 @@ class TestSmolLm:
     """In this order, since the last leaves the server with other weights."""
 
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         yield from started(SMOL, tmp_path_factory.mktemp("server"), "--max-logprobs=80", model={"lora": LORA})
 
     def test_the_teachers_loss_is_the_local_teachers(self, server):

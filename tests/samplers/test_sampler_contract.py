@@ -11,13 +11,15 @@ from serving import at
 
 class TestBuiltin(SamplerContract):
     @pytest.fixture(scope="class")
-    def parts(self, tmp_path_factory):
+    @classmethod
+    def parts(cls, tmp_path_factory):
         return naive.build(save_model(tmp_path_factory.mktemp("model")), rollout=ROLLOUT)
 
 
 class TestVllmOnTwoFakeServers(SamplerContract):
     @pytest.fixture(scope="class")
-    def parts(self, tmp_path_factory):
+    @classmethod
+    def parts(cls, tmp_path_factory):
         path = save_model(tmp_path_factory.mktemp("model"))
         with (
             closing(FakeVllm(path)) as one,

@@ -31,7 +31,8 @@ def from_step(server, step, fault, route=GENERATE, times=10**6):
             fault()
 
     def reward(completion_ids, trainer_state, **_):
-        scored[:] = range(trainer_state.global_step + 1)
+        if server.samples_asked():  # else it is being tried before the run
+            scored[:] = range(trainer_state.global_step + 1)
         return toy.low_ids(completion_ids)
 
     server.before, server.struck = strike, struck

@@ -17,6 +17,7 @@ from truestep.modeling.config import LoraConfig
 Weights = Iterable[tuple[str, Tensor]]
 
 _BYTES_AT_ONCE = 2**29
+_PEFT = "base_model.model."
 
 
 def checkpoint_chunks(trained: Weights, module: Any, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
@@ -41,8 +42,8 @@ def write_model(chunks: Iterable[dict[str, Tensor]], folder: Path) -> None:
 
 def write_adapter(weights: Weights, config: LoraConfig, folder: Path) -> None:
     """As peft would."""
-    tensors = {f"base_model.model.{name.replace('.default', '')}": weight for name, weight in weights}
-    targets = sorted({name.rpartition(".lora_")[0].rpartition(".")[2] for name in tensors})
+    tensors = {_PEFT + name.replace(".default", ""): weight for name, weight in weights}
+    targets = sorted({name.rpartition(".lora_")[0].removeprefix(_PEFT) for name in tensors})
     settings = {"peft_type": "LORA", "r": config.rank, "lora_alpha": config.alpha, "target_modules": targets}
     _write(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(settings | {"bias": "none", "task_type": "CAUSAL_LM"}))
