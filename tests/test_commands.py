@@ -17,7 +17,7 @@ import yaml
 
 import truestep
 from truestep.cli import main
-from truestep.recipes.load import bundled_names
+from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["steps=1", "rollout.prompts_per_step=2", "rollout.max_new_tokens=4", "eval.max_rows=2", "model.device=cpu"]
@@ -122,9 +122,14 @@ def test_help_and_recipe_errors_import_nothing_slow(arguments, status):
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_every_bundled_recipe_runs_at_a_tiny_size(run, tmp_path, name):
-    (tmp_path / "copy.yaml").write_text(run("recipes", name))
-    recipe = yaml.safe_load((tmp_path / "copy.yaml").read_text())
-    family = {"distill-geo3k": "qwen3_vl", "distill-vision-quickstart": "idefics3"}.get(name)
+    text = run("recipes", name)
+    recipe = yaml.safe_load(text)
+    if recipe.pop("engine", None):  # a layout for many accelerators, which gives way to one device
+        del recipe["sampler"]
+        recipe |= {"teacher": {"path": recipe["teacher"]["path"]}} if "teacher" in recipe else {}
+        text = dump_recipe(load_recipe(recipe, {"output": "runs/copy"}))
+    (tmp_path / "copy.yaml").write_text(text)
+    family = "qwen3_vl" if "geo3k" in name else "idefics3" if "vision" in name else None
     overrides = []
     for seed, key in enumerate(key for key in ("model", "teacher") if key in recipe):
         folder = tmp_path / key

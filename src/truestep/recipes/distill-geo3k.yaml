@@ -7,6 +7,7 @@ data:
   train: {hub: hiyouga/geometry3k, split: train}
   eval: {hub: hiyouga/geometry3k, split: test}
   instruction: First reason between <think> and </think>, then put the final answer in \boxed{}.
+  shuffle: false
   max_prompt_tokens: 1024
 rewards: [geo3k]  # only reported
 rollout:
@@ -23,4 +24,7 @@ algorithm:
 optimizer:
   lr: 1.0e-6
   weight_decay: 0.01
+eval: {every: 5}
+checkpoint: {every: 20}
 steps: 100
+seed: 42

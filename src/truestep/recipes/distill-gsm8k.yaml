@@ -24,4 +24,6 @@ algorithm:
 optimizer:
   lr: 1.0e-6
   weight_decay: 0.01
+checkpoint: {every: 50}
 steps: 100
+seed: 42

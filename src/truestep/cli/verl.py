@@ -1,0 +1,43 @@
+import logging
+import os
+import shutil
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from truestep.cli.arguments import AllowChange
+
+logger = logging.getLogger(__name__)
+
+HYDRA_OPTIONS = {"ignore_unknown_options": True}
+"""So that `--config-name` and its like reach the translation."""
+
+
+def command(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="key=value ...", help="Such as algorithm.adv_estimator=grpo.")
+    ] = None,
+    only_print: Annotated[bool, typer.Option("--print", help="Write the equivalent recipe, and do not train.")] = False,
+    allow_change: AllowChange = None,
+) -> None:
+    """Train with verl's own arguments, in place of `python -m verl.trainer.main_ppo`."""
+    from truestep.api import train
+    from truestep.compat.verl import translate
+    from truestep.recipes.load import dump_recipe, recipe_values
+
+    translation = translate(words or (), has_vllm())
+    for reason, keys in translation.ignored.items():
+        logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
+    for notice in translation.notices:
+        logger.warning(notice)
+    if only_print:
+        print(dump_recipe(translation.recipe), end="")
+        return
+    for name, value in translation.environment.items():
+        os.environ.setdefault(name, value)
+    train(recipe_values(translation.recipe), allow_change=allow_change or ())
+
+
+def has_vllm() -> bool:
+    return bool(find_spec("vllm") or shutil.which("vllm"))

@@ -1,0 +1,232 @@
+"""The keys of verl that a translation reads, each with its type and the default of verl's YAML files."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from truestep.algorithms.config import Aggregation, KlEstimator
+
+MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout", "ref"))
+OPTIM, CORRECTION = f"{ACTOR}.optim", "algorithm.rollout_correction"
+TEACHERS, DISTILL = "distillation.teacher_models", "distillation.distillation_loss"
+OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+ANY_TEACHER = f"{TEACHERS}.teacher_model"
+"""The default teacher, whose keys stand for those of every named one."""
+
+Files = str | list[str] | None
+
+
+class Key(NamedTuple):
+    kind: Any
+    default: Any = None
+
+
+def _under(prefix: str, /, **keys: Key) -> dict[str, Key]:
+    return {f"{prefix}.{name}": key for name, key in keys.items()}
+
+
+_LAYOUT = {
+    "tensor_model_parallel_size": Key(PositiveInt, 1),
+    "pipeline_model_parallel_size": Key(PositiveInt, 1),
+    "sequence_parallel": Key(bool, True),
+    "dtype": Key(str, "bfloat16"),
+}
+_SERVER = {
+    "name": Key(str),
+    "tensor_model_parallel_size": Key(PositiveInt, 2),
+    "data_parallel_size": Key(PositiveInt, 1),
+    "gpu_memory_utilization": Key(Annotated[float, Field(gt=0, le=1)], 0.5),
+    "enforce_eager": Key(bool, False),
+    "max_num_seqs": Key(PositiveInt),
+    "max_num_batched_tokens": Key(PositiveInt),
+}
+
+KEYS: dict[str, Key] = {
+    "--config-name": Key(str, "ppo_trainer"),
+    "--config-path": Key(str, "config"),
+    "model_engine": Key(str, "dp"),
+    **_under(
+        "data",
+        train_files=Key(Files, "~/data/rlhf/gsm8k/train.parquet"),
+        val_files=Key(Files, "~/data/rlhf/gsm8k/test.parquet"),
+        val_max_samples=Key(int | None, -1),
+        train_batch_size=Key(PositiveInt, 1024),
+        max_prompt_length=Key(PositiveInt, 512),
+        max_response_length=Key(PositiveInt, 512),
+        filter_overlong_prompts=Key(bool, False),
+        shuffle=Key(bool, True),
+        seed=Key(NonNegativeInt | None),
+        prompt_key=Key(str, "prompt"),
+        image_key=Key(str | None, "images"),
+        video_key=Key(str | None, "videos"),
+        audio_key=Key(str | None, "audios"),
+        reward_fn_key=Key(str, "data_source"),
+        trust_remote_code=Key(bool, False),
+    ),
+    **_under(
+        "algorithm",
+        adv_estimator=Key(str, "gae"),
+        norm_adv_by_std_in_grpo=Key(bool, True),
+        gamma=Key(float, 1.0),
+        use_kl_in_reward=Key(bool, False),
+    ),
+    "algorithm.kl_ctrl.kl_coef": Key(float, 0.001),
+    **_under("algorithm.filter_groups", enable=Key(bool, False), metric=Key(str | None)),
+    **_under(
+        CORRECTION,
+        rollout_is=Key(Literal["token", "sequence"] | None),
+        rollout_is_threshold=Key(PositiveFloat | str, 2.0),
+        rollout_is_batch_normalize=Key(bool, False),
+        bypass_mode=Key(bool, False),
+        loss_type=Key(str, "ppo_clip"),
+    ),
+    **_under(
+        MODEL,
+        path=Key(str, "~/models/deepseek-llm-7b-chat"),
+        trust_remote_code=Key(bool, False),
+        lora_rank=Key(NonNegativeInt, 0),
+        lora_alpha=Key(PositiveFloat, 16),
+        target_modules=Key(str | list[str], "all-linear"),
+        exclude_modules=Key(str | list[str] | None),
+    ),
+    **_under(
+        ACTOR,
+        strategy=Key(str, "fsdp"),
+        ppo_mini_batch_size=Key(PositiveInt, 256),
+        ppo_epochs=Key(PositiveInt, 1),
+        loss_agg_mode=Key(Aggregation, "token-mean"),
+        loss_scale_factor=Key(PositiveFloat | None),
+        clip_ratio=Key(NonNegativeFloat, 0.2),
+        clip_ratio_low=Key(NonNegativeFloat | None, 0.2),
+        clip_ratio_high=Key(NonNegativeFloat | None, 0.2),
+        clip_ratio_c=Key(Annotated[float, Field(gt=1)], 3.0),
+        tau_pos=Key(PositiveFloat, 1.0),
+        tau_neg=Key(PositiveFloat, 1.05),
+        entropy_coeff=Key(float, 0),
+        use_kl_loss=Key(bool, False),
+        kl_loss_coef=Key(NonNegativeFloat, 0.001),
+        kl_loss_type=Key(KlEstimator | Literal["kl+", "mse+", "low_var_kl+"], "low_var_kl"),
+        freeze_vision_tower=Key(bool, False),
+        grad_clip=Key(NonNegativeFloat, 1.0),
+    ),
+    f"{ACTOR}.policy_loss.loss_mode": Key(str, "vanilla"),
+    f"{ACTOR}.fsdp_config.offload_policy": Key(bool, False),
+    f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": Key(str, "bf16"),
+    f"{ACTOR}.veomni.enable_fsdp_offload": Key(bool, False),
+    **_under(f"{ACTOR}.megatron", **_LAYOUT),
+    **_under(f"{ACTOR}.mindspeed", **_LAYOUT),
+    **_under(
+        OPTIM,
+        lr=Key(NonNegativeFloat, 1e-6),
+        betas=Key(Annotated[list[float], Field(min_length=2, max_length=2)], [0.9, 0.999]),
+        weight_decay=Key(NonNegativeFloat, 0.01),
+        clip_grad=Key(NonNegativeFloat, 1.0),
+        lr_warmup_steps=Key(int | None, -1),
+        lr_warmup_steps_ratio=Key(NonNegativeFloat | None, 0.0),
+        lr_scheduler_type=Key(Literal["constant", "linear", "cosine"], "constant"),
+        warmup_style=Key(Literal["constant", "cosine"] | None),
+        min_lr_ratio=Key(NonNegativeFloat | None, 0.0),
+        lr_decay_style=Key(Literal["constant", "linear", "cosine"], "constant"),
+        lr_decay_steps=Key(PositiveInt | None),
+        min_lr=Key(NonNegativeFloat, 0.0),
+        lr_min=Key(NonNegativeFloat, 0.0),
+    ),
+    **_under(
+        f"{OPTIM}.override_optimizer_config",
+        eps=Key(PositiveFloat),
+        adam_eps=Key(PositiveFloat),
+        adam_beta1=Key(float),
+        adam_beta2=Key(float),
+        optimizer_cpu_offload=Key(bool),
+    ),
+    **_under(
+        ROLLOUT,
+        **_SERVER,
+        n=Key(PositiveInt, 1),
+        temperature=Key(PositiveFloat, 1.0),
+        top_k=Key(Annotated[int, Field(ge=-1)], -1),
+        top_p=Key(Annotated[float, Field(gt=0, le=1)], 1),
+        seed=Key(NonNegativeInt | None, 42),
+        prompt_length=Key(PositiveInt),
+        response_length=Key(PositiveInt),
+        max_model_len=Key(PositiveInt | None),
+        calculate_log_probs=Key(bool, True),
+    ),
+    f"{ROLLOUT}.engine_kwargs.vllm.max_model_len": Key(PositiveInt | None),
+    **_under(
+        f"{ROLLOUT}.val_kwargs",
+        n=Key(PositiveInt, 1),
+        temperature=Key(NonNegativeFloat, 0),
+        top_k=Key(int, -1),
+        top_p=Key(float, 1.0),
+    ),
+    **_under("reward.custom_reward_function", path=Key(str | None), name=Key(str, "compute_score")),
+    "reward.reward_manager.name": Key(str, "naive"),
+    "reward.reward_kwargs.max_resp_len": Key(PositiveInt | None),
+    **_under(OVERLONG, enable=Key(bool), len=Key(int | None), penalty_factor=Key(NonNegativeFloat | None)),
+    **_under(
+        "distillation",
+        enabled=Key(bool, False),
+        teacher_key=Key(str, "data_source"),
+        n_gpus_per_node=Key(NonNegativeInt, 8),
+        nnodes=Key(NonNegativeInt, 0),
+    ),
+    **_under(
+        DISTILL,
+        loss_mode=Key(Literal["forward_kl_topk", "k1", "k2", "k3", "abs", "kl", "mse", "low_var_kl"], "k3"),
+        topk=Key(PositiveInt | None, 32),
+        use_policy_gradient=Key(bool, False),
+        use_task_rewards=Key(bool, True),
+        distillation_loss_coef=Key(NonNegativeFloat, 1.0),
+        loss_max_clamp=Key(PositiveFloat | None),
+        log_prob_min_clamp=Key(Annotated[float, Field(lt=0)] | None),
+        clip_ratio=Key(NonNegativeFloat, 0.2),
+        clip_ratio_low=Key(NonNegativeFloat | None, 0.2),
+        clip_ratio_high=Key(NonNegativeFloat | None, 0.2),
+    ),
+    **_under(ANY_TEACHER, model_path=Key(str | None), key=Key(str | None), num_replicas=Key(NonNegativeInt, 0)),
+    **_under(f"{ANY_TEACHER}.inference", **_SERVER | {"enforce_eager": Key(bool, True)}),
+    **_under(
+        "trainer",
+        total_epochs=Key(PositiveInt, 30),
+        total_training_steps=Key(PositiveInt | None),
+        project_name=Key(str, "verl_examples"),
+        experiment_name=Key(str, "gsm8k"),
+        default_local_dir=Key(str, "checkpoints/${trainer.project_name}/${trainer.experiment_name}"),
+        logger=Key(str | list[str] | None, ["console", "wandb"]),
+        nnodes=Key(PositiveInt, 1),
+        n_gpus_per_node=Key(PositiveInt, 8),
+        save_freq=Key(int, -1),
+        test_freq=Key(int, -1),
+        resume_mode=Key(str, "auto"),
+        max_actor_ckpt_to_keep=Key(NonNegativeInt | None),
+    ),
+    "ray_kwargs.ray_init.address": Key(str | None),
+}
+
+MEGATRON_OPTIONS = (
+    f"{ACTOR}.megatron.override_transformer_config",
+    *(f"{ACTOR}.mindspeed.{name}" for name in ("override_transformer_config", "llm_kwargs", "mcore_kwargs")),
+)
+MAPPINGS = (
+    "data.apply_chat_template_kwargs",
+    "data.mm_processor_kwargs",
+    "reward.custom_reward_function.reward_kwargs",
+    f"{ROLLOUT}.engine_kwargs.vllm",
+    f"{ANY_TEACHER}.inference.engine_kwargs.vllm",
+    *MEGATRON_OPTIONS,
+)
+"""Sections whose keys are the user's own, and are handed on whole."""
+
+RENAMED = {
+    "custom_reward_function": "reward.custom_reward_function",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "reward_model.reward_loop_source": "reward.reward_manager.source",
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.sandbox_fusion": "reward.sandbox_fusion",
+    "reward_model": "reward.reward_model",
+    "sandbox_fusion": "reward.sandbox_fusion",
+    f"{OPTIM}.grad_clip": f"{OPTIM}.clip_grad",
+}
+"""The keys of earlier releases, and today's. The first that matches applies."""
