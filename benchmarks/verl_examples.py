@@ -29,7 +29,7 @@ ulimit() { :; }
 tee() { while read -r _; do :; done; }
 python3() { [ "$1" = -m ] && printf '%s\0' "$@" > "$WORDS"; [ "$1" != -c ]; }
 python() { python3 "$@"; }
-uv() { while [ $# -gt 0 ] && [ "$1" != python3 ]; do shift; done; "$@"; }
+uv() { while [ $# -gt 0 ] && [[ $1 != python* ]]; do shift; done; "$@"; }
 """
 # What some scripts insist on being told.
 PLACES = ("HOME", "HDFS_ROOT", "DATA_ROOT", "RAY_DATA_HOME", "LORA_ADAPTER_PATH", "KIMI_K2_6_MODEL_PATH")

@@ -59,6 +59,7 @@ def write_files(source, marker="", **columns):
 
 
 def test_a_grpo_script_trains_resumes_and_equals_its_printed_recipe(run, tiny_llama, tmp_path, caplog):
+    caplog.set_level("INFO", "truestep")
     write_files("mine")
     (tmp_path / "mine.py").write_text(REWARD)
     script = words(f"""

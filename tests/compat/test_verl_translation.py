@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from verl_scripts import ASCEND, DISTILL, GRPO, LOSS, TEACHER, translated, words
 
+from truestep.compat.arguments import Arguments
 from truestep.compat.keys import KEYS
 from truestep.compat.verl import translate
 from truestep.errors import UserError
@@ -222,6 +223,11 @@ def test_without_vllm_the_sampler_and_the_teacher_are_built_in_and_a_notice_says
     assert "actor_rollout_ref.rollout.tensor_model_parallel_size" in str(result.ignored)
 
 
+def test_on_a_cpu_each_model_has_one_server():
+    recipe = translate(words(f"{GRPO} {DISTILL}"), has_vllm=True, on_cpu=True).recipe
+    assert [(server.devices, server.tensor_parallel) for server in recipe.servers] == [([], 1), ([], 1)]
+
+
 @pytest.mark.parametrize("prefix", ["reward.", ""])
 def test_a_reward_function_is_found_under_its_old_key_too(prefix, tmp_path):
     (reward,) = translated(f"+{prefix}custom_reward_function={{path:mine.py,reward_kwargs:{{a:1}}}}").recipe.rewards
@@ -399,8 +405,6 @@ NEVER_READ = {"actor_rollout_ref.rollout.data_parallel_size"}  # every server is
 
 
 def test_every_key_of_the_table_is_read_under_some_settings(monkeypatch):
-    from truestep.compat.arguments import Arguments
-
     read, original = set(), Arguments.__getitem__
     monkeypatch.setattr(Arguments, "__getitem__", lambda self, key: read.add(key) or original(self, key))
     monkeypatch.setattr(Arguments, "given", lambda self, key: read.add(key) or (key in self and self[key]) or None)

@@ -1,7 +1,7 @@
 import logging
 import os
 import shutil
-from importlib.util import find_spec
+import sys
 from typing import Annotated
 
 import typer
@@ -26,7 +26,10 @@ def command(
     from truestep.compat.verl import translate
     from truestep.recipes.load import dump_recipe, recipe_values
 
-    translation = translate(words or (), has_vllm())
+    with_vllm = has_vllm()
+    # A recipe is often printed on a cluster's login node, so it keeps the script's devices.
+    on_cpu = with_vllm and not only_print and not _has_accelerators()
+    translation = translate(words or (), with_vllm, on_cpu)
     for reason, keys in translation.ignored.items():
         logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
     for notice in translation.notices:
@@ -40,4 +43,10 @@ def command(
 
 
 def has_vllm() -> bool:
-    return bool(find_spec("vllm") or shutil.which("vllm"))
+    return bool(shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm"))
+
+
+def _has_accelerators() -> bool:
+    from truestep.launch.devices import count_accelerators, pick_device  # imports torch
+
+    return count_accelerators(pick_device("auto")) > 0

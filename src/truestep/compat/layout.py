@@ -58,17 +58,17 @@ def cluster(verl: Arguments) -> Section:
     return {"address": address or "auto", "nodes": nodes} if nodes > 1 or address else {}
 
 
-def sampler(verl: Arguments, has_vllm: bool) -> Section:
+def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section:
     if not _uses_vllm(verl, ROLLOUT, has_vllm, "the built-in sampler is used"):
         return {"name": "builtin"}
-    server = _server(verl, ROLLOUT)
+    server = _server(verl, ROLLOUT, on_cpu)
     if verl[_DEVICES] % server["tensor_parallel"]:
         reason = f"a server stays within one node, so it must divide {_DEVICES}, which is {verl[_DEVICES]}"
         verl.refuse(f"{ROLLOUT}.tensor_model_parallel_size", reason)
     return server | {"colocate": True}
 
 
-def teachers(verl: Arguments, has_vllm: bool) -> Section | list[Section] | None:
+def teachers(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section | list[Section] | None:
     if not verl["distillation.enabled"]:
         return None
     named = [owner for name in verl.names_under(TEACHERS) if (owner := f"{TEACHERS}.{name}") != ANY_TEACHER]
@@ -78,8 +78,8 @@ def teachers(verl: Arguments, has_vllm: bool) -> Section | list[Section] | None:
     for owner in named or [ANY_TEACHER]:
         section = _teacher(verl, owner, routed=len(named) > 1)
         if _uses_vllm(verl, f"{owner}.inference", has_vllm, "each rank holds a copy of the teacher"):
-            section |= _server(verl, f"{owner}.inference")
-            count = _teacher_devices(verl, owner, section["tensor_parallel"])
+            section |= _server(verl, f"{owner}.inference", on_cpu)
+            count = 0 if on_cpu else _teacher_devices(verl, owner, section["tensor_parallel"])
             section["devices"] = list(range(first_device, first_device + count))
             first_device += count
         sections.append(section)
@@ -122,12 +122,14 @@ def _uses_vllm(verl: Arguments, owner: str, has_vllm: bool, instead: str) -> boo
     return has_vllm
 
 
-def _server(verl: Arguments, owner: str) -> Section:
+def _server(verl: Arguments, owner: str, on_cpu: bool) -> Section:
+    if on_cpu:
+        verl.notices.append("This machine has no accelerator, so each model has one vLLM server, on the CPU.")
     options = {name: verl.given(f"{owner}.{name}") for name in ("max_num_seqs", "max_num_batched_tokens")}
     options |= {"enforce_eager": verl[f"{owner}.enforce_eager"], **verl.mapping(f"{owner}.engine_kwargs.vllm")}
     return {
         "name": "vllm",
-        "tensor_parallel": verl[f"{owner}.tensor_model_parallel_size"],
+        "tensor_parallel": 1 if on_cpu else verl[f"{owner}.tensor_model_parallel_size"],
         "memory_share": verl[f"{owner}.gpu_memory_utilization"],
         "args": [word for name, value in options.items() for word in _vllm_words(name, value)],
     }

@@ -28,7 +28,7 @@ class Translation:
     """What a tracker takes from variables, and not from the recipe."""
 
 
-def translate(words: Sequence[str], has_vllm: bool) -> Translation:
+def translate(words: Sequence[str], has_vllm: bool, on_cpu: bool = False) -> Translation:
     """Raises a `UserError` that names every argument which is unknown, or asks for what truestep lacks."""
     verl = Arguments(words)
     backend = layout.backend_of(verl)
@@ -36,14 +36,14 @@ def translate(words: Sequence[str], has_vllm: bool) -> Translation:
     data = inputs.data(verl)
     sections = {
         "model": inputs.model(verl, backend),
-        "teacher": layout.teachers(verl, has_vllm),
+        "teacher": layout.teachers(verl, has_vllm, on_cpu),
         "data": data,
         "rewards": inputs.rewards(verl),
         "rollout": objective.rollout(verl),
         "algorithm": objective.algorithm(verl),
         "optimizer": schedule.optimizer(verl, backend, length),
         "engine": layout.engine(verl, backend),
-        "sampler": layout.sampler(verl, has_vllm),
+        "sampler": layout.sampler(verl, has_vllm, on_cpu),
         "cluster": layout.cluster(verl),
         "eval": inputs.evaluation(verl) if data["eval"] else {},
         "checkpoint": _checkpoint(verl, length),
