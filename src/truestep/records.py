@@ -7,9 +7,9 @@ Shapes, here and throughout the package, are written in brackets:
     G  prompts being decoded       B  sequences                   A  axes of a position
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -107,6 +107,8 @@ class Needs:
     teacher: bool = False  # also log-probs over the vocabulary: of the token, and of the teacher's top ids
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
     whole_groups: bool = False  # the loss compares a group's examples, so no pass may part them
+    # In place of all of the above: a pass's hidden states [N, H] and its examples -> their scores.
+    scorer: "Callable[[Tensor, Sequence[Any]], list[Scores]] | None" = None
 
 
 @dataclass(frozen=True, eq=False)

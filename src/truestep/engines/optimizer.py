@@ -28,6 +28,11 @@ class MasterOptimizer:
             self.masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
 
+    def reconfigure(self, config: OptimizerConfig) -> None:
+        """For later steps. The moments stay."""
+        self._config = config
+        self._adamw.param_groups[0].update(betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+
     @torch.no_grad()
     def step(self, lr: float) -> float:
         gradients = [master.grad for master in self.masters.values() if master.grad is not None]

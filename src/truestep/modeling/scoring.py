@@ -36,6 +36,8 @@ class _Span:
 
 def score_states(model: LanguageModel, hidden: Tensor, examples: Sequence[Example], needs: Needs) -> list[Scores]:
     """hidden: [N, H]. The scores are on the CPU, where a loss's many small operations are cheapest."""
+    if needs.scorer:
+        return needs.scorer(hidden, examples)
     size = model.vocabulary.size
     in_supports = _ids_in_supports(examples, size).to(model.device) if needs.replay else None
     if in_supports is None or needs.teacher:
