@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from truestep.cli import check, evaluate, export, recipes, report, train
+from truestep.cli import check, evaluate, export, recipes, report, serve, train
 from truestep.errors import Interrupted, RunFailed, UserError
 from truestep.runs.progress import plain, show_logs
 
@@ -24,6 +24,7 @@ app.command("eval")(evaluate.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
 app.command("recipes")(recipes.command)
+app.command("serve")(serve.command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,0 +1,200 @@
+"""Adapters on one base model. Each gets a copy of the model's modules that shares their frozen tensors.
+
+So to the engine and the sampler, an adapter is an ordinary LoRA model that knows of no other.
+"""
+
+import contextlib
+import copy
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from truestep.data.render import Renderer
+from truestep.engines.config import OptimizerConfig
+from truestep.engines.optimizer import MasterOptimizer
+from truestep.engines.parking import parked
+from truestep.engines.torch_engine import TorchEngine
+from truestep.errors import UserError
+from truestep.modeling.config import LoraConfig
+from truestep.modeling.head import LinearHead
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.loading import load_frozen, prepare_for_training
+from truestep.modeling.sizes import Sizes, spare_memory
+from truestep.modeling.vision import tower_modules
+from truestep.samplers.builtin import BuiltinSampler
+from truestep.service.config import Settings
+from truestep.service.store import Shape
+
+_IN_LAYER = re.compile(r".*?\.\d+\.(.+)")
+_ATTENTION = re.compile(r"attn|attention|mixer")
+_FUSED_EXPERTS = r"\w+\.experts\.(gate_proj|up_proj|down_proj|w1|w2|w3)"  # the names that peft knows them by
+
+
+@dataclass(eq=False)
+class Trainer:
+    """An adapter in training, with its gradients and its optimizer."""
+
+    shape: Shape
+    model: LanguageModel
+    engine: TorchEngine
+    optimizer: MasterOptimizer
+    away: contextlib.ExitStack | None = None  # while it is off the device
+    lost: bool = False
+
+    def leave(self) -> None:
+        gradients = [weight.grad for weight in self.optimizer.masters.values() if weight.grad is not None]
+        away = contextlib.ExitStack()
+        away.enter_context(parked([*self.optimizer.tensors(), *gradients]))
+        self.away = away
+
+    def arrive(self) -> None:
+        if self.lost:
+            raise UserError("This adapter was lost when the device ran out of memory. Resume from a checkpoint.")
+        if away := self.away:
+            self.away, self.lost = None, True  # a failure from here on leaves some of its tensors empty
+            away.close()
+            self.lost = False
+
+
+@dataclass(eq=False)
+class Seat:
+    """Where snapshots of one shape take turns to be sampled from."""
+
+    model: LanguageModel
+    sampler: BuiltinSampler
+    holds: object = None  # the snapshot whose weights are in it
+
+
+class Base:
+    """The frozen model, and which adapters are on its device."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._recipe, self._limits, self._clock = settings.recipe, settings.service, clock
+        self.model = load_frozen(self._recipe.model, Renderer.load(self._recipe.model, self._recipe.data).tokenizer)
+        self._own_seat = self._seat_for(self.model)
+        self._seats: dict[Shape, Seat] = {}
+        self._last_used: dict[Trainer | Shape, float] = {}  # of all that is on the device, the oldest first
+
+    def new_trainer(self, shape: Shape, seed: int) -> Trainer:
+        self._make_room()
+        model, config = self._adapted(shape, seed), OptimizerConfig()
+        engine = TorchEngine(model, self._recipe.engine, config, self._spare_memory(model))
+        # The engine's own optimizer stays unused: its settings are fixed, and it cannot leave without the base model.
+        return self.use(Trainer(shape, model, engine, MasterOptimizer(trained_weights(model), config)))
+
+    def use(self, trainer: Trainer) -> Trainer:
+        with self._on_device(trainer):
+            trainer.arrive()
+        return trainer
+
+    def drop(self, trainer: Trainer) -> None:
+        self._last_used.pop(trainer, None)
+
+    def seat(self, shape: Shape | None) -> Seat:
+        """None: the base model's own."""
+        if shape is None:
+            return self._own_seat
+        with self._on_device(shape):
+            if shape not in self._seats:
+                self._seats[shape] = self._seat_for(self._adapted(shape, seed=0))
+        return self._seats[shape]
+
+    def move_idle_adapters_away(self) -> None:
+        for resident, used in list(self._last_used.items()):
+            if self._clock() - used > self._limits.idle_seconds:
+                self._move_away(resident)
+
+    @contextlib.contextmanager
+    def _on_device(self, resident: Trainer | Shape) -> Iterator[None]:
+        self._last_used.pop(resident, None)
+        self._make_room()
+        yield
+        self._last_used[resident] = self._clock()
+
+    def _make_room(self) -> None:
+        while len(self._last_used) >= self._limits.adapters_on_device:
+            self._move_away(next(iter(self._last_used)))
+
+    def _move_away(self, resident: Trainer | Shape) -> None:
+        del self._last_used[resident]
+        if isinstance(resident, Trainer):
+            resident.leave()
+        else:
+            del self._seats[resident]  # its snapshots are on disk
+
+    def _seat_for(self, model: LanguageModel) -> Seat:
+        return Seat(model, BuiltinSampler(model, self._recipe.sampler, self._spare_memory(model)))
+
+    def _spare_memory(self, model: LanguageModel) -> int:
+        """As if the device were full of adapters like this one. Who is really there must not change its rounding."""
+        sizes = Sizes.of(model.module, model.dtype, lora=True)
+        others = (self._limits.adapters_on_device - 1) * (sizes.saved_weights + sizes.training_state)
+        return spare_memory(model.device, sizes.weights + sizes.training_state + others)
+
+    def _adapted(self, shape: Shape, seed: int) -> LanguageModel:
+        base = self.model.module
+        module = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
+        lora = LoraConfig(rank=shape.rank, alpha=shape.alpha, targets=_targets(base, shape))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # about merging, which is not done here
+            adapter = prepare_for_training(module, self._recipe.model.model_copy(update={"lora": lora}), seed)
+        model = LanguageModel(module, self.model.tokenizer, adapter)
+        model.features = replace(self.model.features)  # the copy has the base model's attention, so its probe holds
+        if model.features.support_head:
+            model.head = LinearHead.of(module)
+        return model
+
+
+def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.module.named_parameters() if weight.requires_grad}
+
+
+def write_weights(model: LanguageModel, file: Path) -> None:
+    """As `peft` stores an adapter."""
+    weights = {
+        _stored_name(name): weight.detach().to("cpu", copy=True) for name, weight in trained_weights(model).items()
+    }
+    save_file(weights, file, metadata={"format": "pt"})
+
+
+@torch.no_grad()
+def read_weights(model: LanguageModel, file: Path) -> None:
+    stored, weights = load_file(file), {_stored_name(name): w for name, w in trained_weights(model).items()}
+    if _shapes(stored) != _shapes(weights):
+        raise ValueError("its tensors are not those of this model's adapter")
+    for name, weight in weights.items():
+        weight.copy_(stored[name])
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _stored_name(name: str) -> str:
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+def _targets(module: Any, shape: Shape) -> str:
+    """A regular expression for the layers that Tinker's three switches mean."""
+    in_towers = {part for tower in tower_modules(module) for part in tower.modules()}
+    names = {part: name for name, part in module.named_modules() if part not in in_towers}
+    linear = [_IN_LAYER.fullmatch(name) for part, name in names.items() if isinstance(part, nn.Linear | Conv1D)]
+    inner = sorted({match[1] for match in linear if match})
+    chosen = [re.escape(name) for name in inner if (shape.attention if _ATTENTION.search(name) else shape.mlp)]
+    if shape.mlp and any(name.endswith(".experts") for name in names.values()):
+        chosen.append(_FUSED_EXPERTS)
+    patterns = [rf".*\.\d+\.({'|'.join(chosen)})"] if chosen else []
+    if shape.unembedding:
+        patterns.append(re.escape(names[module.get_output_embeddings()]))
+    if not patterns:
+        raise UserError("This model has none of the layers that were asked for. Set train_attn and train_mlp.")
+    return "|".join(patterns)

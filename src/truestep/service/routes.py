@@ -1,0 +1,277 @@
+"""Tinker's HTTP routes. Handlers are `async`, so that they change a tenant's tables one at a time."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+from tinker import types
+
+from truestep.errors import UserError
+from truestep.recipes.tree import shown
+from truestep.service.inputs import described, read_batch
+from truestep.service.operations import Reply, Service
+from truestep.service.refusals import Gone, NotFound, TooLarge, Unauthorized
+from truestep.service.sampling import read_order
+from truestep.service.store import PEFT_FILES, Address, Listed, tenant_name
+from truestep.service.tenants import Tenant
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_POLL_SECONDS = 20  # the client gives a poll 45, and polls again at once
+_SWEEP_SECONDS = 30
+_NO_LIMIT = 2**62
+_CHECKPOINT = "/training_runs/{run}/checkpoints/{kind}/{name}"
+
+
+class _WeightsInfoRequest(BaseModel):
+    tinker_path: str
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+async def _tenant(request: Request, service: Served) -> Tenant:
+    # The table is by hash, so the time that a look-up takes says nothing about a key.
+    if tenant := service.tenants.get(tenant_name(request.headers.get("x-api-key", ""))):
+        return tenant
+    raise Unauthorized("The key is missing or unknown. Pass one of the service's keys as api_key.")
+
+
+Caller = Annotated[Tenant, Depends(_tenant)]
+
+
+async def _body(request: Request, service: Served, _: Caller) -> bytes:
+    limits = service.settings.service
+    too_large = TooLarge(
+        f"The request is larger than {limits.max_request_megabytes:g} MB (service.max_request_megabytes). "
+        "Split it into several calls; their gradients add up."
+    )
+    if int(request.headers.get("content-length", 0)) > limits.max_request_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.max_request_bytes:
+            raise too_large
+    return bytes(body)
+
+
+Body = Annotated[bytes, Depends(_body)]
+router = APIRouter(prefix="/api/v1", dependencies=[Depends(_tenant)])
+
+
+def build_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, lifespan=_running)
+    app.state.service = service
+    for kind in (UserError, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+    app.get("/api/v1/healthz")(_health)
+    app.include_router(router)
+    app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unsupported)
+    return app
+
+
+@contextlib.asynccontextmanager
+async def _running(app: FastAPI) -> AsyncIterator[None]:
+    service: Service = app.state.service
+
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for tenant in service.tenants.values():
+                tenant.end_silent_sessions(service.settings.service.session_minutes * 60)
+
+    service.scheduler.start()
+    sweeper = asyncio.create_task(sweep())
+    yield
+    sweeper.cancel()
+    await run_in_threadpool(service.scheduler.stop)
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = UserError(f"{first['loc'][-1]} is not valid. {first['msg']}.")
+    return JSONResponse({"detail": str(error)}, getattr(error, "status", 400))
+
+
+async def _health() -> Reply:
+    return {"status": "ok"}
+
+
+async def _unsupported(request: Request, path: str, _: Caller) -> None:
+    raise NotFound(
+        f"{request.method} {shown('/' + path)} is not supported. This service trains and samples LoRA adapters, and "
+        "saves, lists and deletes their checkpoints."
+    )
+
+
+def _parsed(schema: type[Schema], body: bytes) -> Schema:
+    try:
+        return schema.model_validate_json(body)
+    except ValidationError as failure:
+        raise described(failure, "The request") from None
+
+
+def _add_plain_route(operation: Callable[..., Reply], schema: type[BaseModel]) -> None:
+    @router.post(f"/{operation.__name__}")
+    async def route(service: Served, tenant: Caller, body: Body) -> Reply:
+        return operation(service, tenant, _parsed(schema, body))
+
+
+_add_plain_route(Service.create_model, types.CreateModelRequest)
+_add_plain_route(Service.load_weights, types.LoadWeightsRequest)
+_add_plain_route(Service.get_info, types.GetInfoRequest)
+_add_plain_route(Service.optim_step, types.OptimStepRequest)
+_add_plain_route(Service.save_weights, types.SaveWeightsRequest)
+_add_plain_route(Service.save_weights_for_sampler, types.SaveWeightsForSamplerRequest)
+
+
+@router.post("/client/config")
+async def client_config(service: Served) -> Reply:
+    return {
+        # A call must come as one request, or its good chunks would leave a gradient when a later one fails.
+        "fwdbwd_max_chunk_len": _NO_LIMIT,
+        "fwdbwd_max_chunk_bytes_count": _NO_LIMIT,
+        "parallel_fwdbwd_chunks": False,
+        "sample_max_concurrent_requests": max(1, service.settings.service.max_queue // 2),
+    }
+
+
+@router.post("/client/dynamic_config")
+async def dynamic_config() -> Reply:
+    return {}
+
+
+@router.post("/telemetry")
+async def telemetry() -> Reply:
+    """It is not read."""
+    return {"status": "accepted"}
+
+
+@router.get("/get_server_capabilities")
+async def capabilities(service: Served) -> Reply:
+    model = {"model_name": service.settings.name, "max_context_length": service.bounds.context}
+    return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+
+
+@router.post("/create_session")
+async def create_session(tenant: Caller) -> Reply:
+    return {"session_id": tenant.open_session()}
+
+
+@router.post("/session_heartbeat")
+async def heartbeat(tenant: Caller, body: Body) -> Reply:
+    try:
+        tenant.hear_from(_parsed(types.SessionHeartbeatRequest, body).session_id)
+    except NotFound as error:
+        raise Gone(str(error)) from None
+    return {}
+
+
+@router.post("/sessions/{session}/finish", status_code=204)
+async def finish_session(session: str, tenant: Caller) -> None:
+    tenant.end_session(session)
+
+
+@router.post("/forward_backward")
+async def forward_backward(service: Served, tenant: Caller, body: Body) -> Reply:
+    return service.forward_backward(tenant, await run_in_threadpool(read_batch, body, service.bounds))
+
+
+@router.post("/create_sampling_session")
+async def create_sampling_session(service: Served, tenant: Caller, body: Body) -> Reply:
+    sent, checkpoint = _parsed(types.CreateSamplingSessionRequest, body), None
+    if sent.model_path is not None:
+        address = Address.parse(sent.model_path)
+        checkpoint = (address, await run_in_threadpool(tenant.shelf.manifest, address))
+    return service.create_sampling_session(tenant, sent, checkpoint)
+
+
+@router.get("/samplers/{sampler_id}")
+async def get_sampler(sampler_id: str, service: Served, tenant: Caller) -> Reply:
+    checkpoint = tenant.snapshot(sampler_id).checkpoint
+    return {
+        "sampler_id": sampler_id,
+        "base_model": service.settings.name,
+        "model_path": checkpoint and str(checkpoint[0]),
+    }
+
+
+@router.post("/asample")
+async def sample(service: Served, tenant: Caller, body: Body) -> Reply:
+    sent = _parsed(types.SampleRequest, body)
+    return service.sample(tenant, sent, await run_in_threadpool(read_order, sent, service.bounds))
+
+
+@router.post("/retrieve_future")
+async def retrieve_future(tenant: Caller, body: Body) -> Response:
+    future = tenant.futures.get(_parsed(types.FutureRetrieveRequest, body).request_id)
+    try:
+        result = await asyncio.wait_for(asyncio.wrap_future(future), _POLL_SECONDS)
+    except TimeoutError:
+        return JSONResponse({"queue_state": "active"}, 408)
+    return Response(result, media_type="application/x-protobuf") if isinstance(result, bytes) else JSONResponse(result)
+
+
+# The routes below wait for the disk, so they are not `async`, and run on threads.
+
+
+@router.get("/checkpoints")
+def list_checkpoints(
+    service: Served, tenant: Caller, limit: Annotated[int, Query(ge=0)] = 100, offset: Annotated[int, Query(ge=0)] = 0
+) -> Reply:
+    found = tenant.shelf.checkpoints()
+    return {
+        "checkpoints": [_checkpoint(service, listed) for listed in found[offset : offset + limit]],
+        "cursor": {"offset": offset, "limit": limit, "total_count": len(found)},
+    }
+
+
+@router.get("/training_runs/{run}/checkpoints")
+def list_checkpoints_of_run(run: str, service: Served, tenant: Caller) -> Reply:
+    if run not in tenant.runs and not tenant.shelf.has_run(run):
+        raise NotFound(f"There is no training run {shown(run)}. `list_user_checkpoints` shows all of this key's.")
+    return {"checkpoints": [_checkpoint(service, one) for one in tenant.shelf.checkpoints() if one.address.run == run]}
+
+
+@router.delete(_CHECKPOINT, status_code=204)
+def delete_checkpoint(run: str, kind: str, name: str, tenant: Caller) -> None:
+    tenant.shelf.delete(Address.parse(f"tinker://{run}/{kind}/{name}"))
+
+
+@router.get(_CHECKPOINT + "/{file}")
+def download(run: str, kind: str, name: str, file: str, tenant: Caller) -> Response:
+    if file not in PEFT_FILES:
+        raise NotFound(f"Fetching {shown(file)} is not supported. A checkpoint has {' and '.join(PEFT_FILES)}.")
+    with tenant.shelf.reading(Address.parse(f"tinker://{run}/{kind}/{name}")) as (folder, _):
+        return FileResponse(folder / file)
+
+
+@router.post("/weights_info")
+def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
+    shape = tenant.shelf.manifest(Address.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
+    switches = {"train_attn": shape.attention, "train_mlp": shape.mlp, "train_unembed": shape.unembedding}
+    return {"base_model": service.settings.name, "is_lora": True, "lora_rank": shape.rank} | switches
+
+
+def _checkpoint(service: Service, listed: Listed) -> dict[str, Any]:
+    address = listed.address
+    return listed.manifest.model_dump(mode="json", include={"time", "expires_at", "user_metadata"}) | {
+        "checkpoint_id": f"{address.kind}/{address.name}",
+        "checkpoint_type": "training" if address.kind == "weights" else "sampler",
+        "tinker_path": str(address),
+        "size_bytes": listed.size,
+        "base_model": service.settings.name,
+    }

@@ -1,0 +1,182 @@
+"""Checks a sampling request, draws its completions, and scores its prompt."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import ValidationError
+from tinker import types
+from tinker.proto import tinker_public_pb2 as pb
+from torch import Tensor
+
+from truestep.errors import Diverged, UserError
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.packing import predicting_states
+from truestep.modeling.vocabulary import IMPOSSIBLE
+from truestep.records import Example, Prompt, Request, Rollout, Support
+from truestep.samplers.config import Sampling
+from truestep.service.adapters import Seat
+from truestep.service.config import MAX_CANDIDATES
+from truestep.service.inputs import TEXT_ONLY, Bounds, described
+from truestep.service.refusals import TooLarge
+from truestep.service.replay import ReplayMemory
+
+_EMPTY_CELL = -99999.0  # with the id 0, the protocol's mark for no entry
+_MAX_STOPS = _MAX_STOP_LENGTH = 256
+_UNSUPPORTED = ("target_prompt_logprobs", "prompt_alt_tokens_k", "record_stability_info")
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Request
+    sampling: Sampling
+    ignores_ends: bool
+    scored: int | None  # how many of the prompt's last tokens
+    prompt_top_k: int
+    sample_top_k: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.request.prompt.ids) + self.request.samples * self.sampling.max_new_tokens
+
+
+def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
+    if unsupported := [name for name in _UNSUPPORTED if getattr(sent, name)]:
+        raise UserError(f"{unsupported[0]} is not supported. Remove it.")
+    if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in sent.prompt.chunks):
+        raise UserError(f"The prompt: {TEXT_ONLY}")
+    prompt = bounds.sequence(np.array(sent.prompt.to_ints()), "The prompt")
+    if sent.num_samples < 1:
+        raise UserError(f"num_samples is {sent.num_samples}. Ask for at least 1.")
+    for name in ("topk_prompt_logprobs", "topk_sample_logprobs"):
+        if not 0 <= getattr(sent, name) <= MAX_CANDIDATES:
+            raise UserError(f"{name} is {getattr(sent, name)}. Keep it between 0 and {MAX_CANDIDATES}.")
+    last = sent.prompt_logprobs_last_n
+    if last is not None and not 0 < last < len(prompt):
+        raise UserError(f"prompt_logprobs_last_n is {last}. Keep it between 1 and {len(prompt) - 1}.")
+
+    params = sent.sampling_params
+    seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    order = Order(
+        request=Request(Prompt(prompt), sent.num_samples, (seed,)),
+        sampling=_read_sampling(params, len(prompt), sent.num_samples, bounds),
+        ignores_ends=params.stop is not None and len(params.stop) == 0,
+        scored=(last or len(prompt) - 1) if sent.prompt_logprobs or sent.topk_prompt_logprobs else None,
+        prompt_top_k=sent.topk_prompt_logprobs,
+        sample_top_k=sent.topk_sample_logprobs,
+    )
+    cells = len(prompt) * order.prompt_top_k + (order.tokens - len(prompt)) * order.sample_top_k
+    bounds.check_totals(sent.num_samples, order.tokens, 8 * cells)
+    return order
+
+
+def sample(seat: Seat, orders: Sequence[Order], memory: ReplayMemory | None) -> list[bytes]:
+    """The orders agree in `sampling` and `ignores_ends`."""
+    model, sampling, vocabulary = seat.model, orders[0].sampling, seat.model.vocabulary
+    model.vocabulary = replace(vocabulary, end_ids=()) if orders[0].ignores_ends else vocabulary
+    try:
+        groups = seat.sampler.collect(seat.sampler.submit([order.request for order in orders], sampling))
+    except Diverged:
+        raise UserError(
+            "The logits are not finite. Raise a tiny temperature; if training diverged, resume from a checkpoint "
+            "with a lower learning_rate."
+        ) from None
+    finally:
+        model.vocabulary = vocabulary
+    temperature = sampling.temperature or 1.0
+    responses = [_response(model, order, group, temperature) for order, group in zip(orders, groups, strict=True)]
+    if memory is not None:
+        for group in groups:
+            for rollout in group:
+                memory.remember(rollout, temperature)
+    return responses
+
+
+def _read_sampling(params: types.SamplingParams, prompt_tokens: int, samples: int, bounds: Bounds) -> Sampling:
+    room = bounds.context + 1 - prompt_tokens  # the last token that is drawn is never read
+    if params.max_tokens is not None and params.max_tokens > room:
+        raise TooLarge(
+            f"The prompt's {prompt_tokens:,} tokens and max_tokens {params.max_tokens:,} pass the limit of "
+            f"{bounds.context:,} for a sequence. Lower max_tokens."
+        )
+    most = max(1, min(room, (bounds.limits.max_request_tokens - prompt_tokens) // samples))
+    stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+    strings, ids = [stop for stop in stops if isinstance(stop, str)], [stop for stop in stops if isinstance(stop, int)]
+    if len(stops) > _MAX_STOPS or any(len(string) > _MAX_STOP_LENGTH for string in strings):
+        raise TooLarge(f"stop may have {_MAX_STOPS} entries, of up to {_MAX_STOP_LENGTH} characters. Shorten it.")
+    try:
+        return Sampling(
+            max_new_tokens=most if params.max_tokens is None else params.max_tokens,
+            temperature=params.temperature,
+            top_k=min(params.top_k, len(bounds.known)),
+            top_p=params.top_p,
+            stop=strings,
+            stop_ids=bounds.ids(np.array(ids), "stop").tolist(),
+        )
+    except ValidationError as failure:
+        raise described(failure, "SamplingParams", {"max_new_tokens": "max_tokens"}) from None
+
+
+def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temperature: float) -> bytes:
+    response = pb.SampleResponse()
+    for rollout in group:
+        sequence = response.sequences.add(
+            stop_reason=pb.STOP_REASON_STOP if rollout.finish_reason == "stop" else pb.STOP_REASON_LENGTH,
+            tokens=_packed(rollout.ids.int()),
+            logprobs=_packed(rollout.logprobs.float()),
+        )
+        if order.sample_top_k:
+            _, top_ids, top = _rescore(model, Example.from_rollout(rollout), temperature, order.sample_top_k)
+            sequence.topk_sampled_logprobs.CopyFrom(_top_k(top_ids, top, unscored=0))
+    if order.scored is not None:
+        ids = order.request.prompt.ids
+        unscored = len(ids) - order.scored
+        logprobs, top_ids, top = _rescore(
+            model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, order.prompt_top_k
+        )
+        response.prompt_logprobs = _packed(F.pad(logprobs, (unscored, 0), value=torch.nan))
+        if order.prompt_top_k:
+            response.topk_prompt_logprobs.CopyFrom(_top_k(top_ids, top, unscored=unscored))
+    return response.SerializeToString()
+
+
+@torch.no_grad()
+def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's log-prob [T], and the likeliest ids [T, K] with theirs. They are over its support, if it has one."""
+    length, k = len(example.ids), min(k, model.vocabulary.size)
+    own, top_ids, top = torch.zeros(length), torch.zeros(length, k, dtype=torch.int32), torch.zeros(length, k)
+    if not length:
+        return own, top_ids, top
+    hidden, logits = predicting_states(model, [example]), model.logits(temperature)
+    for rows in torch.arange(length).split(model.tokens_per_chunk(model.vocabulary.size)):
+        values = logits(hidden[rows])
+        logprobs = (_within(values, example.support, rows) if example.support else values).log_softmax(1)
+        own[rows] = logprobs.gather(1, example.ids[rows, None].to(model.device))[:, 0].cpu().float()
+        best = logprobs.topk(k)
+        top_ids[rows], top[rows] = best.indices.cpu().int(), best.values.cpu().float()
+    return own, top_ids, top
+
+
+def _within(logits: Tensor, support: Support, rows: Tensor) -> Tensor:
+    ids = support.ids[support.offsets[rows[0]] : support.offsets[rows[-1] + 1]]
+    allowed = torch.zeros(logits.shape, dtype=torch.bool)
+    allowed[torch.repeat_interleave(support.sizes[rows]), ids] = True
+    return torch.where(allowed.to(logits.device), logits, IMPOSSIBLE)
+
+
+def _top_k(ids: Tensor, logprobs: Tensor, unscored: int) -> pb.TopkLogprobs:
+    ids, logprobs = F.pad(ids, (0, 0, unscored, 0)), F.pad(logprobs, (0, 0, unscored, 0), value=IMPOSSIBLE)
+    empty = logprobs < IMPOSSIBLE / 2
+    return pb.TopkLogprobs(
+        token_ids=_packed(ids.masked_fill(empty, 0)),
+        logprobs=_packed(logprobs.masked_fill(empty, _EMPTY_CELL)),
+        length=len(ids),
+        k=ids.shape[1],
+    )
+
+
+def _packed(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()

@@ -1,0 +1,68 @@
+"""Starts the service: the quick checks first, then the model."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from truestep.errors import UserError
+from truestep.service.config import KEYS_VARIABLE, Settings, read_keys
+from truestep.service.store import State
+
+if TYPE_CHECKING:
+    from truestep.service.operations import Service
+
+logger = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: int) -> None:
+    """Returns after Ctrl-C or SIGTERM."""
+    with bind(host, port) as listener, contextlib.closing(State(folder)) as state:
+        state.open_for(settings.recipe.model.path)
+        own_keys = [] if keys else read_keys(state.own_key())
+        from truestep.service.operations import Service
+
+        server = server_for(Service(settings, keys or own_keys, state))
+        gc.freeze()  # an adapter that leaves the device collects garbage, which need not search the libraries
+
+        address, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Other machines can reach the service, and keys travel unencrypted. Put TLS in front of it.")
+        for key in own_keys:
+            print(f"{KEYS_VARIABLE} is not set, so the key is {key}")
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has stopped
+            signal.signal(number, server.handle_exit)
+        listener.listen()
+        print(f"Serving {settings.name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True)
+        server.run([listener])
+
+
+def bind(host: str, port: int) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+            family, kind, protocol, _, address = found[0]
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port.") from error
+        on_failure.pop_all()
+    return listener
+
+
+def server_for(service: Service) -> uvicorn.Server:
+    from truestep.service.routes import build_app
+
+    # Connections outlast the client's own idle limit, so that it never writes to one that is being closed.
+    options = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
+    config = uvicorn.Config(build_app(service), log_config=None, access_log=False, lifespan="on", ws="none", **options)
+    return uvicorn.Server(config)
