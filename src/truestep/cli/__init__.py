@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from truestep.cli import check, evaluate, export, recipes, report, train, verl
+from truestep.cli import check, evaluate, export, recipes, report, serve, train, verl
 from truestep.errors import Interrupted, RunFailed, UserError
 from truestep.runs.progress import plain, show_logs
 
@@ -25,6 +25,7 @@ app.command("report")(report.command)
 app.command("export")(export.command)
 app.command("recipes")(recipes.command)
 app.command("verl", context_settings=verl.HYDRA_OPTIONS)(verl.command)
+app.command("serve")(serve.command)
 
 
 def main(arguments: list[str] | None = None) -> None:
