@@ -83,7 +83,8 @@ class Ranks:
             outcome = _outcome(lambda: work(*(partial(call_everywhere, i) for i in range(len(collectives)))))
             self.gather(outcome)
             return self._unwrap(outcome)
-        while (outcome := self.gather(None)[0])[0] == "call":  # type: ignore[assignment]
+        nothing: Any = None
+        while (outcome := self.gather(nothing)[0])[0] == "call":
             index, argument = outcome[1]
             with contextlib.suppress(*_EXPECTED):  # rank 0 has the error too, and decides what becomes of it
                 self.each(partial(collectives[index], argument))

@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import cloudpickle
@@ -33,15 +34,16 @@ class Supervised(Protocol):
 
 def launch(work: Callable[[], None], recipe: Recipe) -> None:
     """Returns when all ranks are done. Raises what ended the first that failed."""
-    job = _pickled(work)
-    if recipe.cluster.address:
-        from truestep.launch.ray_nodes import started_on_ray
-
-        started = started_on_ray(job, recipe)
-    else:
-        started = _started_here(job, recipe)
-    with started as (nodes, layout):
+    with _started(_pickled(work), recipe) as (nodes, layout):
         _supervise(nodes, layout.ranks)
+
+
+def _started(job: bytes, recipe: Recipe) -> AbstractContextManager[tuple[Sequence[Supervised], Layout]]:
+    if not recipe.cluster.address:
+        return _started_here(job, recipe)
+    from truestep.launch.ray_nodes import started_on_ray
+
+    return started_on_ray(job, recipe)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from truestep.modeling.loading import load_frozen, prepare_for_training
 from truestep.modeling.sizes import Sizes, spare_memory
 from truestep.modeling.vision import tower_modules
 from truestep.samplers.builtin import BuiltinSampler
+from truestep.samplers.config import SamplerConfig
 from truestep.service.config import Settings
 from truestep.service.store import Shape
 
@@ -132,7 +133,9 @@ class Base:
             del self._seats[resident]  # its snapshots are on disk
 
     def _seat_for(self, model: LanguageModel) -> Seat:
-        return Seat(model, BuiltinSampler(model, self._recipe.sampler, self._spare_memory(model)))
+        config = self._recipe.sampler
+        assert isinstance(config, SamplerConfig)  # the service has no key that picks another
+        return Seat(model, BuiltinSampler(model, config, self._spare_memory(model)))
 
     def _spare_memory(self, model: LanguageModel) -> int:
         """As if the device were full of adapters like this one. Who is really there must not change its rounding."""

@@ -63,6 +63,13 @@ def server_for(service: Service) -> uvicorn.Server:
     from truestep.service.routes import build_app
 
     # Connections outlast the client's own idle limit, so that it never writes to one that is being closed.
-    options = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
-    config = uvicorn.Config(build_app(service), log_config=None, access_log=False, lifespan="on", ws="none", **options)
+    config = uvicorn.Config(
+        build_app(service),
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws="none",
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=2,
+    )
     return uvicorn.Server(config)

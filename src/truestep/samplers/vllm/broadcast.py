@@ -91,7 +91,8 @@ class BroadcastTransfer:
             return size
 
         sizes, host = _wait(self._on_each(count_workers)), _own_address(urls[0])
-        place = {"master_address": host, "master_port": free_port(host), "world_size": 1 + sum(sizes)}
+        port, size = free_port(host), 1 + sum(sizes)
+        place = {"master_address": host, "master_port": port, "world_size": size}
 
         def join(url: str) -> Any:
             info = place | {"rank_offset": 1 + sum(sizes[: urls.index(url)])}
@@ -99,7 +100,7 @@ class BroadcastTransfer:
 
         joining = self._on_each(join)
         try:
-            self._group = open_group(*place.values(), self._device)
+            self._group = open_group(host, port, size, self._device)
         finally:
             _wait(joining)  # a server's reason says more than the time-out that it caused here
 
@@ -107,7 +108,7 @@ class BroadcastTransfer:
         return [self._fleet.begin(job, url) for url in self._fleet.urls]
 
 
-def open_group(host: Any, port: Any, size: Any, device: torch.device) -> Any:
+def open_group(host: str, port: int, size: int, device: torch.device) -> Any:
     """With vLLM's own communicator, whose way of meeting its peers is no public protocol. This end is rank 0."""
     from vllm.distributed.utils import StatelessProcessGroup
 

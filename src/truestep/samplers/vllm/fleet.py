@@ -136,7 +136,13 @@ class Fleet:
     def stop_own(self, faults: Sequence[Fault]) -> None:
         """The next `renew` starts them again."""
         blamed = {fault.url for fault in faults if fault.keeper == self.keeper}
-        self.ranks.each(lambda: [server.stop() for server in self._own if server.url in blamed])
+
+        def stop() -> None:
+            for server in self._own:
+                if server.url in blamed:
+                    server.stop()
+
+        self.ranks.each(stop)
 
     def fail(self, error: Exception) -> NoReturn:
         """For an error that all ranks have found alike: they must know that, to save a checkpoint together."""

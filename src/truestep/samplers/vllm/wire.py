@@ -52,10 +52,11 @@ class Context:
         return {"token_ids": self.ids, "content_parts": parts, "return_token_ids": True}
 
     def check_expansion(self, reply: dict[str, Any], key: str, url: str) -> None:
-        theirs = reply.get("prompt_token_ids")
-        if self.pictures and theirs is None:
+        if not self.pictures:
+            return
+        if (theirs := reply.get("prompt_token_ids")) is None:
             raise UserError(f"The vLLM server at {url} is too old to take images with token ids. Use vLLM 0.35.")
-        if self.pictures and theirs != self.expanded:
+        if theirs != self.expanded:
             raise UserError(
                 f"The vLLM server at {url} expands images differently: {len(theirs)} tokens where {key} has "
                 f"{len(self.expanded)}, or other ids. Give it {key}.processor_kwargs as --mm-processor-kwargs."
