@@ -12,7 +12,7 @@ import pytest
 import sampler_contract
 import tiny_vision
 import toy
-from serving import at, worst_gap
+from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.algorithms.config import DistillConfig

@@ -6,7 +6,7 @@ import naive
 import pytest
 from fake_vllm import FakeVllm
 from sampler_contract import ROLLOUT, SamplerContract, save_model
-from serving import at
+from vllm_helpers import at
 
 
 class TestBuiltin(SamplerContract):

@@ -9,7 +9,7 @@ import tiny
 import tiny_vision
 import toy
 from fake_vllm import GENERATE, Answer
-from serving import at, worst_gap
+from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.runs.checkpoints import list_checkpoints

@@ -12,7 +12,7 @@ import tiny_vision
 import torch
 import toy
 from fake_vllm import GENERATE, Answer
-from serving import at, worst_gap
+from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.engines.torch_engine import TorchEngine

@@ -11,7 +11,7 @@ import pytest
 import torch
 import toy
 from fake_vllm import GENERATE, Answer
-from serving import at, worst_gap
+from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep import api

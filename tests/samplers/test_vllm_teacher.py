@@ -7,7 +7,7 @@ import tiny_vision
 import torch
 import toy
 from fake_vllm import GENERATE, Answer
-from serving import at
+from vllm_helpers import at
 
 import truestep
 
