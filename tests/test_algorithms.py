@@ -8,8 +8,8 @@ import torch
 
 import truestep
 from truestep.algorithms import divergences
+from truestep.algorithms.choice import build_algorithm
 from truestep.algorithms.interface import Tally
-from truestep.parts import build_algorithm
 from truestep.recipes.load import load_recipe
 from truestep.records import Example, Prompt, Rollout, Scores
 

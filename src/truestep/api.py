@@ -18,10 +18,10 @@ from truestep.checks.settings import check_for_training, check_teachers
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.launch.ranks import ONE_RANK, Ranks
+from truestep.launch.signals import StopSignals
 from truestep.recipe import Recipe
 from truestep.recipes.load import dump_recipe, load_recipe
 from truestep.runs.progress import show_logs
-from truestep.runs.signals import StopSignals
 
 if TYPE_CHECKING:
     from truestep.checks.plan import Plan
@@ -102,9 +102,10 @@ def build(recipe: RecipeSource, overrides: Overrides = ()) -> Parts:
         settings = load_recipe(recipe, overrides)
         check_teachers(settings)
         from truestep.checks.plan import with_plain_models
+        from truestep.checks.renderers import Renderers
         from truestep.engines.choice import check_supported
         from truestep.modeling.loading import read_architecture
-        from truestep.parts import Renderers, build_parts
+        from truestep.parts import build_parts
 
         with contextlib.ExitStack() as cleanup:
             scratch = tempfile.TemporaryDirectory()

@@ -12,11 +12,11 @@ from truestep.data.row import Row
 from truestep.errors import Diverged, Interrupted, RunFailed
 from truestep.evaluation import evaluate
 from truestep.exactness import GapAlarm, apart_from_staleness
+from truestep.launch.signals import StopSignals
 from truestep.learning import Learner
 from truestep.parts import Parts
 from truestep.runs.displays import Displays, NoDisplays
 from truestep.runs.shared import SharedFolder
-from truestep.runs.signals import StopSignals
 from truestep.sources.interface import Cursor, Source
 from truestep.warning_signs import WarningSigns
 

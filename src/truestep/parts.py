@@ -1,4 +1,4 @@
-"""Builds the parts of the loop from a recipe. This is the one place that turns names into implementations."""
+"""Builds the parts of the loop from a recipe."""
 
 import atexit
 import logging
@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 
-from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
-from truestep.algorithms.distill import Distillation
-from truestep.algorithms.policy import PolicyGradient
-from truestep.algorithms.supervised import Dpo, Sft
+from truestep.algorithms.choice import AnyAlgorithm, build_algorithm
 from truestep.checks.footprint import plan_footprint
+from truestep.checks.renderers import Renderers
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
@@ -24,7 +22,6 @@ from truestep.data.row import Row
 from truestep.engines.choice import build_sharded_engine
 from truestep.engines.interface import Engine, EngineSetup
 from truestep.engines.torch_engine import TorchEngine
-from truestep.errors import UserError
 from truestep.exporting import export_weights
 from truestep.launch.devices import claim_device, count_accelerators, pick_device, pick_dtype
 from truestep.launch.layout import Layout, trainer_accelerators
@@ -43,28 +40,9 @@ from truestep.samplers.vllm.start import Student, start_sampler
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
 from truestep.teachers.interface import RoutedTeachers, Teacher
 from truestep.teachers.local import LocalTeacher
-from truestep.teachers.pairing import check_same_tokens
 from truestep.teachers.vllm import read_vocabulary, start_teacher
 
 logger = logging.getLogger(__name__)
-
-AnyAlgorithm = PolicyGradient | Distillation | Sft | Dpo
-
-
-@dataclass(frozen=True)
-class Renderers:
-    student: Renderer
-    teachers: list[Renderer]
-
-    @classmethod
-    def load(cls, recipe: Recipe) -> "Renderers":
-        teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
-        student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
-        for renderer, config in zip(teachers, recipe.teachers, strict=True):
-            check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
-        if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):
-            raise UserError(f"rollout.stop_ids: the tokenizer has no id {min(unknown)}. Use ids that it has.")
-        return cls(student, teachers)
 
 
 @dataclass(frozen=True)
@@ -115,17 +93,6 @@ class Parts:
             self.renderer.save(origin.tokenizer)
             save_weights(Path(scratch, "weights"))
             export_weights(origin, Path(scratch, "weights"), staging, merge=self.scratch is not None)
-
-
-def build_algorithm(recipe: Recipe) -> AnyAlgorithm:
-    match recipe.algorithm:
-        case PolicyConfig() as config:
-            return PolicyGradient(config, recipe.rollout)
-        case DistillConfig() as config:
-            return Distillation(config, recipe.rollout, recipe.teachers[0].top_k)
-        case DpoConfig() as config:
-            return Dpo(config)
-    return Sft()
 
 
 def build_parts(

@@ -14,6 +14,7 @@ from truestep.evaluation import evaluate
 from truestep.exporting import export_checkpoint
 from truestep.launch.devices import is_out_of_memory, release_freed_memory
 from truestep.launch.ranks import Ranks
+from truestep.launch.signals import StopSignals
 from truestep.loop import Loop
 from truestep.parts import Parts, build_parts
 from truestep.recipe import Recipe
@@ -22,7 +23,6 @@ from truestep.runs.checkpoints import checkpoint_at, is_run, list_checkpoints
 from truestep.runs.folder import RunFolder
 from truestep.runs.origin import keep_origin
 from truestep.runs.shared import SharedFolder
-from truestep.runs.signals import StopSignals
 from truestep.sources.demonstrations import Demonstrations
 from truestep.sources.interface import Source
 from truestep.sources.rollouts import Rollouts

@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from truestep.algorithms.choice import build_algorithm
 from truestep.algorithms.config import DpoConfig, SftConfig
+from truestep.checks.renderers import Renderers
 from truestep.checks.resources import check_models_take, estimate_resources
 from truestep.checks.servers import describe_servers
 from truestep.data.lengths import drop_overlong
@@ -15,7 +17,6 @@ from truestep.data.rowset import RowSet
 from truestep.engines.choice import check_supported
 from truestep.exporting import as_plain_model
 from truestep.modeling.loading import read_architecture
-from truestep.parts import Renderers, build_algorithm
 from truestep.recipe import Recipe
 from truestep.rewards.scorer import Scorer
 from truestep.runs.origin import START

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from truestep.launch.devices import claim_device, pick_device
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
 from truestep.launch.ranks import Ranks
+from truestep.launch.signals import StopSignals
 from truestep.launch.worker import MEETING_PLACE
 from truestep.recipe import Recipe
-from truestep.runs.signals import StopSignals
 
 
 def join_ranks(recipe: Recipe) -> Ranks:

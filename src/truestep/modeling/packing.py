@@ -42,11 +42,11 @@ def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
 
 def predicting_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
     """[N, H]: the hidden state that predicts each completion token, the examples end to end."""
-    hidden, index = (_packed if model.features.shared_prompts else _padded)(model, examples)
+    hidden, index = (run_packed if model.features.shared_prompts else _run_padded)(model, examples)
     return hidden.flatten(0, 1).index_select(0, index.to(model.device))
 
 
-def _packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+def run_packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
     ids, positions, index, groups, prompts = [], [], [], [], []
     end = 0
     for prompt, members in groupby(examples, key=lambda example: example.prompt):
@@ -73,7 +73,7 @@ def _packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, 
     return hidden, torch.cat(index)
 
 
-def _padded(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+def _run_padded(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
     """One row per sequence. Padding goes on the right, where no causal model can see it, so no mask is needed."""
     rows = [torch.cat([example.prompt.ids, example.ids[:-1]]) for example in examples]
     ids = pad_sequence(rows, batch_first=True)

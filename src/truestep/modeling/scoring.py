@@ -1,37 +1,16 @@
-"""Log-probs of completions, from hidden states, in chunks: no tokens-by-vocabulary tensor outlives its chunk."""
+"""Log-probs of completions, from hidden states."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from truestep.modeling.chunks import Span, ids_in_supports, score_in_chunks
 from truestep.modeling.head import Logits
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
-from truestep.records import Example, Needs, Scores, Support, TeacherScores
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Some consecutive tokens of one example."""
-
-    example: Example
-    tokens: slice
-
-    @property
-    def support(self) -> Support:
-        assert self.example.support is not None
-        offsets = self.example.support.offsets[self.tokens.start : self.tokens.stop + 1]
-        return Support(self.example.support.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-    @property
-    def teacher(self) -> TeacherScores:
-        if self.example.teacher is None:
-            raise ValueError("this loss needs a teacher's scores, and an example has none")
-        return self.example.teacher
+from truestep.records import Example, Needs, Scores
 
 
 def score_states(model: LanguageModel, hidden: Tensor, examples: Sequence[Example], needs: Needs) -> list[Scores]:
@@ -39,24 +18,15 @@ def score_states(model: LanguageModel, hidden: Tensor, examples: Sequence[Exampl
     if needs.scorer:
         return needs.scorer(hidden, examples)
     size = model.vocabulary.size
-    in_supports = _ids_in_supports(examples, size).to(model.device) if needs.replay else None
+    in_supports = ids_in_supports(examples, size).to(model.device) if needs.replay else None
     if in_supports is None or needs.teacher:
         logits, columns, width = model.logits(needs.temperature), torch.arange(size, device=model.device), size
     else:
         rows = model.head.rows(in_supports.nonzero()[:, 0])
         logits, columns = (lambda states: rows(states) / needs.temperature), in_supports.cumsum(0) - 1
         width = int(in_supports.sum()) if model.features.support_head else size
-
-    tokens = model.tokens_per_chunk(width)
-    chunks = []
-    for states, spans in zip(hidden.split(tokens), _chunks(examples, tokens), strict=True):
-        compute = partial(_score_chunk, spans, logits, columns, model.vocabulary, needs)
-        recompute = states.requires_grad and len(hidden) > tokens
-        chunks.append(checkpoint(compute, states, use_reentrant=False) if recompute else compute(states))
-
-    lengths = [len(example.ids) for example in examples]
-    fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
-    return [Scores(**{name: parts[i] for name, parts in fields.items()}) for i in range(len(examples))]
+    score = partial(_score_chunk, logits, columns, model.vocabulary, needs)
+    return score_in_chunks(score, hidden, examples, model.tokens_per_chunk(width))
 
 
 def top_and_tail(logprobs: Tensor, top_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,11 +35,11 @@ def top_and_tail(logprobs: Tensor, top_ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _score_chunk(
-    spans: list[_Span], head: Logits, columns: Tensor, vocabulary: Vocabulary, needs: Needs, hidden: Tensor
+    head: Logits, columns: Tensor, vocabulary: Vocabulary, needs: Needs, spans: list[Span], hidden: Tensor
 ) -> dict[str, Tensor]:
     """`columns` [V] gives each id's column in the head's logits."""
 
-    def joined(read: Callable[[_Span], Tensor | None]) -> Tensor:
+    def joined(read: Callable[[Span], Tensor | None]) -> Tensor:
         parts = [read(span) for span in spans]
         return torch.cat([part.to(hidden.device) for part in parts if part is not None])
 
@@ -95,37 +65,3 @@ def _score_chunk(
             teacher = joined(lambda span: span.teacher.all_logprobs(span.tokens))  # type: ignore[misc]
             scores["divergence"] = needs.divergence(whole, teacher)
     return scores
-
-
-def _chunks(examples: Sequence[Example], size: int) -> Iterator[list[_Span]]:
-    spans, room = [], size
-    for example in examples:
-        start = 0
-        while start < len(example.ids):
-            stop = min(len(example.ids), start + room)
-            spans.append(_Span(example, slice(start, stop)))
-            room -= stop - start
-            start = stop
-            if not room:
-                yield spans
-                spans, room = [], size
-    if spans:
-        yield spans
-
-
-def _ids_in_supports(examples: Sequence[Example], size: int) -> Tensor:
-    """[V] bool. Also checks every support: replaying a wrong one would train on another distribution, silently."""
-    present = torch.zeros(size, dtype=torch.bool)
-    for example in examples:
-        support = example.support
-        if support is None or len(support.sizes) != len(example.ids) or support.offsets[-1] != len(support.ids):
-            raise ValueError("replay needs a support for every token, and a completion lacks some")
-        supports = support.ids.numpy()
-        bounds = support.offsets.tolist()
-        for position, token in enumerate(example.ids.tolist()):
-            if token not in supports[bounds[position] : bounds[position + 1]]:
-                raise ValueError(f"token {token}, at position {position} of a completion, is outside its support")
-        if supports.min() < 0 or supports.max() >= size:
-            raise ValueError(f"a support holds an id outside the vocabulary of {size}")
-        present.numpy()[supports] = True
-    return present

@@ -13,11 +13,10 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as used_by_all
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as summed
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from truestep.launch.devices import appetite
 from truestep.modeling.attention import at_least_fp32
-from truestep.modeling.scoring import _chunks, _ids_in_supports, _Span
+from truestep.modeling.chunks import Span, ids_in_supports, score_in_chunks
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
 from truestep.records import Example, Needs, Scores
 
@@ -26,20 +25,12 @@ def score_split(
     weight: Tensor, vocabulary: Vocabulary, hidden: Tensor, examples: Sequence[Example], needs: Needs
 ) -> list[Scores]:
     """weight: this rank's rows of the head. hidden: [N, H]. Every rank gets the same scores, on the CPU."""
-    in_supports = _ids_in_supports(examples, vocabulary.size) if needs.replay else None
+    in_supports = ids_in_supports(examples, vocabulary.size) if needs.replay else None
     wanted = None if needs.teacher else in_supports
     share = _Share(weight, vocabulary, wanted)
     widest = len(weight) if wanted is None else min(len(weight), int(wanted.sum()))
     tokens = max(1, appetite(hidden.device).logits_per_chunk // widest)
-    chunks = []
-    for states, spans in zip(hidden.split(tokens), _chunks(examples, tokens), strict=True):
-        compute = partial(_score_chunk, spans, share, needs)
-        recompute = torch.is_grad_enabled() and len(hidden) > tokens
-        chunks.append(checkpoint(compute, states, use_reentrant=False) if recompute else compute(states))
-
-    lengths = [len(example.ids) for example in examples]
-    fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
-    return [Scores(**{name: parts[i] for name, parts in fields.items()}) for i in range(len(examples))]
+    return score_in_chunks(partial(_score_chunk, share, needs), hidden, examples, tokens)
 
 
 class _Share:
@@ -78,8 +69,8 @@ class _Share:
         return logprobs.index_fill(1, self.columns[ends], IMPOSSIBLE).index_copy(1, first, ending)
 
 
-def _score_chunk(spans: list[_Span], share: _Share, needs: Needs, hidden: Tensor) -> dict[str, Tensor]:
-    def joined(read: Callable[[_Span], Tensor]) -> Tensor:
+def _score_chunk(share: _Share, needs: Needs, spans: list[Span], hidden: Tensor) -> dict[str, Tensor]:
+    def joined(read: Callable[[Span], Tensor]) -> Tensor:
         return torch.cat([read(span).to(hidden.device) for span in spans])
 
     logits = share.logits(hidden, needs.temperature)

@@ -17,7 +17,7 @@ from truestep.engines.megatron.gpt import Attending, Blueprint, build_gpt
 from truestep.engines.megatron.placement import Placer, fill
 from truestep.modeling.attention import Packed, Style
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.packing import _packed
+from truestep.modeling.packing import run_packed
 from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, tower_modules
 from truestep.records import Example
 
@@ -61,7 +61,7 @@ class Stage:
     def run(self, examples: Sequence[Example], recompute: bool) -> Tensor:
         """What the next stage takes, or on the last stage the states that predict each completion token, [N, H]."""
         with self._recomputing() if recompute else contextlib.nullcontext():
-            hidden, index = _packed(cast(LanguageModel, self), examples)  # calls `forward`
+            hidden, index = run_packed(cast(LanguageModel, self), examples)  # calls `forward`
         if not self.gpt.post_process:
             return hidden
         # Each rank's share of the head gives these states a share of their gradient.

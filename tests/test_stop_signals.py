@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from truestep.errors import Interrupted
-from truestep.runs.signals import StopSignals
+from truestep.launch.signals import StopSignals
 
 pytestmark = pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 

@@ -1,0 +1,95 @@
+"""Runs a workload's steps through truestep or through TRL."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from workloads import LR, Workload, distinct_reward
+
+Rows = list[dict[str, Any]]
+Steps = list[dict[str, float]]  # each with step_seconds and completion_tokens
+
+
+def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *overrides: str) -> Steps:
+    import truestep
+
+    placed = {"device": args.device, "dtype": args.dtype}
+    recipe = {
+        "model": {"path": args.model, **placed},
+        "data": {"shuffle": False, "max_prompt_tokens": 2048},
+        "rollout": {
+            "prompts_per_step": work.prompts,
+            "samples_per_prompt": work.samples,
+            "max_new_tokens": work.new_tokens,
+            "top_k": work.top_k,
+            "top_p": work.top_p,
+        },
+        "engine": {"data_parallel": 1},
+        "optimizer": {"lr": LR},
+        "steps": args.steps,
+        "output": str(output / "run"),
+    }
+    if work.distills:
+        recipe["teacher"] = {"path": args.teacher, "top_k": 0, **placed}
+        recipe["algorithm"] = {"name": "distill", "loss": "reverse_kl", "max_loss": None}
+    steps = truestep.train(
+        recipe, overrides, rewards=[] if work.distills else [distinct_reward], train_rows=rows
+    ).metrics
+    assert not any(step.get("no_signal_share") for step in steps), "a skipped group would make the work unequal"
+    return steps
+
+
+def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_batch: str, mode: str = "") -> Steps:
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    seconds: list[float] = []
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if args.device != "cpu":
+                torch.accelerator.synchronize()
+            seconds.append(time.perf_counter() - self.start)
+
+    completions = work.prompts * work.samples
+    settings = {
+        "output_dir": str(output),
+        "use_cpu": args.device == "cpu",
+        "bf16": args.dtype == "bf16",
+        "model_init_kwargs": {"dtype": "float32"},
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": int(micro_batch),
+        "gradient_accumulation_steps": completions // int(micro_batch),
+        "max_completion_length": work.new_tokens,
+        "top_k": work.top_k,
+        "top_p": work.top_p,
+        "learning_rate": LR,
+        "max_steps": args.steps,
+        "shuffle_dataset": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    common = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Stopwatch()]}
+    if work.distills:
+        dtype = "bfloat16" if args.dtype == "bf16" else "float32"
+        config = trl.DistillationConfig(beta=1.0, teacher_model_init_kwargs={"dtype": dtype}, **settings)
+        trainer = trl.DistillationTrainer(args.model, args.teacher, args=config, **common)
+    else:
+        config = trl.GRPOConfig(
+            num_generations=work.samples,
+            use_transformers_continuous_batching=mode == "continuous",
+            transformers_continuous_batching_config={"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512},
+            **settings,
+        )
+        trainer = trl.GRPOTrainer(args.model, distinct_reward, args=config, **common)
+    trainer.train()
+    lengths = [line["completions/mean_length"] for line in trainer.state.log_history[: args.steps]]
+    return [{"step_seconds": s, "completion_tokens": n * completions} for s, n in zip(seconds, lengths, strict=True)]
