@@ -17,3 +17,20 @@ def tiny_llama(tmp_path_factory):
     from tiny import save_model
 
     return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """The command line, in a fresh folder. Gives what it printed."""
+    from truestep.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as leaving:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert leaving.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return run

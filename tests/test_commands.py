@@ -15,26 +15,10 @@ import tiny_vision
 import toy
 import yaml
 
-import truestep
-from truestep.cli import main
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["steps=1", "rollout.prompts_per_step=2", "rollout.max_new_tokens=4", "eval.max_rows=2", "model.device=cpu"]
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as leaving:
-            main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert leaving.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
 
 
 def python(*arguments, **options):
@@ -172,7 +156,7 @@ def test_the_examples_run(tiny_llama, tmp_path, monkeypatch, capsys, name, print
 def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_are_broken(tiny_llama, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     built = python("-m", "build", "--wheel", "--no-isolation", source)
     assert built.returncode == 0, built.stderr
@@ -189,14 +173,3 @@ def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_
     assert {"torch", "transformers"} <= json.loads((tmp_path / "runs/quickstart/run.json").read_text())[
         "versions"
     ].keys()
-
-
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    for package in (truestep, truestep.rewards):
-        assert [name for name in package.__all__ if not getattr(package, name) or f"`{name}" not in manual] == []
-
-
-def test_the_manuals_table_of_keys_is_current():
-    writer = runpy.run_path(str(ROOT / "docs/write_keys.py"))
-    assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_keys.py"

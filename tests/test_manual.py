@@ -1,0 +1,148 @@
+"""What the manual shows is run, at a tiny size."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import toy
+import yaml
+
+import truestep
+from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
+from truestep.service.config import load_settings
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))}
+# These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
+ONLY_READ = {"scaling.md", "megatron.md", "vllm.md", "migrating.md"}
+SMALL = {
+    "rollout.prompts_per_step": 4,
+    "rollout.samples_per_prompt": 2,
+    "rollout.max_new_tokens": 4,
+    "eval.max_rows": 2,
+    "model.device": "cpu",
+    "scoring.in_process": True,
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+def commands(page):
+    """The words after each `truestep`."""
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
+    split = [[word for word in shlex.split(line, comments=True) if word != "..."] for line in lines]
+    return [words[words.index("truestep") + 1 :] for words in split if "truestep" in words]
+
+
+def shrunk(recipe, model, **keys):
+    return dump_recipe(load_recipe(recipe, SMALL | {"model.path": model, "steps": 1} | keys))
+
+
+@pytest.fixture(scope="module")
+def finished_run(tiny_llama, tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished") / "run"
+    return toy.train(tiny_llama, output, eval_rows=toy.ROWS[:2], model={"lora": {"rank": 2}}, steps=1).path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "results.md"])
+def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
+    for name in ("my", "quickstart", "lr-low", "lr-high"):
+        shutil.copytree(finished_run, tmp_path / "runs" / name)
+    Path("questions.csv").write_text("question,answer\n" + "".join(f"What is {n}?,{n}\n" for n in range(20)))
+    for name in ("my", "next"):
+        Path(f"{name}.yaml").write_text(shrunk("quickstart", tiny_llama, output=f"new/{name}"))
+
+    for command, *words in commands(page):
+        if command == "serve":
+            load_settings(words[0], [word for word in words if "=" in word])
+        elif command == "verl":
+            assert yaml.safe_load(run(command, "--print", *words))["rollout"]["samples_per_prompt"] == 5
+        elif page in ONLY_READ:
+            load_recipe(words[0], words[1:])
+        elif command == "recipes":
+            Path(words[-1]).write_text(run(command, words[0]))
+            Path(words[-1]).write_text(shrunk(words[-1], tiny_llama, output="new/my"))
+        else:
+            if words[0] in bundled_names():
+                Path("bundled.yaml").write_text(shrunk(words[0], tiny_llama, output="new/bundled"))
+                words[0] = "bundled.yaml"
+            run(command, *(re.sub(r"^steps=\d+", "steps=2", word) for word in words))
+            shutil.rmtree("out", ignore_errors=True)
+            if page != "runs.md":  # there, each command goes on from the one before
+                shutil.rmtree("new", ignore_errors=True)
+            elif "steps=200" in words:
+                Path("my.yaml").write_text(shrunk("my.yaml", tiny_llama, steps=3))
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [(page, text) for page in PAGES for text in blocks(page, "yaml")],
+    ids=lambda text: text.split()[0],
+)
+def test_the_recipes_train(run, page, text, tiny_llama):
+    shown = yaml.safe_load(text)
+    if "teacher" in shown:
+        shown.setdefault("algorithm", {"name": "distill"})
+    if page in ONLY_READ:
+        load_recipe(shown)
+        return
+    rows = [
+        {"task": f"Say {n}.", "solution": "7"}
+        if "columns" in shown.get("data", {})
+        else {"question": f"Say {n}.", "answer": "7", "completion": "7", "limit": 9, "data_source": "openai/gsm8k"}
+        for n in range(40)
+    ]
+    shutil.copy(ROOT / "examples/new_algorithm.py", "mine.py")
+    Path("my_rewards.py").write_text("\n".join(blocks("rewards.md", "python")))
+    shown["data"] = shown.get("data", {}) | {"train": toy.write_rows(Path("rows.jsonl"), rows)}
+    teachers = shown.get("teacher", [])
+    for teacher in teachers if isinstance(teachers, list) else [teachers]:
+        teacher["path"] = tiny_llama
+    if shown.get("algorithm", {}).get("name") != "sft":
+        shown["rewards"] = [r for r in shown.get("rewards", ["gsm8k"]) if not str(r).startswith("trl.")]
+    shown.pop("epochs", None)
+    Path("shown.yaml").write_text(shrunk(shown, tiny_llama, output="run"))
+    run("train", "shown.yaml")
+    assert toy.lines(Path("run/metrics.jsonl"))[-1]["step"] == 1
+
+
+def test_the_python_page_trains(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train, names = truestep.train, {}
+    monkeypatch.setattr(
+        truestep, "train", lambda recipe, **given: train(recipe, SMALL | {"model.path": tiny_llama}, **given)
+    )
+    exec(blocks("python.md", "python")[0], names)
+    assert len(names["result"].metrics) == 10
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in PAGES["README.md"].read_text()
+    ] == []
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for package in (truestep, truestep.rewards):
+        assert [name for name in package.__all__ if not getattr(package, name) or f"`{name}" not in manual] == []
+
+
+def test_the_manuals_table_of_keys_is_current():
+    writer = runpy.run_path(str(ROOT / "docs/write_keys.py"))
+    assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_keys.py"
