@@ -31,6 +31,7 @@ python3() { [ "$1" = -m ] && printf '%s\0' "$@" > "$WORDS"; [ "$1" != -c ]; }
 python() { python3 "$@"; }
 uv() { while [ $# -gt 0 ] && [[ $1 != python* ]]; do shift; done; "$@"; }
 """
+ACCELERATORS = 8  # on a node, as in the scripts
 # What some scripts insist on being told.
 PLACES = ("HOME", "HDFS_ROOT", "DATA_ROOT", "RAY_DATA_HOME", "LORA_ADAPTER_PATH", "KIMI_K2_6_MODEL_PATH")
 
@@ -51,7 +52,7 @@ def obstacles(words: list[str]) -> list[str]:
     if words[:2] != ["-m", "verl.trainer.main_ppo"]:
         return [f"it starts {words[1] if words else 'no trainer'}"]
     try:
-        translate(words[2:], has_vllm=True)
+        translate(words[2:], has_vllm=True, accelerators=ACCELERATORS)
     except UserError as error:
         lines = str(error).splitlines()[1:] or [str(error)]
         return [re.split(r"\.(?: |$)", line.rpartition(": ")[2])[0] for line in lines]

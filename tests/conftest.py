@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,12 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Every run collects garbage, and would spend a third of its time searching the libraries for it."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

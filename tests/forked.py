@@ -1,5 +1,6 @@
 """Runs a function on several ranks, each a fork of a process that has made the slow imports once."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -40,6 +41,7 @@ def on_ranks(count, function, *arguments):
 
 
 def _rank(rank, count, folder, function, arguments):
+    gc.freeze()
     torch.set_num_threads(1)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     os.environ |= {"TRUESTEP_MEETING_PLACE": Path(folder, "meeting").as_uri()}

@@ -64,7 +64,7 @@ def test_a_bf16_base_is_one_copy_that_a_thousand_syncs_leave_untouched(tiny_llam
     for version in range(1000):
         parts.sampler.load_weights(parts.engine.weights(), version)
     parts.engine.score(grpo_examples(parts), Needs(), reference=True)
-    assert parts.engine._reference is None and parts.sampler._model is parts.engine._model
+    assert parts.engine._reference is None and parts.sampler._sampler._model is parts.engine._model
     start = weights(tiny_llama)
     for name, weight in parts.model.module.named_parameters():
         if "lora_" in name:

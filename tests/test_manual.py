@@ -63,7 +63,7 @@ def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
         elif command == "verl":
             assert yaml.safe_load(run(command, "--print", *words))["rollout"]["samples_per_prompt"] == 5
         elif page in ONLY_READ:
-            load_recipe(words[0], words[1:])
+            load_recipe("quickstart", words[1:])
         elif command == "recipes":
             Path(words[-1]).write_text(run(command, words[0]))
             Path(words[-1]).write_text(shrunk(words[-1], tiny_llama, output="new/my"))

@@ -9,8 +9,12 @@ class RunFailed(Exception):
     """The run cannot go on (a full disk, failing rewards). Its last checkpoint is intact."""
 
 
-class Diverged(RunFailed):
-    """The numbers are no longer finite, so the present weights are not worth a checkpoint."""
+class Unsavable(RunFailed):
+    """The present weights are not worth a checkpoint."""
+
+
+class Diverged(Unsavable):
+    """The numbers are no longer finite."""
 
 
 class Interrupted(BaseException):

@@ -99,8 +99,8 @@ class Learner:
                 if self._ranks.size > 1:
                     raise RunFailed(
                         f"Out of memory on rank {self._ranks.rank}, in passes of up to {self._engine.tokens_per_pass} "
-                        "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true or "
-                        "engine.offload=true, and the run resumes."
+                        "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true (with the "
+                        "torch engine, also engine.offload=true), and the run resumes."
                     ) from error
             # Outside the handler, so that the failed pass's tensors have been released.
             self._engine.discard_gradients()

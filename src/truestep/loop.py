@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from truestep.data.row import Row
-from truestep.errors import Diverged, Interrupted, RunFailed
+from truestep.errors import Interrupted, RunFailed, Unsavable
 from truestep.evaluation import evaluate
 from truestep.exactness import GapAlarm, apart_from_staleness
 from truestep.launch.signals import StopSignals
@@ -65,7 +65,7 @@ class Loop:
                 while self._position.step < self._total_steps:
                     self._step(self._position.step + 1)
                     self._record()
-            except Diverged:
+            except Unsavable:
                 raise
             except (Interrupted, Exception) as error:
                 if self._ranks.all_raised(error):

@@ -9,10 +9,9 @@ from pathlib import Path
 from truestep.algorithms.policy import OnPolicy
 from truestep.algorithms.supervised import Dpo
 from truestep.checks.plan import Plan
-from truestep.errors import RunFailed
 from truestep.evaluation import evaluate
 from truestep.exporting import export_checkpoint
-from truestep.launch.devices import is_out_of_memory, release_freed_memory
+from truestep.launch.devices import outside_training_pass, release_freed_memory
 from truestep.launch.ranks import Ranks
 from truestep.launch.signals import StopSignals
 from truestep.loop import Loop
@@ -35,15 +34,8 @@ def run_training(
 ) -> None:
     """`recipe` is as the user gave it, which is how the run folder keeps it."""
     with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
-        try:
+        with outside_training_pass():
             _train(folder, plan, scorer, signals, ranks)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunFailed(
-                "Out of memory outside a training pass. Lower sampler.max_rows or move the teacher (teacher.device), "
-                "and the run resumes. Or train an adapter (model.lora), with a new output."
-            ) from error
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
         folder.ask(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))

@@ -216,6 +216,13 @@ def test_named_teachers_serve_their_rows_from_devices_of_their_own():
     assert "some/dropped: as in verl, this teacher is dropped" in str(result.notices)
 
 
+def test_teachers_that_do_not_fit_on_the_trainers_nodes_are_refused():
+    script = words(f"{GRPO} {TWO_TEACHERS}")
+    assert translate(script, has_vllm=True, accelerators=12).recipe.teachers[-1].devices == [10, 11]
+    with pytest.raises(UserError, match=r"nodes of their own.*need 12 devices.*has 8"):
+        translate(script, has_vllm=True, accelerators=8)
+
+
 def test_without_vllm_the_sampler_and_the_teacher_are_built_in_and_a_notice_says_so():
     result = translated(f"{DISTILL} @rollout.tensor_model_parallel_size=3", has_vllm=False)
     assert (result.recipe.sampler.name, result.recipe.teacher.name) == ("builtin", "local")
@@ -224,14 +231,14 @@ def test_without_vllm_the_sampler_and_the_teacher_are_built_in_and_a_notice_says
 
 
 def test_on_a_cpu_each_model_has_one_server():
-    recipe = translate(words(f"{GRPO} {DISTILL}"), has_vllm=True, on_cpu=True).recipe
+    recipe = translate(words(f"{GRPO} {DISTILL}"), has_vllm=True, accelerators=0).recipe
     assert [(server.devices, server.tensor_parallel) for server in recipe.servers] == [([], 1), ([], 1)]
 
 
 @pytest.mark.parametrize("prefix", ["reward.", ""])
 def test_a_reward_function_is_found_under_its_old_key_too(prefix, tmp_path):
     (reward,) = translated(f"+{prefix}custom_reward_function={{path:mine.py,reward_kwargs:{{a:1}}}}").recipe.rewards
-    assert (reward.fn, reward.kwargs) == (f"{tmp_path}/mine.py:compute_score", {"a": 1})
+    assert (reward.fn, reward.kwargs, reward.form) == (f"{tmp_path}/mine.py:compute_score", {"a": 1}, "verl")
     (reward,) = translated(f"+{prefix}custom_reward_function={{path:pkg://my/rewards,name:f}}").recipe.rewards
     assert reward.fn == "my.rewards:f"
 

@@ -29,6 +29,7 @@ TEXT_ROWS = [{"question": question} for question in ("one", "a rather longer que
 IMAGE_ROWS = [
     {"question": "<image>and<image>?", "images": [picture(96, 24, 1), picture(24, 60, 2)]},
     {"question": "no picture, but enough words to give this row a replica of its own, with no image on it"},
+    {"question": "<image>", "images": [picture(48, 24, 3)]},
 ]
 TOP_K_LOSS = {"name": "distill", "loss": "forward_kl_topk"}
 K1_LOSS = {"name": "distill", "loss": "k1", "policy_gradient": True, "dual_clip": 3}
@@ -52,6 +53,7 @@ CASES = {
     "grpo": Case("qwen3"),
     "grpo, tied, with KL and entropy": Case("qwen2", {"kl_coef": 0.5, "entropy_coef": 0.05}),
     "grpo, one group, recomputed": Case("llama", rows=TEXT_ROWS[:1], engine={"gradient_checkpointing": True}),
+    "grpo, by sequence": Case("llama", {"aggregation": "seq-mean-token-mean"}),
     "top-k distillation": Case("qwen2", TOP_K_LOSS, WHOLE, "qwen3"),
     "k1 distillation": Case("qwen3", K1_LOSS, TRUNCATED, "llama"),
     "exact distillation": Case("llama", {"name": "distill", "loss": "jsd"}, TRUNCATED, "qwen3", teacher_top_k=0),

@@ -1,5 +1,6 @@
 """The PyTorch engine under FSDP2 and tensor parallelism, against itself on one device."""
 
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -58,6 +59,27 @@ def test_each_rank_writes_its_part_and_every_value_is_written_once(models, obser
             sizes[int(path.name.split("-")[1]) - 1] += sum(file.get_tensor(name).numel() for name in file.keys())  # noqa: SIM118
     assert sum(sizes) == naive.load(models["qwen3"]).num_parameters()
     assert min(sizes) > 0 and max(sizes) < sum(sizes) / 2
+
+
+def test_a_checkpoint_without_one_ranks_file_is_refused(models, observed, tmp_path):
+    shutil.copytree(observed("data 2")[1] / "0", tmp_path, dirs_exist_ok=True)
+    min((tmp_path / "weights").glob("*.safetensors")).unlink()
+    with pytest.raises(truestep.UserError, match="lacks a part of"):
+        contract.build(models, contract.CASES["grpo"], {}).engine.load(tmp_path)
+
+
+def embedding_after_unequal_rounding(models):
+    parts = contract.build(models, contract.CASES["grpo"], LAYOUTS["tensor 2"])
+    examples = contract.examples_for(parts, contract.TEXT_ROWS)
+    parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
+    embedding = parts.engine._trained["model.embed_tokens.weight"]
+    embedding.grad.to_local().add_(1e-4 * parts.ranks.rank)
+    parts.engine.step(contract.LR)
+    return embedding.to_local().detach()
+
+
+def test_the_copies_of_a_weight_stay_alike(models):
+    assert torch.equal(*forked.on_ranks(2, embedding_after_unequal_rounding, models))
 
 
 def observe_without_summing_head_norms(models):

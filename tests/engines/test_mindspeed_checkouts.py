@@ -3,6 +3,7 @@
 TRUESTEP_MINDSPEED_CHECKOUTS names a folder that holds the three checkouts under those names.
 """
 
+import logging
 import math
 import os
 import sys
@@ -48,7 +49,8 @@ def rotate(x, cos, sin, mode):
 
 
 def stand_in_for_the_device():
-    for name in ("torch_npu", "torch_npu.contrib", "torch_npu.utils", "torchair", "acl"):
+    parts = ("torch_npu.contrib", "torch_npu.npu", "torch_npu.utils", "torch_npu.utils.collect_env", "torchair.ge")
+    for name in ("torch_npu", "torchair", "acl", *parts):
         module = sys.modules[name] = mock.MagicMock(name=name)
         vars(module).update(__file__=__file__, __path__=[], __spec__=ModuleSpec(name, None), __version__="2.13.0")
     npu = sys.modules["torch_npu"]
@@ -65,6 +67,7 @@ def observe_layout(models, layout, folder):
     engine = {"name": "mindspeed_llm"} | LAYOUTS[layout]
     seen = {name: contract.observe(models, name, engine, save_to=folder / name) for name in NAMES}
     seen["resumed"] = contract.observe(models, "grpo", engine, resume_from=folder / "grpo")
+    assert logging.getLogger().level == logging.WARNING
     assert Path(sys.modules["megatron.core"].__file__).is_relative_to(CHECKOUTS)
     return seen
 

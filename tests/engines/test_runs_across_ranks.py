@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 import truestep
 from truestep.engines.fsdp import engine as fsdp_engine
 from truestep.runs.checkpoints import list_checkpoints
+from truestep.samplers.builtin import BuiltinSampler
 
 TWO = {"data_parallel": 2}
 SETTINGS = {
     "rollout": {"prompts_per_step": 3, "stop_ids": toy.STOP_IDS},
     "algorithm": {"kl_coef": 0.1, "updates_per_step": 2},
-    "optimizer": {"lr": 1e-3, "eps": 1e-4, "schedule": "linear", "schedule_steps": 4},
+    "optimizer": {"lr": 1e-3, "eps": 1e-4, "schedule": "linear", "schedule_steps": 5},
     "eval": {"every": 1},
     "eval_rows": toy.ROWS[:3],
 }
@@ -69,13 +70,15 @@ def assert_same_run(ours, theirs):
     )
 
 
-def test_a_run_may_move_between_one_rank_and_two_and_stays_the_same_run(tiny_llama, tmp_path):
+def test_a_run_may_move_between_ranks_and_engines_and_stays_the_same_run(tiny_llama, tmp_path):
     whole_batch = {"fn": place_in_batch, "whole_batch": True, "weight": 0.01}
     settings = SETTINGS | {"rewards": [toy.low_ids, whole_batch]}
     toy.train(tiny_llama, tmp_path / "moved", **settings, steps=1)
-    forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / "moved", settings | {"steps": 3, "engine": TWO})])
-    moved = toy.train(tiny_llama, tmp_path / "moved", **settings, steps=4)
-    assert_same_run(moved.path, toy.train(tiny_llama, tmp_path / "single", **settings, steps=4).path)
+    engines = {2: TWO, 3: {"name": "megatron", "pipeline_parallel": 2}, 4: {"name": "megatron", "tensor_parallel": 2}}
+    legs = [(tmp_path / "moved", settings | {"steps": steps, "engine": engine}) for steps, engine in engines.items()]
+    assert forked.on_ranks(2, train_each, tiny_llama, legs)[0] == [tmp_path / "moved"] * 3
+    moved = toy.train(tiny_llama, tmp_path / "moved", **settings, steps=5)
+    assert_same_run(moved.path, toy.train(tiny_llama, tmp_path / "single", **settings, steps=5).path)
 
 
 def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_path):
@@ -161,3 +164,21 @@ def train_without_memory(path, output):
 def test_running_out_of_memory_across_ranks_ends_the_run_with_the_remedy(tiny_llama, tmp_path):
     for error in forked.on_ranks(2, train_without_memory, tiny_llama, tmp_path / "run"):
         assert isinstance(error, truestep.RunFailed) and "Lower engine.tokens_per_pass" in str(error)
+
+
+def train_until_rank_1_cannot_sample(path, output):
+    collect = BuiltinSampler.collect
+
+    def failing(sampler, ticket):
+        if os.environ["RANK"] == "1" and sampler._version == 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return collect(sampler, ticket)
+
+    BuiltinSampler.collect = failing
+    return train_each(path, [(output, {})])[0]
+
+
+def test_running_out_of_memory_in_one_ranks_sampler_keeps_the_last_step(tiny_llama, tmp_path):
+    for error in forked.on_ranks(2, train_until_rank_1_cannot_sample, tiny_llama, tmp_path):
+        assert isinstance(error, truestep.RunFailed) and "Lower sampler.max_rows" in str(error)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-000001"]

@@ -110,8 +110,6 @@ def test_quotes_on_the_command_line_are_yamls():
         ("engine.expert_parallel=2", "context and expert parallelism"),
         ("sampler.name=sglang", "SGLang"),
         ("sampler={url: x, name: vllm}", "http://HOST:PORT"),
-        ("engine.name=megatron", "not in this release"),
-        ("engine.name=mindspeed_llm", "not in this release"),
         ("steps", "key=value"),
         ("rollout..top_k=1", "no key"),
         ("rewards.3.weight=1", "counted from 0"),

@@ -253,3 +253,11 @@ def test_a_trial_uses_verls_worked_solution_and_refuses_an_unknown_data_source()
         assert scoring_run.try_on([known])[0].startswith("by_data_source: 1 ")
         with pytest.raises(UserError, match="mine: by_data_source has no rule"):
             scoring_run.try_on([known] * 10 + [unknown])
+
+
+def test_a_function_that_names_no_argument_gets_the_form_that_the_recipe_gives():
+    seen = []
+    score(batch("a b", answer="7"), {"fn": lambda *_, **given: seen.append(given) or 1, "form": "verl"})
+    assert [(given["solution_str"], given["ground_truth"]) for given in seen] == [("a", "7"), ("b", "7")]
+    with pytest.raises(UserError, match="built in"):
+        score(batch("a", answer="7"), {"fn": "gsm8k", "form": "verl"})

@@ -38,7 +38,7 @@ class FakeVllm:
     def __init__(self, path, masks=True, raw=False, is_old=False, drops=(), context=2048, max_logprobs=100, **options):
         self.path, self.masks, self.raw, self.is_old, self.drops = path, masks, raw, is_old, drops
         self.context, self.max_logprobs, self.options = context, max_logprobs, options
-        self.before = lambda route, body: None
+        self.before, self.tokens = lambda route, body: None, lambda: 0
         self.calls, self.starts, self.broadcasts = [], [], queue.Queue()
         self.ignores_updates, self.closing = False, threading.Event()
         self.restart()
@@ -64,7 +64,7 @@ class FakeVllm:
         raise Answer
 
     def routes(self):
-        return [route for route, _ in self.calls if route != "/health"]
+        return [route for route, _ in self.calls if route not in ("/health", "/metrics")]
 
     def samples_asked(self):
         return [body for route, body in self.calls if route == GENERATE and "seed" in body["sampling_params"]]
@@ -97,6 +97,9 @@ class FakeVllm:
     def _health(self):
         pass
 
+    def _metrics(self):
+        return f"# TYPE vllm:generation_tokens_total counter\nvllm:generation_tokens_total{{e=0}} {self.tokens()}\n"
+
     def _v1_models(self):
         base = {"id": "m", "root": self.options.get("named", self.path), "max_model_len": self.context}
         return {"data": [base, *({"id": name} for name in self.adapters)]}
@@ -108,7 +111,7 @@ class FakeVllm:
         self.label = new_version
 
     def _pause(self, mode, clear_cache):
-        self.paused, self.cache = True, {}
+        self.paused, self.cache = True, {} if clear_cache == "true" else self.cache
 
     def _resume(self):
         self.paused = False
@@ -174,7 +177,7 @@ class FakeVllm:
             raise Answer(404, f"The model `{model}` does not exist.")
         if self.masks and not (sampling_params["temperature"] > 0 and sampling_params["top_k"] > 0):
             raise Answer(500, "")
-        module = self.cache.setdefault((model, cache_salt, *token_ids), self.adapters.get(model, self.model))
+        module = self.cache.setdefault((model, *token_ids), self.adapters.get(model, self.model))
         ids, vision = self._expanded(token_ids, images.get("content_parts"))
         reply = {"choices": self._choices(module, ids, vision, **sampling_params)}
         reply |= {"prompt_token_ids": ids} if images.get("return_token_ids") else {}
@@ -261,7 +264,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, reply = answer.args[0], {"error": {"message": answer.args[1]}}
         except Exception as error:
             status, reply = 500, {"error": {"message": repr(error)}}
-        content = json.dumps(reply).encode()
+        content = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", len(content))

@@ -1,6 +1,10 @@
 """Servers that are not what they should be, at the start or later."""
 
+import os
+import signal
+import time
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import naive
@@ -13,7 +17,7 @@ from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.runs.checkpoints import list_checkpoints
-from truestep.samplers.vllm import fleet
+from truestep.samplers.vllm import fleet, sampler
 
 TRUNCATED = {"top_k": 20, "max_new_tokens": 4}
 UNTRUNCATED = {"top_k": 0, "top_p": 1.0}
@@ -81,7 +85,7 @@ def test_another_model_is_refused_before_it_is_sent_weights(serve, build, tiny_l
 
 def test_what_an_earlier_run_left_behind_is_replaced_or_named(serve, build, tiny_llama, tmp_path):
     server = serve(tiny_llama, named="/models/the-same-elsewhere")
-    toy.train(tiny_llama, tmp_path / "first", sampler=at(server), steps=3)
+    toy.train(tiny_llama, tmp_path / "first", sampler=at(server), optimizer={"lr": 1e-6})
     with pytest.raises(truestep.UserError, match="an earlier run's weights"):
         build(tiny_llama, model=LORA, sampler=at(server))
     server.paused, server.asleep = True, {"weights"}
@@ -113,6 +117,7 @@ def test_a_restarted_server_gets_the_current_weights_and_no_sample_changes(
 ):
     server = serve(tiny_llama, **behaviour)
     unbroken = toy.train(tiny_llama, tmp_path / "unbroken", model=model, sampler=at(server))
+    server.calls.clear()
 
     def restart():
         server.restart()
@@ -138,11 +143,10 @@ def test_a_restarted_server_gets_the_current_weights_and_no_sample_changes(
 def test_a_lasting_fault_ends_the_run_with_its_last_step_saved(
     serve, tiny_llama, tmp_path, monkeypatch, route, fault, message
 ):
-    server = serve(tiny_llama)
+    server, clock = serve(tiny_llama), SimpleNamespace(monotonic=count(0, 1000).__next__, sleep=lambda _: None)
 
     def strike():
         """Time then races, so that waiting for a server costs none, and a slow machine fails nothing."""
-        clock = SimpleNamespace(monotonic=count(0, 1000).__next__, sleep=lambda _: None)
         monkeypatch.setattr(fleet, "time", clock)
         fault()
 
@@ -159,9 +163,45 @@ def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):
     server = serve(tiny_llama)
     parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
     parts.sampler._fleet.client._timeout = 0.2  # only now, so that a slow machine still gets through the probe
-    server.before = lambda route, _: route != "/health" and server.hang()
+    server.before = lambda route, _: route not in ("/health", "/metrics") and server.hang()
     with pytest.raises(truestep.RunFailed, match=r"answered nothing for 0\.2 s"):
         naive.sample(parts, ["hi"])
+
+
+def test_a_server_that_computes_tokens_may_take_longer_than_the_time_out(serve, build, tiny_llama):
+    server = serve(tiny_llama)
+    parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
+    parts.sampler._fleet.client._timeout, server.tokens = 2, count().__next__
+    server.before = lambda route, _: route == GENERATE and time.sleep(3)
+    assert naive.sample(parts, ["hi"], 1)
+
+
+def test_a_stop_during_a_reload_leaves_the_users_server_its_files_and_running(serve, tiny_llama, tmp_path):
+    server, files = serve(tiny_llama), []
+
+    def stop():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1.5)
+        files.extend(Path(server.struck[0]["kwargs"]["weights_path"]).iterdir())
+
+    with pytest.raises(truestep.Interrupted):
+        toy.train(tiny_llama, tmp_path, from_step(server, 2, stop, "/collective_rpc"), sampler=at(server))
+    assert files and not server.paused and not any(map(Path.exists, files))
+
+
+def test_a_stop_does_not_wait_for_a_hung_server_to_sleep(serve, tiny_llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sampler, "_SECONDS_TO_SLEEP_AT_A_STOP", 0.1)
+    server = serve(tiny_llama)
+
+    def stop_and_hang():
+        server.before = lambda *_: server.hang()
+        os.kill(os.getpid(), signal.SIGTERM)
+        server.hang()
+
+    colocated = {"name": "vllm", "colocate": True, "install": server.program(tmp_path / "venv")}
+    with pytest.raises(truestep.Interrupted):
+        toy.train(tiny_llama, tmp_path / "run", from_step(server, 2, stop_and_hang, times=1), sampler=colocated)
+    assert "did not go to sleep" in caplog.text and len(list_checkpoints(tmp_path / "run", "step")) == 1
 
 
 def test_the_run_goes_on_without_one_server_and_takes_it_back(serve, tiny_llama, tmp_path, caplog):
@@ -198,6 +238,6 @@ def test_an_ignored_update_raises_the_alarm(serve, tiny_llama, tmp_path, caplog,
 def test_a_spoilt_reply_is_never_trained(serve, build, tiny_llama, spoil, message):
     server = serve(tiny_llama)
     parts, choices = build(tiny_llama, rollout=TRUNCATED, sampler=at(server)), server._choices
-    server._choices = lambda *given, **named: [spoil(choice) or choice for choice in choices(*given, **named)]
+    server._choices = lambda *given, **named: [(spoil(choice), choice)[1] for choice in choices(*given, **named)]
     with pytest.raises(truestep.RunFailed, match=message):
         naive.sample(parts, ["hi"], 1)

@@ -70,7 +70,10 @@ def test_a_broadcast_forms_one_group_and_forms_it_again_after_a_restart(
 
     def open_group(host, port, size, device):
         groups.append(size)
-        return SimpleNamespace(broadcast=lambda tensor, src: [s.broadcasts.put(tensor.clone()) for s in servers])
+        return SimpleNamespace(
+            broadcast=lambda tensor, src: [s.broadcasts.put(tensor.clone()) for s in servers],
+            destroy=lambda: groups.append("destroyed"),
+        )
 
     monkeypatch.setattr(broadcast, "open_group", open_group)
     monkeypatch.setattr(weights, "_BYTES_AT_ONCE", 50_000)
@@ -90,7 +93,7 @@ def test_a_broadcast_forms_one_group_and_forms_it_again_after_a_restart(
     parts.sampler.load_weights(parts.engine.weights(), 2)
     for rollout in naive.flat(naive.sample(parts, ["hi", "ho"])):
         assert torch.allclose(rollout.logprobs, naive.logprobs(other, rollout), atol=1e-4)
-    assert groups == [5, 5]
+    assert groups == [5, "destroyed", 5]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def test_the_next_step_is_sampled_during_this_ones_training(serve, tiny_llama, t
     assert [line["staleness_mean"] for line in result.metrics] == [0, 1, 1]
     assert worst_gap(result) < 1e-4 and first["stale_logp_diff_abs_max"] < 1e-4
     assert all(line["stale_logp_diff_abs_mean"] > 0.05 and line["importance_capped_share"] > 0 for line in later)
-    assert len([asked for asked in server.samples_asked() if asked["sampling_params"]["n"] == 4]) == 2 + 3 * 2
+    assert len([asked for asked in server.samples_asked() if asked["sampling_params"]["n"] == 4]) == 1 + 3 * 2
 
 
 @pytest.mark.parametrize("algorithm", [{}, {"resample_attempts": 2}])
@@ -181,6 +184,7 @@ def test_two_ranks_share_the_servers_and_recover_together(serve, tiny_llama, tmp
 
     def crash_once(route, _):
         if route == GENERATE and len(servers[1].samples_asked()) == 3:
+            servers[1].before = lambda *_: None
             servers[1].restart()
             raise Answer
 
@@ -189,8 +193,9 @@ def test_two_ranks_share_the_servers_and_recover_together(serve, tiny_llama, tmp
     distilled = {"algorithm": {"name": "distill"}, "teacher": {"path": teacher} | at(serve(teacher)), "model": LORA}
     runs = {"url": {"sampler": at(*servers)}, "own": {"sampler": colocated, **distilled}}
     runs["ahead"] = {"sampler": at(*servers, max_staleness=1)}
+    runs["megatron"] = {"sampler": at(*servers), "engine": {"name": "megatron", "tensor_parallel": 2}}
     settings = {"engine": {"data_parallel": 2}, "optimizer": {"lr": 1e-3, "eps": 1e-4}}
-    results, _ = forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / n, run | settings) for n, run in runs.items()])
+    results, _ = forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / n, settings | run) for n, run in runs.items()])
     assert max(map(worst_gap, results)) < 1e-4
     assert len(own.starts) == 1 and len(servers[1].samples_asked()) > 3
     alone = toy.train(tiny_llama, tmp_path / "alone", sampler=at(servers[0]), optimizer=settings["optimizer"])

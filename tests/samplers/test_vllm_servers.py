@@ -17,7 +17,7 @@ import truestep
 from truestep import api
 from truestep.launch.layout import trainer_accelerators
 from truestep.recipes.load import load_recipe
-from truestep.samplers.vllm import command, processes
+from truestep.samplers.vllm import command
 
 DISTILL = ["algorithm.name=distill", "teacher.path=org/big", "teacher.name=vllm"]
 
@@ -69,11 +69,14 @@ def test_a_run_starts_what_check_prints_restarts_it_and_ends_it(
 
 def test_a_server_ends_when_its_trainer_is_killed(serve, tiny_llama, tmp_path):
     server = serve(tiny_llama)
-    guardian = [sys.executable, os.path.join(os.path.dirname(processes.__file__), "guardian.py")]
-    words = [f"{server.program(tmp_path)}/bin/vllm", "--host=127.0.0.1", "--port=0"]
-    script = "import os, subprocess, sys, time\n"
-    script += "subprocess.Popen([*sys.argv[1:3], str(os.getpid()), *sys.argv[3:]]); time.sleep(600)"
-    with subprocess.Popen([sys.executable, "-c", script, *guardian, *words]) as trainer:
+    script = f"""if True:
+        import pathlib, time
+        from truestep.samplers.vllm.processes import Command, OwnServer
+        command = Command(words=["{server.program(tmp_path)}/bin/vllm"], environment={{}})
+        OwnServer(command, pathlib.Path("{tmp_path}/log")).start()
+        time.sleep(600)
+    """
+    with subprocess.Popen([sys.executable, "-c", script]) as trainer:
         deadline = time.monotonic() + 60
         while not server.starts and time.monotonic() < deadline:
             time.sleep(0.02)

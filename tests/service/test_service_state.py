@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import naive
@@ -16,7 +17,20 @@ import pytest
 import tinker
 import tiny
 import torch
-from serving import ANN, WAIT, assert_close, draw, expected_logprobs, scored, serving, step, supervised, text, with_peft
+from serving import (
+    ANN,
+    WAIT,
+    assert_close,
+    draw,
+    expected_logprobs,
+    scored,
+    serving,
+    snapshot,
+    step,
+    supervised,
+    text,
+    with_peft,
+)
 
 from truestep.cli import main
 from truestep.errors import UserError
@@ -142,6 +156,31 @@ def test_a_full_disk_or_a_damaged_checkpoint_fails_alone(served, monkeypatch):
     assert len(listed(served, trainer)) == 3
 
 
+def test_an_overwrite_whose_last_rename_fails_keeps_the_old_checkpoint(served, monkeypatch):
+    trainer, replace = served.trainer(), os.replace
+    trainer.save_state("a", user_metadata={"is": "old"}).result(WAIT)
+
+    def failing(source, target):
+        if Path(source).name == ".staging-a":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+    with pytest.raises(tinker.RequestFailedError, match="disk is full"):
+        trainer.save_state("a", overwrite=True).result(WAIT)
+    assert [one.user_metadata for one in listed(served, trainer)] == [{"is": "old"}]
+    with pytest.raises(tinker.BadRequestError, match="Put weights/"):
+        served.rest().delete_checkpoint(trainer.model_id, "a").result(WAIT)
+
+
+def test_a_sampling_client_finds_the_tokenizer_of_a_path_with_two_slashes(tiny_llama, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:
+        shutil.copytree(tiny_llama, path, dirs_exist_ok=True)
+        with serving(path, tmp_path) as served:
+            sampler = snapshot(trainer := served.trainer())
+            assert sampler.get_tokenizer().get_vocab() == trainer.get_tokenizer().get_vocab()
+
+
 def test_a_kill_at_any_rename_of_an_overwrite_leaves_the_old_or_the_new(tiny_llama, tmp_path, monkeypatch):
     replace, copies = os.replace, []
 
@@ -224,6 +263,7 @@ def test_mistakes_in_the_command_are_named_and_change_nothing(served, tmp_path, 
     assert "service.max_queue is '0'" in refusal("service.max_queue=0")
     assert "model.dtype" in refusal("model.dtype=fp7")
     assert "Give another --host or --port" in refusal(port=served.http.base_url.port)
+    assert "export --merge" in refusal(model=STORED / "format-1/run")
     assert not (tmp_path / "new").exists()
     assert "no model folder" in refusal(model=tmp_path / "absent")
     assert "in use" in refusal(state=served.state)

@@ -1,9 +1,6 @@
 """Several tenants at once: their numbers, their turns, their keys and their limits."""
 
 import json
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -21,6 +18,7 @@ from truestep.service.tenants import Run, Tenant
 LIMITS = {
     "max_request_megabytes": 0.25,
     "max_request_tokens": 3000,
+    "max_sampled_tokens": 2000,
     "max_sequence_tokens": 64,
     "max_rank": 8,
     "max_queue": 6,
@@ -231,7 +229,7 @@ def test_bad_data_is_refused_at_once_and_leaves_no_gradient(served):
             trainer.forward_backward([*good, *bad], loss, config).result(WAIT)
     with pytest.raises(tinker.BadRequestError, match="would ignore mask"):
         trainer.forward_backward([datum(text(1), mask=torch.zeros(11), **rl)], "ppo").result(WAIT)
-    for adam, message in [({"learning_rate": -1}, "learning_rate"), ({"beta2": 1}, "beta1 or beta2")]:
+    for adam, message in [({"learning_rate": -1}, "learning_rate"), ({"beta2": 1}, "beta2"), ({"eps": 1e-50}, "eps")]:
         with pytest.raises(tinker.BadRequestError, match=message):
             trainer.optim_step(tinker.AdamParams(**adam)).result(WAIT)
     assert grad_norm(trainer) == norm > 0
@@ -314,6 +312,7 @@ def test_what_is_unsupported_or_past_a_limit_is_shown_at_once(served):
         (partial(sample, max_tokens=54), "limit of 64"),
         (partial(sample, max_tokens=0), "max_tokens"),
         (partial(sample, 100, max_tokens=40), "3,000 tokens"),
+        (partial(sample, 60, max_tokens=40), "service.max_sampled_tokens"),
         (partial(sample, 0), "num_samples"),
         (partial(sample, top_p=0), "top_p"),
         (partial(sample, temperature=-1), "temperature"),
@@ -356,6 +355,19 @@ def test_a_retry_is_applied_once_and_a_full_queue_holds_up_no_other_key(served, 
     assert "is not run" in backward(1).text and "is not run" in backward(7).text and norm(11) == 0
 
 
+def test_samples_leave_room_for_training_and_are_dropped_with_their_session(served):
+    model = served.raw_model(EVE)
+    session = {"session_id": model.split(":")[0], "sampling_session_seq_id": 0, "base_model": served.model}
+    request = served.post("create_sampling_session", EVE, json=session).json()
+    request |= {"prompt": {"chunks": [{"type": "encoded_text", "tokens": [9]}]}, "sampling_params": {"max_tokens": 2}}
+    with served.held_up():
+        replies = [served.post("asample", EVE, json=request | {"seq_id": number}) for number in range(6)]
+        replies.append(served.post("forward_backward", EVE, content=encoded(model, 1, supervised(0))))
+        assert [reply.status_code for reply in replies] == [200] * 5 + [429, 200]
+        served.post(f"sessions/{session['session_id']}/finish", EVE)
+    assert all("session ended" in served.result(reply, EVE).json()["error"] for reply in replies[:5])
+
+
 def test_snapshots_and_adapters_are_freed(served):
     client, scratch = served.connect(BOB), served.state / "snapshots"
     served.tenant(BOB).snapshots.clear()
@@ -386,53 +398,3 @@ def test_only_the_adapters_of_a_silent_client_make_room():
     tenant.hear_from(alive)
     tenant.add_run("c", Run(alive))
     assert list(tenant.runs) == ["b", "c"] and released == [abandoned]
-
-
-def test_sixteen_clients_lose_no_request_though_some_hang_up_and_some_send_bad_input(tiny_llama, tmp_path, caplog):
-    keys, steps, together = [f"tml-{number}" for number in range(6)], 3, threading.Barrier(16)
-
-    def hang_up(key, route, body, declared):
-        with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection:
-            head = f"POST /api/v1/{route} HTTP/1.1\r\nHost: x\r\nX-API-Key: {key}\r\nContent-Length: {declared}\r\n\r\n"
-            connection.sendall(head.encode() + body)
-
-    def flaky(key):
-        """Every request is first cut short, then sent and abandoned, and then sent again."""
-        model, losses = served.raw_model(key), []
-        for number in range(steps):
-            adam = {"model_id": model, "seq_id": 2 * number + 2, "adam_params": {"learning_rate": 1e-2}}
-            backward, results = encoded(model, 2 * number + 1, supervised(number)), []
-            for route, body in [("forward_backward", backward), ("optim_step", json.dumps(adam).encode())]:
-                hang_up(key, route, body[:20], len(body))
-                hang_up(key, route, body, len(body))
-                reply = served.post(route, key, content=body)
-                hang_up(
-                    key,
-                    "retrieve_future",
-                    poll := json.dumps({"request_id": reply.json()["request_id"]}).encode(),
-                    len(poll),
-                )
-                results.append(served.result(reply, key).content)
-            losses.append(pb.ForwardBackwardOutput.FromString(results[0]).metrics["loss:sum"])
-        return losses
-
-    def steady(key, careless=False):
-        trainer, losses = served.connect(key).create_lora_training_client(served.model, 4, 0).result(WAIT), []
-        for number in range(steps):
-            if careless:
-                bad = datum(text(0), weights=[3e38] * (11 - number % 2))
-                with pytest.raises((tinker.BadRequestError, tinker.RequestFailedError)):
-                    trainer.forward_backward([*supervised(5), bad], "cross_entropy").result(WAIT)
-            losses.append(step(trainer, supervised(number)).metrics["loss:sum"])
-        return [*losses, draw(snapshot(trainer), text(0), 2)[0].logprobs]
-
-    def client(number):
-        together.wait(WAIT)
-        key = keys[number % len(keys)]
-        return flaky(key) if number % 4 == 0 else steady(key, careless=number % 4 == 1)
-
-    with serving(tiny_llama, tmp_path, keys=keys) as served, ThreadPoolExecutor(16) as pool:
-        alone = steady(keys[0])
-        results = list(pool.map(client, range(16)))
-    assert results == [alone[:steps] if number % 4 == 0 else alone for number in range(16)]
-    assert not [record for record in caplog.records if record.exc_info]

@@ -18,6 +18,15 @@ from truestep.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
+_FOR_TORCH = (
+    "Train an adapter (model.lora.rank=32), use model.dtype=bf16, shard over more devices "
+    "(engine.data_parallel, engine.offload), or take a smaller model."
+)
+_FOR_MEGATRON = (
+    "Use model.dtype=bf16, shard over more devices (engine.tensor_parallel, engine.pipeline_parallel), "
+    "or take a smaller model."
+)
+
 
 def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
     """`longest` is in tokens, a prompt and its completion together."""
@@ -47,16 +56,13 @@ def estimate_resources(recipe: Recipe, uses_reference: bool, longest: int, resum
     tokens = max(budget, longest)
     per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
     activations = tokens * per_token * footprint.sharers
-    lines = [_check_memory(at, footprint, activations if at == footprint.device else 0) for at in footprint.held]
+    remedy = _FOR_TORCH if recipe.engine.name == "torch" else _FOR_MEGATRON
+    lines = [_check_memory(at, footprint, activations * (at == footprint.device), remedy) for at in footprint.held]
     return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
 
 
-def _check_memory(device: torch.device, footprint: Footprint, activations: int) -> str:
+def _check_memory(device: torch.device, footprint: Footprint, activations: int, remedy: str) -> str:
     held, copies = footprint.held[device], footprint.copies[device]
-    remedy = (
-        "Train an adapter (model.lora.rank=32), use model.dtype=bf16, shard over more devices "
-        "(engine.data_parallel, engine.offload), or take a smaller model."
-    )
     if copies:
         remedy = (
             f"Of that, {_gb(copies)} are whole copies, which each rank keeps for the built-in sampler and local "

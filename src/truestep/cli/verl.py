@@ -28,8 +28,7 @@ def command(
 
     with_vllm = has_vllm()
     # A recipe is often printed on a cluster's login node, so it keeps the script's devices.
-    on_cpu = with_vllm and not only_print and not _has_accelerators()
-    translation = translate(words or (), with_vllm, on_cpu)
+    translation = translate(words or (), with_vllm, _accelerators() if with_vllm and not only_print else None)
     for reason, keys in translation.ignored.items():
         logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
     for notice in translation.notices:
@@ -46,7 +45,7 @@ def has_vllm() -> bool:
     return bool(shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm"))
 
 
-def _has_accelerators() -> bool:
+def _accelerators() -> int:
     from truestep.launch.devices import count_accelerators, pick_device  # imports torch
 
-    return count_accelerators(pick_device("auto")) > 0
+    return count_accelerators(pick_device("auto"))

@@ -77,7 +77,8 @@ def rewards(verl: Arguments) -> list[Section]:
             )
         return [{"fn": "by_data_source"}]
     place = path.removeprefix("pkg://").replace("/", ".") if path.startswith("pkg://") else path.removeprefix("file://")
-    return [{"fn": f"{place}:{verl[f'{function}.name']}", "kwargs": verl.mapping(f"{function}.reward_kwargs")}]
+    name, settings = verl[f"{function}.name"], verl.mapping(f"{function}.reward_kwargs")
+    return [{"fn": f"{place}:{name}", "kwargs": settings, "form": "verl"}]
 
 
 def evaluation(verl: Arguments) -> Section:

@@ -68,7 +68,8 @@ def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section:
     return server | {"colocate": True}
 
 
-def teachers(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section | list[Section] | None:
+def teachers(verl: Arguments, has_vllm: bool, accelerators: int | None) -> Section | list[Section] | None:
+    on_cpu = accelerators == 0
     if not verl["distillation.enabled"]:
         return None
     named = [owner for name in verl.names_under(TEACHERS) if (owner := f"{TEACHERS}.{name}") != ANY_TEACHER]
@@ -83,10 +84,17 @@ def teachers(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section | list[Se
             section["devices"] = list(range(first_device, first_device + count))
             first_device += count
         sections.append(section)
-    if first_device > verl[_DEVICES]:
+    apart = "write the recipe to a file with --print, and set teacher.url"
+    if accelerators and first_device > max(accelerators, verl[_DEVICES]):
+        verl.refuse(
+            "distillation.n_gpus_per_node",
+            f"teachers on nodes of their own are not started. The trainer and the teachers need {first_device} devices "
+            f"on a node, and this one has {accelerators}. Lower this or {_DEVICES}. Or start them yourself, {apart}",
+        )
+    elif first_device > verl[_DEVICES]:
         verl.notices.append(
             f"Teachers run on each of the trainer's nodes, on its devices {verl[_DEVICES]} to {first_device - 1}. "
-            "For nodes of their own, write the recipe to a file with --print, and set teacher.url."
+            f"For nodes of their own, {apart}."
         )
     return sections if len(sections) > 1 else sections[0]
 

@@ -28,22 +28,25 @@ class Translation:
     """What a tracker takes from variables, and not from the recipe."""
 
 
-def translate(words: Sequence[str], has_vllm: bool, on_cpu: bool = False) -> Translation:
-    """Raises a `UserError` that names every argument which is unknown, or asks for what truestep lacks."""
+def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = None) -> Translation:
+    """Raises a `UserError` that names every argument which is unknown, or asks for what truestep lacks.
+
+    `accelerators` are those of a node that will run it, if that is known.
+    """
     verl = Arguments(words)
     backend = layout.backend_of(verl)
     length = schedule.length(verl, inputs.training_rows(verl))
     data = inputs.data(verl)
     sections = {
         "model": inputs.model(verl, backend),
-        "teacher": layout.teachers(verl, has_vllm, on_cpu),
+        "teacher": layout.teachers(verl, has_vllm, accelerators),
         "data": data,
         "rewards": inputs.rewards(verl),
         "rollout": objective.rollout(verl),
         "algorithm": objective.algorithm(verl),
         "optimizer": schedule.optimizer(verl, backend, length),
         "engine": layout.engine(verl, backend),
-        "sampler": layout.sampler(verl, has_vllm, on_cpu),
+        "sampler": layout.sampler(verl, has_vllm, on_cpu=accelerators == 0),
         "cluster": layout.cluster(verl),
         "eval": inputs.evaluation(verl) if data["eval"] else {},
         "checkpoint": _checkpoint(verl, length),

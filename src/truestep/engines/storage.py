@@ -55,6 +55,12 @@ def load_tensors(into: Mapping[str, Tensor | Shard], folder: Path, everything: b
     shards = {name: Shard.of(tensor) for name, tensor in into.items()}
     reader = dcp.HuggingFaceStorageReader(str(folder))
     entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    for name, entry in entries.items():
+        if sum(chunk.sizes.numel() for chunk in entry.chunks) < entry.size.numel():
+            raise UserError(
+                f"{folder} lacks a part of {name}, as if one rank's file were missing. Copy all of its files again, "
+                "or remove it so that the run resumes from the one before."
+            )
     stored = {name: tuple(entry.size) for name, entry in entries.items() if everything or name in shards}
     if odd := sorted(dict(stored.items() ^ {name: shard.whole_shape for name, shard in shards.items()}.items())):
         raise UserError(

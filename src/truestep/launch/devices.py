@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from truestep.errors import UserError
+from truestep.errors import RunFailed, UserError
 
 _DTYPES = {
     "fp32": torch.float32,
@@ -136,6 +136,20 @@ def free_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextlib.contextmanager
+def outside_training_pass() -> Iterator[None]:
+    """There, running out of memory cannot be met with smaller passes, so it ends the run with a remedy."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailed(
+            "Out of memory outside a training pass. Lower sampler.max_rows or move the teacher (teacher.device), "
+            "and the run resumes. Or, with the torch engine, train an adapter (model.lora) in a new output."
+        ) from error
 
 
 def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask: bool) -> bool:

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 import torch.distributed as dist
 
-from truestep.launch.devices import claim_device, pick_device
+from truestep.launch.devices import claim_device, outside_training_pass, pick_device
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
 from truestep.launch.ranks import Ranks
 from truestep.launch.signals import StopSignals
@@ -29,7 +29,8 @@ def join_ranks(recipe: Recipe) -> Ranks:
     if not dist.is_initialized():
         place = os.environ.get(MEETING_PLACE, "env://")
         dist.init_process_group(backend, init_method=place, rank=rank, world_size=layout.ranks, timeout=timeout)
-    return Ranks(rank, layout.ranks, local_rank, layout.ranks_per_node, _group_for_records(dist.group.WORLD, timeout))
+    group = _group_for_records(dist.group.WORLD, timeout)
+    return Ranks(rank, layout.ranks, local_rank, layout.ranks_per_node, group, timeout)
 
 
 @contextlib.contextmanager
@@ -37,9 +38,8 @@ def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
     """For the length of a run: only rank 0 speaks, and a stop signal takes effect where all ranks can stop."""
     ranks, logger = join_ranks(recipe), logging.getLogger("truestep")
     level = logger.level
-    if ranks.size > 1:
-        signals.hold()
-        ranks = replace(ranks, interruptible=signals.let_in)
+    signals.hold()  # a single rank too, which may get a scheduler's signal and then the launcher's copy of it
+    ranks = replace(ranks, working_alone=partial(_working_alone, signals))
     if not ranks.leads:
         logger.setLevel(logging.ERROR)
     try:
@@ -51,6 +51,13 @@ def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
         raise
     finally:
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _working_alone(signals: StopSignals) -> Iterator[None]:
+    """No collective is under way, so whatever stops this rank can still be told to the others."""
+    with signals.let_in(), outside_training_pass():
+        yield
 
 
 @cache

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,7 +25,8 @@ class Ranks:
     local_rank: int = 0  # on this node
     local_size: int = 1
     group: Any = None  # over gloo, so that records never pass through an accelerator
-    interruptible: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    timeout: timedelta = timedelta(minutes=30)  # for a collective, also in the groups that an engine forms
+    working_alone: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext  # around `locally`'s work
     _shared_errors: list[BaseException] = field(default_factory=list, repr=False, compare=False)
 
     @property
@@ -52,7 +54,7 @@ class Ranks:
         results: list[T] = []
 
         def keep_result() -> None:
-            with self.interruptible():
+            with self.working_alone():
                 results.append(work())
 
         self.each(keep_result)

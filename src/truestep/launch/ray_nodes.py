@@ -24,6 +24,13 @@ _SECONDS_TO_GET_NODES = 600
 _SECONDS_TO_ANSWER = 45
 
 
+class _NodeOnRay(Node):
+    def __init__(self) -> None:
+        super().__init__()
+        if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's default for a worker, where ranks should share the cores
+            del os.environ["OMP_NUM_THREADS"]
+
+
 class _RemoteNode:
     def __init__(self, actor: Any, first_rank: int) -> None:
         self._actor, self._first_rank = actor, first_rank
@@ -95,7 +102,7 @@ def _plan(recipe: Recipe) -> tuple[Layout, dict[str, float]]:
 
 def _actor(place: Any, index: int, bundle: dict[str, float]) -> Any:
     return (
-        ray.remote(Node)
+        ray.remote(_NodeOnRay)
         .options(
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),

@@ -1,6 +1,6 @@
 """The `rewards` and `scoring` sections."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -16,6 +16,8 @@ class RewardConfig(Section):
     kwargs: dict[str, Any] = Field(default_factory=dict)
     timeout: PositiveFloat = 60.0
     """Seconds for one call."""
+    form: Literal["auto", "trl", "verl"] = "auto"
+    """Whose calling convention it has. `auto`: verl's if it has an argument `solution_str`."""
     whole_batch: bool = False
     """True: a function in TRL's form gets all of a step's samples in one call, not one prompt's at a time."""
 

@@ -98,6 +98,8 @@ def _describe(key: str, name: str, config: RewardConfig, function: Callable[...,
     named = {each.name for each in by_name}
     takes_everything = any(each.kind is each.VAR_KEYWORD for each in parameters)
     if function in built_in.BUILT_IN.values():  # they read nothing else, so images need not travel to them
+        if config.form != "auto":
+            raise UserError(f"{key}.form: {name} is built in, and has one form. Remove the key.")
         takes_everything = False
         named |= set(REFERENCE_COLUMNS) if function in built_in.GRADERS else set()
     for setting in config.kwargs:
@@ -108,9 +110,9 @@ def _describe(key: str, name: str, config: RewardConfig, function: Callable[...,
         if "pattern" not in config.kwargs:
             raise UserError(f"{key}: regex_format needs a pattern: {{fn: regex_format, kwargs: {{pattern: '...'}}}}.")
         built_in.regex_format([], config.kwargs["pattern"])
-    per_sample = "solution_str" in named
+    per_sample = "solution_str" in named if config.form == "auto" else config.form == "verl"
     if per_sample and config.whole_batch:
-        raise UserError(f"{key}.whole_batch: {name} takes `solution_str`, so one sample at a time. Remove the key.")
+        raise UserError(f"{key}.whole_batch: {name} has verl's form, of one sample at a time. Remove the key.")
     preset = frozenset([*config.kwargs, *(function.keywords if isinstance(function, partial) else ())])
     inner = _without_partial(function)
     return Reward(

@@ -43,11 +43,10 @@ def staged(path: Path) -> Iterator[Path]:
             path.parent.mkdir(exist_ok=True)
             _delete(staging)
             yield staging
-            old = _set_aside(path) if path.is_dir() else None
-            os.replace(staging, path)
-            if old:
-                sync(path.parent)
-                _delete(old)
+            if path.is_dir():
+                _replace_folder(staging, path)
+            else:
+                os.replace(staging, path)
         except BaseException:
             with suppress(OSError):
                 _delete(staging)
@@ -100,6 +99,18 @@ def discard(folder: Path) -> None:
 def remove_leftovers(folder: Path) -> None:
     for path in folder.glob(f"{STAGING}*"):
         _delete(path)
+
+
+def _replace_folder(new: Path, folder: Path) -> None:
+    old = _set_aside(folder)
+    try:
+        os.replace(new, folder)
+    except BaseException:
+        if not folder.exists():
+            os.replace(old, folder)
+        raise
+    sync(folder.parent)
+    _delete(old)
 
 
 def _set_aside(folder: Path) -> Path:

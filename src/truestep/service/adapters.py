@@ -23,7 +23,7 @@ from truestep.engines.config import OptimizerConfig
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
 from truestep.engines.torch_engine import TorchEngine
-from truestep.errors import UserError
+from truestep.errors import Unsavable, UserError
 from truestep.modeling.config import LoraConfig
 from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel
@@ -58,12 +58,13 @@ class Trainer:
         self.away = away
 
     def arrive(self) -> None:
-        if self.lost:
-            raise UserError("This adapter was lost when the device ran out of memory. Resume from a checkpoint.")
         if away := self.away:
             self.away, self.lost = None, True  # a failure from here on leaves some of its tensors empty
-            away.close()
-            self.lost = False
+            with contextlib.suppress(Unsavable):
+                away.close()
+                self.lost = False
+        if self.lost:
+            raise UserError("This adapter was lost when the device ran out of memory. Resume from a checkpoint.")
 
 
 @dataclass(eq=False)

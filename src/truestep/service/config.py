@@ -34,6 +34,8 @@ _RECIPE_KEYS = (
 class ServiceConfig(Section):
     max_request_megabytes: PositiveFloat = 64
     max_request_tokens: PositiveInt = 2**21
+    max_sampled_tokens: PositiveInt = 2**17
+    """Of one request. It runs to its end, so this bounds how long it can keep other keys waiting."""
     max_sequence_tokens: PositiveInt = 32768
     """The model's own context applies if it is shorter."""
     max_rank: PositiveInt = 128
@@ -61,6 +63,12 @@ class Settings:
     name: str  # of the base model, as it was given
     recipe: Recipe
     service: ServiceConfig
+
+    @property
+    def source(self) -> str:
+        """Where a sampling client finds the tokenizer. It takes a name with two slashes for `org/model/variant`."""
+        path = self.recipe.model.path
+        return f"{path}/." if path.count("/") == 2 else path
 
 
 def load_settings(model: str, overrides: Sequence[str] = ()) -> Settings:

@@ -114,6 +114,8 @@ def read_batch(body: bytes, bounds: Bounds) -> Batch:
 def read_adam(params: object) -> OptimizerConfig:
     if not isinstance(params, types.AdamParams):
         raise UserError("Adam is the only optimizer that is supported. Pass AdamParams.")
+    if 0 < params.eps < (least := torch.finfo(torch.float32).tiny):
+        raise UserError(f"AdamParams: eps is {params.eps:g}, which rounds to 0. Give at least {least:.2g}.")
     try:
         return OptimizerConfig(
             lr=params.learning_rate,

@@ -78,7 +78,7 @@ class Service:
 
     def get_info(self, tenant: Tenant, sent: types.GetInfoRequest) -> Reply:
         name, rank = self.settings.name, _created(tenant.run(sent.model_id)).shape.rank
-        data = {"model_name": name, "tokenizer_id": self.settings.recipe.model.path}
+        data = {"model_name": self.settings.source, "tokenizer_id": self.settings.recipe.model.path}
         return {"model_id": sent.model_id, "model_data": data, "model_name": name, "is_lora": True, "lora_rank": rank}
 
     def forward_backward(self, tenant: Tenant, batch: Batch) -> Reply:
@@ -131,21 +131,23 @@ class Service:
         snapshot = tenant.snapshot(sent.sampling_session_id)
 
         def run(orders: list[sampling.Order]) -> list[Result]:
+            if not tenant.is_open(snapshot.session):
+                raise UserError("Its session ended before this request's turn came. Make a new ServiceClient.")
             return [*sampling.sample(self._seated(tenant, snapshot), orders, tenant.memory)]
 
         # Rounding depends on what is decoded together, and that on timing. So whoever gives a seed is served alone.
         seeded = sent.sampling_params.seed is not None
         batch = None if seeded else (snapshot, order.sampling.model_dump_json(), order.ignores_ends)
         rows = appetite(self.base.model.device).decoding_rows
-        share = max(order.request.samples / rows, order.tokens / self.settings.service.max_request_tokens)
+        share = max(order.request.samples / rows, order.new_tokens / self.settings.service.max_sampled_tokens)
         request_id = _request_id(sent.sampling_session_id, sent.seq_id)
         if request_id not in tenant.futures:
-            self._submit(tenant, request_id, Job(run, order, batch, share), order.request.prompt.ids.nbytes)
+            self._submit(tenant, request_id, Job(run, order, batch, share), order.nbytes, for_sampling=True)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{i}" for i in range(sent.num_samples)]}
 
     def check_base_model(self, name: str | None) -> None:
         path = self.settings.recipe.model.path
-        if name is not None and name not in (self.settings.name, path, Path(path).name):
+        if name is not None and name not in (self.settings.name, self.settings.source, path, Path(path).name):
             raise UserError(f"The base model {shown(name)} is not served here. Use {self.settings.name}.")
 
     def _open_run(
@@ -184,8 +186,8 @@ class Service:
             run.last_seq_id = seq_id
         return {"request_id": request_id, "model_id": model_id}
 
-    def _submit(self, tenant: Tenant, request_id: str, job: Job, size: int = 0) -> None:
-        tenant.futures.check_room(size)
+    def _submit(self, tenant: Tenant, request_id: str, job: Job, size: int = 0, for_sampling: bool = False) -> None:
+        tenant.futures.check_room(size, for_sampling)
         tenant.futures.add(request_id, job.future, size)
         self.scheduler.submit(tenant, job)
 

@@ -91,6 +91,7 @@ async def _running(app: FastAPI) -> AsyncIterator[None]:
             await asyncio.sleep(_SWEEP_SECONDS)
             for tenant in service.tenants.values():
                 tenant.end_silent_sessions(service.settings.service.session_minutes * 60)
+                tenant.futures.file_results()
 
     service.scheduler.start()
     sweeper = asyncio.create_task(sweep())
@@ -204,7 +205,7 @@ async def get_sampler(sampler_id: str, service: Served, tenant: Caller) -> Reply
     checkpoint = tenant.snapshot(sampler_id).checkpoint
     return {
         "sampler_id": sampler_id,
-        "base_model": service.settings.name,
+        "base_model": service.settings.source,
         "model_path": checkpoint and str(checkpoint[0]),
     }
 
@@ -220,7 +221,7 @@ async def retrieve_future(tenant: Caller, body: Body) -> Response:
     future = tenant.futures.get(_parsed(types.FutureRetrieveRequest, body).request_id)
     try:
         result = await asyncio.wait_for(asyncio.wrap_future(future), _POLL_SECONDS)
-    except TimeoutError:
+    except (TimeoutError, asyncio.CancelledError):  # the second when the service stops
         return JSONResponse({"queue_state": "active"}, 408)
     return Response(result, media_type="application/x-protobuf") if isinstance(result, bytes) else JSONResponse(result)
 
@@ -249,6 +250,11 @@ def list_checkpoints_of_run(run: str, service: Served, tenant: Caller) -> Reply:
 @router.delete(_CHECKPOINT, status_code=204)
 def delete_checkpoint(run: str, kind: str, name: str, tenant: Caller) -> None:
     tenant.shelf.delete(Address.parse(f"tinker://{run}/{kind}/{name}"))
+
+
+@router.delete("/training_runs/{run}/checkpoints/{name}")
+def delete_checkpoint_of_no_kind(name: str) -> None:
+    raise UserError(f"{shown(name)} is no checkpoint_id. Put weights/ or sampler_weights/ before the name.")
 
 
 @router.get(_CHECKPOINT + "/{file}")

@@ -39,8 +39,13 @@ class Order:
     sample_top_k: int
 
     @property
-    def tokens(self) -> int:
-        return len(self.request.prompt.ids) + self.request.samples * self.sampling.max_new_tokens
+    def new_tokens(self) -> int:
+        return self.request.samples * self.sampling.max_new_tokens
+
+    @property
+    def nbytes(self) -> int:
+        """Of the prompt, and of the longest result: an id and a log-prob for each token and each top-k entry."""
+        return 8 * (len(self.request.prompt.ids) * (1 + self.prompt_top_k) + self.new_tokens * (1 + self.sample_top_k))
 
 
 def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
@@ -68,8 +73,11 @@ def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
         prompt_top_k=sent.topk_prompt_logprobs,
         sample_top_k=sent.topk_sample_logprobs,
     )
-    cells = len(prompt) * order.prompt_top_k + (order.tokens - len(prompt)) * order.sample_top_k
-    bounds.check_totals(sent.num_samples, order.tokens, 8 * cells)
+    bounds.check_totals(sent.num_samples, len(prompt) + order.new_tokens, order.nbytes)
+    if order.new_tokens > (most := bounds.limits.max_sampled_tokens):
+        raise TooLarge(
+            f"num_samples x max_tokens is more than {most:,} (service.max_sampled_tokens). Split it into several calls."
+        )
     return order
 
 
@@ -102,7 +110,8 @@ def _read_sampling(params: types.SamplingParams, prompt_tokens: int, samples: in
             f"The prompt's {prompt_tokens:,} tokens and max_tokens {params.max_tokens:,} pass the limit of "
             f"{bounds.context:,} for a sequence. Lower max_tokens."
         )
-    most = max(1, min(room, (bounds.limits.max_request_tokens - prompt_tokens) // samples))
+    in_all = min(bounds.limits.max_sampled_tokens, bounds.limits.max_request_tokens - prompt_tokens)
+    most = max(1, min(room, in_all // samples))
     stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
     strings, ids = [stop for stop in stops if isinstance(stop, str)], [stop for stop in stops if isinstance(stop, int)]
     if len(stops) > _MAX_STOPS or any(len(string) > _MAX_STOP_LENGTH for string in strings):

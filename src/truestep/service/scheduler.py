@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 Result = bytes | dict[str, Any]  # a protobuf message, or JSON
 
 _TIDY_SECONDS = 1
+_SECONDS_TO_END_A_JOB = 10
 
 
 @dataclass(eq=False)
@@ -46,11 +47,15 @@ class Scheduler:
         self._thread.start()
 
     def stop(self) -> None:
-        """Waits for the job that is running, and drops the others."""
+        """Waits a while for the job that is running, and drops the others."""
         with self._changed:
             self._stopping = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(_SECONDS_TO_END_A_JOB)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
 
     def submit(self, tenant: Hashable, job: Job) -> None:
         job.future.set_running_or_notify_cancel()  # so that a client which hangs up cancels nothing

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from truestep.errors import UserError
+from truestep.runs.checkpoints import find_checkpoint
 from truestep.service.config import KEYS_VARIABLE, Settings, read_keys
 from truestep.service.store import State
 
@@ -25,12 +27,14 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: int) -> None:
     """Returns after Ctrl-C or SIGTERM."""
+    _check_is_whole_model(settings.recipe.model.path)
     with bind(host, port) as listener, contextlib.closing(State(folder)) as state:
         state.open_for(settings.recipe.model.path)
         own_keys = [] if keys else read_keys(state.own_key())
         from truestep.service.operations import Service
 
-        server = server_for(Service(settings, keys or own_keys, state))
+        service = Service(settings, keys or own_keys, state)
+        server = server_for(service)
         gc.freeze()  # an adapter that leaves the device collects garbage, which need not search the libraries
 
         address, port = listener.getsockname()[:2]
@@ -43,6 +47,18 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
         listener.listen()
         print(f"Serving {settings.name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True)
         server.run([listener])
+        if service.scheduler.is_running:  # an orderly exit would pull the interpreter from under that thread
+            logger.warning("A request was still running, and is dropped.")
+            os._exit(0)
+
+
+def _check_is_whole_model(path: str) -> None:
+    """A run's latest or best weights change, and the stored adapters would then stand on another base."""
+    if find_checkpoint(path) or Path(path, "adapter_config.json").is_file():
+        raise UserError(
+            f"MODEL: {path} is a run or an adapter, and the service needs a whole model that stays as it is. "
+            "Write one with `truestep export --merge`, and serve that."
+        )
 
 
 def bind(host: str, port: int) -> socket.socket:

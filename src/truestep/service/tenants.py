@@ -18,6 +18,7 @@ from truestep.service.store import Address, Manifest, Shape, Shelf
 
 _MAX_SESSIONS = _MAX_SAMPLERS = _KEPT_RESULTS = 4096
 _REQUESTS_OF_FULL_SIZE = 8  # as many bytes may wait in the queue, and as many again are kept as results
+_SHARE_FOR_SAMPLING = 0.75
 _MISSED_HEARTBEATS_SECONDS = 60
 _ENDED = "Its session may have ended, or the service restarted. Make a new ServiceClient, and resume from a checkpoint."
 
@@ -47,7 +48,7 @@ class Futures:
 
     def __init__(self, limits: ServiceConfig) -> None:
         self._max_queue, self._max_bytes = limits.max_queue, _REQUESTS_OF_FULL_SIZE * limits.max_request_bytes
-        self._unfinished: dict[str, tuple[Future[Result], int]] = {}  # with the request's size
+        self._unfinished: dict[str, tuple[Future[Result], int]] = {}  # with the size of the request and its result
         self._finished: dict[str, Future[Result]] = {}
         self._finished_bytes = 0
 
@@ -59,10 +60,12 @@ class Futures:
             raise NotFound(f"There is no request {shown(request_id)}, or its result is no longer kept. {_ENDED}")
         return self._finished.get(request_id) or self._unfinished[request_id][0]
 
-    def check_room(self, size: int) -> None:
-        self._file_results()
+    def check_room(self, size: int, for_sampling: bool = False) -> None:
+        """Samples leave a part of the queue free, or busy samplers would keep their key from training."""
+        self.file_results()
+        share = _SHARE_FOR_SAMPLING if for_sampling else 1
         waiting_bytes = sum(size for _, size in self._unfinished.values())
-        if len(self._unfinished) >= self._max_queue or waiting_bytes + size > self._max_bytes:
+        if len(self._unfinished) >= share * self._max_queue or waiting_bytes + size > share * self._max_bytes:
             raise Busy(
                 f"This key's queue is full: it takes {self._max_queue} requests (service.max_queue) or "
                 f"{self._max_bytes / MEGABYTE:g} MB. Send the request again when earlier ones have finished."
@@ -71,7 +74,7 @@ class Futures:
     def add(self, request_id: str, future: Future[Result], size: int) -> None:
         self._unfinished[request_id] = (future, size)
 
-    def _file_results(self) -> None:
+    def file_results(self) -> None:
         # Older ones go first, so that a result that has only just come is still there for its client.
         while len(self._finished) > _KEPT_RESULTS or self._finished_bytes > self._max_bytes:
             self._finished_bytes -= len(self._finished.pop(next(iter(self._finished))).result())
@@ -111,6 +114,9 @@ class Tenant:
         if session not in self._last_heard:
             raise NotFound(f"There is no session {shown(session)}. {_ENDED}")
         self._last_heard[session] = self._clock()
+
+    def is_open(self, session: str) -> bool:
+        return session in self._last_heard
 
     def end_session(self, session: str) -> None:
         self._last_heard.pop(session, None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -33,6 +34,9 @@ class FsdpEngine:
         self._ranks, self._device, self._has_adapter = setup.ranks, setup.device, setup.model.lora is not None
         shape = (setup.ranks.size // setup.engine.tensor_parallel, setup.engine.tensor_parallel)
         mesh = init_device_mesh(setup.device.type, shape, mesh_dim_names=("data", "tensor"))
+        for group in mesh.get_all_groups():
+            group.set_timeout(setup.ranks.timeout)
+        self._tensor_group = mesh["tensor"].get_group()
         self._replicas, self._replica = shape[0], mesh["data"].get_local_rank()
         self._speaks = mesh["tensor"].get_local_rank() == 0
 
@@ -79,6 +83,7 @@ class FsdpEngine:
 
     def step(self, lr: float) -> float:
         gradients = {name: gradient.to_local() for name, gradient in self._gradients().items()}
+        self._make_alike([gradient for name, gradient in gradients.items() if is_repeated(self._trained[name])])
         own = gradient_norm([gradient for name, gradient in gradients.items() if self._owns(name)])
         for name, gradient in gradients.items():
             self._optimizer.masters[name].grad = gradient
@@ -140,6 +145,13 @@ class FsdpEngine:
         """Without images a tower has no gradient, not one of zeros, which AdamW would still step on."""
         unused = () if self._has_seen_images else self._tower
         return {name: p.grad for name, p in self._trained.items() if p.grad is not None and name not in unused}
+
+    def _make_alike(self, repeated: list[Tensor]) -> None:
+        """An accelerator's sums come in no fixed order, and copies of a weight would drift apart by that rounding."""
+        for gradient in repeated if self._tensor_group.size() > 1 else ():
+            shared = gradient.to(self._device).contiguous()
+            dist.broadcast(shared, group=self._tensor_group, group_src=0)
+            gradient.copy_(shared)
 
     def _owns(self, name: str) -> bool:
         """Of the ranks that hold the same block, one counts it and writes it."""

@@ -143,7 +143,9 @@ class MegatronEngine:
             # Both are about Megatron's use of PyTorch, which a user cannot change.
             warnings.filterwarnings("ignore", module="megatron")
             warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-            yield
+            # The loss is on the CPU. With a backward thread per device, ranks could differ in their collectives.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
 
 
 def _plan_memory(setup: EngineSetup, blueprint: Blueprint) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """Builds this rank's part of Megatron's GPT model, with our attention in its layers."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +67,8 @@ def megatron_blueprint(setup: EngineSetup) -> Blueprint:
 
 def build_gpt(setup: EngineSetup, blueprint: Blueprint) -> Any:
     """Collective. Its weights are not set."""
-    _form_groups(dist.group.WORLD, setup.engine.tensor_parallel, setup.engine.pipeline_parallel)
+    minutes = math.ceil(setup.ranks.timeout.total_seconds() / 60)
+    _form_groups(dist.group.WORLD, setup.engine.tensor_parallel, setup.engine.pipeline_parallel, minutes)
     config, spec = blueprint.config, blueprint.layer_spec
     config.variable_seq_lengths = True  # as an argument it is refused, for the sake of experts
     config.deallocate_pipeline_outputs = False
@@ -88,10 +90,15 @@ def build_gpt(setup: EngineSetup, blueprint: Blueprint) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def _form_groups(_world: Any, tensor_parallel: int, pipeline_parallel: int) -> None:
+def _form_groups(_world: Any, tensor_parallel: int, pipeline_parallel: int, timeout_minutes: int) -> None:
     """Megatron keeps its groups in globals, so a process has one layout at a time."""
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel, create_gloo_process_groups=False)
+    parallel_state.initialize_model_parallel(
+        tensor_parallel,
+        pipeline_parallel,
+        distributed_timeout_minutes=timeout_minutes,
+        create_gloo_process_groups=False,
+    )
     initialize_rng_tracker(inference_rng_tracker=True)  # which tracks nothing: no dropout, and no random weights
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ def patch_megatron(options: Mapping[str, Any], ranks: Ranks) -> tuple[Any, Any]:
     """Returns the TransformerConfig and the layer spec."""
     os.environ["TRAINING_BACKEND"] = "mcore"
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # validation insists on it under tensor parallelism
-    with _without_command_line():
+    with _without_command_line(), _keeping_root_logger():
         # Importing it patches once with defaults, and must come before any import of Megatron.
         import_module("mindspeed_llm.tasks.megatron_adaptor_v2").repatch(dict(options))
         arguments, variables = (import_module(f"megatron.training.{name}") for name in ("arguments", "global_vars"))
@@ -52,6 +53,18 @@ def _layer_spec(spec: Any) -> Any:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"engine.options.spec: cannot load {spec} ({error}). Give [module, name].") from error
+
+
+@contextlib.contextmanager
+def _keeping_root_logger() -> Iterator[None]:
+    """Their imports configure it, and every line of ours would then be printed twice."""
+    root = logging.getLogger()
+    level, handlers = root.level, root.handlers[:]
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.handlers[:] = handlers
 
 
 @contextlib.contextmanager

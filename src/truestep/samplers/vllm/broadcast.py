@@ -52,9 +52,18 @@ class BroadcastTransfer:
         try:
             self._send(label, weights)
         except _Failed as failure:
-            self._members = []
+            self._leave_group()
             return list(failure.args)
+        except BaseException:
+            self._leave_group()
+            raise
         return []
+
+    def _leave_group(self) -> None:
+        """Aborts a broadcast that waits for a lost peer, behind which saving a checkpoint would wait for ever."""
+        group, self._group, self._members = self._group, None, []
+        if hasattr(group, "destroy"):  # vLLM-Ascend's communicator has no such method
+            group.destroy()
 
     def _send(self, label: str, weights: Weights) -> None:
         client = self._fleet.client
@@ -73,7 +82,7 @@ class BroadcastTransfer:
                 self._group.broadcast(tensor, src=0)
             try:
                 _wait(receiving)
-            except _Failed as failure:  # the device now waits for a peer for ever, so there is no second attempt
+            except _Failed as failure:  # the group cannot always be aborted, so there is no second attempt
                 raise RunFailed(f"{failure.args[0]} during a broadcast. The same command resumes the run.") from None
         _wait(self._on_each(lambda url: client.post(url, "/finish_weight_update", {})))
         _wait(self._on_each(partial(set_label, client, label=label)))
@@ -83,6 +92,7 @@ class BroadcastTransfer:
         return list(zip(self._fleet.urls, _wait(self._on_each(partial(get_label, self._fleet.client))), strict=True))
 
     def _form_group(self) -> None:
+        self._leave_group()
         client, urls = self._fleet.client, self._fleet.urls
 
         async def count_workers(url: str) -> int:

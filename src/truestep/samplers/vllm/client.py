@@ -1,7 +1,10 @@
 """HTTP calls to vLLM servers, many at once, on a thread of their own so that the loop goes on meanwhile."""
 
 import asyncio
+import contextlib
 import os
+import re
+import resource
 import threading
 import time
 from collections import defaultdict
@@ -16,6 +19,9 @@ T = TypeVar("T")
 _REQUESTS_PER_SERVER = 256
 _PAUSES = (0.2, 1.0)  # seconds before each further try of a request
 _SECONDS_FOR_HEALTH = 5
+_LOOKS_PER_TIMEOUT = 10
+_WANTED_FILES = 2**16
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*", re.MULTILINE)
 
 
 class ServerFault(Exception):
@@ -33,7 +39,10 @@ class Refused(Exception):
 class Client:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._last_answer: dict[str, float] = {}
+        self._last_sign_of_life: dict[str, float] = {}
+        self._last_look: dict[str, float] = {}
+        self._token_counts: dict[str, list[str]] = {}
+        self._sockets = asyncio.Semaphore(_allow_open_files() // 2)
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_REQUESTS_PER_SERVER))
         key = os.environ.get("VLLM_API_KEY")
         self._http = httpx.AsyncClient(
@@ -80,26 +89,41 @@ class Client:
             return False
 
     async def _send(self, method: str, url: str, route: str, body: Any) -> httpx.Response:
-        """A request may queue behind others for any time, so it is the server's silence that is timed."""
+        """A request may queue behind others for any time, so it is the server's idleness that is timed."""
 
         async def exchange() -> httpx.Response:
-            async with self._slots[url]:
+            async with self._slots[url], self._sockets:
                 return await self._http.request(method, url + route, json=body)
 
         start, task = time.monotonic(), asyncio.ensure_future(exchange())
         try:
             while not task.done():
-                left = max(start, self._last_answer.get(url, start)) + self._timeout - time.monotonic()
+                left = max(start, self._last_sign_of_life.get(url, start)) + self._timeout - time.monotonic()
                 if left <= 0:
                     raise ServerFault(f"answered nothing for {self._timeout:g} s")
-                await asyncio.wait([task], timeout=left)
+                await asyncio.wait([task], timeout=min(left, self._timeout / _LOOKS_PER_TIMEOUT))
+                if not task.done():
+                    await self._look_for_progress(url)
             response = task.result()
         except httpx.HTTPError as error:
             raise ServerFault(f"cannot be reached ({str(error).rstrip('.') or type(error).__name__})") from error
         finally:
             task.cancel()
-        self._last_answer[url] = time.monotonic()
+        self._last_sign_of_life[url] = time.monotonic()
         return response
+
+    async def _look_for_progress(self, url: str) -> None:
+        """Long completions may all outlast the time-out, while the server's counts of tokens show it at work."""
+        pause = self._timeout / _LOOKS_PER_TIMEOUT
+        if time.monotonic() - self._last_look.get(url, 0) < pause:
+            return
+        self._last_look[url] = time.monotonic()
+        with contextlib.suppress(httpx.HTTPError):
+            page = await self._http.get(f"{url}/metrics", timeout=min(pause, _SECONDS_FOR_HEALTH))
+            counts = _TOKEN_COUNTS.findall(page.text)
+            if counts != self._token_counts.get(url, counts):
+                self._last_sign_of_life[url] = time.monotonic()
+            self._token_counts[url] = counts
 
     async def _cancel_all(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
@@ -107,6 +131,18 @@ class Client:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._http.aclose()
+
+
+def _allow_open_files() -> int:
+    """Each request has a socket, and the usual limit of 1,024 would not cover four servers. Returns the limit."""
+    soft, hard = (
+        _WANTED_FILES if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < (wanted := min(hard, _WANTED_FILES)):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            return wanted
+    return soft
 
 
 def _is_passing(response: httpx.Response) -> bool:

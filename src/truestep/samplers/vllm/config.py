@@ -24,7 +24,7 @@ class ServerConfig(Section):
     args: list[str] = Field(default_factory=list)
     """More words for `vllm serve`, such as `[--enforce-eager, --max-num-seqs=512]`."""
     timeout: PositiveFloat = 1800
-    """Seconds that a server may take to start, or go without answering any request."""
+    """Seconds that a server may take to start, or go without answering a request or computing a token."""
 
     @property
     def urls(self) -> list[str]:

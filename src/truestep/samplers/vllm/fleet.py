@@ -45,7 +45,7 @@ class Posted:
 
 
 class Fleet:
-    """But for `post`, `begin` and `close`, its methods are collective."""
+    """But for `post`, `begin`, `wait_for_answers` and `close`, its methods are collective."""
 
     def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
         self.ranks, self.client = ranks, Client(config.timeout)
@@ -58,6 +58,7 @@ class Fleet:
         self._rests = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
         self._turns = count(ranks.rank)
         self._under_way: list[Future[Any]] = []
+        self._last_asked: list[Future[Any]] = []
 
     @property
     def keeps(self) -> bool:
@@ -112,8 +113,7 @@ class Fleet:
         """Restarts servers, waits for them or leaves them out, until `equip` succeeds on all that are in use."""
         self.settle()
         for _ in range(ATTEMPTS):
-            for fault in {(fault.keeper, fault.url): fault for fault in faults}.values():
-                logger.warning(f"{fault}.")
+            _log(faults)
             self._revive({fault.url for fault in faults if fault.keeper == self.keeper})
             if not (faults := equip()):
                 return
@@ -128,13 +128,19 @@ class Fleet:
 
         def ask() -> list[tuple[str, Any]]:
             futures = {url: self.begin(job, url) for url in self.urls if self.keeps}
+            self._last_asked = list(futures.values())
             return [(url, future.result()) for url, future in futures.items()]
 
         by_rank = self.ranks.gather(self.ranks.locally(ask)) if interruptible else self.ranks.each(ask)
         return [answer for answers in by_rank for answer in answers]
 
+    def wait_for_answers(self, seconds: float) -> bool:
+        """To the last `ask_each`, which a stop signal may have left behind. False if one is still missing."""
+        return not wait(self._last_asked, seconds).not_done
+
     def stop_own(self, faults: Sequence[Fault]) -> None:
         """The next `renew` starts them again."""
+        _log(faults)
         blamed = {fault.url for fault in faults if fault.keeper == self.keeper}
 
         def stop() -> None:
@@ -235,6 +241,11 @@ def check_reachable(client: Client, urls: list[str], key: str) -> None:
 def _healthy(client: Client, urls: list[str]) -> list[str]:
     futures = [client.start(client.is_healthy(url)) for url in urls]
     return [url for url, future in zip(urls, futures, strict=True) if future.result()]
+
+
+def _log(faults: Sequence[Fault]) -> None:
+    for fault in {(fault.keeper, fault.url): fault for fault in faults}.values():
+        logger.warning(f"{fault}.")
 
 
 def _remedy(status: int) -> str:

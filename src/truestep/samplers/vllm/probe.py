@@ -149,6 +149,15 @@ class Probe:
         return gaps
 
 
+def check_untouched(facts: dict[str, Facts], path: str) -> None:
+    """For a run that sends no full weights. What a few small updates changed would pass for rounding."""
+    for url in (url for url, its in facts.items() if is_ours(its)):
+        raise UserError(
+            f"The vLLM server at {url} holds an earlier run's weights, and this run would not replace them. "
+            f"Start it afresh, with {path}."
+        )
+
+
 def is_ours(facts: Facts, prefix: str = "truestep-") -> bool:
     return (facts.label or "").startswith(prefix)
 

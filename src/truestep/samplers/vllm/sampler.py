@@ -1,5 +1,6 @@
 """The vLLM sampler: ids in, ids out, each rollout with the version of the weights that drew it."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from truestep.samplers.vllm.transfers import Transfer
 from truestep.samplers.vllm.wire import Context, Dialect, Drawn, seed_of
 
 _SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
+_SECONDS_TO_SLEEP_AT_A_STOP = 20  # a scheduler leaves little time between its signal and its kill
 
 
 @dataclass(frozen=True)
@@ -116,14 +118,20 @@ class VllmSampler:
                 yield
             except BaseException as error:
                 if self._fleet.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
-                    self.sleep()
+                    self.sleep(_SECONDS_TO_SLEEP_AT_A_STOP)
                 raise
             self.sleep()
 
-    def sleep(self) -> None:
+    def sleep(self, seconds: float | None = None) -> None:
         level = 2 if self._colocation and self._colocation.forgets_weights and self._held.label else 1
-        route = f"/sleep?level={level}"
-        self._fleet.stop_own(self._fleet.control(partial(self._fleet.client.post, route=route), interruptible=False))
+
+        async def put_to_sleep(url: str) -> None:
+            try:
+                await asyncio.wait_for(self._fleet.client.post(url, f"/sleep?level={level}"), seconds)
+            except TimeoutError:
+                raise ServerFault(f"did not go to sleep within {seconds:g} s") from None
+
+        self._fleet.stop_own(self._fleet.control(put_to_sleep, interruptible=False))
 
     def _equip(self) -> list[Fault]:
         """Both pausing and sleeping clear the caches of prefixes and of images, which loading weights does not."""

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import secrets
 import shutil
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from truestep.samplers.vllm.wire import Dialect
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_TO_END_LOADING = 60
 _SECONDS_TO_TIDY = 10
 
 
@@ -61,9 +63,7 @@ def start_sampler(
     kind, run = f"truestep-{_digest(_shapes(model.module))}-", ranks.gather(secrets.token_hex(4))[0]
     folder = ranks.gather(Path(config.folder, f"weights-{_digest(place)}") if config.folder else place / "weights")[0]
     if ranks.leads:
-        closing.callback(shutil.rmtree, folder, ignore_errors=True)
-    if config.urls and student.has_adapter and fleet.keeps:
-        closing.callback(_unload_adapters, fleet, f"{kind}{run}-")
+        closing.callback(_tidy, fleet, config, folder, f"{kind}{run}-" if student.trains else None)
 
     text = probe.text_prompt(model.tokenizer)
     forgets = not config.urls and not student.has_adapter  # a server of the user's must be left with weights
@@ -74,6 +74,8 @@ def start_sampler(
             probe.answers(fleet, partial(_rouse, fleet.client))
         facts = probe.survey(fleet, text.ids.tolist())
         traits = ranks.locally(lambda: probe.check_traits(facts, recipe.rollout if student.trains else None))
+        if student.has_adapter or not student.trains:
+            ranks.locally(lambda: probe.check_untouched(facts, recipe.model.path))
         dialect = Dialect(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
         transfer = _transfer(config, student, fleet, folder)
         sampler = VllmSampler(fleet, transfer, dialect, model.tokenizer, traits, kind + run, colocation)
@@ -116,15 +118,20 @@ async def _rouse(client: Client, url: str) -> None:
         await client.post(url, "/resume")
 
 
-def _unload_adapters(fleet: Fleet, label: str) -> None:
-    """Their files are about to go."""
+def _tidy(fleet: Fleet, config: VllmSamplerConfig, folder: Path, label: str | None) -> None:
+    """A server at `url` outlives the run, so it must not lose files that it is loading, nor stay paused."""
 
-    async def tidy(url: str) -> None:
+    async def release(label: str, url: str) -> None:
+        with contextlib.suppress(Refused):
+            await fleet.client.post(url, "/resume")
         await unload(fleet.client, url, await our_adapters(fleet.client, url, label))
 
-    for future in [fleet.begin(tidy, url) for url in fleet.urls]:
-        with contextlib.suppress(Exception):
-            future.result(_SECONDS_TO_TIDY)
+    if config.urls and label:
+        if not fleet.wait_for_answers(_SECONDS_TO_END_LOADING):
+            logger.warning(f"A server may still be loading from {folder}, which is left. Remove it later.")
+            return
+        wait([fleet.begin(partial(release, label), url) for url in fleet.urls], _SECONDS_TO_TIDY)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _shapes(module: Any) -> list[tuple[str, tuple[int, ...]]]:
