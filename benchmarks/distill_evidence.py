@@ -58,9 +58,10 @@ def answers(recipe: Recipe, model: str, problems: int, file: Path) -> Answers:
     if not file.exists():
         rows = list(islice(load_data(recipe.data, recipe.seed).eval["eval"], problems))
         settings = recipe.model_dump(exclude_unset=True)
-        with closing(truestep.build(settings, {"model.path": model, "rollout.temperature": 0})) as parts:
+        with closing(truestep.build(settings, {"model.path": model})) as parts:
             requests = [truestep.Request(parts.prompt(row)) for row in rows]
-            groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
+            greedy = recipe.rollout.model_copy(update={"temperature": 0})
+            groups = parts.sampler.collect(parts.sampler.submit(requests, greedy))
             texts = [parts.text(rollout) for (rollout,) in groups]
         found = [{"text": text, "reference": row.columns["answer"]} for text, row in zip(texts, rows, strict=True)]
         file.write_text(json.dumps(found))

@@ -27,7 +27,7 @@ from truestep.samplers.vllm.processes import OwnServer
 INSTALL = os.environ.get("TRUESTEP_VLLM")
 OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
 SMOL, SMOL_VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-LORA = {"rank": 8, "targets": ["q_proj", "v_proj", "down_proj", "lm_head"]}
+LORA = {"rank": 8, "targets": ["q_proj", "v_proj", "down_proj"]}  # vLLM scores no prompt while a head may be adapted
 STORY = "The keeper of the lighthouse counted the ships, wrote their names in a book, and waited for the tide. " * 7
 LONG_ROWS = [{"question": f"{STORY}What happened next?"}]  # longer than a block of the cache, and asked every step
 
@@ -115,6 +115,11 @@ class TestSmolLm:
     def test_full_weights_stay_exact(self, server, tmp_path):
         result = assert_exact_while_moving(SMOL, tmp_path, at(server))
         assert len(toy.samples(result)[0]["prompt_ids"]) > 128
+
+
+@pytest.mark.real_model
+def test_an_adapter_on_the_head_stays_exact(tmp_path):
+    assert_exact_while_moving(SMOL, tmp_path, OWN, lr=5e-4, lora=LORA | {"targets": [*LORA["targets"], "lm_head"]})
 
 
 @pytest.mark.real_model

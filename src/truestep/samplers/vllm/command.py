@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -117,7 +118,11 @@ def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
     dtype = "bfloat16" if pick_dtype(model.dtype, device) == torch.bfloat16 else "float32"
     words = [f"--dtype={dtype}", "--generation-config=vllm"]
     words += ["--trust-remote-code"] if model.trust_remote_code else []
-    return words + ([f"--mm-processor-kwargs={json.dumps(model.processor_kwargs)}"] if model.processor_kwargs else [])
+    options = dict(model.processor_kwargs)
+    # Without torchvision the trainer resizes with Pillow. Processors that also take video cannot be told to.
+    if not find_spec("torchvision") and read_architecture(model).model_type == "idefics3":
+        options["backend"] = "pil"
+    return words + ([f"--mm-processor-kwargs={json.dumps(options)}"] if options else [])
 
 
 def _lora_words(recipe: Recipe) -> list[str]:

@@ -99,8 +99,8 @@ class Probe:
         if gap > GAP_ALARM[self._dtype]:
             logger.warning(
                 f"{found}; up to {GAP_ALARM[self._dtype]:g} is normal in {self._dtype}. Likely cause: it computes in "
-                "another dtype, is quantised, or resizes images differently. Start it as `truestep check` prints, or "
-                "correct for it with algorithm.importance_weights=token."
+                "another dtype, is quantised, or resizes images differently. Start it as `truestep check` prints, "
+                "install torchvision beside the trainer, or correct for it with algorithm.importance_weights=token."
             )
         return gap
 
