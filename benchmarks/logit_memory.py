@@ -26,7 +26,7 @@ def peak_bytes(model: str, tokens: int, loss: str, top_k: int) -> int:
     parts = truestep.build(
         {
             "model": {"path": model, "device": "cpu"},
-            "teacher": {"path": model, "device": "cpu", "top_k": top_k, "temperature": 2.0},
+            "teacher": {"path": model, "device": "cpu", "top_k": top_k, "temperature": 0.5},
             "algorithm": {"name": "distill", "loss": loss, "min_logprob": None},
             "engine": {"tokens_per_pass": 2 * tokens, "gradient_checkpointing": False},
         }
