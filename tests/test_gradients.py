@@ -1,5 +1,6 @@
 """The fast path gives the gradients of a naive computation, for every model and every cut into passes."""
 
+import gc
 from dataclasses import replace
 
 import naive
@@ -10,6 +11,7 @@ import toy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from truestep.engines.interface import Loss
 from truestep.launch import devices
 from truestep.modeling import language_model
 from truestep.modeling.packing import pass_tokens, plan_passes
@@ -160,3 +162,20 @@ def test_passes_hold_every_example_once_and_cut_only_groups_over_the_budget(shap
     assert all(len(one) == 1 or pass_tokens(one, shared) <= budget for one in passes)
     for group in groups:
         assert pass_tokens(group, shared) > budget or any(set(group) <= set(one) for one in passes)
+
+
+def test_no_chunk_of_logits_outlives_its_backward_pass(tiny_llama, monkeypatch):
+    """The loss leaves the entropy unused, so the backward pass never consumes what that saved."""
+    parts, held = naive.build(tiny_llama, rollout={"max_new_tokens": 28}), []
+    monkeypatch.setattr(parts.model, "tokens_per_chunk", lambda _: 7)
+    examples = naive.flat(parts.algorithm.examples(naive.sample(parts, ["hi"], 2), [[0, 1]]))
+    assert sum(len(example.ids) for example in examples) > 3 * 7
+
+    def count_chunks(_):
+        tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor)
+        held.append(sum(tensor.shape == (7, parts.model.vocabulary.size) for tensor in tensors))
+
+    parts.model.module.model.norm.weight.register_hook(count_chunks)
+    loss = Loss(Needs(entropy=True), lambda _, scores: sum(one.logprobs.sum() for one in scores))
+    parts.engine.forward_backward(examples, loss)
+    assert held == [0]

@@ -50,11 +50,12 @@ class TorchEngine:
                     hidden = predicting_states(self._model, batch)
                 batch_scores = score_states(self._model, hidden, batch, loss.needs)
                 value = loss.total(batch, batch_scores)
+                scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
+                # A score that the loss left unused would keep the logits of every chunk, once those are recomputed.
+                del hidden, batch_scores
                 if value.requires_grad:
                     value.backward()
             total += value.item()
-            scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
-            del hidden, batch_scores, value  # the parts of the graph that the loss did not use are still held
         return total, [scores[index] for index in range(len(examples))]
 
     @torch.no_grad()

@@ -165,12 +165,16 @@ def can_prepack(weight: torch.Tensor) -> bool:
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    """glibc hands large blocks back to the kernel, and each pass then pays a page fault for every page of them."""
+    """glibc hands large blocks back to the kernel, and each pass then pays a page fault for every page of them.
+
+    A head's chunks must still go back. Kept, each is hemmed in by small blocks and never used again, so memory would
+    grow by several rows of logits for every token.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mapped_blocks = -1, -4
+        trim_threshold, mapping_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(most_mapped_blocks, 0)
+        libc.mallopt(mapping_threshold, appetite(device).logits_per_chunk * 15 // 16)  # a chunk's mask, in bytes
 
 
 def release_freed_memory() -> None:
