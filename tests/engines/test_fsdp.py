@@ -16,6 +16,8 @@ import truestep
 from truestep.engines.replicas import deal_passes
 from truestep.records import Example, Prompt
 
+pytestmark = pytest.mark.ranks
+
 LAYOUTS = {
     "data 2": {"data_parallel": 2},
     "tensor 2": {"tensor_parallel": 2},

@@ -21,6 +21,8 @@ from truestep.launch.layout import Layout, plan_layout
 from truestep.launch.supervisor import launch
 from truestep.recipes.load import load_recipe
 
+pytestmark = pytest.mark.ranks
+
 REWARD = """
 import os, pathlib, time
 def reward(completion_ids, trainer_state, **_):

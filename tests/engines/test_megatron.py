@@ -17,6 +17,8 @@ import truestep
 from truestep.engines.interface import Loss
 from truestep.launch import devices
 
+pytestmark = pytest.mark.ranks
+
 LAYOUTS = {
     "data 2": {"data_parallel": 2},
     "tensor 2": {"tensor_parallel": 2},
