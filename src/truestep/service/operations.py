@@ -139,7 +139,12 @@ class Service:
         seeded = sent.sampling_params.seed is not None
         batch = None if seeded else (snapshot, order.sampling.model_dump_json(), order.ignores_ends)
         rows = appetite(self.base.model.device).decoding_rows
-        share = max(order.request.samples / rows, order.new_tokens / self.settings.service.max_sampled_tokens)
+        limits, tokens = self.settings.service, len(order.request.prompt.ids) + order.new_tokens
+        share = max(
+            order.request.samples / rows,
+            tokens / limits.max_request_tokens,
+            order.new_tokens / limits.max_sampled_tokens,
+        )
         request_id = _request_id(sent.sampling_session_id, sent.seq_id)
         if request_id not in tenant.futures:
             self._submit(tenant, request_id, Job(run, order, batch, share), order.nbytes, for_sampling=True)
