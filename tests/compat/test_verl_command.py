@@ -12,7 +12,7 @@ import tiny_vision
 import toy
 from verl_scripts import DISTILL, LOSS, TEACHER, words
 
-from truestep.cli import main, verl
+from truestep.cli import verl
 
 SMALL = """
     data.train_files=train.parquet "data.val_files=['test.parquet']" data.train_batch_size=4 data.max_response_length=6
@@ -27,18 +27,9 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, scal
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run(run, monkeypatch):
     monkeypatch.setattr(verl, "has_vllm", lambda: False)
     monkeypatch.setattr(os, "environ", os.environ.copy())
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as leaving:
-            main(list(arguments))
-        printed = capsys.readouterr()
-        assert leaving.value.code == status, printed.err
-        return printed.err if status else printed.out
-
     return run
 
 
