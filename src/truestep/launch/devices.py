@@ -159,9 +159,8 @@ def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask
     return query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
 
 
-def can_prepack(weight: torch.Tensor) -> bool:
-    on_x86 = weight.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
-    return on_x86 and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+def is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def keep_freed_memory(device: torch.device) -> None:

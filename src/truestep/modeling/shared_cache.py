@@ -1,7 +1,6 @@
 """Decoding with one copy of each prompt's keys and values, which all of its completions read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -11,21 +10,12 @@ from torch import Tensor
 
 from truestep.launch.devices import appetite
 from truestep.modeling.attention import Packed, Style, at_least_fp32
+from truestep.modeling.decoding_step import LayerCache, step_layout
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.vision import prompt_positions
 from truestep.records import Prompt, Request
 
 _FIRST_CAPACITY = 256  # tokens per completion; it doubles on demand, as most stop far short of a large limit
-
-
-@dataclass
-class _LayerCache:
-    """Keys are kept in fp32, as fused kernels keep their scores: bf16 scores would widen the log-prob gap."""
-
-    prompt_keys: Tensor  # [G, heads, P, D]
-    prompt_values: Tensor
-    keys: Tensor  # [R, heads, T, D]
-    values: Tensor
 
 
 class SharedCacheDecoder:
@@ -40,7 +30,7 @@ class SharedCacheDecoder:
         self._longest_prompt = max(len(request.prompt.ids) for request in requests)
         self._max_new_tokens = max_new_tokens
         self._capacity = min(max_new_tokens, _FIRST_CAPACITY)
-        self._layers: list[_LayerCache] = []
+        self._layers: list[LayerCache] = []
         self._rows = torch.zeros(0, 5, dtype=torch.long)  # [R]: slot, seat, prompt length, own length, next position
         self._axes = 1
 
@@ -78,7 +68,7 @@ class SharedCacheDecoder:
     def advance(self, ids: Tensor) -> Tensor:
         if int(self._rows[:, 3].max()) == self._capacity:
             self._grow()
-        layout = _Step(self._layers, self._rows, self._seats, self._model.device)
+        layout = step_layout(self._layers, self._rows, self._seats)
         positions = self._rows[:, 4, None].expand(self._axes, -1, -1)
         hidden, _ = self._model.forward(ids[:, None], positions, truestep_layout=layout)
         self._rows[:, 3:] += 1
@@ -108,7 +98,7 @@ class SharedCacheDecoder:
             caches = [
                 x.new_zeros(rows, x.shape[1], tokens, x.shape[3]) for rows, tokens in shapes for x in (key, value)
             ]
-            self._layers.append(_LayerCache(*caches))
+            self._layers.append(LayerCache(*caches))
         layer = self._layers[index]
         for cache, packed in ((layer.prompt_keys, key), (layer.prompt_values, value)):
             for (slot, length), part in zip(
@@ -121,47 +111,3 @@ class SharedCacheDecoder:
         for layer in self._layers:
             layer.keys, layer.values = F.pad(layer.keys, (0, 0, 0, more)), F.pad(layer.values, (0, 0, 0, more))
         self._capacity += more
-
-
-class _Step:
-    """The layout of one decoding step. A prompt's rows meet its keys in one product, so those are read once."""
-
-    def __init__(self, layers: list[_LayerCache], rows: Tensor, seats: int, device: torch.device) -> None:
-        last_slot, _, self._prompt_width, longest, _ = rows.amax(0).tolist()
-        self._slots, self._seats, self._own_width = last_slot + 1, seats, longest + 1
-        self._slot, self._seat, prompt_length, self._length, _ = rows.to(device).T
-        self._row = torch.arange(len(rows), device=device)
-        self._layers = iter(layers)
-        # How far back each cached token lies: first the prompt's, then the row's own. Negative where there is none.
-        to_prompt_end = prompt_length[:, None] - torch.arange(self._prompt_width, device=device)
-        in_prompt = torch.where(to_prompt_end > 0, to_prompt_end + self._length[:, None], -1)
-        in_own = self._length[:, None] - torch.arange(self._own_width, device=device)
-        self._distance = torch.cat([in_prompt, in_own], dim=1)[:, None, None]  # [R, 1, 1, P + T]
-        self._biases: dict[int | None, Tensor] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
-        layer, rows = next(self._layers), len(self._row)
-        layer.keys[self._row, :, self._length] = at_least_fp32(key[:, :, 0])
-        layer.values[self._row, :, self._length] = value[:, :, 0]
-        query = at_least_fp32(query[:, :, 0]).unflatten(1, (key.shape[1], -1)) * style.scale  # [R, kv heads, group, D]
-
-        on_prompt = self._by_prompt(query, layer.prompt_keys[: self._slots, :, : self._prompt_width].mT)
-        on_own = query @ layer.keys[:rows, :, : self._own_width].mT
-        scores = style.cap(torch.cat([on_prompt, on_own], dim=3)) + self._bias(style.window)
-        on_prompt, on_own = scores.softmax(3).to(value.dtype).split([self._prompt_width, self._own_width], dim=3)
-
-        output = self._by_prompt(on_prompt, layer.prompt_values[: self._slots, :, : self._prompt_width])
-        output += on_own @ layer.values[:rows, :, : self._own_width]
-        return output.flatten(1, 2)[:, None]
-
-    def _by_prompt(self, left: Tensor, right: Tensor) -> Tensor:
-        """[R, heads, group, X] times each row's own prompt's [G, heads, X, Y] -> [R, heads, group, Y]"""
-        seated = left.new_zeros(self._slots, left.shape[1], self._seats, *left.shape[2:])
-        seated[self._slot, :, self._seat] = left
-        return (seated.flatten(2, 3) @ right).unflatten(2, (self._seats, -1))[self._slot, :, self._seat]
-
-    def _bias(self, window: int | None) -> Tensor:
-        if window not in self._biases:
-            hidden = (self._distance < 0) | (self._distance >= window) if window else self._distance < 0
-            self._biases[window] = torch.where(hidden, -torch.inf, 0.0)
-        return self._biases[window]

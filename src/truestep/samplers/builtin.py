@@ -11,10 +11,10 @@ from torch import Tensor
 
 from truestep.errors import UserError
 from truestep.launch.devices import appetite
+from truestep.modeling.cpu_kernels import linear_kernels
 from truestep.modeling.decoders import Decoder, open_decoder
 from truestep.modeling.distribution import Draw, draw
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.prepacking import prepacked
 from truestep.modeling.sizes import Sizes
 from truestep.records import FinishReason, Prompt, Request, Rollout, Support
 from truestep.samplers.config import SamplerConfig, Sampling
@@ -51,10 +51,8 @@ class BuiltinSampler:
         requests, sampling = self._submitted.pop(ticket)
         groups = [[_Row(r.prompt, _generator(r.seed, sample)) for sample in range(r.samples)] for r in requests]
         if requests:
-            max_rows = self._max_rows(requests, sampling)
-            rows = min(max_rows, sum(map(len, groups)))
-            with torch.inference_mode(), prepacked(self._model.module, rows, self._spare_memory):
-                self._generate(requests, groups, sampling, max_rows)
+            with torch.inference_mode(), linear_kernels(self._model.module):
+                self._generate(requests, groups, sampling, self._max_rows(requests, sampling))
         return [[row.rollout for row in group if row.rollout] for group in groups]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

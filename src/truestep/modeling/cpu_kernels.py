@@ -1,0 +1,99 @@
+"""Builds `cpu_kernels.c`, where a C compiler is at hand, and calls it on tensors. Nothing here has a gradient."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.launch.devices import is_cpu
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_MAX_ROWS = 96  # with more, the weights' way from memory counts for little, and torch's own product is as quick
+
+
+class Kernels:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        for name, pointers, numbers in (("linear", 3, 4), ("score_keys", 4, 7), ("add_values", 4, 7)):
+            function = getattr(library, name)
+            function.argtypes, function.restype = [ctypes.c_void_p] * pointers + [ctypes.c_long] * numbers, None
+
+    def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        (outputs, width), shape = weight.shape, inputs.shape
+        rows = inputs.numel() // width
+        if not 0 < rows <= _MAX_ROWS or shape[-1] != width or inputs.dtype != torch.float32:
+            return F.linear(inputs, weight, bias)
+        inputs, result = inputs.contiguous(), inputs.new_empty((*shape[:-1], outputs))
+        pointers = result.data_ptr(), inputs.data_ptr(), weight.data_ptr()
+        self._library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
+        return result if bias is None else result.add_(bias)
+
+    def score_keys(self, scores: Tensor, queries: Tensor, keys: Tensor, reads: Tensor) -> None:
+        """Writes the first columns of `scores` [R, heads, group, X], which may be cut from longer lines.
+
+        The others are contiguous: queries [R, heads, group, D], keys [slots, heads, T, D], and for each row its slot
+        and its number of keys, reads [R, 2].
+        """
+        self._library.score_keys(scores.data_ptr(), queries.data_ptr(), *_attention_arguments(scores, keys, reads))
+
+    def add_values(self, outputs: Tensor, scores: Tensor, values: Tensor, reads: Tensor) -> None:
+        """Adds to `outputs` [R, heads, group, D] the values, weighted by `scores`. Shapes are as for the keys."""
+        self._library.add_values(outputs.data_ptr(), scores.data_ptr(), *_attention_arguments(scores, values, reads))
+
+
+def _attention_arguments(scores: Tensor, cache: Tensor, reads: Tensor) -> tuple[int, ...]:
+    (rows, heads, group, _), (_, _, capacity, width) = scores.shape, cache.shape
+    sizes = rows, heads, group, width, capacity, scores.stride(2)
+    return cache.data_ptr(), reads.data_ptr(), *sizes, torch.get_num_threads()
+
+
+def kernels_for(*operands: Tensor) -> Kernels | None:
+    """None unless all of these weights or caches suit the kernels, and those can be built."""
+    suited = all(
+        is_cpu(x.device) and x.dtype == torch.float32 and x.is_contiguous() and x.shape[-1] % 16 == 0 for x in operands
+    )
+    return build_kernels() if suited else None
+
+
+@cache
+def build_kernels() -> Kernels | None:
+    """Anew in each process, in under a second: a stored copy could be shared by machines with other instructions."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "cpu_kernels.so"))
+        try:
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            subprocess.run([*compiler, *_FLAGS, source, "-o", library], check=True, capture_output=True, timeout=120)
+            return Kernels(ctypes.CDLL(library))
+        except (OSError, ValueError, subprocess.SubprocessError):
+            logger.info("Sampling on this CPU would be faster with a C compiler that has OpenMP, as `cc` or in CC.")
+            return None
+
+
+@contextlib.contextmanager
+def linear_kernels(module: nn.Module) -> Iterator[None]:
+    """While this lasts, the module's linear layers give a few rows to the kernel. Their weights must stay in place."""
+    layers = [layer for layer in module.modules() if _is_plain_linear(layer) and layer.out_features % 4 == 0]
+    try:
+        for layer in layers:
+            if kernels := kernels_for(layer.weight):
+                layer.forward = partial(kernels.linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
