@@ -3,7 +3,8 @@
     python benchmarks/distill_evidence.py text runs/text --gsm8k gsm8k --plot docs/distill-text.png
     python benchmarks/distill_evidence.py vision runs/vision --plot docs/distill-vision.png
 
-What is in the folder already is resumed, or only read. Answers are greedy. An interval is 95%, and paired by problem.
+What is in the folder already is resumed, or only read. Answers are greedy. A difference is in points, with its 95%
+interval, paired by problem.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
@@ -24,16 +25,26 @@ from truestep.recipe import Recipe
 from truestep.recipes.load import load_recipe
 from truestep.rewards import gsm8k, gsm8k_strict
 
-Answers = list[dict[str, str]]  # each with the model's text and the reference
-Grader = Callable[[str, str], float]
+SAVED_EVERY = 60  # answers
+
+
+class Answer(NamedTuple):
+    text: str
+    reference: str
+    ended: bool
+
+
+Grader = Callable[[Answer], float]
 
 TEXT_GRADERS: dict[str, Grader] = {
-    "Strict": lambda text, reference: gsm8k_strict([text], answer=[reference])[0] or 0,
-    "Lenient": lambda text, reference: gsm8k([text], answer=[reference])[0] or 0,
+    "Strict: the right number after `####`": lambda a: gsm8k_strict([a.text], answer=[a.reference])[0] or 0,
+    "Lenient: the right number": lambda a: gsm8k([a.text], answer=[a.reference])[0] or 0,
+    "Ends within the limit": lambda a: a.ended,
 }
 VISION_GRADERS: dict[str, Grader] = {
-    "The colour alone": lambda text, reference: text.strip(" .\n").lower() == reference,
-    "Names the colour": lambda text, reference: reference in text.lower(),
+    "Strict: the right colour alone": lambda a: a.text.strip(" .\n").lower() == a.reference,
+    "Lenient: names the right colour": lambda a: a.reference in a.text.lower(),
+    "Ends within the limit": lambda a: a.ended,
 }
 
 
@@ -53,28 +64,33 @@ def scaled_down(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     }
 
 
-def answers(recipe: Recipe, model: str, problems: int, file: Path) -> Answers:
+def answers(recipe: Recipe, model: str, problems: int, file: Path) -> list[Answer]:
     """Beside the teacher, so that a base model gets its template and its end tokens, as in training."""
-    if not file.exists():
-        rows = list(islice(load_data(recipe.data, recipe.seed).eval["eval"], problems))
-        settings = recipe.model_dump(exclude_unset=True)
-        with closing(truestep.build(settings, {"model.path": model})) as parts:
-            requests = [truestep.Request(parts.prompt(row)) for row in rows]
-            greedy = recipe.rollout.model_copy(update={"temperature": 0})
-            groups = parts.sampler.collect(parts.sampler.submit(requests, greedy))
-            texts = [parts.text(rollout) for (rollout,) in groups]
-        found = [{"text": text, "reference": row.columns["answer"]} for text, row in zip(texts, rows, strict=True)]
-        file.write_text(json.dumps(found))
-    return json.loads(file.read_text())
+    found = json.loads(file.read_text()) if file.exists() else []
+    if rows := list(islice(load_data(recipe.data, recipe.seed).eval["eval"], len(found), problems)):
+        greedy = recipe.rollout.model_copy(update={"temperature": 0})
+        with closing(truestep.build(recipe.model_dump(exclude_unset=True), {"model.path": model})) as parts:
+            for start in range(0, len(rows), SAVED_EVERY):
+                batch = rows[start : start + SAVED_EVERY]
+                ticket = parts.sampler.submit([truestep.Request(parts.prompt(row)) for row in batch], greedy)
+                for row, (rollout,) in zip(batch, parts.sampler.collect(ticket), strict=True):
+                    found.append([parts.text(rollout), row.columns["answer"], rollout.finish_reason == "stop"])
+                file.write_text(json.dumps(found))
+    return [Answer(*one) for one in found[:problems]]
 
 
-def print_accuracy(by_model: dict[str, Answers], graders: dict[str, Grader]) -> None:
-    print(f"| {len(by_model['before'])} problems | Before | After | Change | Teacher |\n|---|---|---|---|---|")
+def print_accuracy(by_model: dict[str, list[Answer]], graders: dict[str, Grader]) -> None:
+    print(f"| {len(by_model['before'])} problems | Before | After | Change | Teacher | After, less the teacher |")
+    print("|---" * 6 + "|")
     for name, grade in graders.items():
-        before, after, teacher = ([float(grade(**one)) for one in its] for its in by_model.values())
-        changes = [new - old for old, new in zip(before, after, strict=True)]
-        change = f"{100 * fmean(changes):+.1f} ± {196 * stdev(changes) / math.sqrt(len(changes)):.1f} points"
-        print(f"| {name} | {fmean(before):.1%} | {fmean(after):.1%} | {change} | {fmean(teacher):.1%} |")
+        before, after, teacher = ([float(grade(answer)) for answer in its] for its in by_model.values())
+        student = f"{fmean(before):.1%} | {fmean(after):.1%} | {paired_difference(after, before)}"
+        print(f"| {name} | {student} | {fmean(teacher):.1%} | {paired_difference(after, teacher)} |")
+
+
+def paired_difference(these: list[float], those: list[float]) -> str:
+    differences = [this - that for this, that in zip(these, those, strict=True)]
+    return f"{100 * fmean(differences):+.1f} ± {196 * stdev(differences) / math.sqrt(len(differences)):.1f}"
 
 
 def plot(divergences: list[float], file: Path) -> None:
@@ -103,8 +119,8 @@ def main() -> None:
     if args.problems:
         recipe = load_recipe(name, overrides)
         models = {"before": recipe.model.path, "after": str(run.path / "model"), "teacher": recipe.teachers[0].path}
-        files = {key: args.folder / f"{key}-{args.problems}.json" for key in models}
-        files["after"] = args.folder / f"after-{len(divergences)}-steps-{args.problems}.json"
+        files = {key: args.folder / f"{key}.json" for key in models}
+        files["after"] = args.folder / f"after-{len(divergences)}-steps.json"
         by_model = {key: answers(recipe, model, args.problems, files[key]) for key, model in models.items()}
         print_accuracy(by_model, TEXT_GRADERS if args.kind == "text" else VISION_GRADERS)
 

@@ -199,7 +199,7 @@ def test_arithmetic_is_right_and_holds_out_whole_problems_whatever_the_seed():
 
 def test_the_shapes_task_draws_what_its_answers_say():
     data = load_data(DataConfig(train={"task": "shapes"}, eval={"task": "shapes"}), 0)
-    assert (len(data.train), len(data.eval["eval"]), shared_rows(data)) == (2000, 96, 0)
+    assert (len(data.train), len(data.eval["eval"]), shared_rows(data)) == (2000, 300, 0)
     for row in data.eval["eval"][:24]:
         question, image = row.columns["question"], open_image(row.images[0])
         colours = {colour for _, colour in image.getcolors()} - {(255, 255, 255)}

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import Any
@@ -15,7 +15,8 @@ from truestep.plugins import did_you_mean
 
 _LARGEST_NUMBER = 30
 _HELD_OUT_PROBLEMS = 192
-_TRAINING_PICTURES, _HELD_OUT_PICTURES = 2000, 96
+_TRAINING_PICTURES = range(96, 2096)  # each one's seed
+_HELD_OUT_PICTURES = [*range(96), *range(2096, 2300)]
 _SIDE = 256
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
@@ -77,8 +78,8 @@ def _colours(held_out: bool) -> list[dict[str, Any]]:
     return [_picture_row(number, question=0) for number in _picture_numbers(held_out)]
 
 
-def _picture_numbers(held_out: bool) -> range:
-    return range(_HELD_OUT_PICTURES) if held_out else range(_HELD_OUT_PICTURES, _HELD_OUT_PICTURES + _TRAINING_PICTURES)
+def _picture_numbers(held_out: bool) -> Sequence[int]:
+    return _HELD_OUT_PICTURES if held_out else _TRAINING_PICTURES
 
 
 def _picture_row(number: int, question: int) -> dict[str, Any]:
