@@ -44,10 +44,11 @@ class Appetite:
     tokens_per_pass: int
     decoding_rows: int
     logits_per_chunk: int
+    tokens_ahead: int  # that a row draws before the host waits for any of them
 
 
 def appetite(device: torch.device) -> Appetite:
-    return Appetite(1536, 64, 2**24) if device.type == "cpu" else Appetite(16384, 512, 2**26)
+    return Appetite(1536, 64, 2**24, 0) if device.type == "cpu" else Appetite(16384, 512, 2**26, 15)
 
 
 def best_device_type() -> str:
@@ -157,6 +158,13 @@ def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask
     if query.device.type != "cuda":
         return query.device.type == "cpu"
     return query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On CUDA, without waiting for the device's queue."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def is_cpu(device: torch.device) -> bool:

@@ -84,7 +84,7 @@ def build_kernels() -> Kernels | None:
 @contextlib.contextmanager
 def linear_kernels(module: nn.Module) -> Iterator[None]:
     """While this lasts, the module's linear layers give a few rows to the kernel. Their weights must stay in place."""
-    layers = [layer for layer in module.modules() if _is_plain_linear(layer) and layer.out_features % 4 == 0]
+    layers = [layer for layer in module.modules() if type(layer) is nn.Linear and _is_plain(layer)]
     try:
         for layer in layers:
             if kernels := kernels_for(layer.weight):
@@ -95,5 +95,5 @@ def linear_kernels(module: nn.Module) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
-def _is_plain_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
+def _is_plain(layer: nn.Linear) -> bool:
+    return type(layer.weight) is nn.Parameter and "forward" not in vars(layer) and layer.out_features % 4 == 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from truestep.launch.devices import send
 from truestep.modeling.attention import Layout, Style, at_least_fp32
 from truestep.modeling.cpu_kernels import Kernels, kernels_for
 
@@ -32,7 +33,7 @@ class _Step:
         device = layers[0].keys.device
         last_slot, _, self._prompt_width, longest, _ = rows.amax(0).tolist()
         self._slots, self._seats, self._own_width = last_slot + 1, seats, longest + 1
-        self._slot, self._seat, prompt_length, self._length, _ = rows.to(device).T
+        self._slot, self._seat, prompt_length, self._length, _ = send(rows, device).T
         self._row = torch.arange(len(rows), device=device)
         self._layers = iter(layers)
         # How far back each cached token lies: first the prompt's, then the row's own. Negative where there is none.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UserError
-from truestep.launch.devices import appetite
+from truestep.launch.devices import appetite, send
 from truestep.modeling import attention
 from truestep.modeling.head import Head, Logits, OwnHead
 from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions
@@ -57,9 +57,9 @@ class LanguageModel:
             return hidden[..., :0, :]
 
         if positions is not None:
-            inputs["position_ids"] = (positions if self._multi_axis else positions[0]).to(self.device)
+            inputs["position_ids"] = send(positions if self._multi_axis else positions[0], self.device)
         with self._head_input(capture):
-            output = self.module(input_ids=ids.to(self.device), **({"use_cache": False} | inputs))
+            output = self.module(input_ids=send(ids, self.device), **({"use_cache": False} | inputs))
         if len(captured) != 1:
             raise UserError(
                 f"{type(self.module).__name__} does not end in one output layer. Use a causal language model."

@@ -52,8 +52,7 @@ class SharedCacheDecoder:
             for seat in range(request.samples)
         ]
         self._rows = torch.cat([self._rows, torch.tensor(rows)])
-        samples = torch.tensor([request.samples for request in requests], device=self._model.device)
-        return torch.cat(states).repeat_interleave(samples, dim=0)
+        return torch.cat(states)[[index for index, request in enumerate(requests) for _ in range(request.samples)]]
 
     def keep(self, rows: Sequence[int]) -> None:
         self._rows = self._rows[list(rows)]
@@ -73,6 +72,10 @@ class SharedCacheDecoder:
         hidden, _ = self._model.forward(ids[:, None], positions, truestep_layout=layout)
         self._rows[:, 3:] += 1
         return hidden[:, 0]
+
+    def take_back(self, tokens: Sequence[int]) -> None:
+        """Each row forgets that many of the last tokens that it was advanced by."""
+        self._rows[:, 3:] -= torch.tensor(tokens)[:, None]
 
     def _free_slots(self) -> list[int]:
         return sorted(set(range(self._slots)) - set(self._rows[:, 0].tolist()))

@@ -15,9 +15,11 @@ from truestep.modeling.cpu_kernels import linear_kernels
 from truestep.modeling.decoders import Decoder, open_decoder
 from truestep.modeling.distribution import Draw, draw
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.shared_cache import SharedCacheDecoder
 from truestep.modeling.sizes import Sizes
 from truestep.records import FinishReason, Prompt, Request, Rollout, Support
 from truestep.samplers.config import SamplerConfig, Sampling
+from truestep.samplers.look_ahead import LookAhead
 
 MAX_SUPPORT_IDS = 2**29  # 2 GiB
 
@@ -28,6 +30,7 @@ class _Row:
 
     prompt: Prompt
     random: np.random.Generator  # gives one number per position
+    uniforms: list[float] = field(default_factory=list)  # those given so far
     draws: list[Draw] = field(default_factory=list)
     rollout: Rollout | None = None
 
@@ -37,6 +40,7 @@ class BuiltinSampler:
         self._model, self._config, self._spare_memory = model, config, spare_memory
         self._cache_per_token = Sizes.of(model.module, model.dtype, lora=False).cache_per_token
         self._version = 0
+        self._support_ids = 0  # in what is being collected
         self._tickets = count()
         self._submitted: dict[int, tuple[Sequence[Request], Sampling]] = {}
 
@@ -72,29 +76,38 @@ class BuiltinSampler:
         )
         decoder = open_decoder(self._model, requests, max_rows, sampling.max_new_tokens)
         logits = self._model.logits(sampling.temperature or 1.0)
-        stop_ids = {*self._model.vocabulary.end_ids, *sampling.stop_ids}
+        most = appetite(self._model.device).tokens_ahead
+        ahead = LookAhead(decoder, logits, sampling, most) if most and isinstance(decoder, SharedCacheDecoder) else None
+        self._support_ids = 0
         rows: list[_Row] = []
-        support_ids = 0
         while rows or waiting:
-            states = [decoder.advance(torch.tensor([row.draws[-1].id for row in rows]))] if rows else []
+            states = [decoder.advance(_last_ids(rows))] if rows else []
             # A prefill reads all weights however few prompts it has, so wait until it is worth that.
             if len(rows) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
                 states.append(decoder.admit([request for request, _ in admitted]))
                 rows += [row for _, group in admitted for row in group]
 
-            uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
-            for row, token in zip(rows, draw(logits(torch.cat(states)), uniforms, sampling), strict=True):
-                row.draws.append(token)
-                support_ids += 0 if token.support is None else len(token.support)
-                if token.id in stop_ids or self._ends_in_stop_string(row, sampling.stop):
-                    self._finish(row, "stop")
-                elif len(row.draws) == sampling.max_new_tokens:
-                    self._finish(row, "length")
-            _check_support_limit(support_ids)
+            drawn = draw(logits(torch.cat(states)), _uniforms(rows, 1)[0], sampling)
+            rows = self._extend(rows, [[token] for token in drawn], decoder, sampling)
+            if ahead and rows:
+                tokens = min(ahead.tokens, sampling.max_new_tokens - max(len(row.draws) for row in rows))
+                rows = self._extend(rows, ahead.draw(_last_ids(rows), _uniforms(rows, tokens)), decoder, sampling)
 
-            if len(going_on := _compacted(rows)) < len(rows):
-                decoder.keep(going_on)
-                rows = [rows[index] for index in going_on]
+    def _extend(self, rows: list[_Row], drawn: list[list[Draw]], decoder: Decoder, sampling: Sampling) -> list[_Row]:
+        """Gives each row its tokens, up to its end. Returns the rows that go on, which the decoder then holds."""
+        stop_ids = {*self._model.vocabulary.end_ids, *sampling.stop_ids}
+        for row, tokens in zip(rows, drawn, strict=True):
+            for token in tokens:
+                row.draws.append(token)
+                self._support_ids += 0 if token.support is None else len(token.support)
+                stops = token.id in stop_ids or self._ends_in_stop_string(row, sampling.stop)
+                if stops or len(row.draws) == sampling.max_new_tokens:
+                    self._finish(row, "stop" if stops else "length")
+                    break
+        _check_support_limit(self._support_ids)
+        if len(going_on := _compacted(rows)) < len(rows):
+            decoder.keep(going_on)
+        return [rows[index] for index in going_on]
 
     def _max_rows(self, requests: Sequence[Request], sampling: Sampling) -> int:
         if self._config.max_rows != "auto":
@@ -123,12 +136,23 @@ class BuiltinSampler:
             finish_reason=reason,
             weight_version=self._version,
         )
-        row.draws = []
+        row.draws, row.uniforms = [], []
 
 
 def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
     # numpy pads entropy with zeros, so without the length (1,) and (1, 0) would be one seed.
     return np.random.default_rng([len(seed), *seed, sample])
+
+
+def _last_ids(rows: list[_Row]) -> Tensor:
+    return torch.tensor([row.draws[-1].id for row in rows])
+
+
+def _uniforms(rows: list[_Row], tokens: int) -> Tensor:
+    """[tokens, R], for each row's next positions. A position that is drawn again gets the same number."""
+    for row in rows:
+        row.uniforms += [row.random.random() for _ in range(len(row.uniforms), len(row.draws) + tokens)]
+    return torch.tensor([row.uniforms[len(row.draws) : len(row.draws) + tokens] for row in rows], dtype=torch.float64).T
 
 
 def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Row]]]) -> list[tuple[Request, list[_Row]]]:
