@@ -5,9 +5,14 @@ python examples/own_loop.py [key=value ...]
 
 import random
 import sys
+from pathlib import Path
 from statistics import fmean
 
 import truestep
+
+output = Path("runs/own-loop/model")
+if output.exists():
+    sys.exit(f"{output} exists already. Move it away first.")
 
 parts = truestep.build("quickstart", sys.argv[1:])
 recipe, sampler, algorithm, engine = parts.recipe, parts.sampler, parts.algorithm, parts.engine
@@ -31,4 +36,4 @@ for step in range(1, recipe.steps + 1):
     sampler.load_weights(engine.weights(), version=step)
     print(f"step {step}: reward {fmean(map(fmean, rewards)):.2f}, gradient norm {grad_norm:.2f}")
 
-parts.save("runs/own-loop/model")
+parts.save(output)

@@ -59,7 +59,7 @@ def test_nothing_is_read_from_the_device_between_tokens(tiny_llama, sampling):
     parts = naive.build(tiny_llama)
     model, (prompt,) = parts.model, parts.prompts([{"prompt": "hi"}])
     model.device = model.module.to("meta").device
-    requests = [truestep.Request(prompt, 3)]
+    requests = [truestep.Request(prompt, 3, (0,))]
     with torch.inference_mode():
         decoder = SharedCacheDecoder(model, requests, 3, 8)
         decoder.admit(requests)

@@ -1,5 +1,6 @@
 """Adapters on the fast path, and models that leave truestep."""
 
+import os
 import shutil
 
 import naive
@@ -14,6 +15,7 @@ from test_training import as_sample, weights
 
 import truestep
 from truestep.cli import main
+from truestep.engines import memory
 from truestep.engines.config import EngineConfig
 from truestep.modeling import sizes
 from truestep.modeling.config import ModelConfig
@@ -74,7 +76,7 @@ def test_a_bf16_base_is_one_copy_that_a_thousand_syncs_leave_untouched(tiny_llam
 
 
 def test_the_plan_for_a_7b_base_stays_within_24_gb(monkeypatch):
-    monkeypatch.setattr(sizes, "total_memory", lambda _: 24 * 10**9)
+    monkeypatch.setattr(memory, "total_memory", lambda _: 24 * 10**9)
     shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
     with torch.device("meta"):
         config = transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=28, **shape)
@@ -83,7 +85,7 @@ def test_the_plan_for_a_7b_base_stays_within_24_gb(monkeypatch):
     size, gpu = sizes.Sizes.of(module, torch.bfloat16, lora=True), torch.device("cuda")
     held = size.weights + size.training_state
     assert held == pytest.approx(7.616e9 * 2 + 80.7e6 * 16, rel=0.01)
-    budget, recompute_above = sizes.plan_memory(size, EngineConfig(), gpu, sizes.spare_memory(gpu, held))
+    budget, recompute_above = memory.plan_memory(size, EngineConfig(), gpu, memory.spare_memory(gpu, held))
     assert recompute_above < budget and budget > 2048
     assert held + 5120 * size.recomputed_activations_per_token < 22e9
 
@@ -124,6 +126,28 @@ def test_an_export_loads_without_truestep_and_gives_the_logprobs_of_the_next_ste
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").config.model_type == family
     assert (tmp_path / "base/model.safetensors").read_bytes() == before
     assert export(tmp_path / "run", tmp_path / "out") == 2
+
+
+def test_a_checkpoint_is_exported_with_the_alpha_that_it_was_trained_with(tiny_llama, tmp_path):
+    for steps, alpha in ((1, 4), (2, 64)):
+        lora = {"lora": {"rank": 2, "alpha": alpha}}
+        toy.train(tiny_llama, tmp_path / "run", model=lora, steps=steps, allow_change=["model.lora.alpha"])
+    for step, alpha in ((1, 4), (2, 64)):
+        assert export(tmp_path / f"run@{step}", tmp_path / str(step)) == 0
+        assert peft.PeftConfig.from_pretrained(tmp_path / str(step)).lora_alpha == alpha
+
+
+def test_an_adapter_is_merged_into_the_working_directory_which_stays(tiny_llama, tmp_path, monkeypatch):
+    result = toy.train(tiny_llama, tmp_path / "run", model={"lora": {"rank": 2}}, checkpoint={"every": 1})
+    adapter = shutil.copytree(result.path / "model", tmp_path / "adapter")
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert export(adapter, ".") == 2
+    assert export(adapter, ".", "--merge") == 0
+    assert not [name for name in os.listdir() if name.startswith(".")]
+    ids = torch.tensor([[9, 8, 7]])
+    expected = peft.PeftModel.from_pretrained(naive.load(tiny_llama), adapter)(ids).logits
+    assert torch.allclose(naive.load(".")(ids).logits, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("start", ["first@best", "first/model"])

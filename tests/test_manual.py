@@ -1,4 +1,4 @@
-"""What the manual shows is run, at a tiny size."""
+"""What the manual shows is run, at a tiny size. The benchmarks are not, and what needs a server is only read."""
 
 import re
 import runpy
@@ -12,7 +12,7 @@ import yaml
 
 import truestep
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
-from truestep.service.config import load_settings
+from truestep.service.settings import load_settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -119,6 +119,14 @@ def test_the_python_page_trains(tiny_llama, tmp_path, monkeypatch):
     )
     exec(blocks("python.md", "python")[0], names)
     assert len(names["result"].metrics) == 10
+
+
+def test_the_built_in_reward_gives_what_the_manual_shows():
+    (block,) = [block for block in blocks("rewards.md", "python") if "from truestep.rewards import gsm8k" in block]
+    *setup, last = block.strip().splitlines()
+    exec("\n".join(setup), names := {})
+    call, shown = last.rsplit("  # ", 1)
+    assert str(eval(call, names)) == shown
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,18 +1,17 @@
 """Gradients that are not finite, too little memory, and updates too small for bf16."""
 
+import naive
 import pytest
+import tiny
 import torch
 import toy
 from safetensors.torch import load_file
+from test_training import weights
 
 import truestep
 from truestep.engines import torch_engine
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.optimizer import MasterOptimizer
-
-
-def weights(folder):
-    return load_file(f"{folder}/model.safetensors")
 
 
 def poisoned(calls):
@@ -74,6 +73,15 @@ def test_a_sequence_that_never_fits_ends_the_run_with_the_remedy(tiny_llama, tmp
     limit_memory(monkeypatch, 5)
     with pytest.raises(truestep.RunFailed, match=r"single sequence.*model\.lora"):
         toy.train(tiny_llama, tmp_path)
+
+
+def test_masters_start_from_the_files_even_if_the_config_misstates_their_dtype(tmp_path):
+    path = tiny.save_model(tmp_path / "model")
+    config = tmp_path / "model/config.json"
+    config.write_text(config.read_text().replace('"float32"', '"bfloat16"'))
+    assert "bfloat16" in config.read_text()
+    naive.build(path, model={"dtype": "bf16"}).save(tmp_path / "saved")
+    torch.testing.assert_close(weights(tmp_path / "saved"), weights(path), rtol=0, atol=0)
 
 
 def test_small_updates_of_a_bf16_weight_add_up_across_a_save():

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -164,6 +165,20 @@ def test_a_changed_function_from_python_is_a_change(tiny_llama, tmp_path):
         with pytest.raises(truestep.UserError, match=r"rewards\.0\.fn: the content"):
             toy.train(tiny_llama, tmp_path, [other])
     assert len(toy.train(tiny_llama, tmp_path, [scaled(1)]).metrics) == 2
+
+
+def test_so_is_a_changed_partial_or_keyword_default(tiny_llama, tmp_path):
+    def first(completion_ids, *, factor, shift=0, **_):
+        return [factor * ids[0] + shift for ids in completion_ids]
+
+    toy.train(tiny_llama, tmp_path, [partial(first, factor=1)], steps=1)
+    for other in (partial(first, factor=2), partial(toy.low_ids, factor=1)):
+        with pytest.raises(truestep.UserError, match=r"rewards\.0\.fn: the content"):
+            toy.train(tiny_llama, tmp_path, [other])
+    assert len(toy.train(tiny_llama, tmp_path, [partial(first, factor=1)]).metrics) == 2
+    first.__kwdefaults__["shift"] = 1
+    with pytest.raises(truestep.UserError, match=r"rewards\.0\.fn: the content"):
+        toy.train(tiny_llama, tmp_path, [partial(first, factor=1)], steps=3)
 
 
 def test_a_change_needs_steps_to_affect_and_starts_a_new_era_of_scores(tiny_llama, tmp_path):

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.algorithms.config import PolicyConfig
-from truestep.checks.settings import check_for_training, check_teachers
+from truestep.checks.settings import check_for_training, check_servers_see_weights, check_teachers
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.launch.signals import StopSignals
+from truestep.measures import MEASURES
+from truestep.messages import show_logs
 from truestep.recipe import Recipe
 from truestep.recipes.load import dump_recipe, load_recipe
-from truestep.runs.progress import show_logs
 
 if TYPE_CHECKING:
     from truestep.checks.plan import Plan
@@ -91,7 +92,7 @@ def evaluate(
             from truestep.training import run_evaluation
 
             metrics = run_evaluation(plan_data(with_plain_models(settings, Path(scratch)), data, scorer), scorer)
-    if not metrics.keys() & {"eval_reward_mean", "eval_divergence", "eval_loss"}:
+    if not any(measure.held_out in metrics for measure in MEASURES):
         raise UserError("No reward scored any sample. Check that the rows have the references that the rewards need.")
     return metrics
 
@@ -101,6 +102,7 @@ def build(recipe: RecipeSource, overrides: Overrides = ()) -> Parts:
     with show_logs():
         settings = load_recipe(recipe, overrides)
         check_teachers(settings)
+        check_servers_see_weights(settings)
         from truestep.checks.plan import with_plain_models
         from truestep.checks.renderers import Renderers
         from truestep.engines.choice import check_supported

@@ -20,3 +20,8 @@ def describe_function(function: str | Callable[..., Any]) -> str:
 
 Function = Annotated[str | Callable[..., Any], PlainSerializer(describe_function, when_used="json")]
 """A built-in name, `file.py:name`, `package.module:name`, or (from Python) the callable itself."""
+
+
+def named(default: str) -> Callable[[Any], Any]:
+    """Tells the members of a union of sections apart."""
+    return lambda value: value.get("name", default) if isinstance(value, dict) else getattr(value, "name", None)

@@ -9,11 +9,11 @@ from itertools import pairwise
 from statistics import fmean, stdev
 
 from truestep.data.row import Row
+from truestep.measures import MEASURES
 from truestep.recipe import Recipe
 from truestep.sources.interface import SampleLine, Source
 
 _COMPLETIONS_AT_ONCE = 512
-_STANDARD_ERRORS = {"reward_mean": "reward_stderr", "divergence": "divergence_stderr", "loss": "loss_stderr"}
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Evaluation:
     @property
     def score(self) -> float:
         """Higher is better."""
-        for name, sign in (("eval_reward_mean", 1), ("eval_divergence", -1), ("eval_loss", -1)):
-            if name in self.metrics:
-                return sign * self.metrics[name]
+        for measure in MEASURES:
+            if measure.held_out in self.metrics:
+                return self.metrics[measure.held_out] * (1 if measure.higher_is_better else -1)
         return math.nan
 
 
@@ -50,8 +50,9 @@ def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recip
             samples[name] += result.samples[: room - room % recipe.eval.samples]
 
     metrics = {key: fmean(its_values) for key, its_values in values.items()}
-    for key, error_key in _STANDARD_ERRORS.items():
-        if len(values[key]) > 1 and math.isfinite(metrics[key]):
-            metrics[error_key] = stdev(values[key]) / math.sqrt(len(values[key]))
     metrics |= {**counts, "seconds": time.perf_counter() - start}
-    return Evaluation({f"eval_{key}": value for key, value in metrics.items()}, samples)
+    metrics = {f"eval_{key}": value for key, value in metrics.items()}
+    for measure in MEASURES:
+        if len(of_rows := values[measure.metric]) > 1 and math.isfinite(metrics[measure.held_out]):
+            metrics[measure.held_out_error] = stdev(of_rows) / math.sqrt(len(of_rows))
+    return Evaluation(metrics, samples)

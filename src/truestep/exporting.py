@@ -15,17 +15,17 @@ from truestep.errors import RunFailed, UserError
 from truestep.modeling.config import ModelConfig, PretrainedConfig
 from truestep.modeling.loading import build_without_weights, load_module, prepare_for_training
 from truestep.runs import disk
-from truestep.runs.checkpoints import Checkpoint, find_checkpoint
-from truestep.runs.origin import Origin
+from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter
+from truestep.runs.origin import StartingModel
 
 Config = TypeVar("Config", bound=PretrainedConfig)
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool = False, bf16: bool = False) -> None:
-    export_weights(Origin.of(checkpoint), checkpoint.folder / "weights", folder, merge, bf16)
+    export_weights(StartingModel.of(checkpoint), checkpoint.folder / "weights", folder, merge, bf16)
 
 
-def export_weights(origin: Origin, saved: Path, folder: Path, merge: bool = False, bf16: bool = False) -> None:
+def export_weights(origin: StartingModel, saved: Path, folder: Path, merge: bool = False, bf16: bool = False) -> None:
     """`saved` is what an engine wrote. Weights stay as they were trained, in fp32, unless `bf16` is asked for."""
     config = origin.model
     as_adapter = config.lora is not None and not merge
@@ -49,14 +49,14 @@ def export_weights(origin: Origin, saved: Path, folder: Path, merge: bool = Fals
 def as_plain_model(config: Config, scratch: Path) -> Config:
     """A checkpoint of a run, or an adapter, is merged into a plain model in `scratch`. Any other path stays."""
     checkpoint = find_checkpoint(config.path)
-    if not checkpoint and not (Path(config.path) / "adapter_config.json").is_file():
+    if not checkpoint and not is_adapter(config.path):
         return config
     try:
         with disk.writing(scratch):
             if checkpoint:
                 export_checkpoint(checkpoint, scratch, merge=True)
             else:
-                _merge_adapter(config, scratch)
+                merge_adapter(config, scratch)
     except RunFailed as error:
         raise UserError(
             f"{config.path} has to be merged into a whole model in {scratch}, which cannot be written "
@@ -65,7 +65,7 @@ def as_plain_model(config: Config, scratch: Path) -> Config:
     return config.model_copy(update={"path": str(scratch)})
 
 
-def _merge_adapter(config: PretrainedConfig, folder: Path) -> None:
+def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) -> None:
     import peft  # slow to import
 
     source = Path(config.path)
@@ -80,7 +80,7 @@ def _merge_adapter(config: PretrainedConfig, folder: Path) -> None:
             f"The adapter {source} does not fit {base_path} ({str(error)[:300]}). Correct base_model_name_or_path in "
             "its adapter_config.json."
         ) from error
-    _save_model(_merged(adapter), [], folder)
+    _save_model(_merged(adapter).to(torch.bfloat16 if bf16 else torch.float32), [], folder)
     Renderer.load(base, DataConfig()).save(folder)
     for file in source.iterdir():  # its own tokenizer, where it has one
         if file.is_file() and not file.name.startswith(("adapter_", "truestep")):

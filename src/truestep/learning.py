@@ -14,7 +14,7 @@ from truestep.algorithms.interface import Algorithm, Group, Tally
 from truestep.engines.interface import Engine
 from truestep.errors import Diverged, RunFailed
 from truestep.exactness import gap_metrics
-from truestep.launch.devices import is_out_of_memory
+from truestep.launch.memory import is_out_of_memory
 from truestep.launch.ranks import Ranks
 from truestep.records import Example, Needs, Scores
 
@@ -96,7 +96,7 @@ class Learner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if self._ranks.size > 1:
+                if self._ranks.group is not None:  # a sharded engine, whose ranks could not all start again
                     raise RunFailed(
                         f"Out of memory on rank {self._ranks.rank}, in passes of up to {self._engine.tokens_per_pass} "
                         "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true (with the "

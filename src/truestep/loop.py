@@ -12,6 +12,7 @@ from truestep.data.row import Row
 from truestep.errors import Interrupted, RunFailed, Unsavable
 from truestep.evaluation import evaluate
 from truestep.exactness import GapAlarm, apart_from_staleness
+from truestep.launch.devices import dtype_name
 from truestep.launch.signals import StopSignals
 from truestep.learning import Learner
 from truestep.parts import Parts
@@ -48,9 +49,9 @@ class Loop:
         self._train_rows, self._eval_sets, self._total_steps = train_rows, eval_sets, total_steps
         self._recipe, self._folder, self._signals = folder.recipe, folder, signals
         rollout = self._recipe.rollout
-        dtype = str(parts.dtype).removeprefix("torch.")
+        dtype = dtype_name(parts.dtype)
         self._learner = Learner(parts.engine, parts.algorithm, self._recipe.algorithm, parts.ranks)
-        ignores_supports, is_served = rollout.truncates and not rollout.replay, not self._recipe.samples_in_process
+        ignores_supports, is_served = rollout.truncates and not rollout.replay, bool(self._recipe.vllm_sampler)
         self._watchers = GapAlarm(dtype, rollout.temperature, ignores_supports, is_served), WarningSigns()
         self._first_budget = parts.engine.tokens_per_pass
         self._weights_are_between_steps = False
@@ -104,7 +105,8 @@ class Loop:
             self._weights_are_between_steps = False
         for watcher in self._watchers:
             self._ranks.locally(partial(watcher.watch, step, line))
-        self._update_sampler()
+        if self._recipe.samples:
+            self._update_sampler()
 
     def _update_sampler(self) -> None:
         """After the step is whole, so that a server's failure, or a stop during the wait for it, loses nothing."""
@@ -151,7 +153,7 @@ class Loop:
 
     def _restore(self) -> Position:
         position = Position(**self._folder.restore(self._engine.load) or {})
-        if position.step:
+        if position.step and self._recipe.samples:
             self._sampler.load_weights(self._engine.weights(), version=position.step)
         if position.step == self._total_steps:
             logger.info("It has no step left to take. To train further, raise steps or epochs.")

@@ -27,11 +27,11 @@ from truestep.launch.devices import claim_device, count_accelerators, pick_devic
 from truestep.launch.layout import Layout, trainer_accelerators
 from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
+from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable
 from truestep.recipe import Recipe
 from truestep.records import Prompt, Rollout
 from truestep.runs.disk import staged_in_new_folder
-from truestep.runs.origin import Origin
+from truestep.runs.origin import StartingModel
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
 from truestep.samplers.interface import Sampler, with_pictures
@@ -88,7 +88,7 @@ class Parts:
 
     def _save(self, folder: Path, save_weights: Callable[[Path], None]) -> None:
         with staged_in_new_folder(folder) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
-            origin = Origin(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
+            origin = StartingModel(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
             origin.tokenizer.mkdir()
             self.renderer.save(origin.tokenizer)
             save_weights(Path(scratch, "weights"))
@@ -174,7 +174,7 @@ def _build_torch_engine(
     if reference:
         reference.vocabulary = model.vocabulary
     engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
-    if trains_in_full and model.dtype.itemsize < 4 and read_architecture(recipe.model).dtype != model.dtype:
+    if trains_in_full and model.dtype.itemsize < 4:
         engine.set_masters(load_mapped(recipe.model).state_dict())
     return engine
 

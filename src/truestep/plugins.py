@@ -5,13 +5,13 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from truestep.config import IN_MEMORY
 from truestep.errors import UserError
+from truestep.messages import did_you_mean
 
 
 def load_function(
@@ -54,19 +54,18 @@ def check_takes(function: Callable[..., Any], key: str, *arguments: str) -> None
         pass
 
 
-def did_you_mean(word: str, known: list[str]) -> str:
-    matches = get_close_matches(word, known, n=1)
-    return f" Did you mean '{matches[0]}'?" if matches else ""
-
-
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
-    source = path.read_bytes()
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
+    return run_as_module(path, path.read_bytes())
+
+
+def run_as_module(path: Path, source: bytes) -> ModuleType:
+    """Once for each content of the file."""
     name = f"_truestep_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     try:

@@ -45,14 +45,17 @@ class Recipe(Section):
         return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
 
     @property
+    def samples(self) -> bool:
+        return isinstance(self.algorithm, OnPolicyConfig)
+
+    @property
     def samples_in_process(self) -> bool:
-        return self.sampler.name == "builtin"
+        return self.samples and self.sampler.name == "builtin"
 
     @property
     def vllm_sampler(self) -> VllmSamplerConfig | None:
         """None also where nothing is sampled."""
-        samples = isinstance(self.algorithm, OnPolicyConfig)
-        return self.sampler if samples and isinstance(self.sampler, VllmSamplerConfig) else None
+        return self.sampler if self.samples and isinstance(self.sampler, VllmSamplerConfig) else None
 
     @property
     def samples_ahead(self) -> bool:

@@ -27,8 +27,12 @@ class Prompt:
 @dataclass(frozen=True)
 class Request:
     prompt: Prompt
-    samples: int = 1
-    seed: tuple[int, ...] = (0,)  # with a sample's index, all that its random numbers depend on
+    samples: int
+    seed: tuple[int, ...]  # with a sample's index, all that its random numbers depend on
+
+    def __post_init__(self) -> None:
+        if self.samples < 1 or not len(self.prompt.ids):
+            raise ValueError("a request needs a prompt of at least one token, and at least one sample")
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,8 @@ from truestep.algorithms.supervised import Dpo
 from truestep.checks.plan import Plan
 from truestep.evaluation import evaluate
 from truestep.exporting import export_checkpoint
-from truestep.launch.devices import outside_training_pass, release_freed_memory
+from truestep.launch.devices import dtype_name
+from truestep.launch.memory import outside_training_pass, release_freed_memory
 from truestep.launch.ranks import Ranks
 from truestep.launch.signals import StopSignals
 from truestep.loop import Loop
@@ -42,7 +43,7 @@ def run_training(
 
 
 def run_evaluation(plan: Plan, scorer: Scorer) -> dict[str, float]:
-    with closing(build_parts(plan.recipe, plan.renderers, trains=False)) as parts:
+    with outside_training_pass(), closing(build_parts(plan.recipe, plan.renderers, trains=False)) as parts:
         return evaluate(_source(parts, scorer, 1), plan.data.eval, 0, plan.recipe).metrics
 
 
@@ -76,7 +77,7 @@ def _source(parts: Parts, scorer: Scorer, total_steps: int) -> Source:
 
 def _describe(folder: RunFolder, parts: Parts) -> None:
     model, rollout = parts.model, parts.recipe.rollout
-    features, dtype = asdict(model.features), str(parts.dtype).removeprefix("torch.")
+    features, dtype = asdict(model.features), dtype_name(parts.dtype)
     folder.describe(features=features, device=str(parts.device), dtype=dtype, end_ids=list(model.vocabulary.end_ids))
     active = ", ".join(name.replace("_", " ") for name, on in features.items() if on)
     logger.info(f"Training {folder.recipe.model.path} on {parts.device} in {dtype}, with {active}.")

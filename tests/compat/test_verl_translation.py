@@ -216,6 +216,11 @@ def test_named_teachers_serve_their_rows_from_devices_of_their_own():
     assert "some/dropped: as in verl, this teacher is dropped" in str(result.notices)
 
 
+def test_a_teacher_may_run_its_own_code_where_the_student_may():
+    trusting = translated(f"{DISTILL} actor_rollout_ref.model.trust_remote_code=True").recipe
+    assert (trusting.teacher.trust_remote_code, translated(DISTILL).recipe.teacher.trust_remote_code) == (True, False)
+
+
 def test_teachers_that_do_not_fit_on_the_trainers_nodes_are_refused():
     script = words(f"{GRPO} {TWO_TEACHERS}")
     assert translate(script, has_vllm=True, accelerators=12).recipe.teachers[-1].devices == [10, 11]

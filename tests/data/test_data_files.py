@@ -157,6 +157,11 @@ MISTAKES = {
     "unclosed.csv": ('question,answer\n"Open,1\nNext,2\n', "line 2: the quotes do not pair up"),
     "footer.csv": (table() + "2 rows exported\n", "line 5: '2 rows exported' is one cell"),
     "twice.csv": ("question,answer,answer\na,1,2\n", "two columns are called 'answer'"),
+    "kinds.csv": ("id,kind,query\n1,riddle,a\n2,question,b\n3,riddle,c\n", r"\['id', 'kind', 'query'\].*data\.columns"),
+    "kinds.xlsx": (
+        workbook([["kind", "query"], ["text", "a"], ["riddle", "b"]]),
+        r"\['kind', 'query'\].*data\.columns",
+    ),
     "unnamed.csv": ("task;gold\na;1\n", r"\['task', 'gold'\].*data\.columns"),
     "numpy.csv": (table([["[{'role': 'user', 'content': 'a'}\n {'role': 'user'}]", 1]]), "line 2: column 'question'"),
     "dated.xlsx": (workbook([["question", "answer"], ["q", datetime.datetime(2024, 3, 4)]]), "row 2: .*as text"),

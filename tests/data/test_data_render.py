@@ -126,7 +126,6 @@ def test_a_base_model_takes_plain_questions_and_refuses_messages(text_renderer):
 def test_a_borrowed_template_writes_the_lenders_end_token_also_after_saving(text_renderer, tmp_path):
     teacher = text_renderer(make_tokenizer(CHATML.replace(END, "{{ eos_token }}")))
     student = text_renderer(make_tokenizer(None, eos=END_OF_TEXT), template_from=teacher)
-    assert (teacher.has_own_template, student.has_own_template) == (True, False)
     assert student.prompt(row(prompt="Hi")).text == HI
     student.save(tmp_path)
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path)

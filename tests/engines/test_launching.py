@@ -16,6 +16,7 @@ import toy
 import yaml
 
 import truestep
+from truestep.launch import node
 from truestep.launch.devices import ray_resource
 from truestep.launch.layout import Layout, plan_layout
 from truestep.launch.supervisor import launch
@@ -147,6 +148,13 @@ def test_layouts_fill_the_accelerators_or_are_refused(sections, accelerators, no
     else:
         with pytest.raises(truestep.UserError, match=expected):
             plan_layout(load_recipe(sections), accelerators, nodes)
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [({3, 4}, 2), (set(range(256)), 128)])
+def test_ranks_share_only_the_cores_that_the_process_may_use(monkeypatch, allowed, expected):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    assert node._usable_cores() == expected
 
 
 def test_ray_is_asked_for_the_accelerator_that_the_recipe_means():

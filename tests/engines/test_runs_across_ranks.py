@@ -10,6 +10,7 @@ import toy
 from safetensors.torch import load_file
 
 import truestep
+from truestep import parts
 from truestep.engines.fsdp import engine as fsdp_engine
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.samplers.builtin import BuiltinSampler
@@ -94,6 +95,20 @@ def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_
         assert_same_run(ours, theirs)
 
 
+def train_without_a_sampler(path, runs):
+    BuiltinSampler.load_weights = parts.load_trainable = None
+    return train_each(path, runs)
+
+
+def test_ranks_that_never_sample_keep_no_copy_of_the_model_for_it(tiny_llama, tmp_path):
+    rows = [{"prompt": row["question"], "completion": "yes"} for row in toy.ROWS]
+    sft = {"algorithm": {"name": "sft"}, "rewards": (), "rows": rows, "model": {"lora": {"rank": 2}}}
+    legs = [(tmp_path / "two", sft | {"engine": TWO, "steps": steps}) for steps in (1, 3)]
+    assert forked.on_ranks(2, train_without_a_sampler, tiny_llama, legs)[0] == [tmp_path / "two"] * 2
+    expected = [line["loss"] for line in toy.train(tiny_llama, tmp_path / "one", **sft, steps=3).metrics]
+    assert [line["loss"] for line in toy.lines(tmp_path / "two/metrics.jsonl")] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def endings(tiny_llama, tmp_path_factory):
     folder, in_order = tmp_path_factory.mktemp("endings"), {"data": {"shuffle": False}}
@@ -158,11 +173,12 @@ def train_without_memory(path, output):
         raise torch.OutOfMemoryError("out of memory")
 
     fsdp_engine.FsdpEngine.forward_backward = failing
-    return train_each(path, [(output, {})])[0]
+    return train_each(path, [(output, {"engine": {"offload": True}})])[0]
 
 
-def test_running_out_of_memory_across_ranks_ends_the_run_with_the_remedy(tiny_llama, tmp_path):
-    for error in forked.on_ranks(2, train_without_memory, tiny_llama, tmp_path / "run"):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_running_out_of_memory_in_a_sharded_engine_ends_the_run_with_the_remedy(tiny_llama, tmp_path, ranks):
+    for error in forked.on_ranks(ranks, train_without_memory, tiny_llama, tmp_path / "run"):
         assert isinstance(error, truestep.RunFailed) and "Lower engine.tokens_per_pass" in str(error)
 
 

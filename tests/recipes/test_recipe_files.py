@@ -152,6 +152,15 @@ def test_paths_start_from_the_file_or_from_the_working_directory(tmp_path, monke
     assert recipe.output == f"{work}/runs/r"
 
 
+def test_a_data_sets_folder_is_relative_to_the_recipe_too(tmp_path, monkeypatch):
+    (tmp_path / "project/sums").mkdir(parents=True)
+    (tmp_path / "project/r.yaml").write_text("data: {train: {hub: sums}, eval: {a: {hub: ./b}, c: [{hub: org/set}]}}")
+    monkeypatch.chdir(tmp_path)
+    data = load_recipe("project/r.yaml").data
+    assert (data.train.hub, data.eval["a"].hub) == (f"{tmp_path}/project/sums", f"{tmp_path}/project/b")
+    assert data.eval["c"][0].hub == "org/set"
+
+
 def test_a_model_folder_beside_the_working_directory_is_not_taken_for_the_files(read, tmp_path, monkeypatch):
     (tmp_path / "work/base").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "work")

@@ -24,6 +24,12 @@ def test_a_mapping_replaces_its_section_only_if_it_changes_the_name():
     assert (replaced.kl_coef, replaced.clip_high) == (0, 0.28)
 
 
+def test_that_holds_for_a_teacher_too():
+    written = {"algorithm": {"name": "distill"}, "teacher": {"path": "org/a", "top_k": 5}}
+    assert load_recipe(written, ["teacher={name: local, path: org/b}"]).teacher.top_k == 5
+    assert load_recipe(written, ["teacher={name: vllm, path: org/b}"]).teacher.top_k == 64
+
+
 def test_a_dotted_name_keeps_what_was_written_and_says_where_that_hides_a_default(caplog):
     algorithm = load_recipe({"algorithm": {"kl_coef": 0.1, "clip_high": 0.2}}, ["algorithm.name=dapo"]).algorithm
     assert (algorithm.kl_coef, algorithm.clip_high, algorithm.dual_clip) == (0.1, 0.2, 10)

@@ -1,6 +1,7 @@
 from truestep.data.row import Row
 from truestep.rewards.config import RewardConfig, ScoringConfig
-from truestep.rewards.scorer import Sample, Scorer
+from truestep.rewards.records import Sample
+from truestep.rewards.scorer import Scorer
 
 
 def batch(*groups, **columns):
@@ -12,7 +13,8 @@ def batch(*groups, **columns):
 
 
 def scorer(*rewards, **scoring):
-    return Scorer([RewardConfig.model_validate(reward) for reward in rewards], ScoringConfig(**scoring))
+    configs = [RewardConfig(**(reward if isinstance(reward, dict) else {"fn": reward})) for reward in rewards]
+    return Scorer(configs, ScoringConfig(**scoring))
 
 
 def score(samples, *rewards, **scoring):

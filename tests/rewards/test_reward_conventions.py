@@ -8,7 +8,7 @@ from reward_batches import batch, scorer
 
 from truestep.data.row import Row
 from truestep.errors import RunFailed, UserError
-from truestep.rewards.scorer import Sample
+from truestep.rewards.records import Sample
 
 CHAT = [{"role": "user", "content": "Q"}]
 
@@ -252,7 +252,7 @@ def test_a_trial_uses_verls_worked_solution_and_refuses_an_unknown_data_source()
     with scorer("by_data_source", in_process=True) as scoring_run:
         assert scoring_run.try_on([known])[0].startswith("by_data_source: 1 ")
         with pytest.raises(UserError, match="mine: by_data_source has no rule"):
-            scoring_run.try_on([known] * 10 + [unknown])
+            scoring_run.check_every_row([known] * 10 + [unknown])
 
 
 def test_a_function_that_names_no_argument_gets_the_form_that_the_recipe_gives():

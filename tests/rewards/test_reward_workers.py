@@ -242,7 +242,8 @@ UNGUARDED_SCRIPT = """
 import pathlib, re, subprocess
 from truestep.data.row import Row
 from truestep.rewards.config import RewardConfig, ScoringConfig
-from truestep.rewards.scorer import Sample, Scorer
+from truestep.rewards.scorer import Scorer
+from truestep.rewards.records import Sample
 
 with open("starts", "a") as file:
     file.write("x")

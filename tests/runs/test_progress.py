@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from truestep.messages import plain, show_logs
 from truestep.runs import progress
-from truestep.runs.progress import Progress, plain, show_logs
+from truestep.runs.progress import Progress
 
 STEP = {
     "step": 1,

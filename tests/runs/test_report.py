@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from truestep.errors import UserError
 from truestep.runs import report
+from truestep.runs.logs import json_line
 from truestep.runs.report import LiveReport, verdict, write_report
 from truestep.runs.report.curves import MAX_POINTS, thin
 
@@ -112,7 +113,10 @@ HEALTHY = {
         ({"logp_diff_choice_abs_mean": lambda s: 0.2 if s == 7 else 4e-6}, "limit for float32, at step 7"),
         ({"logp_diff_choice_abs_mean": lambda s: s * 2e-5}, "gap is growing"),
         ({"skipped_updates": lambda s: int(s in (3, 9))}, "non-finite gradients in 2 steps (first at step 3)"),
-        ({"loss": lambda s: math.nan if s == 5 else 0.0}, "loss was not finite at step 5"),
+        (
+            {"loss": lambda s: json.loads(json_line({"loss": math.nan if s == 5 else 0.0}))["loss"]},
+            "loss was not finite at step 5",
+        ),
         ({"reward_failures": 1}, "reward function failed"),
         ({"unscored": 2}, "got no reward"),
     ],

@@ -61,13 +61,13 @@ class SamplerContract:
 
     def test_tickets_give_their_own_groups_in_order(self, parts):
         one, other = parts.prompts([{"prompt": "hi"}, {"prompt": "ho"}])
-        requests = [truestep.Request(one, 11), truestep.Request(other, 1), truestep.Request(one, 2, (5,))]
+        requests = [truestep.Request(one, 11, (0,)), truestep.Request(other, 1, (0,)), truestep.Request(one, 2, (5,))]
         tickets = [parts.sampler.submit(some, parts.recipe.rollout) for some in (requests, requests[1:2], [])]
         nothing, single, groups = map(parts.sampler.collect, reversed(tickets))
         assert [[r.prompt for r in group] for group in groups] == [[one] * 11, [other], [one] * 2]
         assert (nothing, ids_of(single)) == ([], ids_of(groups[1:2]))
         with pytest.raises(ValueError, match="at least one sample"):
-            parts.sampler.submit([truestep.Request(one, 0)], parts.recipe.rollout)
+            parts.sampler.submit([truestep.Request(one, 0, (0,))], parts.recipe.rollout)
 
     def test_a_sample_depends_on_its_seed_and_index_alone(self, parts):
         (prompt,) = parts.prompts([{"prompt": "hi"}])

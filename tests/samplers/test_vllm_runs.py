@@ -15,7 +15,9 @@ from fake_vllm import GENERATE, Answer
 from vllm_helpers import at, worst_gap
 
 import truestep
+from truestep.checks.settings import check_servers_see_weights
 from truestep.engines.torch_engine import TorchEngine
+from truestep.recipes.load import load_recipe
 from truestep.samplers.vllm import broadcast, weights
 
 LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj", "lm_head"]}}
@@ -42,6 +44,21 @@ def test_images_reach_the_server_with_one_placeholder_each(serve, tmp_path, fami
     rows = [{"question": "Which?", "images": pictures}, {"question": "No image."}]
     result = toy.train(path, tmp_path / "run", rows=rows, model=model, sampler=at(serve(path)))
     assert worst_gap(result) < 1e-4
+
+
+def test_supports_that_were_not_asked_for_are_not_reported(serve, tiny_llama, tmp_path):
+    result = toy.train(tiny_llama, tmp_path, rollout={"replay": False}, sampler=at(serve(tiny_llama)), steps=1)
+    assert not [name for name in result.metrics[0] if name.startswith("support_")]
+
+
+def test_an_own_loop_needs_a_folder_that_a_server_on_another_machine_sees():
+    def recipe(**keys):
+        return load_recipe({"sampler": {"name": "vllm", "url": "http://node1.invalid:8000", **keys}})
+
+    with pytest.raises(truestep.UserError, match=r"node1\.invalid.*sampler\.folder"):
+        check_servers_see_weights(recipe())
+    for keys in ({"folder": "shared"}, {"transfer": "broadcast"}):
+        check_servers_see_weights(recipe(**keys))
 
 
 def test_a_server_that_expands_images_differently_is_named(serve, build, tmp_path):

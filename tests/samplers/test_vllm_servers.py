@@ -121,6 +121,10 @@ def test_accelerators_are_dealt_to_servers(tiny_llama, monkeypatch, kind, variab
     assert {"--tensor-parallel-size=2", "--max-lora-rank=32", "--dtype=bfloat16"} <= set(apart[0].words)
     free, shared = commands("sampler.colocate=true")
     assert (len(free), [one.environment[variable] for one in shared]) == (6, ["2,3", "4,5"])
+    recipe = load_recipe({"model": {"path": tiny_llama}, "sampler": {"name": "vllm", "install": sys.executable}})
+    colocated = recipe.sampler.model_copy(update={"colocate": True, "tensor_parallel": 2})
+    (for_evaluation,) = command.sampler_commands(recipe, colocated, 1, trains=False)
+    assert for_evaluation.environment[variable] == "2,3"
     assert {"--enable-sleep-mode", "--gpu-memory-utilization=0.5"} <= set(shared[0].words)
     assert ("worker-extension" in str(shared[0])) == (kind == "npu")
     for words, message in [([], "devices is empty.*colocate"), (["sampler.devices=[5, 6]"], "0 to 5")]:

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from truestep.records import Prompt
-from truestep.service.config import load_settings
 from truestep.service.operations import Service
 from truestep.service.scheduler import Job
 from truestep.service.server import bind, server_for
+from truestep.service.settings import load_settings
 from truestep.service.store import State, tenant_name
 
 # Without an address the client would turn to its vendor's. Nothing listens on this one.

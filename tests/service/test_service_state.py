@@ -34,7 +34,7 @@ from serving import (
 
 from truestep.cli import main
 from truestep.errors import UserError
-from truestep.service.config import ServiceConfig
+from truestep.service.settings import ServiceConfig
 from truestep.service.store import MANIFEST, State
 
 STORED = Path(__file__).parents[1] / "stored"

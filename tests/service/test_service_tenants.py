@@ -1,6 +1,7 @@
 """Several tenants at once: their numbers, their turns, their keys and their limits."""
 
 import json
+import time
 from functools import partial
 
 import pytest
@@ -11,8 +12,8 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from truestep.errors import UserError
 from truestep.service import sampling, training
-from truestep.service.config import ServiceConfig
 from truestep.service.scheduler import Job, Scheduler
+from truestep.service.settings import ServiceConfig
 from truestep.service.tenants import Run, Tenant
 
 LIMITS = {
@@ -80,8 +81,8 @@ def test_an_idle_adapter_leaves_the_device_with_its_gradient_and_comes_back(serv
     frozen = {weight.data_ptr() for weight in held.model.module.parameters() if not weight.requires_grad}
     assert frozen == {weight.data_ptr() for weight in base.model.module.parameters()}
 
-    now = base._clock()
-    monkeypatch.setattr(base, "_clock", lambda: now + 61)
+    now = time.monotonic()
+    monkeypatch.setattr("truestep.service.adapters.monotonic", lambda: now + 61)
     with served.held_up():
         pass
     with served.held_up():  # by now the scheduler has tidied up

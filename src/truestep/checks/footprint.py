@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from truestep.engines.memory import held_by_a_rank, spare_memory
 from truestep.launch.devices import count_accelerators, pick_device, pick_dtype
 from truestep.launch.layout import Layout
 from truestep.modeling.loading import build_without_weights, prepare_for_training
-from truestep.modeling.sizes import Sizes, spare_memory
+from truestep.modeling.sizes import Sizes
 from truestep.recipe import Recipe
 
 
@@ -48,7 +49,7 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
         return Footprint(sizes, device, 1, held, Counter())
 
     whole[device] += sizes.weights * sharers(device) if recipe.samples_in_process else 0
-    kept, offloaded = sizes.held_by_a_rank(recipe.engine, layout.ranks, reference)
+    kept, offloaded = held_by_a_rank(sizes, recipe.engine, layout.ranks, reference)
     held = Counter({device: kept * sharers(device)})
     held.update(whole)
     held.update({pick_device("cpu"): offloaded * layout.ranks_per_node} if offloaded else {})

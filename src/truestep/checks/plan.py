@@ -86,6 +86,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         findings.append(f"Teacher {teacher.path}: the same token-to-id map as the student.")
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
+    scorer.check_every_row(row for rows in everything for row in rows)
     tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
     findings += [f"Reward {line}." for line in scorer.try_on(tried)]
     return Plan(recipe, data, renderers, longest, findings)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from truestep.checks.footprint import Footprint, plan_footprint
+from truestep.engines.memory import plan_memory
 from truestep.errors import UserError
 from truestep.launch.devices import free_memory, total_memory
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.modeling.loading import read_architecture
-from truestep.modeling.sizes import plan_memory
 from truestep.modeling.vision import IMAGE_MODEL_TYPES
 from truestep.recipe import Recipe
 

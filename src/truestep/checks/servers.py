@@ -9,10 +9,11 @@ from truestep.launch.devices import count_accelerators, pick_device
 from truestep.launch.layout import is_started_as_rank, layout_here
 from truestep.recipe import Recipe
 from truestep.samplers.vllm.client import Client
-from truestep.samplers.vllm.command import HOST, Command, sampler_commands, teacher_commands
+from truestep.samplers.vllm.command import HOST, Command, sampler_commands
 from truestep.samplers.vllm.config import ServerConfig
 from truestep.samplers.vllm.fleet import check_reachable
 from truestep.teachers.config import VllmTeacherConfig
+from truestep.teachers.vllm import teacher_commands
 
 
 def describe_servers(recipe: Recipe) -> list[str]:

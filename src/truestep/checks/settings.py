@@ -2,6 +2,7 @@
 
 import logging
 from itertools import combinations
+from urllib.parse import urlsplit
 
 from truestep.algorithms.config import DistillConfig, OnPolicyConfig, PolicyConfig
 from truestep.errors import UserError
@@ -95,3 +96,12 @@ def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:
         )
     if (getattr(algorithm, "overlong_buffer", None) or 0) > recipe.rollout.max_new_tokens:
         raise UserError("algorithm.overlong_buffer is longer than rollout.max_new_tokens. Lower it.")
+
+
+def check_servers_see_weights(recipe: Recipe) -> None:
+    """For a loop of one's own, which has no run folder, and would write them to a private one on this machine."""
+    config = recipe.vllm_sampler
+    if config and not config.folder and (recipe.model.lora or config.transfer != "broadcast"):
+        for url in config.urls:
+            if urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"):
+                raise UserError(f"The server at {url} must read new weights. Set sampler.folder to one that it sees.")

@@ -7,7 +7,7 @@ import typer
 
 from truestep.cli import check, evaluate, export, recipes, report, serve, train, verl
 from truestep.errors import Interrupted, RunFailed, UserError
-from truestep.runs.progress import plain, show_logs
+from truestep.messages import plain, show_logs
 
 FAILED, MISTAKE, RESUMABLE = 1, 2, 75
 

@@ -1,5 +1,5 @@
 from truestep.cli.arguments import AllowChange, Overrides, RecipeName
-from truestep.runs.progress import plain
+from truestep.messages import plain
 
 
 def command(recipe: RecipeName, overrides: Overrides = None, allow_change: AllowChange = None) -> None:

@@ -13,13 +13,17 @@ def command(
     bf16: Annotated[bool, typer.Option("--bf16", help="Half the size, but small updates round away.")] = False,
 ) -> None:
     """Write a checkpoint as a plain Hugging Face model, or with LoRA as an adapter."""
-    from truestep.runs.checkpoints import find_checkpoint
+    from truestep.runs.checkpoints import find_checkpoint, is_adapter
     from truestep.runs.disk import staged_in_new_folder
 
-    if not (checkpoint := find_checkpoint(run)):
-        raise UserError(f"{run} is not a run. Give a folder that `truestep train` wrote.")
+    if not (checkpoint := find_checkpoint(run)) and not (merge and is_adapter(run)):
+        raise UserError(f"{run} is not a run. Give a folder that `truestep train` wrote, or an adapter and --merge.")
     with staged_in_new_folder(destination) as staging:
-        from truestep.exporting import export_checkpoint
+        from truestep.exporting import export_checkpoint, merge_adapter
+        from truestep.modeling.config import PretrainedConfig
 
-        export_checkpoint(checkpoint, staging, merge, bf16)
-    print(f"Step {checkpoint.step} is in {destination}.")
+        if checkpoint:
+            export_checkpoint(checkpoint, staging, merge, bf16)
+        else:
+            merge_adapter(PretrainedConfig(path=run), staging, bf16)
+    print(f"{f'Step {checkpoint.step}' if checkpoint else 'The merged model'} is in {destination}.")

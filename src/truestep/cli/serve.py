@@ -18,7 +18,7 @@ def command(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="By default only this machine.")] = "127.0.0.1",
 ) -> None:
     """Serve LoRA training to Tinker clients. TRUESTEP_API_KEYS holds the keys, one per tenant, with commas between."""
-    from truestep.service.config import KEYS_VARIABLE, load_settings, read_keys
+    from truestep.service.settings import KEYS_VARIABLE, load_settings, read_keys
 
     settings, keys = load_settings(model, overrides or ()), read_keys(os.environ.get(KEYS_VARIABLE, ""))
     if missing := [name for name in ("fastapi", "tinker", "uvicorn") if not find_spec(name)]:

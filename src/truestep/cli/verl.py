@@ -1,12 +1,11 @@
 import logging
 import os
-import shutil
-import sys
 from typing import Annotated
 
 import typer
 
 from truestep.cli.arguments import AllowChange
+from truestep.samplers.vllm.config import vllm_at_hand
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def command(
 
 
 def has_vllm() -> bool:
-    return bool(shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm"))
+    return vllm_at_hand() is not None
 
 
 def _accelerators() -> int:

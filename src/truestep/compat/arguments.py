@@ -17,6 +17,8 @@ from truestep.compat.lacking import lack_of
 from truestep.errors import UserError
 from truestep.recipes.tree import MAX_DEPTH
 
+RecipeKeys = dict[str, Any]  # of one section
+
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
 _KNOWN = (*KEYS, *MAPPINGS)
 _VALUES = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)

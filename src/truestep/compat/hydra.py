@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from truestep.errors import UserError
-from truestep.recipes.tree import MAX_DEPTH, shown
+from truestep.messages import shown
+from truestep.recipes.tree import MAX_DEPTH
 
 _SHORT_FLAGS = {"-cn": "--config-name", "-cp": "--config-path"}
 _KEY = re.compile(r"\+{0,2}([\w$-]+(?:[./@][\w$-]+)*)")

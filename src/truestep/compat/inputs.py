@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from truestep.compat.arguments import Arguments
+from truestep.compat.arguments import Arguments, RecipeKeys
 from truestep.compat.keys import ACTOR, KEYS, MODEL, ROLLOUT
 from truestep.compat.lacking import MEGATRON_LORA
-from truestep.compat.objective import Section, max_new_tokens, uses_rewards
+from truestep.compat.objective import max_new_tokens, uses_rewards
 
 _DTYPES = {"bfloat16": "auto", "bf16": "auto", "float32": "fp32", "fp32": "fp32"}
 _COLUMNS = {"prompt": "data.prompt_key", "images": "data.image_key", "data_source": "data.reward_fn_key"}
 _WHOLE_TOWER = re.compile(r"\.\*(visual|vision_tower|vision_model)\.\*")
 
 
-def model(verl: Arguments, backend: str) -> Section:
+def model(verl: Arguments, backend: str) -> RecipeKeys:
     is_megatron = backend in ("megatron", "mindspeed")
     dtype = f"{ACTOR}.{backend}.dtype" if is_megatron else f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"
     if verl[dtype] not in _DTYPES:
@@ -43,7 +43,7 @@ def model(verl: Arguments, backend: str) -> Section:
     return section | {"lora": lora}
 
 
-def data(verl: Arguments) -> Section:
+def data(verl: Arguments) -> RecipeKeys:
     held_out = verl["data.val_files"] or None
     if "data.val_files" not in verl and not os.path.exists(os.path.expanduser(str(held_out))):
         held_out = None
@@ -65,7 +65,7 @@ def training_rows(verl: Arguments) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def rewards(verl: Arguments) -> list[Section]:
+def rewards(verl: Arguments) -> list[RecipeKeys]:
     manager, function = "reward.reward_manager.name", "reward.custom_reward_function"
     if verl[manager] not in ("naive", "dapo", "prime"):
         verl.refuse(manager, "a reward is called once for each sample, and gives one score. Use naive or dapo")
@@ -81,7 +81,7 @@ def rewards(verl: Arguments) -> list[Section]:
     return [{"fn": f"{place}:{name}", "kwargs": settings, "form": "verl"}]
 
 
-def evaluation(verl: Arguments) -> Section:
+def evaluation(verl: Arguments) -> RecipeKeys:
     sampling, limit = f"{ROLLOUT}.val_kwargs", "data.val_max_samples"
     section = {
         "every": max(0, verl["trainer.test_freq"]),

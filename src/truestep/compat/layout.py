@@ -4,9 +4,8 @@ import json
 import math
 from pathlib import PurePath
 
-from truestep.compat.arguments import Arguments
-from truestep.compat.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, OPTIM, ROLLOUT, TEACHERS
-from truestep.compat.objective import Section
+from truestep.compat.arguments import Arguments, RecipeKeys
+from truestep.compat.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, MODEL, OPTIM, ROLLOUT, TEACHERS
 
 _ENGINES = {"dp": "torch", "veomni": "torch", "megatron": "megatron", "mindspeed": "mindspeed_llm"}
 _STRATEGIES = {"fsdp": "dp", "fsdp2": "dp", "fsdp_turbo": "dp", **{name: name for name in _ENGINES}}
@@ -35,8 +34,8 @@ def backend_of(verl: Arguments) -> str:
     return backend
 
 
-def engine(verl: Arguments, backend: str) -> Section:
-    section: Section = {"name": _ENGINES[backend]}
+def engine(verl: Arguments, backend: str) -> RecipeKeys:
+    section: RecipeKeys = {"name": _ENGINES[backend]}
     if backend in ("dp", "veomni"):
         # param_offload and optimizer_offload only make room for the sampler, as sampler.colocate does.
         offload = "fsdp_config.offload_policy" if backend == "dp" else "veomni.enable_fsdp_offload"
@@ -52,13 +51,13 @@ def engine(verl: Arguments, backend: str) -> Section:
     return section | {"data_parallel": ranks // per_replica}
 
 
-def cluster(verl: Arguments) -> Section:
+def cluster(verl: Arguments) -> RecipeKeys:
     nodes, address = verl["trainer.nnodes"], verl["ray_kwargs.ray_init.address"]
     address = None if address == "local" else address
     return {"address": address or "auto", "nodes": nodes} if nodes > 1 or address else {}
 
 
-def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section:
+def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> RecipeKeys:
     if not _uses_vllm(verl, ROLLOUT, has_vllm, "the built-in sampler is used"):
         return {"name": "builtin"}
     server = _server(verl, ROLLOUT, on_cpu)
@@ -68,7 +67,7 @@ def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> Section:
     return server | {"colocate": True}
 
 
-def teachers(verl: Arguments, has_vllm: bool, accelerators: int | None) -> Section | list[Section] | None:
+def teachers(verl: Arguments, has_vllm: bool, accelerators: int | None) -> RecipeKeys | list[RecipeKeys] | None:
     on_cpu = accelerators == 0
     if not verl["distillation.enabled"]:
         return None
@@ -99,8 +98,8 @@ def teachers(verl: Arguments, has_vllm: bool, accelerators: int | None) -> Secti
     return sections if len(sections) > 1 else sections[0]
 
 
-def _megatron(verl: Arguments, owner: str) -> Section:
-    options: Section = {}
+def _megatron(verl: Arguments, owner: str) -> RecipeKeys:
+    options: RecipeKeys = {}
     for section in MEGATRON_OPTIONS:
         options |= verl.mapping(section) if section.startswith(f"{owner}.") else {}
     if options:
@@ -130,7 +129,7 @@ def _uses_vllm(verl: Arguments, owner: str, has_vllm: bool, instead: str) -> boo
     return has_vllm
 
 
-def _server(verl: Arguments, owner: str, on_cpu: bool) -> Section:
+def _server(verl: Arguments, owner: str, on_cpu: bool) -> RecipeKeys:
     if on_cpu:
         verl.notices.append("This machine has no accelerator, so each model has one vLLM server, on the CPU.")
     options = {name: verl.given(f"{owner}.{name}") for name in ("max_num_seqs", "max_num_batched_tokens")}
@@ -152,11 +151,12 @@ def _vllm_words(name: str, value: object) -> list[str]:
     return [f"{flag}={json.dumps(value) if isinstance(value, dict) else value}"]
 
 
-def _teacher(verl: Arguments, owner: str, routed: bool) -> Section:
+def _teacher(verl: Arguments, owner: str, routed: bool) -> RecipeKeys:
     for name in ("model_path", "key") if routed else ("model_path",):
         if verl[f"{owner}.{name}"] is None:
             verl.refuse(f"{owner}.{name}", "the teacher needs it. Set it")
     section = {"path": verl[f"{owner}.model_path"], "processor_kwargs": verl.mapping("data.mm_processor_kwargs")}
+    section["trust_remote_code"] = verl["data.trust_remote_code"] or verl[f"{MODEL}.trust_remote_code"]
     if top_k := verl[f"{DISTILL}.topk"]:
         section["top_k"] = top_k
     elif verl[f"{DISTILL}.loss_mode"] == "forward_kl_topk":

@@ -1,13 +1,10 @@
 """verl's keys for sampling and for the loss: the `rollout` and `algorithm` sections."""
 
 import math
-from typing import Any
 
-from truestep.compat.arguments import Arguments
+from truestep.compat.arguments import Arguments, RecipeKeys
 from truestep.compat.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, ROLLOUT
 from truestep.compat.lacking import CRITIC
-
-Section = dict[str, Any]
 
 RESAMPLE_ATTEMPTS = 20
 _VERL_DUAL_CLIP = 3.0  # of distillation's policy gradient, for which verl has no key
@@ -24,7 +21,7 @@ _ADVANTAGES = {
 _LOSS_MODE, _AGGREGATION = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_agg_mode"
 
 
-def rollout(verl: Arguments) -> Section:
+def rollout(verl: Arguments) -> RecipeKeys:
     section = {
         "prompts_per_step": verl["data.train_batch_size"],
         "samples_per_prompt": verl[f"{ROLLOUT}.n"],
@@ -45,7 +42,7 @@ def max_new_tokens(verl: Arguments) -> int:
     return verl.given(f"{ROLLOUT}.response_length") or verl["data.max_response_length"]
 
 
-def algorithm(verl: Arguments) -> Section:
+def algorithm(verl: Arguments) -> RecipeKeys:
     section = _distillation(verl) if verl["distillation.enabled"] else _policy(verl)
     if uses_rewards(verl) or section["policy_gradient"]:
         section |= _rollout_correction(verl, section)
@@ -56,7 +53,7 @@ def uses_rewards(verl: Arguments) -> bool:
     return not verl["distillation.enabled"] or verl[f"{DISTILL}.use_task_rewards"]
 
 
-def _policy(verl: Arguments) -> Section:
+def _policy(verl: Arguments) -> RecipeKeys:
     if not (loss := _LOSSES.get(verl[_LOSS_MODE])):
         verl.refuse(_LOSS_MODE, f"this loss is not built in. Use {', '.join(_LOSSES)}, or a recipe's algorithm.loss")
     section = {"loss": loss, **_advantage(verl), **_regularisers(verl), **_dynamic_sampling(verl), **_overlong(verl)}
@@ -75,7 +72,7 @@ def _policy(verl: Arguments) -> Section:
     return {"name": _name(section), **section}
 
 
-def _name(section: Section) -> str:
+def _name(section: RecipeKeys) -> str:
     """Only a label, since every key for which a name has a default is spelt out."""
     if section["loss"] not in ("ppo", None):
         return section["loss"]
@@ -86,7 +83,7 @@ def _name(section: Section) -> str:
     return {"centered": "dr_grpo", "leave_one_out": "rloo"}.get(section["advantage"], "grpo")
 
 
-def _advantage(verl: Arguments) -> Section:
+def _advantage(verl: Arguments) -> RecipeKeys:
     key = "algorithm.adv_estimator"
     estimator = verl[key]
     if estimator not in _ADVANTAGES:
@@ -106,7 +103,7 @@ def _advantage(verl: Arguments) -> Section:
     return {"advantage": advantage, "whiten": whiten}
 
 
-def _regularisers(verl: Arguments) -> Section:
+def _regularisers(verl: Arguments) -> RecipeKeys:
     section = {"kl_coef": 0.0, "entropy_coef": verl[f"{ACTOR}.entropy_coeff"]}
     if not verl[f"{ACTOR}.use_kl_loss"]:
         return section
@@ -114,7 +111,7 @@ def _regularisers(verl: Arguments) -> Section:
     return section | {"kl_coef": verl[f"{ACTOR}.kl_loss_coef"], "kl_estimator": _KL_NAMES.get(name, name) + plus}
 
 
-def _clipping(verl: Arguments, owner: str) -> Section:
+def _clipping(verl: Arguments, owner: str) -> RecipeKeys:
     bounds = {side: verl[f"{owner}.clip_ratio_{side}"] for side in ("low", "high")}
     return {f"clip_{side}": verl[f"{owner}.clip_ratio"] if bound is None else bound for side, bound in bounds.items()}
 
@@ -133,7 +130,7 @@ def _aggregation(verl: Arguments) -> str:
     return mode
 
 
-def _dynamic_sampling(verl: Arguments) -> Section:
+def _dynamic_sampling(verl: Arguments) -> RecipeKeys:
     switch, metric = "algorithm.filter_groups.enable", "algorithm.filter_groups.metric"
     if not verl[switch]:
         return {"resample_attempts": 0}
@@ -147,7 +144,7 @@ def _dynamic_sampling(verl: Arguments) -> Section:
     return {"resample_attempts": RESAMPLE_ATTEMPTS}
 
 
-def _overlong(verl: Arguments) -> Section:
+def _overlong(verl: Arguments) -> RecipeKeys:
     if verl["reward.reward_manager.name"] != "dapo" or not verl[f"{OVERLONG}.enable"]:
         return {"overlong_penalty": 0.0}
     end = verl["reward.reward_kwargs.max_resp_len"]
@@ -163,7 +160,7 @@ def _overlong(verl: Arguments) -> Section:
     return {"overlong_penalty": factor * buffer / length, "overlong_buffer": buffer}
 
 
-def _distillation(verl: Arguments) -> Section:
+def _distillation(verl: Arguments) -> RecipeKeys:
     mode, floor = verl[f"{DISTILL}.loss_mode"], f"{DISTILL}.log_prob_min_clamp"
     section = {
         "name": "distill",
@@ -186,7 +183,7 @@ def _distillation(verl: Arguments) -> Section:
     return section | _task_loss(verl, section) if uses_rewards(verl) else section
 
 
-def _task_loss(verl: Arguments, distillation: Section) -> Section:
+def _task_loss(verl: Arguments, distillation: RecipeKeys) -> RecipeKeys:
     """The loss on the reward, which verl adds to distillation's."""
     clipping = _clipping(verl, ACTOR) | {"dual_clip": verl[f"{ACTOR}.clip_ratio_c"]}
     conflicts = {
@@ -203,7 +200,7 @@ def _task_loss(verl: Arguments, distillation: Section) -> Section:
     return coefficients | clipping | _advantage(verl) | _regularisers(verl)
 
 
-def _rollout_correction(verl: Arguments, section: Section) -> Section:
+def _rollout_correction(verl: Arguments, section: RecipeKeys) -> RecipeKeys:
     if verl[f"{CORRECTION}.bypass_mode"]:
         if verl[f"{CORRECTION}.loss_type"] != "ppo_clip":
             verl.refuse(f"{CORRECTION}.loss_type", "only ppo_clip is supported. Use that")
@@ -221,7 +218,7 @@ def _rollout_correction(verl: Arguments, section: Section) -> Section:
     return {"importance_weights": level, **_importance_bounds(verl)}
 
 
-def _importance_bounds(verl: Arguments) -> Section:
+def _importance_bounds(verl: Arguments) -> RecipeKeys:
     key = f"{CORRECTION}.rollout_is_threshold"
     try:
         bounds = [float(part) for part in str(verl[key]).split("_", 1)]
@@ -231,7 +228,7 @@ def _importance_bounds(verl: Arguments) -> Section:
     return {"importance_band": bounds} if len(bounds) == 2 else {"importance_cap": bounds[0]}
 
 
-def _updates(verl: Arguments) -> Section:
+def _updates(verl: Arguments) -> RecipeKeys:
     key, prompts = f"{ACTOR}.ppo_mini_batch_size", verl["data.train_batch_size"]
     updates = math.ceil(prompts / verl[key])
     if updates > 1 and prompts % verl[key]:

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
-from truestep.compat.arguments import Arguments
+from truestep.compat.arguments import Arguments, RecipeKeys
 from truestep.compat.keys import ACTOR, KEYS, OPTIM
-from truestep.compat.objective import Section
 
 _OVERRIDES = f"{OPTIM}.override_optimizer_config"
 
 
 @dataclass(frozen=True)
 class Length:
-    section: Section
+    section: RecipeKeys
     """`steps` or `epochs`."""
     steps: int | None
     """What verl's schedules take as the whole, if that can be known."""
@@ -31,7 +30,7 @@ def length(verl: Arguments, rows: int | None) -> Length:
     return Length({"steps": steps}, steps)
 
 
-def optimizer(verl: Arguments, backend: str, run: Length) -> Section:
+def optimizer(verl: Arguments, backend: str, run: Length) -> RecipeKeys:
     section = {"lr": verl[f"{OPTIM}.lr"], "weight_decay": verl[f"{OPTIM}.weight_decay"]}
     section |= {"max_grad_norm": _max_grad_norm(verl) or None, "betas": _betas(verl, backend)}
     if eps := verl[f"{_OVERRIDES}.eps"] or verl[f"{_OVERRIDES}.adam_eps"]:
@@ -60,7 +59,7 @@ def _betas(verl: Arguments, backend: str) -> list[float]:
     return [beta if override is None else override for beta, override in zip(betas, overrides, strict=True)]
 
 
-def _decay(verl: Arguments, backend: str) -> Section:
+def _decay(verl: Arguments, backend: str) -> RecipeKeys:
     if backend == "dp":
         schedule = verl[f"{OPTIM}.warmup_style"] or verl[f"{OPTIM}.lr_scheduler_type"]
     elif backend == "veomni":

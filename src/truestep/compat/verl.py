@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.compat import inputs, layout, objective, schedule
-from truestep.compat.arguments import Arguments
+from truestep.compat.arguments import Arguments, RecipeKeys
 from truestep.compat.keys import ROLLOUT
-from truestep.compat.objective import Section
 from truestep.errors import UserError
 from truestep.recipe import Recipe
 from truestep.recipes.load import load_recipe
@@ -64,7 +63,7 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
     return Translation(recipe, list(dict.fromkeys(verl.notices)), ignored, environment)
 
 
-def _checkpoint(verl: Arguments, length: schedule.Length) -> Section:
+def _checkpoint(verl: Arguments, length: schedule.Length) -> RecipeKeys:
     every, key = max(0, verl["trainer.save_freq"]), "trainer.max_actor_ckpt_to_keep"
     if verl[key] or (every and length.steps):  # null keeps them all
         return {"every": every, "keep_last": verl[key] or math.ceil((length.steps or 0) / every)}

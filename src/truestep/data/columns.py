@@ -13,7 +13,7 @@ from truestep.data.messages import holds_messages, parse_written_out, read_messa
 from truestep.data.row import Message, Picture, Row
 from truestep.data.targets import shared_turns
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "text")  # the first that a row has is used
 _MESSAGE_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "rejected", "completion")

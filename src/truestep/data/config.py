@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt, field_validator
 
 from truestep.config import Section
-from truestep.plugins import did_you_mean
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
@@ -56,12 +55,6 @@ class DataConfig(Section):
         if not isinstance(value, dict) or not value.keys() & {"hub", "task"}:
             return value
         source = HubSource if "hub" in value else TaskSource
-        keys = list(source.model_fields)
-        for key, entry in value.items():
-            if key not in keys:
-                raise ValueError(f"a {keys[0]} source has no key '{key}'.{did_you_mean(str(key), keys)}")
-            if not isinstance(entry, str) and (key, entry) != ("config", None):
-                raise ValueError(f"{key} must be text; put it in quotes")
         return source(**value)
 
     @field_validator("encoding")

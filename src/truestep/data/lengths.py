@@ -23,12 +23,9 @@ class Lengths:
     median: int
     longest: int
     longest_kept: int
-    first_dropped: str | None  # its origin
 
 
 def drop_overlong(rows: RowSet, renderer: Renderer, limit: int, kind: Kind) -> tuple[RowSet, Lengths]:
-    if not rows:
-        raise UserError("There are no rows to measure. Check data.train and data.eval.")
     tokens = np.empty(len(rows), dtype=np.int32)
     for start in range(0, len(rows), _BATCH_ROWS):
         batch = slice(start, start + _BATCH_ROWS)
@@ -47,5 +44,5 @@ def drop_overlong(rows: RowSet, renderer: Renderer, limit: int, kind: Kind) -> t
             f"Dropped {dropped:,} of {len(rows):,} rows that are longer than {limit} tokens (the first: "
             f"{first_dropped}). To keep them all, raise {key} to {longest}."
         )
-    lengths = Lengths(len(rows), dropped, int(np.median(tokens)), longest, int(tokens[kept].max()), first_dropped)
+    lengths = Lengths(len(rows), dropped, int(np.median(tokens)), longest, int(tokens[kept].max()))
     return rows.select(kept), lengths

@@ -15,7 +15,7 @@ from truestep.data.row import Record
 from truestep.data.tables import read_delimited, read_workbook
 from truestep.data.text_files import as_text
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean
 
 _FORMATS = "JSONL, JSON, parquet, CSV, TSV or .xlsx"
 _OTHER_FORMATS = {

@@ -27,10 +27,9 @@ _EXCHANGES: dict[Kind, Callable[[Row], Sequence[Exchange]]] = {
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str, has_own_template: bool) -> None:
+    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str) -> None:
         """In place of a `Vision`, a model that takes no images has the reason."""
         self.tokenizer = tokenizer
-        self.has_own_template = has_own_template
         self._vision = vision
         self._template = Template(tokenizer, data, vision.placeholder if isinstance(vision, Vision) else None)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -43,10 +42,9 @@ class Renderer:
         vision = _load_vision(model, config, tokenizer)
         if isinstance(vision, Vision) and vision.processor.chat_template:
             tokenizer.chat_template = vision.processor.chat_template
-        has_own_template = bool(tokenizer.chat_template)
-        if not has_own_template and template_from is not None and template_from.tokenizer.chat_template:
+        if not tokenizer.chat_template and template_from is not None and template_from.tokenizer.chat_template:
             tokenizer.chat_template = lent_template(template_from.tokenizer, tokenizer)
-        return cls(tokenizer, data, vision, has_own_template)
+        return cls(tokenizer, data, vision)
 
     def prompt(self, row: Row) -> Prompt:
         return self._prompt(self._scripts(row, "prompt")[0], row)

@@ -58,7 +58,7 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
     if not "".join(top).strip():
         return
     readings = [(index, mark, _split(line, mark)) for index, line in enumerate(top) for mark in _DELIMITERS]
-    found = _find_header([cells for _, _, cells in readings], columns)
+    found = _find_header([cells for _, _, cells in readings], columns, per_line=len(_DELIMITERS))
     if found is None:
         first = next(line for line in top if line.strip())
         likely_header = max((_split(first, mark) for mark in _DELIMITERS), key=len)
@@ -125,10 +125,19 @@ def _split(line: str, delimiter: str) -> list[str]:
     return []
 
 
-def _find_header(candidates: list[list[str]], columns: Columns) -> int | None:
-    """The first candidate that names a prompt column. One with a single cell may be a title, so it comes last."""
-    named = [index for index, cells in enumerate(candidates) if columns.names_a_prompt(cells)]
-    return min(named, key=lambda index: sum(map(bool, candidates[index])) == 1, default=None)
+def _find_header(candidates: list[list[str]], columns: Columns, per_line: int = 1) -> int | None:
+    """The first candidate that names a prompt column. One with a single cell may be a title, so it comes last.
+
+    Each line gives `per_line` candidates. A line directly under one of several cells, and no wider, is a row.
+    """
+    widths = [sum(map(bool, cells)) for cells in candidates]
+    above = [0] * per_line + widths
+    named = [
+        index
+        for index, cells in enumerate(candidates)
+        if columns.names_a_prompt(cells) and not 1 < above[index] >= widths[index]
+    ]
+    return min(named, key=lambda index: widths[index] == 1, default=None)
 
 
 def _read_header(cells: list[str], origin: str) -> list[str]:

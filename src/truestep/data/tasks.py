@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from truestep.data.row import Picture, Record
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean
 
 _LARGEST_NUMBER = 30
 _HELD_OUT_PROBLEMS = 192

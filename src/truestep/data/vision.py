@@ -14,8 +14,8 @@ from transformers.utils import VIDEO_PROCESSOR_NAME, cached_file
 from truestep.data.images import image_size, open_image
 from truestep.data.row import Picture
 from truestep.errors import UserError
+from truestep.messages import did_you_mean
 from truestep.modeling.config import PretrainedConfig
-from truestep.plugins import did_you_mean
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 _SET_BY_US = ("return_tensors", "return_row_col_info", "data_format", "input_data_format", "device")

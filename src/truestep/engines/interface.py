@@ -62,7 +62,7 @@ class Engine(Protocol):
         """The trained weights as they are computed with, under Hugging Face names."""
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """What `step` would clip: whole tensors, summed over replicas, under Hugging Face names."""
+        """What `step` would clip: whole tensors, summed over replicas, under Hugging Face names. For tests."""
 
     def parked(self) -> AbstractContextManager[None]:
         """Frees the device for a sampler. Meanwhile the engine takes no call."""

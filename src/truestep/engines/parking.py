@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, UntypedStorage
 
 from truestep.errors import Interrupted, Unsavable
-from truestep.launch.devices import release_freed_memory
+from truestep.launch.memory import release_freed_memory
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from truestep.launch.ranks import Ranks
-from truestep.modeling.packing import pass_tokens, plan_passes
+from truestep.modeling.packing import by_prompt, pass_tokens, plan_passes
 from truestep.records import Example, Prompt, Scores
 
 
@@ -16,10 +16,7 @@ def deal_passes(
 
     Groups stay whole, and go to the replica with the fewest tokens so far, the largest first.
     """
-    groups: dict[Prompt, list[int]] = {}
-    for index, example in enumerate(examples):
-        groups.setdefault(example.prompt, []).append(index)
-    sized = [(pass_tokens([examples[index] for index in group], shared), group) for group in groups.values()]
+    sized = [(pass_tokens([examples[index] for index in group], shared), group) for group in by_prompt(examples)]
     hands: list[list[int]] = [[] for _ in range(replicas)]
     loads = [0] * replicas
     for tokens, group in sorted(sized, key=lambda pair: -pair[0]):

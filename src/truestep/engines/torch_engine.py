@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.interface import Loss
+from truestep.engines.memory import plan_memory
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
 from truestep.engines.storage import load_tensors, save_tensors
@@ -19,7 +20,7 @@ from truestep.launch.devices import repeatable
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
 from truestep.modeling.scoring import score_states
-from truestep.modeling.sizes import Sizes, plan_memory
+from truestep.modeling.sizes import Sizes
 from truestep.records import Example, Needs, Scores
 
 

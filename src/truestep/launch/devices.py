@@ -1,10 +1,7 @@
 """The one module that knows device types."""
 
 import contextlib
-import ctypes
-import gc
 import os
-import platform
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from truestep.errors import RunFailed, UserError
+from truestep.errors import UserError
 
 _DTYPES = {
     "fp32": torch.float32,
@@ -113,6 +110,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16_units else torch.float32
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in ("mps", "npu") else torch.float64
 
@@ -134,25 +135,6 @@ def free_memory(device: torch.device) -> int:
     return min(total_memory(device), psutil.virtual_memory().available)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-@contextlib.contextmanager
-def outside_training_pass() -> Iterator[None]:
-    """There, running out of memory cannot be met with smaller passes, so it ends the run with a remedy."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunFailed(
-            "Out of memory outside a training pass. Lower sampler.max_rows or move the teacher (teacher.device), "
-            "and the run resumes. Or, with the torch engine, train an adapter (model.lora) in a new output."
-        ) from error
-
-
 def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask: bool) -> bool:
     """Whether attention has a fused kernel for fewer key heads than query heads. Without one it keeps every score."""
     if query.device.type != "cuda":
@@ -169,27 +151,6 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
-
-
-def keep_freed_memory(device: torch.device) -> None:
-    """glibc hands large blocks back to the kernel, and each pass then pays a page fault for every page of them.
-
-    A head's chunks must still go back. Kept, each is hemmed in by small blocks and never used again, so memory would
-    grow by several rows of logits for every token.
-    """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mapping_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mapping_threshold, appetite(device).logits_per_chunk * 15 // 16)  # a chunk's mask, in bytes
-
-
-def release_freed_memory() -> None:
-    gc.collect()
-    if best_device_type() != "cpu":
-        torch.get_device_module(best_device_type()).empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

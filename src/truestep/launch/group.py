@@ -10,8 +10,9 @@ from functools import cache, partial
 
 import torch.distributed as dist
 
-from truestep.launch.devices import claim_device, outside_training_pass, pick_device
+from truestep.launch.devices import claim_device, pick_device
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
+from truestep.launch.memory import outside_training_pass
 from truestep.launch.ranks import Ranks
 from truestep.launch.signals import StopSignals
 from truestep.launch.worker import MEETING_PLACE

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from truestep.launch.layout import Layout
+from truestep.launch.network import LOOPBACK_INTERFACE, free_port
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,13 @@ class Node:
         """For ranks on this machine alone, a file, so that nothing listens for them. Else a free port on `address`."""
         if address is None:
             return Path(self._folder.name, "meeting").as_uri()
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.bind((address, 0))
-            return f"tcp://{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
+        return f"tcp://{f'[{address}]' if ':' in address else address}:{free_port(address)}"
 
     def start(self, job: bytes, layout: Layout, first_rank: int, meeting_place: str) -> None:
         Path(self._folder.name, "job").write_bytes(job)
-        defaults = {"OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // layout.ranks_per_node))}
+        defaults = {"OMP_NUM_THREADS": str(max(1, _usable_cores() // layout.ranks_per_node))}
         if layout.ranks == layout.ranks_per_node:
-            defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         for local_rank, rank in enumerate(range(first_rank, first_rank + layout.ranks_per_node)):
             place = {"RANK": rank, "WORLD_SIZE": layout.ranks, "LOCAL_RANK": local_rank}
             place |= {"LOCAL_WORLD_SIZE": layout.ranks_per_node}
@@ -78,6 +77,12 @@ class Node:
         how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
         hint = ", which is often the kernel's answer to a lack of memory" if status == -signal.SIGKILL else ""
         return Ending(rank, "died", f"on {socket.gethostname()} {how}{hint}")
+
+
+def _usable_cores() -> int:
+    """Slurm, a container or `taskset` may allow fewer than the machine has."""
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

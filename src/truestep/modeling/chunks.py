@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from truestep.modeling.vocabulary import IMPOSSIBLE
 from truestep.records import Example, Scores, Support, TeacherScores
 
 
@@ -44,6 +45,18 @@ def score_in_chunks(
     lengths = [len(example.ids) for example in examples]
     fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
     return [Scores(**{name: parts[i] for name, parts in fields.items()}) for i in range(len(examples))]
+
+
+def joined(spans: Sequence[Span], device: torch.device, read: Callable[[Span], Tensor]) -> Tensor:
+    return torch.cat([read(span).to(device) for span in spans])
+
+
+def within_supports(logits: Tensor, spans: Sequence[Span], columns: Tensor) -> Tensor:
+    """The replay: each token's logits, with all but its support made impossible. `columns` [V] gives each id's."""
+    allowed = torch.zeros_like(logits, dtype=torch.bool)
+    owners = torch.repeat_interleave(joined(spans, logits.device, lambda span: span.support.sizes))
+    allowed[owners, columns[joined(spans, logits.device, lambda span: span.support.ids)]] = True
+    return torch.where(allowed, logits, IMPOSSIBLE)
 
 
 def ids_in_supports(examples: Sequence[Example], size: int) -> Tensor:

@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from truestep.errors import UserError
-from truestep.launch.devices import keep_freed_memory, pick_device, pick_dtype
+from truestep.launch.devices import pick_device, pick_dtype
+from truestep.launch.memory import keep_freed_memory
 from truestep.modeling.config import LoraConfig, ModelConfig, PretrainedConfig
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.probe import enable_fast_paths

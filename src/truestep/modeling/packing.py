@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from truestep.modeling.attention import Packed
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.vision import has_multi_axis_positions, prompt_positions
-from truestep.records import Example
+from truestep.records import Example, Prompt
 
 
 def plan_passes(examples: Sequence[Example], budget: int, shared: bool, whole_groups: bool = False) -> list[list[int]]:
@@ -19,17 +19,22 @@ def plan_passes(examples: Sequence[Example], budget: int, shared: bool, whole_gr
     def fits(indices: list[int]) -> bool:
         return pass_tokens([examples[i] for i in indices], shared) <= budget
 
-    groups: dict[int, list[int]] = {}
-    for index, example in enumerate(examples):
-        groups.setdefault(id(example.prompt), []).append(index)
     passes: list[list[int]] = []
-    for group in groups.values():
+    for group in by_prompt(examples):
         for piece in [group] if whole_groups or fits(group) else [[index] for index in group]:
             if passes and fits(passes[-1] + piece):
                 passes[-1] += piece
             else:
                 passes.append(piece)
     return passes
+
+
+def by_prompt(examples: Sequence[Example]) -> list[list[int]]:
+    """Indices of the examples in each group."""
+    groups: dict[Prompt, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.prompt, []).append(index)
+    return list(groups.values())
 
 
 def pass_tokens(examples: Sequence[Example], shared: bool) -> int:

@@ -72,7 +72,7 @@ def _own_states(model: LanguageModel, example: Example) -> Tensor:
 
 
 def _decode(model: LanguageModel, examples: list[Example]) -> Tensor:
-    requests = [Request(example.prompt, _SAMPLES) for example in examples[::_SAMPLES]]
+    requests = [Request(example.prompt, _SAMPLES, seed=()) for example in examples[::_SAMPLES]]
     decoder = open_decoder(model, requests, len(examples), _TOKENS)
     ids = torch.stack([example.ids for example in examples])
     states = [decoder.admit(requests), *(decoder.advance(column) for column in ids.T[:-1])]

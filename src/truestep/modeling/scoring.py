@@ -1,12 +1,12 @@
 """Log-probs of completions, from hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from truestep.modeling.chunks import Span, ids_in_supports, score_in_chunks
+from truestep.modeling.chunks import Span, ids_in_supports, joined, score_in_chunks, within_supports
 from truestep.modeling.head import Logits
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
@@ -39,19 +39,9 @@ def _score_chunk(
 ) -> dict[str, Tensor]:
     """`columns` [V] gives each id's column in the head's logits."""
 
-    def joined(read: Callable[[Span], Tensor | None]) -> Tensor:
-        parts = [read(span) for span in spans]
-        return torch.cat([part.to(hidden.device) for part in parts if part is not None])
-
-    logits = head(hidden)
-    ids = joined(lambda span: span.example.ids[span.tokens])[:, None]
-    if needs.replay:
-        allowed = torch.zeros_like(logits, dtype=torch.bool)
-        owners = torch.repeat_interleave(joined(lambda span: span.support.sizes))
-        allowed[owners, columns[joined(lambda span: span.support.ids)]] = True
-        sampled = torch.where(allowed, logits, IMPOSSIBLE).log_softmax(1)
-    else:
-        sampled = logits.log_softmax(1)
+    logits, of_spans = head(hidden), partial(joined, spans, hidden.device)
+    ids = of_spans(lambda span: span.example.ids[span.tokens])[:, None]
+    sampled = (within_supports(logits, spans, columns) if needs.replay else logits).log_softmax(1)
     scores = {"logprobs": sampled.gather(1, columns[ids])[:, 0]}
     if needs.entropy:
         scores["entropy"] = -(sampled.exp() * sampled).sum(1)
@@ -59,9 +49,9 @@ def _score_chunk(
         whole = vocabulary.pool_logprobs(logits.log_softmax(1) if needs.replay else sampled)
         scores["vocabulary_logprobs"] = whole.gather(1, vocabulary.pool_ids(ids))[:, 0]
         if spans[0].teacher.top_ids is not None:
-            top_ids = joined(lambda span: span.teacher.top_ids[span.tokens])  # type: ignore[index]
+            top_ids = of_spans(lambda span: span.teacher.top_ids[span.tokens])  # type: ignore[index]
             scores["top_logprobs"], scores["tail_logprobs"] = top_and_tail(whole, top_ids)
         if needs.divergence:
-            teacher = joined(lambda span: span.teacher.all_logprobs(span.tokens))  # type: ignore[misc]
+            teacher = of_spans(lambda span: span.teacher.all_logprobs(span.tokens))  # type: ignore[misc]
             scores["divergence"] = needs.divergence(whole, teacher)
     return scores

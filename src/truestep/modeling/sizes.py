@@ -1,15 +1,9 @@
 """Estimates of the memory that a model needs, from its `transformers` config alone."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-from truestep.engines.config import EngineConfig
-from truestep.launch.devices import appetite, total_memory
-
-_SMALLEST_PASS, _SMALLEST_EFFICIENT_PASS = 128, 1024  # tokens
 
 
 @dataclass(frozen=True)
@@ -50,35 +44,9 @@ class Sizes:
             cache_per_token=layers * key_size * (wide + dtype.itemsize),
         )
 
-    def held_by_a_rank(self, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
-        """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
-        if engine.name == "torch":
-            kept, movable = 0, (self.weights + self.training_state + reference) // ranks
-        else:  # Megatron's replicas each keep weights and gradients, and share the rest
-            kept = (self.weights + self.saved_weights + reference) // engine.ranks_per_replica
-            movable = (self.training_state - self.saved_weights) // ranks
-        return (kept, movable) if engine.offload else (kept + movable, 0)
-
 
 def _largest(config: Any, name: str) -> int:
     """Of a size that may differ between layers. 0 where the model has no such size."""
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
     values = [getattr(layer, name, None) or 0 for layer in layers]
     return max(max(value) if isinstance(value, list | tuple) else value for value in values)
-
-
-def spare_memory(device: torch.device, held: int) -> int:
-    """For activations or a decoding cache, beside `held` bytes of weights and optimizer state."""
-    # The rest covers the runtime, the head's chunks, fragmentation and the estimates' error.
-    return max(0, int((total_memory(device) * 0.9 - held) * 0.6))
-
-
-def plan_memory(sizes: Sizes, config: EngineConfig, device: torch.device, spare: int) -> tuple[int, float]:
-    """The token budget of a pass, and the size above which a pass recomputes its activations."""
-    plain, recomputed = spare // sizes.activations_per_token, spare // sizes.recomputed_activations_per_token
-    choice = config.gradient_checkpointing
-    recomputes = plain < _SMALLEST_EFFICIENT_PASS if choice == "auto" else choice
-    budget = config.tokens_per_pass
-    if budget == "auto":
-        budget = max(_SMALLEST_PASS, min(recomputed if recomputes else plain, appetite(device).tokens_per_pass))
-    return budget, plain if choice == "auto" else 0 if choice else math.inf

@@ -13,12 +13,12 @@ from pydantic import BaseModel
 from truestep.algorithms.config import FAMILY
 from truestep.config import describe_function
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean, shown
 from truestep.recipe import Recipe
 from truestep.recipes.overrides import apply_overrides
 from truestep.recipes.scalars import needs_quotes
 from truestep.recipes.syntax import parse, read_text
-from truestep.recipes.tree import Node, Origin, from_python, shown
+from truestep.recipes.tree import Node, Origin, from_python
 from truestep.recipes.validate import validate
 
 logger = logging.getLogger(__name__)

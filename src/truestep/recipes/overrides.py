@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from truestep.data.config import HubSource, TaskSource
+from truestep.messages import shown
 from truestep.recipe import Recipe
 from truestep.recipes.scalars import is_null
 from truestep.recipes.schema import Form, child_forms, forms_of, item_forms, kinds, takes_only_text
 from truestep.recipes.syntax import parse
-from truestep.recipes.tree import MAX_DEPTH, Key, Node, Origin, dotted, from_python, shown
+from truestep.recipes.tree import MAX_DEPTH, Key, Node, Origin, dotted, from_python
 from truestep.recipes.validate import in_full
 from truestep.rewards.config import RewardConfig
+from truestep.teachers.config import TeacherConfig
 
 _QUOTED = re.compile(r"'([^']|'')*'" + r'|"([^"\\]|\\.)*"', re.DOTALL)
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
@@ -111,7 +113,8 @@ def _merge(old: Node | None, new: Node, forms: list[Form], key: Key) -> Node:
 
 
 def _changes_name(old: dict[str, Node], new: dict[str, Node], forms: list[Form], key: Key) -> bool:
-    if len(key) == 1 and (default := getattr(getattr(Recipe(), key[0], None), "name", None)):
+    unnamed = TeacherConfig(path="") if TeacherConfig in kinds(forms) else getattr(Recipe(), dotted(key), None)
+    if default := getattr(unnamed, "name", None):
         return "name" in new and new["name"].value != (old["name"].value if "name" in old else default)
     names = [name for section, name in _NAMING_KEYS.items() if section in kinds(forms)]
     return any(name in old and name in new and old[name].value != new[name].value for name in names)

@@ -22,10 +22,12 @@ def anchored(text: str, key: Key, origin: Origin) -> str:
     if text.startswith(IN_MEMORY):
         return text
     if _MODEL_KEY.fullmatch(name):
-        return _model_path(text, key, origin)
+        return _folder_or_hub_id(text, key, origin)
     if _FUNCTION_KEY.fullmatch(name):
         place, _, function = text.rpartition(":")
         return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
+    if name.startswith("data.") and key[-1] == "hub":
+        return _folder_or_hub_id(text, key, origin)
     if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:
         return _absolute(text, key, origin)
     return text
@@ -39,11 +41,11 @@ def _absolute(text: str, key: Key, origin: Origin) -> str:
     return os.path.abspath(origin.folder / os.path.expanduser(text))
 
 
-def _model_path(text: str, key: Key, origin: Origin) -> str:
+def _folder_or_hub_id(text: str, key: Key, origin: Origin) -> str:
     local = _absolute(text, key, origin)
     if not _HUB_ID.fullmatch(text) or os.path.isdir(local):
         return local
-    if os.path.isdir(text):  # transformers would load this folder, in place of the hub's model
+    if os.path.isdir(text):  # it would be loaded, in place of what the hub has
         raise origin.error(
             f"{dotted(key)}: there is no folder {local}, and paths in a recipe file are relative to that file. "
             f"Write {os.path.abspath(text)} if you mean that folder."

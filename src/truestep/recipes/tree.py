@@ -48,13 +48,3 @@ def from_python(value: Any, origin: Origin, depth: int = 0) -> Node:
 
 def dotted(key: Key) -> str:
     return ".".join(key) or "the recipe"
-
-
-def shown(value: Any) -> str:
-    """A value as a message quotes it."""
-    if isinstance(value, dict | list):
-        return "a mapping" if isinstance(value, dict) else "a list"
-    if value is None or value == "":
-        return "empty"
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from truestep.config import Function, Section
 
@@ -20,11 +20,6 @@ class RewardConfig(Section):
     """Whose calling convention it has. `auto`: verl's if it has an argument `solution_str`."""
     whole_batch: bool = False
     """True: a function in TRL's form gets all of a step's samples in one call, not one prompt's at a time."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_bare_function(cls, value: Any) -> Any:
-        return {"fn": value} if isinstance(value, str) or callable(value) else value
 
 
 class ScoringConfig(Section):

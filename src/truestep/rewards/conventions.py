@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean, load_function
+from truestep.messages import did_you_mean
+from truestep.plugins import load_function
 from truestep.rewards import built_in
 from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
 from truestep.rewards.calls import TrainerState
@@ -56,7 +57,7 @@ class Reward:
 
     def check_columns(self, columns: Collection[str]) -> None:
         supplied = _VERL_ARGUMENTS if self.per_sample else _TRL_ARGUMENTS
-        listing = f"The data's columns are: {', '.join(['prompt', *sorted(columns)])}."
+        listing = f"Beside the prompt, the data's columns are: {', '.join(sorted(columns)) or 'none'}."
         for name in self.required:
             if name not in columns and name not in supplied:
                 raise UserError(

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from truestep.errors import UserError
+from truestep.plugins import run_as_module
 from truestep.rewards import built_in, symbolic
 
 IN_PROCESS_REMEDY = (
@@ -96,9 +97,4 @@ def _from_module(module: str, name: str) -> Any:
 
 
 def _from_source(path: Path, source: bytes, name: str) -> Any:
-    module_name = f"_truestep_{path.stem}_{hash((path, source)) % 2**32}"
-    if module_name not in sys.modules:
-        module = sys.modules[module_name] = ModuleType(module_name)
-        module.__file__ = str(path)
-        exec(compile(source, path, "exec"), vars(module))
-    return getattr(sys.modules[module_name], name)
+    return getattr(run_as_module(path, source), name)

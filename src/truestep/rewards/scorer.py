@@ -1,7 +1,7 @@
 """Scores a step's samples with the recipe's rewards. A failure leaves a sample unscored, and never becomes 0."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any, Self
@@ -18,8 +18,6 @@ from truestep.rewards.grading import Grading, Sheet
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
 from truestep.rewards.runners import InProcess, Pool, Runner
-
-__all__ = ["Sample", "Scored", "Scorer"]
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +68,10 @@ class Scorer:
             )
         return scored
 
+    def check_every_row(self, rows: Iterable[Row]) -> None:
+        if any(reward.function is built_in.by_data_source for reward in self._rewards):
+            _check_data_sources(rows)
+
     def try_on(self, rows: Sequence[Row]) -> list[str]:
         """Checks the columns of all `rows`, then scores a few rows' own answers. Returns a line for each reward."""
         if not rows:
@@ -78,8 +80,6 @@ class Scorer:
         self._columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-            if reward.function is built_in.by_data_source:
-                _check_data_sources(rows)
         samples = [_own_answer(row) for row in rows[:_TRIAL_ROWS]]
         grading = Grading(self._rewards, samples, self._columns, TrainerState(0, 1), on_failure=lambda *_: None)
         grading.run(self._runner)
@@ -140,7 +140,7 @@ def _total(rewards: Sequence[Reward], by_reward: Mapping[str, list[float | None]
     return sum(terms) if terms else None
 
 
-def _check_data_sources(rows: Sequence[Row]) -> None:
+def _check_data_sources(rows: Iterable[Row]) -> None:
     for row in rows:
         try:
             built_in.rule_for(row.columns.get("data_source"))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from truestep.config import Section
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean
 from truestep.recipe import Recipe
 from truestep.recipes.load import recipe_values
 from truestep.recipes.schema import all_keys, child_forms, forms_of

@@ -143,6 +143,10 @@ def find_checkpoint(spec: str) -> Checkpoint | None:
     return checkpoint
 
 
+def is_adapter(spec: str) -> bool:
+    return Path(spec, "adapter_config.json").is_file()
+
+
 def candidates_for(spec: str) -> list[Checkpoint] | None:
     """What `spec` may mean, the first choice first, not yet verified."""
     path = Path(os.path.abspath(os.path.expanduser(spec)))

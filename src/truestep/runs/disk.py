@@ -63,8 +63,17 @@ def staged_in_new_folder(folder: Path) -> Iterator[Path]:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"{folder} cannot be made: {error.strerror}. Give another folder.") from error
-    with staged(folder) as staging:
+    if not folder.exists():
+        with staged(folder) as staging:
+            yield staging
+        return
+    # The folder itself has to stay: it may be the working directory, or a mount point.
+    with staged(whole := folder / f"{STAGING}whole") as staging:
         yield staging
+    with writing(folder):
+        for path in list(whole.iterdir()):
+            path.rename(folder / path.name)
+        whole.rmdir()
 
 
 def write_durably(path: Path, text: str) -> None:
@@ -99,6 +108,14 @@ def discard(folder: Path) -> None:
 def remove_leftovers(folder: Path) -> None:
     for path in folder.glob(f"{STAGING}*"):
         _delete(path)
+
+
+def finish_replacing(parent: Path) -> None:
+    """Replacing a folder takes two renames. A kill between them leaves the new one whole, under its staging name."""
+    for staging in parent.glob(f"{STAGING}*"):
+        name = staging.name.removeprefix(STAGING)
+        if (parent / f"{_DISCARDED}{name}").exists() and not (parent / name).exists():
+            os.replace(staging, parent / name)
 
 
 def _replace_folder(new: Path, folder: Path) -> None:

@@ -6,11 +6,14 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+from truestep.config import describe_function
 from truestep.errors import UserError
 from truestep.recipe import Recipe
 from truestep.runs.checkpoints import Damaged, candidates_for, read_manifest
@@ -59,16 +62,23 @@ def _own_module_file(name: str) -> str:
 
 def _of_callable(function: Callable[..., Any]) -> str | None:
     """Of a plain function's code, and of the constants that it closes over. Its place in a file does not count."""
+    if isinstance(function, partial):
+        inner = _of_callable(function.func) or describe_function(function.func)
+        given = _constants([*function.args, *chain(*sorted(function.keywords.items()))])
+        return hashlib.sha256(repr([inner, given]).encode()).hexdigest()
     if not isinstance(function, FunctionType):
         return None
     code = function.__code__
     assigned = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-    values = list(function.__defaults__ or ())
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             values += [] if name in assigned else [cell.cell_contents]
-    constants = [value for value in values if isinstance(value, int | float | str)]
-    return hashlib.sha256(repr([_spelled(code), constants]).encode()).hexdigest()
+    return hashlib.sha256(repr([_spelled(code), _constants(values)]).encode()).hexdigest()
+
+
+def _constants(values: list[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, int | float | str)]
 
 
 def _spelled(value: Any) -> Any:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from truestep.runs import disk
 
-_SAMPLE_FILE = re.compile(r"(?:step|eval)-([0-9]{6,})(?:-.*)?\.jsonl")
+SAMPLE_FILE = re.compile(r"(step|eval)-([0-9]{6,})(?:-(.+))?\.jsonl", re.DOTALL)  # its kind, step and set
 _UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -54,7 +54,7 @@ class Logs:
             os.truncate(self._metrics, size)
             self._unsynced.add(self._metrics)
         for path in self._samples.glob("*.jsonl"):
-            if (match := _SAMPLE_FILE.fullmatch(path.name)) and int(match[1]) > step:
+            if (match := SAMPLE_FILE.fullmatch(path.name)) and int(match[2]) > step:
                 path.unlink()
         disk.remove_leftovers(self._samples)
 

@@ -17,18 +17,20 @@ START, TOKENIZER = "start", "tokenizer"
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingModel:
     model: ModelConfig
     tokenizer: Path
     end_ids: list[int]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Origin":
+    def of(cls, checkpoint: Checkpoint) -> "StartingModel":
         run = checkpoint.run
         for part in ("recipe.yaml", "run.json", TOKENIZER):
             if not (run / part).exists():
                 raise UserError(f"{run} lacks {part}. Copy the whole run folder, not its checkpoints alone.")
-        model = load_recipe(run / "recipe.yaml").model
+        # The recipe may have changed since, in a resume. Its path counts, as that may have been corrected.
+        as_trained = ModelConfig.model_validate(read_manifest(checkpoint)["recipe"]["model"])
+        model = load_recipe(run / "recipe.yaml").model.model_copy(update={"lora": as_trained.lora})
         if (run / START).is_dir():
             model = model.model_copy(update={"path": str(run.resolve() / START)})
         elif model.lora or model.freeze_vision:  # the checkpoint lacks what was frozen

@@ -1,11 +1,9 @@
-"""What a run shows on standard error: its progress, and the notices that the package logs."""
+"""What a run shows on standard error: its progress."""
 
-import logging
-import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import Any, Self
 
@@ -15,59 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-# C0 and C1 controls but tab and newline, direction controls, line and paragraph separators, and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from truestep.measures import MEASURES
+from truestep.messages import duration, plain, print_line
+
 _STEPS_IN_ESTIMATE = 50
-
-
-def plain(text: str) -> str:
-    """Shows escape and control codes as Python spells them, so that nothing obeys them. Newlines and tabs stay."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h {minutes:02}m"
-    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
-
-
-def _print(text: str) -> None:
-    # `sys.stderr` is looked up each time, because a live display replaces it with a stream that prints above itself.
-    # A reader that has gone away (`| head`) is no reason to end a run.
-    with suppress(OSError):
-        sys.stderr.write(plain(text) + "\n")
-        sys.stderr.flush()
-
-
-class _PlainHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        try:
-            _print(prefix + self.format(record))
-        except Exception:
-            self.handleError(record)
-
-
-@contextmanager
-def show_logs() -> Iterator[None]:
-    """Prints the package's notices and warnings, unless a handler (the user's, or an outer call's) takes them."""
-    logger = logging.getLogger("truestep")
-    if logger.hasHandlers():
-        yield
-        return
-    handler, level, propagate = _PlainHandler(), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    # A library that gives the root logger a handler later on would print every record a second time.
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
 
 
 class Progress:
@@ -101,7 +50,7 @@ class Progress:
             self._live.stop()
         self._live = None
         if self._figures:
-            _print(_join(self._position(), self._figures))
+            print_line(_join(self._position(), self._figures))
 
     def phase(self, name: str) -> None:
         self._phase = name
@@ -115,12 +64,12 @@ class Progress:
             self._durations.append(elapsed)
             self._seconds_left = (self._total - self._done) * sum(self._durations) / len(self._durations)
             if self._live is None:
-                _print(_join(self._position(), self._figures, self._time_left()))
+                print_line(_join(self._position(), self._figures, self._time_left()))
             else:
                 with suppress(OSError):
                     self._live.refresh()
         if figures := _evaluation_figures(line):
-            _print(_join(f"eval at step {line['step']}", figures))
+            print_line(_join(f"eval at step {line['step']}", figures))
 
     def _position(self) -> str:
         return f"step {self._done}/{self._total}"
@@ -163,11 +112,10 @@ def _step_figures(line: Mapping[str, Any]) -> str:
 
 
 def _evaluation_figures(line: Mapping[str, Any]) -> str:
-    keys = {"reward": "eval_reward_mean", "divergence": "eval_divergence", "loss": "eval_loss"}
     estimates = [
-        f"{name} {line[key]:.3f}" + _figure(" +/- {:.3f}", line.get(f"eval_{name}_stderr"))
-        for name, key in keys.items()
-        if line.get(key) is not None
+        f"{measure.name} {line[measure.held_out]:.3f}" + _figure(" +/- {:.3f}", line.get(measure.held_out_error))
+        for measure in MEASURES
+        if line.get(measure.held_out) is not None
     ]
     sets = [
         f"{key.removeprefix('eval_reward_mean/set/')} {value:.3f}"

@@ -45,8 +45,6 @@ class BuiltinSampler:
         self._submitted: dict[int, tuple[Sequence[Request], Sampling]] = {}
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
-        if any(request.samples < 1 or not len(request.prompt.ids) for request in requests):
-            raise ValueError("a request needs a prompt of at least one token, and at least one sample")
         ticket = next(self._tickets)
         self._submitted[ticket] = (requests, sampling)
         return ticket

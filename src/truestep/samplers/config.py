@@ -1,11 +1,10 @@
 """The `rollout` and `sampler` sections."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag, field_validator
 
-from truestep.config import Section
+from truestep.config import Section, named
 from truestep.samplers.vllm.config import VllmSamplerConfig
 
 
@@ -64,11 +63,6 @@ class SamplerConfig(Section):
     """`builtin` or `vllm`."""
     max_rows: PositiveInt | Literal["auto"] = "auto"
     """Completions decoded at once. `auto`: as many as the device's memory holds, up to 64 on a CPU and else 512."""
-
-
-def named(default: str) -> Callable[[Any], Any]:
-    """Tells the members of a union of sections apart."""
-    return lambda value: value.get("name", default) if isinstance(value, dict) else getattr(value, "name", None)
 
 
 AnySamplerConfig = Annotated[

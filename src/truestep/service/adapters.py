@@ -6,11 +6,11 @@ So to the engine and the sampler, an adapter is an ordinary LoRA model that know
 import contextlib
 import copy
 import re
-import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truestep.data.render import Renderer
 from truestep.engines.config import OptimizerConfig
+from truestep.engines.memory import spare_memory
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
 from truestep.engines.torch_engine import TorchEngine
@@ -28,11 +29,11 @@ from truestep.modeling.config import LoraConfig
 from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_frozen, prepare_for_training
-from truestep.modeling.sizes import Sizes, spare_memory
+from truestep.modeling.sizes import Sizes
 from truestep.modeling.vision import tower_modules
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
-from truestep.service.config import Settings
+from truestep.service.settings import Settings
 from truestep.service.store import Shape
 
 _IN_LAYER = re.compile(r".*?\.\d+\.(.+)")
@@ -79,8 +80,8 @@ class Seat:
 class Base:
     """The frozen model, and which adapters are on its device."""
 
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
-        self._recipe, self._limits, self._clock = settings.recipe, settings.service, clock
+    def __init__(self, settings: Settings) -> None:
+        self._recipe, self._limits = settings.recipe, settings.service
         self.model = load_frozen(self._recipe.model, Renderer.load(self._recipe.model, self._recipe.data).tokenizer)
         self._own_seat = self._seat_for(self.model)
         self._seats: dict[Shape, Seat] = {}
@@ -112,7 +113,7 @@ class Base:
 
     def move_idle_adapters_away(self) -> None:
         for resident, used in list(self._last_used.items()):
-            if self._clock() - used > self._limits.idle_seconds:
+            if monotonic() - used > self._limits.idle_seconds:
                 self._move_away(resident)
 
     @contextlib.contextmanager
@@ -120,7 +121,7 @@ class Base:
         self._last_used.pop(resident, None)
         self._make_room()
         yield
-        self._last_used[resident] = self._clock()
+        self._last_used[resident] = monotonic()
 
     def _make_room(self) -> None:
         while len(self._last_used) >= self._limits.adapters_on_device:

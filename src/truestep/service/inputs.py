@@ -15,11 +15,11 @@ from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
 from truestep.errors import UserError
+from truestep.messages import shown
 from truestep.modeling.language_model import LanguageModel
-from truestep.recipes.tree import shown
-from truestep.service.config import MAX_CANDIDATES, MAX_SEQUENCES, ServiceConfig
 from truestep.service.losses import TinkerLoss
 from truestep.service.refusals import TooLarge
+from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, ServiceConfig
 
 TEXT_ONLY = "the service takes only text. Send chunks of token ids."
 

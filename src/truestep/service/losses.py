@@ -9,7 +9,7 @@ from torch import Tensor
 from truestep.algorithms.config import PolicyConfig
 from truestep.algorithms.policy_losses import Tokens, cispo, ppo
 from truestep.errors import UserError
-from truestep.recipes.tree import shown
+from truestep.messages import shown
 
 _LOW, _HIGH = "clip_low_threshold", "clip_high_threshold"  # bounds on the ratio itself
 _DEFAULTS: dict[str, dict[str, float]] = {

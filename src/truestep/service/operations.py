@@ -15,13 +15,13 @@ from tinker import types
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.errors import UserError
 from truestep.launch.devices import appetite
-from truestep.recipes.tree import shown
+from truestep.messages import shown
 from truestep.runs import disk
 from truestep.service import sampling, training
 from truestep.service.adapters import Base, Seat, Trainer, read_weights, write_weights
-from truestep.service.config import Settings
 from truestep.service.inputs import Batch, Bounds, read_adam
 from truestep.service.scheduler import Job, Result, Scheduler
+from truestep.service.settings import Settings
 from truestep.service.store import WEIGHTS, Address, Manifest, Shape, State, tenant_name, told_of_disk_problems
 from truestep.service.tenants import Run, Snapshot, Tenant
 

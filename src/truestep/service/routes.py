@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from tinker import types
 
 from truestep.errors import UserError
-from truestep.recipes.tree import shown
+from truestep.messages import shown
 from truestep.service.inputs import described, read_batch
 from truestep.service.operations import Reply, Service
 from truestep.service.refusals import Gone, NotFound, TooLarge, Unauthorized

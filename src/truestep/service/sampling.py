@@ -19,10 +19,10 @@ from truestep.modeling.vocabulary import IMPOSSIBLE
 from truestep.records import Example, Prompt, Request, Rollout, Support
 from truestep.samplers.config import Sampling
 from truestep.service.adapters import Seat
-from truestep.service.config import MAX_CANDIDATES
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
 from truestep.service.refusals import TooLarge
 from truestep.service.replay import ReplayMemory
+from truestep.service.settings import MAX_CANDIDATES
 
 _EMPTY_CELL = -99999.0  # with the id 0, the protocol's mark for no entry
 _MAX_STOPS = _MAX_STOP_LENGTH = 256

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truestep.errors import UserError
-from truestep.launch.devices import is_out_of_memory
+from truestep.launch.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from truestep.errors import UserError
-from truestep.runs.checkpoints import find_checkpoint
-from truestep.service.config import KEYS_VARIABLE, Settings, read_keys
+from truestep.runs.checkpoints import find_checkpoint, is_adapter
+from truestep.service.settings import KEYS_VARIABLE, Settings, read_keys
 from truestep.service.store import State
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
 
 def _check_is_whole_model(path: str) -> None:
     """A run's latest or best weights change, and the stored adapters would then stand on another base."""
-    if find_checkpoint(path) or Path(path, "adapter_config.json").is_file():
+    if find_checkpoint(path) or is_adapter(path):
         raise UserError(
             f"MODEL: {path} is a run or an adapter, and the service needs a whole model that stays as it is. "
             "Write one with `truestep export --merge`, and serve that."

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import re
 import secrets
 import shutil
@@ -19,7 +18,7 @@ from pydantic import AwareDatetime, PositiveFloat, PositiveInt
 
 from truestep.config import Section
 from truestep.errors import RunFailed, UserError
-from truestep.recipes.tree import shown
+from truestep.messages import shown
 from truestep.runs import disk, lock
 from truestep.runs.fingerprints import model_fingerprint
 from truestep.service.refusals import NotFound
@@ -199,7 +198,7 @@ class State:
             )
         with disk.writing(self._folder):
             for kind in self._folder.glob("tenants/*/*/*/"):
-                _finish_replacing(kind)
+                disk.finish_replacing(kind)
                 disk.remove_leftovers(kind)
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
@@ -256,11 +255,3 @@ def _read_manifest(folder: Path, address: Address) -> Manifest:
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{address} is damaged, or is from a newer truestep. Use another checkpoint.") from error
-
-
-def _finish_replacing(parent: Path) -> None:
-    """Overwriting takes two renames. A kill between them leaves the new checkpoint whole, under its staging name."""
-    for staging in parent.glob(f"{disk.STAGING}*"):
-        name = staging.name.removeprefix(disk.STAGING)
-        if (parent / f"{disk.STAGING}old-{name}").exists() and not (parent / name).exists():
-            os.replace(staging, parent / name)

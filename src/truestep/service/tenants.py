@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import UserError
-from truestep.recipes.tree import shown
+from truestep.messages import shown
 from truestep.service.adapters import Trainer
-from truestep.service.config import MEGABYTE, ServiceConfig
 from truestep.service.refusals import Busy, NotFound
 from truestep.service.replay import ReplayMemory
 from truestep.service.scheduler import Result
+from truestep.service.settings import MEGABYTE, ServiceConfig
 from truestep.service.store import Address, Manifest, Shape, Shelf
 
 _MAX_SESSIONS = _MAX_SAMPLERS = _KEPT_RESULTS = 4096
@@ -91,14 +91,13 @@ class Tenant:
         limits: ServiceConfig,
         replay: bool,
         release: Callable[["Tenant", Run], None],
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`release` frees a run's adapter, after the jobs that still wait for it."""
         self.shelf, self.futures = shelf, Futures(limits)
         self.memory = ReplayMemory(int(limits.replay_megabytes * MEGABYTE)) if replay else None
         self.runs: dict[str, Run] = {}
         self.snapshots: dict[str, Snapshot] = {}  # the one that has gone unused longest first
-        self._limits, self._release, self._clock = limits, release, clock
+        self._limits, self._release = limits, release
         self._last_heard: dict[str, float] = {}  # by session
 
     def open_session(self) -> str:
@@ -107,13 +106,13 @@ class Tenant:
         if len(self._last_heard) >= _MAX_SESSIONS:
             raise UserError(f"This key has {_MAX_SESSIONS} open sessions, which is the limit. Close some clients.")
         session = secrets.token_hex(12)
-        self._last_heard[session] = self._clock()
+        self._last_heard[session] = time.monotonic()
         return session
 
     def hear_from(self, session: str) -> None:
         if session not in self._last_heard:
             raise NotFound(f"There is no session {shown(session)}. {_ENDED}")
-        self._last_heard[session] = self._clock()
+        self._last_heard[session] = time.monotonic()
 
     def is_open(self, session: str) -> bool:
         return session in self._last_heard
@@ -126,7 +125,7 @@ class Tenant:
 
     def end_silent_sessions(self, seconds: float) -> None:
         for session, heard in list(self._last_heard.items()):
-            if self._clock() - heard > seconds:
+            if time.monotonic() - heard > seconds:
                 self.end_session(session)
 
     def add_run(self, model_id: str, run: Run) -> None:

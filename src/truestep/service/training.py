@@ -20,7 +20,7 @@ from truestep.engines.config import OptimizerConfig
 from truestep.engines.interface import Loss
 from truestep.errors import UserError
 from truestep.exactness import gap_metrics
-from truestep.launch.devices import is_out_of_memory
+from truestep.launch.memory import is_out_of_memory
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.scoring import score_states
 from truestep.records import Example, Needs, Prompt, Scores, Support

@@ -11,7 +11,8 @@ from truestep.algorithms.policy import OnPolicy
 from truestep.data.row import Row
 from truestep.parts import Parts
 from truestep.records import Example, Request, Rollout
-from truestep.rewards.scorer import Sample, Scored, Scorer
+from truestep.rewards.records import Sample, Scored
+from truestep.rewards.scorer import Scorer
 from truestep.samplers.config import Sampling
 from truestep.sources.interface import Batch, Cursor, HeldOut
 from truestep.sources.overlap import Asked, Gauge
@@ -134,7 +135,7 @@ class Rollouts:
 
     def _metrics(self, groups: list[ScoredGroup], results: list[Scored]) -> dict[str, float]:
         vocabulary = self.parts.model.vocabulary
-        metrics = rollout_metrics(groups, vocabulary.size - len(vocabulary.banned))
+        metrics = rollout_metrics(groups, vocabulary.size - len(vocabulary.banned), self.parts.recipe.rollout.truncates)
         if not self.scorer.names:
             return metrics
         completions = [completion for group in groups for completion in group.completions]

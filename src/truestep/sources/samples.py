@@ -46,18 +46,21 @@ def reward_means(completions: Sequence[Completion]) -> dict[str, float]:
     return {name: fmean(present(values)) for name, values in columns.items() if present(values)}
 
 
-def rollout_metrics(groups: Sequence[ScoredGroup], vocabulary_size: int) -> dict[str, float]:
+def rollout_metrics(groups: Sequence[ScoredGroup], vocabulary_size: int, truncates: bool) -> dict[str, float]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     tokens = sum(len(rollout.ids) for rollout in rollouts)
     sizes = torch.cat([r.support.sizes if r.support else torch.full_like(r.ids, vocabulary_size) for r in rollouts])
+    supports = {
+        "support_size_mean": sizes.double().mean().item(),
+        "support_singleton_share": (sizes == 1).double().mean().item(),
+    }
     return {
         "prompt_tokens": sum(len(group.rollouts[0].prompt.ids) for group in groups),
         "completion_tokens": tokens,
         "completion_length_mean": tokens / len(rollouts),
         "truncated_share": fmean(rollout.finish_reason == "length" for rollout in rollouts),
         "entropy_mean": -sum(rollout.logprobs.sum().item() for rollout in rollouts) / tokens,
-        "support_size_mean": sizes.double().mean().item(),
-        "support_singleton_share": (sizes == 1).double().mean().item(),
+        **({} if truncates and rollouts[0].support is None else supports),  # without replay, vLLM sends none
     }
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Tag, field_validator
 
+from truestep.config import named
 from truestep.modeling.config import PretrainedConfig
-from truestep.samplers.config import named
 from truestep.samplers.vllm.config import ServerConfig
 
 

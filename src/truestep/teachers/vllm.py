@@ -18,6 +18,7 @@ import transformers
 from truestep.data.render import Renderer
 from truestep.data.row import Row
 from truestep.errors import UserError
+from truestep.launch.devices import pick_device
 from truestep.launch.ranks import Ranks
 from truestep.modeling.loading import build_without_weights
 from truestep.modeling.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ from truestep.records import Rollout, TeacherScores
 from truestep.samplers.interface import with_pictures
 from truestep.samplers.vllm import probe
 from truestep.samplers.vllm.client import ServerFault
-from truestep.samplers.vllm.command import SPECIAL_IDS, teacher_commands
+from truestep.samplers.vllm.command import Command, server_commands
 from truestep.samplers.vllm.fleet import Fleet
 from truestep.samplers.vllm.wire import Context
 from truestep.teachers.config import VllmTeacherConfig
@@ -36,6 +37,8 @@ Fields = dict[str, np.ndarray]  # of one completion's scores
 
 _LEAST_TAIL = 1e-7  # what is left of 1 after fp32 probabilities is rounding below this
 
+_SPECIAL_IDS = 16  # the most that a teacher is asked about, beside its top k
+
 
 class VllmTeacher:
     """A server normalises over all rows of its head, so ids that cannot be drawn are taken out again here."""
@@ -43,7 +46,7 @@ class VllmTeacher:
     def __init__(self, fleet: Fleet, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary) -> None:
         self._fleet, self._renderer, self._config, self._vocabulary = fleet, renderer, config, vocabulary
         self._pooled = vocabulary.end_ids[1:] if vocabulary.pools_ends else ()
-        self._special = [*(vocabulary.end_ids if self._pooled else ()), *vocabulary.banned][:SPECIAL_IDS]
+        self._special = [*(vocabulary.end_ids if self._pooled else ()), *vocabulary.banned][:_SPECIAL_IDS]
         self._banned = frozenset(vocabulary.banned)
         self._outcomes = vocabulary.size - len(vocabulary.banned) - len(self._pooled)
         self._top_k = min(config.top_k, self._outcomes)
@@ -108,6 +111,11 @@ def read_vocabulary(config: VllmTeacherConfig, tokenizer: Any) -> Vocabulary:
     with contextlib.suppress(OSError):
         module.generation_config = transformers.GenerationConfig.from_pretrained(config.path)
     return Vocabulary.of(module, tokenizer)
+
+
+def teacher_commands(config: VllmTeacherConfig) -> list[Command]:
+    words = ["--max-model-len=auto", f"--max-logprobs={config.top_k + _SPECIAL_IDS}"]
+    return server_commands("teacher", config, config, pick_device(config.device, "teacher.device"), Command({}, words))
 
 
 def start_teacher(

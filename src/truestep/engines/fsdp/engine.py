@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from truestep.engines.fsdp.sharding import block_of, is_repeated, load_sharded
 from truestep.engines.interface import EngineSetup, Loss
+from truestep.engines.memory import plan_memory
 from truestep.engines.optimizer import MasterOptimizer, gradient_norm
 from truestep.engines.parking import parked
 from truestep.engines.replicas import deal_passes, filler, gather_results
@@ -24,7 +25,7 @@ from truestep.launch.devices import repeatable
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, predicting_states
 from truestep.modeling.scoring import score_states
-from truestep.modeling.sizes import Sizes, plan_memory
+from truestep.modeling.sizes import Sizes
 from truestep.modeling.vision import tower_modules
 from truestep.records import Example, Needs, Scores
 

@@ -20,13 +20,14 @@ from truestep.engines.megatron.head import score_split
 from truestep.engines.megatron.optimizer import ShardedOptimizer
 from truestep.engines.megatron.placement import assemble, fill
 from truestep.engines.megatron.stage import Stage
+from truestep.engines.memory import plan_memory
 from truestep.engines.parking import parked
 from truestep.engines.replicas import deal_passes, gather_results
 from truestep.launch.cpu_shim import cuda_calls_redirected
 from truestep.launch.devices import repeatable
 from truestep.modeling.loading import load_mapped
 from truestep.modeling.packing import pass_tokens
-from truestep.modeling.sizes import Sizes, plan_memory
+from truestep.modeling.sizes import Sizes
 from truestep.records import Example, Needs, Scores
 
 Total = Callable[[Sequence[Example], Sequence[Scores]], Tensor]

@@ -3,7 +3,7 @@
 All ranks build the same graph whichever ids they hold, so that their collectives meet in the backward pass too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truestep.launch.devices import appetite
 from truestep.modeling.attention import at_least_fp32
-from truestep.modeling.chunks import Span, ids_in_supports, score_in_chunks
+from truestep.modeling.chunks import Span, ids_in_supports, joined, score_in_chunks, within_supports
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
 from truestep.records import Example, Needs, Scores
 
@@ -70,18 +70,9 @@ class _Share:
 
 
 def _score_chunk(share: _Share, needs: Needs, spans: list[Span], hidden: Tensor) -> dict[str, Tensor]:
-    def joined(read: Callable[[Span], Tensor]) -> Tensor:
-        return torch.cat([read(span).to(hidden.device) for span in spans])
-
-    logits = share.logits(hidden, needs.temperature)
-    ids = joined(lambda span: span.example.ids[span.tokens])[:, None]
-    if needs.replay:
-        allowed = torch.zeros_like(logits, dtype=torch.bool)
-        owners = torch.repeat_interleave(joined(lambda span: span.support.sizes))
-        allowed[owners, share.columns[joined(lambda span: span.support.ids)]] = True
-        sampled = _log_softmax(torch.where(allowed, logits, IMPOSSIBLE))
-    else:
-        sampled = _log_softmax(logits)
+    logits, of_spans = share.logits(hidden, needs.temperature), partial(joined, spans, hidden.device)
+    ids = of_spans(lambda span: span.example.ids[span.tokens])[:, None]
+    sampled = _log_softmax(within_supports(logits, spans, share.columns) if needs.replay else logits)
     scores = {"logprobs": share.pick(sampled, ids)[:, 0]}
     if needs.entropy:
         scores["entropy"] = summed(-(sampled.exp() * sampled).sum(1))
@@ -89,11 +80,11 @@ def _score_chunk(share: _Share, needs: Needs, spans: list[Span], hidden: Tensor)
         whole = share.pooled(_log_softmax(logits) if needs.replay else sampled)
         scores["vocabulary_logprobs"] = share.pick(whole, share.vocabulary.pool_ids(ids))[:, 0]
         if spans[0].teacher.top_ids is not None:
-            top_ids = joined(lambda span: span.teacher.top_ids[span.tokens])  # type: ignore[index]
+            top_ids = of_spans(lambda span: span.teacher.top_ids[span.tokens])  # type: ignore[index]
             scores["top_logprobs"] = share.pick(whole, top_ids)
             scores["tail_logprobs"] = _logsumexp(whole.scatter(1, share.columns[top_ids], IMPOSSIBLE))
         if needs.divergence:  # a sum over ids, so the ranks' parts add up
-            teacher = joined(lambda span: span.teacher.all_logprobs(span.tokens)[:, share.held])  # type: ignore[misc]
+            teacher = of_spans(lambda span: span.teacher.all_logprobs(span.tokens)[:, share.held])  # type: ignore[misc]
             scores["divergence"] = summed(needs.divergence(whole[:, :-1], teacher))
     return scores
 

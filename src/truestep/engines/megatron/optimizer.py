@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.megatron.placement import Placement
+from truestep.engines.optimizer import gradient_norm
 from truestep.engines.storage import Shard
 from truestep.launch.ranks import Ranks
 
@@ -107,11 +108,8 @@ class ShardedOptimizer:
         return [*(part.master for part in self.parts), *moments, *(b.grad_data for b in self._replicated.buffers)]
 
     def _norm(self) -> float:
-        # Row by row: one fp32 sum over a whole embedding loses several digits.
-        blocks = (shard.block for _, shard in self.shards(lambda part: part.gradient))
-        rows = [torch.linalg.vector_norm(block, dim=-1).flatten() for block in blocks]
-        squares = torch.cat(rows).cpu().double().square().sum().item() if rows else 0.0
-        return math.sqrt(sum(self._ranks.gather(squares)))
+        own = gradient_norm([shard.block for _, shard in self.shards(lambda part: part.gradient)])
+        return math.hypot(*self._ranks.gather(own))
 
 
 def _parts(distributed: Any, placements: Sequence[Placement], tower: set[Any]) -> list[Part]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from truestep.runs.progress import plain
+from truestep.measures import MEASURES
+from truestep.messages import plain
 from truestep.runs.report.reading import Point, Run, rounded
 
 MAX_CHARTS = 200
@@ -36,11 +37,7 @@ _TITLES = {
     "support_size_mean": "Support size",
     "importance_ratio_mean": "Importance ratio",
 }
-_STANDARD_ERRORS = {
-    "eval_reward_mean": "eval_reward_stderr",
-    "eval_divergence": "eval_divergence_stderr",
-    "eval_loss": "eval_loss_stderr",
-}
+_STANDARD_ERRORS = {measure.held_out: measure.held_out_error for measure in MEASURES}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from truestep.exactness import GAP_ALARM
+from truestep.measures import MEASURES, Measure
 from truestep.runs.report.reading import Run, number
 
 Tone = Literal["good", "bad", "neutral", "warning"]
@@ -23,41 +24,26 @@ class Finding:
     text: str
 
 
-@dataclass(frozen=True)
-class _Measure:
-    name: str
-    training_metric: str
-    eval_metric: str
-    higher_is_better: bool
-
-
-_MEASURES = (
-    _Measure("reward", "reward_mean", "eval_reward_mean", higher_is_better=True),
-    _Measure("divergence", "divergence", "eval_divergence", higher_is_better=False),
-    _Measure("loss", "loss", "eval_loss", higher_is_better=False),
-)
-
-
 def findings(run: Run) -> list[Finding]:
     """The outcome first, then the warnings."""
-    outcome = [finding for measure in _MEASURES for finding in _evaluations(run, measure)]
+    outcome = [finding for measure in MEASURES for finding in _evaluations(run, measure)]
     if run.last_step == 0:
         return [*outcome, Finding("neutral", "No step has finished yet.")]
-    if all(len(run.points(measure.eval_metric)) < 2 for measure in _MEASURES):
+    if all(len(run.points(measure.held_out)) < 2 for measure in MEASURES):
         outcome.append(_training_trend(run))
     warnings = [*_weak_signal(run), *_entropy_collapse(run), *_logprob_gap(run), *_lost_work(run)]
     return outcome + [Finding("warning", text) for text in warnings]
 
 
-def _evaluations(run: Run, measure: _Measure) -> Iterator[Finding]:
-    points, subject = run.points(measure.eval_metric), f"Held-out {measure.name}"
+def _evaluations(run: Run, measure: Measure) -> Iterator[Finding]:
+    points, subject = run.points(measure.held_out), f"Held-out {measure.name}"
     if not points:
         return
     era = run.value_at(points[-1][0], "eval_era")  # scores from before a change to the evaluation do not compare
     points = [point for point in points if run.value_at(point[0], "eval_era") == era]
     (first, before), (last, after) = points[0], points[-1]
     if first == last:
-        error = run.value_at(last, f"eval_{measure.name}_stderr")
+        error = run.value_at(last, measure.held_out_error)
         margin = "" if error is None else f" ± {_text(_ERRORS_IN_MARGIN * error)} (95%)"
         yield Finding(
             "neutral", f"{subject} is {_text(after)}{margin} at step {last:,}, the only such evaluation so far."
@@ -77,16 +63,16 @@ def _evaluations(run: Run, measure: _Measure) -> Iterator[Finding]:
         yield Finding("warning", f"{text} Use the best checkpoint, or a lower optimizer.lr.")
 
 
-def _error_of_change(run: Run, measure: _Measure, first: int, last: int) -> float | None:
+def _error_of_change(run: Run, measure: Measure, first: int, last: int) -> float | None:
     """Treats the evaluations as independent. They share their rows, so this usually overstates the noise."""
-    before, after = (run.value_at(step, f"eval_{measure.name}_stderr") for step in (first, last))
+    before, after = (run.value_at(step, measure.held_out_error) for step in (first, last))
     return None if before is None or after is None else math.hypot(before, after)
 
 
 def _training_trend(run: Run) -> Finding:
     # A policy-gradient loss says nothing about progress, so the loss is the last resort.
-    measure = next((measure for measure in _MEASURES if run.points(measure.training_metric)), _MEASURES[0])
-    values = run.values(measure.training_metric)
+    measure = next((measure for measure in MEASURES if run.points(measure.metric)), MEASURES[0])
+    values = run.values(measure.metric)
     if len(values) < 2 * _FEWEST_STEPS:
         return Finding("neutral", "There are too few steps, and no two evaluations, to tell whether the run learns.")
     early, late = _early(values), _late(values)
@@ -97,7 +83,7 @@ def _training_trend(run: Run) -> Finding:
     return Finding(trend.tone, trend.text if evaluated else f"{trend.text} Set data.eval to measure on held-out rows.")
 
 
-def _judge(subject: str, span: str, change: float, error: float | None, measure: _Measure) -> Finding:
+def _judge(subject: str, span: str, change: float, error: float | None, measure: Measure) -> Finding:
     if error is None:
         return Finding("neutral", f"{subject} went {span}; without a standard error, this may be noise.")
     margin = _ERRORS_IN_MARGIN * error
@@ -170,7 +156,7 @@ def _lost_work(run: Run) -> Iterator[str]:
 
     if steps := steps_with("skipped_updates"):
         yield f"Updates were skipped for non-finite gradients {_when(steps)}. If it goes on, lower optimizer.lr."
-    if steps := [step for step, line in run.lines.items() if _is_not_finite(line.get("loss"))]:
+    if steps := [step for step, line in run.lines.items() if number(line.get("loss", 0)) is None]:
         yield f"The loss was not finite {_when(steps)}."
     if steps := steps_with("reward_failures"):
         yield f"A reward function failed or timed out {_when(steps)}."
@@ -178,10 +164,6 @@ def _lost_work(run: Run) -> Iterator[str]:
         yield f"Some samples got no reward {_when(steps)}."
     if steps := steps_with("eval_unscored"):
         yield f"Evaluation left out samples that got no reward {_when(steps)}, which may bias its mean."
-
-
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and number(value) is None
 
 
 def _when(steps: Sequence[int]) -> str:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from truestep.runs.progress import duration, plain
+from truestep.messages import duration, plain
 from truestep.runs.report.curves import MAX_CHARTS, MAX_POINTS, charted_metrics, charts
 from truestep.runs.report.findings import findings
 from truestep.runs.report.reading import Run, number

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from truestep.errors import UserError
-from truestep.runs.progress import plain
+from truestep.messages import plain
 
 Point = tuple[int, float]
 """A step and a metric's value at it."""
@@ -74,8 +74,6 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    if not folders:
-        raise UserError("a report needs at least one run; name a run's `output` folder")
     for folder in folders:
         if not any(os.path.isfile(folder / name) for name in ("run.json", "metrics.jsonl")):
             raise UserError(f"{folder} is not a run: it has no run.json or metrics.jsonl; name a run's `output` folder")

@@ -1,13 +1,13 @@
 """Chooses the samples that the page embeds, within a budget that does not grow with the run."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from truestep.runs.progress import plain
+from truestep.messages import plain
+from truestep.runs.logs import SAMPLE_FILE
 from truestep.runs.report.reading import Run, read_lines, rounded
 
 _PAGE_TOKENS = 200_000
@@ -19,7 +19,6 @@ _SAMPLES_PER_GROUP = 16
 _CHARACTERS_PER_TOKEN = 6
 _LONGEST_PROMPT = 4000
 _LONGEST_LABEL = 200
-_FILE_NAME = re.compile(r"(step|eval)-(\d+)(?:-(.+))?\.jsonl", re.DOTALL)
 _PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs")
 
 Item = TypeVar("Item")
@@ -86,7 +85,7 @@ def select_samples(runs: Sequence[Run]) -> list[Selection]:
 
 
 def _sources(folder: Path) -> list[_Source]:
-    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in folder.glob("samples/*.jsonl"))
+    matches = ((SAMPLE_FILE.fullmatch(path.name), path) for path in folder.glob("samples/*.jsonl"))
     return sorted(_Source(int(name[2]), name[1] == "eval", name[3] or "", path) for name, path in matches if name)
 
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from truestep.errors import RunFailed
+from truestep.launch.devices import dtype_name
+from truestep.launch.network import free_port
 from truestep.samplers.vllm.client import ServerFault
 from truestep.samplers.vllm.fleet import Fault, Fleet, Job
-from truestep.samplers.vllm.processes import free_port
 from truestep.samplers.vllm.transfers import consume, get_label, set_label
 from truestep.samplers.vllm.weights import Weights
 
@@ -73,7 +74,7 @@ class BroadcastTransfer:
         for chunk in self._chunks(weights):
             info = {
                 "names": list(chunk),
-                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in chunk.values()],
+                "dtype_names": [dtype_name(tensor.dtype) for tensor in chunk.values()],
                 "shapes": [list(tensor.shape) for tensor in chunk.values()],
             }
             tensors = [tensor.to(self._device).contiguous() for tensor in chunk.values()]

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,14 +13,13 @@ import torch
 from truestep.errors import UserError
 from truestep.launch.devices import count_accelerators, is_ascend, pick_device, pick_dtype, showing_only
 from truestep.launch.layout import trainer_accelerators
+from truestep.launch.network import LOOPBACK_INTERFACE
 from truestep.modeling.config import PretrainedConfig
 from truestep.modeling.loading import read_architecture
 from truestep.recipe import Recipe
-from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig
-from truestep.teachers.config import VllmTeacherConfig
+from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig, vllm_at_hand
 
 HOST = "127.0.0.1"  # the routes that change weights ask for no key, so the run's servers listen to their node alone
-SPECIAL_IDS = 16  # the most that a teacher is asked about, beside its top k
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _TOKENS_FOR_THE_PROBE = 128
@@ -55,18 +53,13 @@ def sampler_commands(recipe: Recipe, config: VllmSamplerConfig, ranks_per_node: 
     share, devices = config.memory_share, config.devices
     if config.colocate and (accelerators := count_accelerators(device)):
         words.append("--enable-sleep-mode")
-        of_ranks = trainer_accelerators(recipe, accelerators)[:ranks_per_node]
+        of_ranks = trainer_accelerators(recipe, accelerators)[: ranks_per_node if trains else config.tensor_parallel]
         share, devices = (
             share or _SHARE_WHEN_COLOCATED,
             devices or (of_ranks if device.index is None else [device.index]),
         )
     config = config.model_copy(update={"memory_share": share, "devices": devices})
-    return _commands("sampler", config, recipe.model, device, Command(environment, words))
-
-
-def teacher_commands(config: VllmTeacherConfig) -> list[Command]:
-    words = ["--max-model-len=auto", f"--max-logprobs={config.top_k + SPECIAL_IDS}"]
-    return _commands("teacher", config, config, pick_device(config.device, "teacher.device"), Command({}, words))
+    return server_commands("sampler", config, recipe.model, device, Command(environment, words))
 
 
 def needs_extension(config: VllmSamplerConfig, device: torch.device) -> bool:
@@ -80,7 +73,7 @@ def find_program(config: ServerConfig, key: str = "sampler") -> str:
         found = shutil.which(place / "bin" / "vllm" if place.is_dir() else place)
         problem = f"{key}.install: {place} is neither a virtual environment with vLLM nor its `vllm` program"
     else:
-        found = shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm")
+        found = vllm_at_hand()
         problem = f"{key}.name is vllm, but there is no `vllm` program in this environment or on PATH"
     if not found:
         raise UserError(
@@ -89,7 +82,7 @@ def find_program(config: ServerConfig, key: str = "sampler") -> str:
     return str(found)
 
 
-def _commands(
+def server_commands(
     key: str, config: ServerConfig, model: PretrainedConfig, device: torch.device, role: Command
 ) -> list[Command]:
     environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
@@ -147,7 +140,7 @@ def _longest(recipe: Recipe) -> int:
 def _overridable(on_accelerators: bool) -> dict[str, str]:
     """Nothing phones home, and a server's workers find each other without asking the network for an address."""
     private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST, "VLLM_LOOPBACK_IP": HOST}
-    private["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    private["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     return private if on_accelerators else private | on_cpu
 

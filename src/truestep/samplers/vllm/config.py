@@ -1,5 +1,8 @@
 """The `sampler` section for vLLM, and the keys that a vLLM teacher shares with it."""
 
+import os
+import shutil
+import sys
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -8,6 +11,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from truestep.config import Section
 
 _FOR_OWN_SERVERS = ("devices", "tensor_parallel", "memory_share", "install", "args")
+
+
+def vllm_at_hand() -> str | None:
+    """The `vllm` program of this environment, or else the one on PATH."""
+    return shutil.which("vllm", path=os.path.dirname(sys.executable)) or shutil.which("vllm")
 
 
 class ServerConfig(Section):
@@ -28,7 +36,7 @@ class ServerConfig(Section):
 
     @property
     def urls(self) -> list[str]:
-        return [url.rstrip("/").removesuffix("/v1") for url in _as_list(self.url)]
+        return list(map(_root, _as_list(self.url)))
 
     @field_validator("url")
     @classmethod
@@ -39,7 +47,7 @@ class ServerConfig(Section):
         for url in urls:
             if not _is_http(url):
                 raise ValueError(f"{url!r} is not a server's address; write it as http://HOST:PORT")
-        if len({url.rstrip("/").removesuffix("/v1") for url in urls}) < len(urls):
+        if len(set(map(_root, urls))) < len(urls):
             raise ValueError("a server is listed twice; list each once")
         return value
 
@@ -80,6 +88,10 @@ class VllmSamplerConfig(ServerConfig):
 
 def _as_list(url: str | list[str] | None) -> list[str]:
     return [url] if isinstance(url, str) else url or []
+
+
+def _root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _is_http(url: str) -> bool:

@@ -19,6 +19,7 @@ from truestep.data.row import Row
 from truestep.engines.interface import Engine
 from truestep.errors import UserError
 from truestep.exactness import GAP_ALARM
+from truestep.launch.devices import dtype_name
 from truestep.modeling.config import LoraConfig
 from truestep.modeling.vision import IMAGE_MODEL_TYPES, tower_modules
 from truestep.records import Example, Needs, Prompt, Request
@@ -83,7 +84,7 @@ class Probe:
     def __init__(self, sampler: VllmSampler, fleet: Fleet, engine: Engine, has_masks: bool, dtype: torch.dtype) -> None:
         self._sampler, self._fleet, self._engine = sampler, fleet, engine
         self._sampling = Sampling(max_new_tokens=12, top_k=50 if has_masks else 0)
-        self._dtype = str(dtype).removeprefix("torch.")
+        self._dtype = dtype_name(dtype)
 
     def check_model(self, prompt: Prompt, facts: dict[str, Facts], path: str) -> float:
         url, gap = max(self._gaps(prompt), key=lambda pair: pair[1])
@@ -133,7 +134,7 @@ class Probe:
         return True
 
     def _draw(self, prompt: Prompt) -> list[tuple[str, Any]]:
-        (job,) = self._sampler.jobs(Request(prompt, samples=4), self._sampling)
+        (job,) = self._sampler.jobs(Request(prompt, samples=4, seed=(0,)), self._sampling)
         with self._sampler.awake():
             return answers(self._fleet, job)
 

@@ -1,11 +1,11 @@
 """A server that the run starts, on this node's loopback address."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from truestep.launch.network import free_port
 from truestep.samplers.vllm.command import HOST, Command
 
 # They would make vLLM's workers take themselves for ranks of the trainer.
@@ -57,9 +57,3 @@ class OwnServer:
         lines = self.log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error: " in line or "error: " in line]
         return "\n".join(f"  {line[:400]}" for line in (errors or lines)[-_LINES_OF_LOG:])
-
-
-def free_port(host: str) -> int:
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind((host, 0))
-        return probe.getsockname()[1]

@@ -74,8 +74,6 @@ class VllmSampler:
         self._submitted: dict[int, _Submitted] = {}
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
-        if any(request.samples < 1 or not len(request.prompt.ids) for request in requests):
-            raise ValueError("a request needs a prompt of at least one token, and at least one sample")
         jobs = [job for request in requests for job in self.jobs(request, sampling)]
         ticket = next(self._tickets)
         self._submitted[ticket] = _Submitted(requests, jobs, None if self._colocation else self._fleet.post(jobs))

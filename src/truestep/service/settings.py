@@ -8,10 +8,9 @@ from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from truestep.config import Section
 from truestep.errors import UserError
-from truestep.plugins import did_you_mean
+from truestep.messages import did_you_mean, shown
 from truestep.recipe import Recipe
 from truestep.recipes.load import load_recipe
-from truestep.recipes.tree import shown
 
 KEYS_VARIABLE = "TRUESTEP_API_KEYS"
 MEGABYTE = 2**20

@@ -1,0 +1,38 @@
+"""How an engine spends its device's memory."""
+
+import math
+
+import torch
+
+from truestep.engines.config import EngineConfig
+from truestep.launch.devices import appetite, total_memory
+from truestep.modeling.sizes import Sizes
+
+_SMALLEST_PASS, _SMALLEST_EFFICIENT_PASS = 128, 1024  # tokens
+
+
+def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
+    """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
+    if engine.name == "torch":
+        kept, movable = 0, (sizes.weights + sizes.training_state + reference) // ranks
+    else:  # Megatron's replicas each keep weights and gradients, and share the rest
+        kept = (sizes.weights + sizes.saved_weights + reference) // engine.ranks_per_replica
+        movable = (sizes.training_state - sizes.saved_weights) // ranks
+    return (kept, movable) if engine.offload else (kept + movable, 0)
+
+
+def spare_memory(device: torch.device, held: int) -> int:
+    """For activations or a decoding cache, beside `held` bytes of weights and optimizer state."""
+    # The rest covers the runtime, the head's chunks, fragmentation and the estimates' error.
+    return max(0, int((total_memory(device) * 0.9 - held) * 0.6))
+
+
+def plan_memory(sizes: Sizes, config: EngineConfig, device: torch.device, spare: int) -> tuple[int, float]:
+    """The token budget of a pass, and the size above which a pass recomputes its activations."""
+    plain, recomputed = spare // sizes.activations_per_token, spare // sizes.recomputed_activations_per_token
+    choice = config.gradient_checkpointing
+    recomputes = plain < _SMALLEST_EFFICIENT_PASS if choice == "auto" else choice
+    budget = config.tokens_per_pass
+    if budget == "auto":
+        budget = max(_SMALLEST_PASS, min(recomputed if recomputes else plain, appetite(device).tokens_per_pass))
+    return budget, plain if choice == "auto" else 0 if choice else math.inf
