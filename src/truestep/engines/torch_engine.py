@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from truestep.engines.memory import plan_memory
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
 from truestep.engines.storage import load_tensors, save_tensors
-from truestep.launch.devices import repeatable
+from truestep.launch.devices import is_cpu, repeatable
+from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
 from truestep.modeling.scoring import score_states
@@ -36,6 +38,8 @@ class TorchEngine:
         """With LoRA no `reference` is needed: it is the model with its adapter off."""
         self._model, self._reference = model, reference
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
+        if is_cpu(model.device):
+            _add_gradients_by_row(model)
         self._optimizer = MasterOptimizer(self._trained, optimizer)
         sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
         self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare_memory)
@@ -120,6 +124,22 @@ class TorchEngine:
             pieces = {example.prompt for example in batch} if needs.whole_groups else batch
             self._last_pass = (pass_tokens(batch, shared), len(pieces) > 1)
             yield indices, batch
+
+
+def _add_gradients_by_row(model: LanguageModel) -> None:
+    """A pass uses few rows of the embedding and the head. Else it would fill and add a whole gradient for each."""
+
+    def make_dense(weight: Tensor) -> None:
+        assert weight.grad is not None
+        weight.grad = weight.grad.to_dense()  # later passes add their rows to this
+
+    embedding, head = model.module.get_input_embeddings(), model.head
+    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+        embedding.sparse = True
+        embedding.weight.register_post_accumulate_grad_hook(make_dense)
+    if isinstance(head, LinearHead) and head.layer.weight.requires_grad:
+        model.head = replace(head, sparse=True)
+        head.layer.weight.register_post_accumulate_grad_hook(make_dense)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ class LinearHead:
     layer: Any
     scale: float
     softcap: float | None
+    sparse: bool = False  # as for an embedding: the weight's gradient holds only the selected rows
 
     @classmethod
     def of(cls, module: Any) -> "LinearHead":
@@ -36,7 +37,7 @@ class LinearHead:
         layer = self.layer
         if isinstance(ids, slice):
             return lambda hidden: self._finish(at_least_fp32(layer(hidden)[:, ids]))
-        weight = layer.weight.index_select(0, ids)
+        weight = F.embedding(ids, layer.weight, sparse=True) if self.sparse else layer.weight.index_select(0, ids)
         bias = None if layer.bias is None else layer.bias.index_select(0, ids)
         adapters = [] if getattr(layer, "disable_adapters", True) else layer.active_adapters
         low_rank = [(layer.lora_A[a], layer.lora_B[a].weight.index_select(0, ids) * layer.scaling[a]) for a in adapters]
