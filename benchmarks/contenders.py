@@ -26,6 +26,7 @@ def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *ove
             "top_p": work.top_p,
         },
         "engine": {"data_parallel": 1},
+        "scoring": {"in_process": True},  # as TRL does, so that the process's peak memory is all there is
         "optimizer": {"lr": LR},
         "steps": args.steps,
         "output": str(output / "run"),
@@ -58,12 +59,14 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
             seconds.append(time.perf_counter() - self.start)
 
     completions = work.prompts * work.samples
+    if completions % int(micro_batch) or mode not in ("", "checkpointing", *([] if work.distills else ["continuous"])):
+        raise ValueError(f"use a micro-batch that divides {completions}, and a mode that this trainer has")
     settings = {
         "output_dir": str(output),
         "use_cpu": args.device == "cpu",
         "bf16": args.dtype == "bf16",
         "model_init_kwargs": {"dtype": "float32"},
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": mode == "checkpointing",
         "per_device_train_batch_size": int(micro_batch),
         "gradient_accumulation_steps": completions // int(micro_batch),
         "max_completion_length": work.new_tokens,
@@ -83,10 +86,11 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
         config = trl.DistillationConfig(beta=1.0, teacher_model_init_kwargs={"dtype": dtype}, **settings)
         trainer = trl.DistillationTrainer(args.model, args.teacher, args=config, **common)
     else:
+        small_cache = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512}
         config = trl.GRPOConfig(
             num_generations=work.samples,
             use_transformers_continuous_batching=mode == "continuous",
-            transformers_continuous_batching_config={"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512},
+            transformers_continuous_batching_config=small_cache if args.device == "cpu" else None,
             **settings,
         )
         trainer = trl.GRPOTrainer(args.model, distinct_reward, args=config, **common)

@@ -10,6 +10,7 @@ interval, paired by problem.
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
@@ -43,7 +44,7 @@ TEXT_GRADERS: dict[str, Grader] = {
 }
 VISION_GRADERS: dict[str, Grader] = {
     "Strict: the right colour alone": lambda a: a.text.strip(" .\n").lower() == a.reference,
-    "Lenient: names the right colour": lambda a: a.reference in a.text.lower(),
+    "Lenient: names the right colour": lambda a: a.reference in re.findall(r"\w+", a.text.lower()),
     "Ends within the limit": lambda a: a.ended,
 }
 

@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py gsm8k/train.jsonl grpo truestep trl:2 trl:4 trl:4:continuous
 
-`trl:N` is TRL at micro-batch N, and `truestep:KEY=VALUE` overrides a recipe key. Each contender runs in a process of
-its own, so that its peak memory is its own. Run it on a quiet machine, and compare only figures from one run.
+`trl:N` is TRL at micro-batch N, to which `:continuous` adds continuous batching, and `:checkpointing` gradient
+checkpointing. `truestep:KEY=VALUE:KEY=VALUE` overrides recipe keys. Each contender runs in a process of its own,
+so that its peak memory is its own. Run it on a quiet machine, and compare only figures from one run.
 """
 
 import argparse
@@ -90,7 +91,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("contenders", nargs="*", default=["truestep", "trl:1", "trl:2", "trl:4", "trl:8"])
+    parser.add_argument("contenders", nargs="*", default=["truestep", "trl:1", "trl:2", "trl:4", "trl:8", "trl:16"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--device", default="cpu")

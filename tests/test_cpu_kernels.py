@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import naive
 import pytest
@@ -66,6 +67,11 @@ def test_an_operand_that_the_kernels_would_misread_is_left_to_torch(operand):
     assert kernels_for(torch.zeros(4, 16), operand) is None
 
 
+def test_autocast_is_left_to_torch():
+    with torch.autocast("cpu"):
+        assert kernels_for(torch.zeros(4, 16)) is None
+
+
 def test_layers_get_their_gradient_back_afterwards_and_keep_a_forward_of_their_own(kernels):
     model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16), nn.Linear(16, 6))
     model[1].forward = own = lambda inputs: inputs[:, :16]
@@ -108,6 +114,7 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(tmp_pat
         assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux only")
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
 def test_without_a_working_compiler_there_are_no_kernels_and_the_log_says_so(monkeypatch, caplog, compiler):
     monkeypatch.setenv("CC", compiler)

@@ -140,7 +140,7 @@ def test_a_checkpoint_is_exported_with_the_alpha_that_it_was_trained_with(tiny_l
 def test_an_adapter_is_merged_into_the_working_directory_which_stays(tiny_llama, tmp_path, monkeypatch):
     result = toy.train(tiny_llama, tmp_path / "run", model={"lora": {"rank": 2}}, checkpoint={"every": 1})
     adapter = shutil.copytree(result.path / "model", tmp_path / "adapter")
-    (tmp_path / "here").mkdir()
+    (tmp_path / "here/.staging-whole").mkdir(parents=True)  # as a kill would leave it
     monkeypatch.chdir(tmp_path / "here")
     assert export(adapter, ".") == 2
     assert export(adapter, ".", "--merge") == 0

@@ -41,6 +41,9 @@ class Columns:
     def names_a_prompt(self, names: Iterable[str]) -> bool:
         return any(fold(name) in self._prompt_names for name in names)
 
+    def count_known(self, names: Iterable[str]) -> int:
+        return len(set(map(fold, names)) & {*_OUR_COLUMNS, *map(fold, self._renamed.values())})
+
     def no_prompt(self, names: Iterable[Any]) -> str:
         found = [str(name)[:40] for name in names][:20]
         wanted = next((self._renamed[ours] for ours in _PROMPT_COLUMNS if ours in self._renamed), None)

@@ -23,6 +23,7 @@ _HEADER_WITHIN = 50  # lines
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _NUMBER_FORMAT = re.compile(r"(?P<currency>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+_IF_A_TITLE = "If that line is a title, remove it."
 _TOTALS = ("total", "totals", "grand_total", "sum")
 
 
@@ -62,7 +63,7 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
     if found is None:
         first = next(line for line in top if line.strip())
         likely_header = max((_split(first, mark) for mark in _DELIMITERS), key=len)
-        raise UserError(f"{name}: {columns.no_prompt(likely_header)}")
+        raise UserError(f"{name}: {columns.no_prompt(likely_header)} {_IF_A_TITLE}")
     index, delimiter, cells = readings[found]
     header = _read_header(cells, f"{name}, line {index + 1}")
     padded = any(f"{delimiter} " + cell in top[index] or cell != cell.rstrip() for cell in cells if cell)
@@ -128,15 +129,16 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _find_header(candidates: list[list[str]], columns: Columns, per_line: int = 1) -> int | None:
     """The first candidate that names a prompt column. One with a single cell may be a title, so it comes last.
 
-    Each line gives `per_line` candidates. A line directly under one of several cells, and no wider, is a row.
+    Each line gives `per_line` candidates. Below a line that is as wide, one known name is not enough: that line may be
+    the header, and this a row with a cell such as `question`.
     """
     widths = [sum(map(bool, cells)) for cells in candidates]
-    above = [0] * per_line + widths
-    named = [
-        index
-        for index, cells in enumerate(candidates)
-        if columns.names_a_prompt(cells) and not 1 < above[index] >= widths[index]
-    ]
+
+    def may_be_a_row(index: int) -> bool:
+        widest_above = max(widths[index % per_line : index : per_line], default=0)
+        return 1 < widths[index] <= widest_above and columns.count_known(candidates[index]) < 2
+
+    named = [i for i, cells in enumerate(candidates) if columns.names_a_prompt(cells) and not may_be_a_row(i)]
     return min(named, key=lambda index: widths[index] == 1, default=None)
 
 
@@ -176,7 +178,7 @@ def _find_sheet(sheets: list[Any], name: str, columns: Columns) -> tuple[Any, in
         if (index := _find_header(top, columns)) is not None:
             found.append((sheet, index))
     if not found:
-        raise UserError(f"{name}: {columns.no_prompt(first_row or [])}")
+        raise UserError(f"{name}: {columns.no_prompt(first_row or [])} {_IF_A_TITLE}")
     if len(found) > 1:
         logger.warning(f"{name}: only the sheet '{found[0][0].title}' is read. Save the others as files of their own.")
     return found[0]

@@ -38,7 +38,7 @@ class TorchEngine:
         """With LoRA no `reference` is needed: it is the model with its adapter off."""
         self._model, self._reference = model, reference
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
-        if is_cpu(model.device):
+        if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
             _add_gradients_by_row(model)
         self._optimizer = MasterOptimizer(self._trained, optimizer)
         sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)

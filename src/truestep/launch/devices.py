@@ -45,7 +45,9 @@ class Appetite:
 
 
 def appetite(device: torch.device) -> Appetite:
-    return Appetite(1536, 64, 2**24, 0) if device.type == "cpu" else Appetite(16384, 512, 2**26, 15)
+    if is_cpu(device):
+        return Appetite(1536, 64, 2**24, tokens_ahead=0)
+    return Appetite(16384, 512, 2**26, tokens_ahead=15 if can_pin_memory(device) else 0)
 
 
 def best_device_type() -> str:
@@ -143,8 +145,8 @@ def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On CUDA, without waiting for the device's queue."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    """Without waiting for the device's queue, where pinned memory allows that."""
+    if can_pin_memory(device) and is_cpu(tensor.device):
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
@@ -64,13 +65,15 @@ def kernels_for(*operands: Tensor) -> Kernels | None:
     suited = all(
         is_cpu(x.device) and x.dtype == torch.float32 and x.is_contiguous() and x.shape[-1] % 16 == 0 for x in operands
     )
-    return build_kernels() if suited else None
+    return build_kernels() if suited and not torch.is_autocast_enabled("cpu") else None
 
 
 @cache
 def build_kernels() -> Kernels | None:
     """Anew in each process, in under a second: a stored copy could be shared by machines with other instructions."""
-    with tempfile.TemporaryDirectory() as folder:
+    if sys.platform != "linux":  # elsewhere, a second OpenMP runtime beside torch's can abort the process
+        return None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a library that is in use
         source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "cpu_kernels.so"))
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
@@ -96,4 +99,4 @@ def linear_kernels(module: nn.Module) -> Iterator[None]:
 
 
 def _is_plain(layer: nn.Linear) -> bool:
-    return type(layer.weight) is nn.Parameter and "forward" not in vars(layer) and layer.out_features % 4 == 0
+    return type(layer.weight) is nn.Parameter and "forward" not in vars(layer) and len(layer.weight) % 4 == 0

@@ -26,7 +26,7 @@ def anchored(text: str, key: Key, origin: Origin) -> str:
     if _FUNCTION_KEY.fullmatch(name):
         place, _, function = text.rpartition(":")
         return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
-    if name.startswith("data.") and key[-1] == "hub":
+    if name.startswith(("data.train", "data.eval")) and key[-1] == "hub":
         return _folder_or_hub_id(text, key, origin)
     if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:
         return _absolute(text, key, origin)

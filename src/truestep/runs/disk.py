@@ -57,7 +57,7 @@ def staged(path: Path) -> Iterator[Path]:
 def staged_in_new_folder(folder: Path) -> Iterator[Path]:
     """As `staged`, for a folder that a user names: what is there already is never replaced."""
     folder = folder.expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(STAGING) for p in folder.iterdir())):
         raise UserError(f"{folder} exists already, and is left as it is. Give a new or empty folder.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -68,6 +68,7 @@ def staged_in_new_folder(folder: Path) -> Iterator[Path]:
             yield staging
         return
     # The folder itself has to stay: it may be the working directory, or a mount point.
+    remove_leftovers(folder)
     with staged(whole := folder / f"{STAGING}whole") as staging:
         yield staging
     with writing(folder):
