@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageColor
-from pydantic import ValidationError
 
 from truestep.data.config import DataConfig
 from truestep.data.images import open_image
 from truestep.data.load import load_data, shared_rows
 from truestep.data.order import row_indices
 from truestep.errors import UserError
+from truestep.recipes.load import load_recipe
 
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 
@@ -111,8 +111,8 @@ def test_a_list_of_files_is_joined_and_sets_keep_their_names(tmp_path):
 
 
 def test_a_misspelt_key_of_a_hub_source_is_not_taken_for_a_named_set():
-    with pytest.raises(ValidationError, match="Did you mean 'split'"):
-        DataConfig(eval={"hub": "owner/name", "splt": "test"})
+    with pytest.raises(UserError, match=r"data\.eval\.split"):
+        load_recipe({"data": {"eval": {"hub": "owner/name", "splt": "test"}}})
 
 
 def test_a_held_out_fraction_is_never_trained_on_and_is_the_same_for_eval_alone():

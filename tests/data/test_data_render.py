@@ -235,7 +235,8 @@ def test_a_last_row_that_is_one_token_too_long_is_dropped_and_reported(text_rend
     frame = len(make_tokenizer()(HI)["input_ids"]) - len("Hi")
     kept, lengths = drop_overlong(rows, text_renderer(), frame + 10, "prompt")
     assert list(kept) == list(rows)[:-1]
-    assert lengths == Lengths(202, 1, frame + 3, frame + 11, frame + 10, "the training rows, row 202")
+    assert lengths == Lengths(202, 1, frame + 3, frame + 11, frame + 10)
+    assert "the training rows, row 202" in caplog.text
     assert f"raise data.max_prompt_tokens to {frame + 11}" in caplog.text
     with pytest.raises(UserError, match=r"All 202 rows.*data\.max_prompt_tokens"):
         drop_overlong(rows, text_renderer(), frame + 2, "prompt")

@@ -199,7 +199,7 @@ def test_a_missing_column_is_refused_with_the_columns_that_there_are(reward):
         for attempt in (lambda: scoring_run.try_on([samples[0].row]), lambda: scoring_run.score(samples, 1, 1)):
             with pytest.raises(UserError, match=r"'answer'|'ground_truth'") as caught:
                 attempt()
-            assert "prompt, label" in str(caught.value) and "data.columns" in str(caught.value)
+            assert "columns are: label." in str(caught.value) and "data.columns" in str(caught.value)
 
 
 def test_a_step_may_lack_a_column_that_other_rows_have():

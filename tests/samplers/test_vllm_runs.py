@@ -47,7 +47,8 @@ def test_images_reach_the_server_with_one_placeholder_each(serve, tmp_path, fami
 
 
 def test_supports_that_were_not_asked_for_are_not_reported(serve, tiny_llama, tmp_path):
-    result = toy.train(tiny_llama, tmp_path, rollout={"replay": False}, sampler=at(serve(tiny_llama)), steps=1)
+    sampler = at(serve(tiny_llama, masks=False))
+    result = toy.train(tiny_llama, tmp_path, rollout={"replay": False}, sampler=sampler, steps=1)
     assert not [name for name in result.metrics[0] if name.startswith("support_")]
 
 

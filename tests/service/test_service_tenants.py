@@ -386,9 +386,10 @@ def test_snapshots_and_adapters_are_freed(served):
     assert served.post("session_heartbeat", BOB, json={"session_id": trainer.model_id.split(":")[0]}).status_code == 410
 
 
-def test_only_the_adapters_of_a_silent_client_make_room():
+def test_only_the_adapters_of_a_silent_client_make_room(monkeypatch):
     now, released = [0], []
-    tenant = Tenant(None, ServiceConfig(max_adapters=2), False, lambda _, run: released.append(run), lambda: now[0])
+    monkeypatch.setattr("truestep.service.tenants.monotonic", lambda: now[0])
+    tenant = Tenant(None, ServiceConfig(max_adapters=2), False, lambda _, run: released.append(run))
     silent, alive = tenant.open_session(), tenant.open_session()
     tenant.add_run("a", abandoned := Run(silent))
     tenant.add_run("failed", Run(alive, failed=True))

@@ -41,12 +41,12 @@ class Appetite:
     tokens_per_pass: int
     decoding_rows: int
     logits_per_chunk: int
-    tokens_ahead: int  # that a row draws before the host waits for any of them
+    tokens_ahead: int = 0  # that a row draws before the host waits for any of them
 
 
 def appetite(device: torch.device) -> Appetite:
     if is_cpu(device):
-        return Appetite(1536, 64, 2**24, tokens_ahead=0)
+        return Appetite(1536, 64, 2**24)
     return Appetite(16384, 512, 2**26, tokens_ahead=15 if can_pin_memory(device) else 0)
 
 

@@ -1,11 +1,11 @@
 """What one key owns. Only the event loop changes these tables; jobs fill in the records that they are handed."""
 
 import secrets
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from truestep.errors import UserError
 from truestep.messages import shown
@@ -106,13 +106,13 @@ class Tenant:
         if len(self._last_heard) >= _MAX_SESSIONS:
             raise UserError(f"This key has {_MAX_SESSIONS} open sessions, which is the limit. Close some clients.")
         session = secrets.token_hex(12)
-        self._last_heard[session] = time.monotonic()
+        self._last_heard[session] = monotonic()
         return session
 
     def hear_from(self, session: str) -> None:
         if session not in self._last_heard:
             raise NotFound(f"There is no session {shown(session)}. {_ENDED}")
-        self._last_heard[session] = time.monotonic()
+        self._last_heard[session] = monotonic()
 
     def is_open(self, session: str) -> bool:
         return session in self._last_heard
@@ -125,7 +125,7 @@ class Tenant:
 
     def end_silent_sessions(self, seconds: float) -> None:
         for session, heard in list(self._last_heard.items()):
-            if time.monotonic() - heard > seconds:
+            if monotonic() - heard > seconds:
                 self.end_session(session)
 
     def add_run(self, model_id: str, run: Run) -> None:
