@@ -16,12 +16,12 @@ from truestep.modeling.cpu_kernels import Kernels, build_kernels, kernels_for, l
 widths = st.integers(1, 9).map(lambda count: 16 * count)
 
 
-@pytest.fixture(scope="module", params=["native", "narrow"])
+@pytest.fixture(scope="module", params=["-march=native", "-U__AVX__", "-D__AVX512F__"])
 def kernels(request):
-    """Also with the 4 lanes that a CPU without AVX gets."""
+    """Also with 4 lanes and with 16, which the compiler makes of any CPU's instructions."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "narrow":
-            patch.setattr(cpu_kernels, "_FLAGS", [flag for flag in cpu_kernels._FLAGS if flag != "-march=native"])
+        flags = [request.param if flag == "-march=native" else flag for flag in cpu_kernels._FLAGS]
+        patch.setattr(cpu_kernels, "_FLAGS", flags)
         return build_kernels.__wrapped__() or pytest.skip("no C compiler with OpenMP")
 
 
