@@ -24,7 +24,7 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
     section = {
         "path": verl[f"{MODEL}.path"],
         "dtype": _DTYPES.get(verl[dtype]),
-        "trust_remote_code": any([verl[f"{MODEL}.trust_remote_code"], verl["data.trust_remote_code"]]),
+        "trust_remote_code": trusts_remote_code(verl),
         "processor_kwargs": verl.mapping("data.mm_processor_kwargs"),
         "freeze_vision": verl[f"{ACTOR}.freeze_vision_tower"],
     }
@@ -41,6 +41,10 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
             verl.refuse(f"{MODEL}.exclude_modules", reason)
     lora = {"rank": rank, "alpha": verl[f"{MODEL}.lora_alpha"], "targets": verl[f"{MODEL}.target_modules"]}
     return section | {"lora": lora}
+
+
+def trusts_remote_code(verl: Arguments) -> bool:
+    return any([verl[f"{MODEL}.trust_remote_code"], verl["data.trust_remote_code"]])
 
 
 def data(verl: Arguments) -> RecipeKeys:

@@ -5,7 +5,8 @@ import math
 from pathlib import PurePath
 
 from truestep.compat.arguments import Arguments, RecipeKeys
-from truestep.compat.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, MODEL, OPTIM, ROLLOUT, TEACHERS
+from truestep.compat.inputs import trusts_remote_code
+from truestep.compat.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, OPTIM, ROLLOUT, TEACHERS
 
 _ENGINES = {"dp": "torch", "veomni": "torch", "megatron": "megatron", "mindspeed": "mindspeed_llm"}
 _STRATEGIES = {"fsdp": "dp", "fsdp2": "dp", "fsdp_turbo": "dp", **{name: name for name in _ENGINES}}
@@ -156,7 +157,7 @@ def _teacher(verl: Arguments, owner: str, routed: bool) -> RecipeKeys:
         if verl[f"{owner}.{name}"] is None:
             verl.refuse(f"{owner}.{name}", "the teacher needs it. Set it")
     section = {"path": verl[f"{owner}.model_path"], "processor_kwargs": verl.mapping("data.mm_processor_kwargs")}
-    section["trust_remote_code"] = verl["data.trust_remote_code"] or verl[f"{MODEL}.trust_remote_code"]
+    section["trust_remote_code"] = trusts_remote_code(verl)
     if top_k := verl[f"{DISTILL}.topk"]:
         section["top_k"] = top_k
     elif verl[f"{DISTILL}.loss_mode"] == "forward_kl_topk":

@@ -45,10 +45,6 @@ class Attempt:
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> list[Draw]:
     """logits: [R, V], already tempered. uniforms: [R] in [0, 1), on the CPU, which alone decide each row's choice."""
-    if not logits.amax(1).isfinite().all():
-        raise Diverged(
-            "The model's logits are not finite. If training diverged, start again with a lower optimizer.lr."
-        )
     return _draw_widening(logits, uniforms, sampling, _first_width(sampling))
 
 
@@ -64,6 +60,10 @@ def _first_width(sampling: Sampling) -> int:
 def _draw_widening(logits: Tensor, uniforms: Tensor, sampling: Sampling, width: int) -> list[Draw]:
     draws = _attempt(logits, uniforms, sampling, width).read()
     again = [row for row, token in enumerate(draws) if token is None]
+    if again and not logits[again].amax(1).isfinite().all():
+        raise Diverged(
+            "The model's logits are not finite. If training diverged, start again with a lower optimizer.lr."
+        )
     redrawn = iter(_draw_widening(logits[again], uniforms[again], sampling, width * _GROWTH) if again else [])
     return [token or next(redrawn) for token in draws]
 
