@@ -15,7 +15,7 @@ from truestep.engines.interface import Loss
 from truestep.launch import devices
 from truestep.modeling import language_model
 from truestep.modeling.packing import pass_tokens, plan_passes
-from truestep.records import Example, Needs, Prompt, Support
+from truestep.records import Example, Needs, Prompt, Request, Support
 
 QUESTIONS = ["one", "a rather longer question"]
 REWARDS = [[0.0, 1.0, 0.3], [2.0, -1.0, 0.5]]
@@ -71,6 +71,49 @@ def test_chunks_and_recomputation_change_no_gradient(tiny_llama, small_chunks, r
     parts.model.module.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
     assert len(calls) == 1 + recompute
+
+
+@pytest.mark.parametrize(
+    ("prompts", "opening"),
+    [
+        ([[5, 6, 7, 8], [5, 6, 9, 8, 4], [5, 6, 7, 3]], 2),
+        ([[5, 6, 7], [5, 6, 7]], 2),
+        ([[5, 6, 7, 8], [5, 6]], 1),
+        ([[5, 6, 7], [5]], 0),
+        ([[5, 6, 7], [4, 6, 7]], 0),
+    ],
+)
+@pytest.mark.parametrize("samples", [1, 2])
+def test_the_opening_that_prompts_share_is_computed_once(tiny_llama, prompts, opening, samples):
+    parts, module, computed = naive.build(tiny_llama), naive.load(tiny_llama), []
+    parts.model.module.model.norm.register_forward_hook(lambda _, __, output: computed.append(output.shape[1]))
+    requests = [Request(Prompt(torch.tensor(ids)), samples, (seed,)) for seed, ids in enumerate(prompts)]
+    sampling = parts.recipe.rollout.model_copy(update={"max_new_tokens": 3})
+    rollouts = naive.flat(parts.sampler.collect(parts.sampler.submit(requests, sampling)))
+    saved = opening * (len(prompts) - 1)
+    assert computed[0] == sum(map(len, prompts)) - saved
+    for rollout in rollouts:
+        assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
+
+    examples = [Example.from_rollout(rollout, advantage=1.0 + index) for index, rollout in enumerate(rollouts)]
+    naive_loss(module, examples, temperature=1.0).backward()
+    naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
+    assert computed[-1] == pass_tokens(examples, shared=True) - saved
+
+
+@pytest.mark.parametrize(("room", "times"), [(3, 2), (4, 1), (9, 1), (100, 1)])
+def test_the_head_runs_again_only_for_completions_longer_than_a_chunk(tiny_llama, monkeypatch, room, times):
+    parts, module, chunks = naive.build(tiny_llama), naive.load(tiny_llama), []
+    monkeypatch.setattr(parts.model, "tokens_per_chunk", lambda _: room)
+    parts.model.module.lm_head.register_forward_hook(lambda _, inputs, __: chunks.append(inputs[0].shape[-2]))
+    prompt = Prompt(torch.tensor([7, 8]))
+    examples = [
+        replace(Example.of(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), 0.5 * n))
+        for n in (4, 1, 3, 4)
+    ]
+    naive_loss(module, examples, temperature=1.0).backward()
+    naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
+    assert sum(chunks) == 12 * times and max(chunks) <= room
 
 
 def test_completions_of_one_token_learn_from_the_prompts_last_position(tiny_llama):

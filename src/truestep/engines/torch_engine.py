@@ -21,7 +21,7 @@ from truestep.launch.devices import is_cpu, repeatable
 from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
-from truestep.modeling.scoring import score_states
+from truestep.modeling.scoring import cut_for_head, score_states
 from truestep.modeling.sizes import Sizes
 from truestep.records import Example, Needs, Scores
 
@@ -53,14 +53,12 @@ class TorchEngine:
             with repeatable(self._model.device), torch.enable_grad():
                 with recomputing(self._model.module, self._last_pass[0] > self._recompute_above):
                     hidden = predicting_states(self._model, batch)
-                batch_scores = score_states(self._model, hidden, batch, loss.needs)
-                value = loss.total(batch, batch_scores)
-                scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
-                # A score that the loss left unused would keep the logits of every chunk, once those are recomputed.
-                del hidden, batch_scores
-                if value.requires_grad:
-                    value.backward()
-            total += value.item()
+                value, batch_scores, gradient = self._through_head(hidden.detach(), batch, loss)
+                if gradient is not None and hidden.requires_grad:
+                    hidden.backward(gradient)
+                del hidden, gradient
+            total += value
+            scores.update(zip(indices, batch_scores, strict=True))
         return total, [scores[index] for index in range(len(examples))]
 
     @torch.no_grad()
@@ -114,6 +112,26 @@ class TorchEngine:
         load_tensors(self._optimizer.masters, checkpoint / "weights")
         load_tensors(self._optimizer.state(), checkpoint / "optimizer")
         self._optimizer.publish()
+
+    def _through_head(
+        self, hidden: Tensor, batch: list[Example], loss: Loss
+    ) -> tuple[float, list[Scores], Tensor | None]:
+        """Forward and back: the loss, the scores, and the gradient of `hidden` [N, H] if the loss depends on it.
+
+        Examples that fit in a chunk go back at once, so that their logits need not be computed again.
+        """
+        total, kept, start = 0.0, [], 0
+        hidden.requires_grad_()
+        for examples in cut_for_head(self._model, batch, loss.needs):
+            stop = start + sum(len(example.ids) for example in examples)
+            scores = score_states(self._model, hidden[start:stop], examples, loss.needs)
+            value = loss.total(examples, scores)
+            kept += map(Scores.detach, scores)
+            del scores  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
+            if value.requires_grad:
+                value.backward()
+            total, start = total + value.item(), stop
+        return total, kept, hidden.grad
 
     def _passes(
         self, model: LanguageModel, examples: Sequence[Example], needs: Needs

@@ -17,6 +17,8 @@ from truestep.launch.devices import fuses_grouped_heads
 
 NAME = "truestep"
 
+KeysAndValues = tuple[Tensor, Tensor]  # [1, P, heads, D] each
+
 # Passed down by many models for other parts of their stack; none changes what attention computes.
 _IRRELEVANT = {"position_ids", "cache_position", "use_cache", "return_dict", "output_router_logits", "logits_to_keep"}
 
@@ -47,28 +49,40 @@ class Packed:
     """One row of groups, each a prompt followed by its completions. A completion sees its prompt and itself."""
 
     groups: Sequence[Sequence[int]]  # per group, the prompt's length and then each completion's
-    on_layer: Callable[[Tensor, Tensor, Style], None] | None = None  # is shown each layer's keys and values
+    opening: int = 0  # tokens that begin every prompt. The row holds them once, before the groups
+    on_layer: Callable[[Sequence[KeysAndValues], Style], None] | None = None  # is shown each prompt's, in each layer
     _lengths: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
         # With one completion there is nothing to share, and one causal call serves both parts.
         self.groups = [[sum(group)] if len(group) == 2 else group for group in self.groups]
-        self._lengths = [length for group in self.groups for length in group]
+        self._lengths = [self.opening]
+        for prompt, *completions in self.groups:
+            self._lengths += [prompt - self.opening, *completions]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
-        if self.on_layer:
-            self.on_layer(key, value, style)
         # Split along the tokens of [B, N, heads, D], which is how they lie in memory and how gradients are wanted.
         parts = zip(*(x.transpose(1, 2).split(self._lengths, dim=1) for x in (query, key, value)), strict=True)
-        outputs = []
+        opening = next(parts)
+        outputs: list[Tensor] = []
+        prompts = []
         for group in self.groups:
-            prompt_query, prompt_key, prompt_value = next(parts)
-            outputs.append(_attend_to_past(prompt_query, prompt_key, prompt_value, style))
+            # The opening's queries are repeated too: a CPU skips the hidden half of the scores only in a square.
+            prompt_query, prompt_key, prompt_value = map(_after, opening, next(parts))
+            output = _attend_to_past(prompt_query, prompt_key, prompt_value, style)
+            outputs.append(output[:, self.opening :] if outputs else output)
+            prompts.append((prompt_key, prompt_value))
             for _ in group[1:]:
                 own_query, own_key, own_value = next(parts)
-                keys, values = torch.cat([prompt_key, own_key], dim=1), torch.cat([prompt_value, own_value], dim=1)
+                keys, values = _after(prompt_key, own_key), _after(prompt_value, own_value)
                 outputs.append(_attend_to_past(own_query, keys, values, style))
+        if self.on_layer:
+            self.on_layer(prompts, style)
         return torch.cat(outputs, dim=1)
+
+
+def _after(earlier: Tensor, later: Tensor) -> Tensor:
+    return torch.cat([earlier, later], dim=1) if earlier.shape[1] else later
 
 
 def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:

@@ -38,11 +38,20 @@ def by_prompt(examples: Sequence[Example]) -> list[list[int]]:
 
 
 def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
-    """How many positions a pass computes. A completion's last token predicts nothing, so it is never an input."""
+    """The most positions that a pass computes. A completion's last token predicts nothing, so it is no input."""
     if not shared:
         return len(examples) * max(len(example.prompt.ids) + len(example.ids) - 1 for example in examples)
     prompts = {example.prompt for example in examples}
     return sum(len(prompt.ids) for prompt in prompts) + sum(len(example.ids) - 1 for example in examples)
+
+
+def shared_opening(prompts: Sequence[Prompt]) -> int:
+    """How many tokens begin all of these, such as a template's and a system message's. Each keeps its last."""
+    if len(prompts) < 2 or any(prompt.vision for prompt in prompts):  # equal placeholders hide different images
+        return 0
+    longest = min(len(prompt.ids) for prompt in prompts) - 1
+    ids = torch.stack([prompt.ids[:longest] for prompt in prompts])
+    return int((ids == ids[0]).all(0).cumprod(0).sum())
 
 
 def predicting_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
@@ -52,15 +61,15 @@ def predicting_states(model: LanguageModel, examples: Sequence[Example]) -> Tens
 
 
 def run_packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    ids, positions, index, groups, prompts = [], [], [], [], []
-    end = 0
+    ids, positions, index, groups = [], [], [], []
+    prompts = [prompt for prompt, _ in groupby(example.prompt for example in examples)]
+    opening, end = shared_opening(prompts), 0
     for prompt, members in groupby(examples, key=lambda example: example.prompt):
-        own_positions = prompt_positions(model.module, prompt)
-        prompts.append(prompt)
-        ids.append(prompt.ids)
-        positions.append(own_positions)
+        own_positions, first = prompt_positions(model.module, prompt), opening if end else 0
+        ids.append(prompt.ids[first:])
+        positions.append(own_positions[:, first:])
         groups.append([len(prompt.ids)])
-        end += len(prompt.ids)
+        end += len(prompt.ids) - first
         prompt_end = torch.tensor([end - 1])
         for example in members:
             inputs = example.ids[:-1]
@@ -72,7 +81,7 @@ def run_packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tenso
     hidden, _ = model.forward(
         torch.cat(ids)[None],
         torch.cat(positions, dim=1)[:, None],
-        truestep_layout=Packed(groups),
+        truestep_layout=Packed(groups, opening),
         **model.images.inputs(prompts),
     )
     return hidden, torch.cat(index)

@@ -10,12 +10,12 @@ from truestep.modeling.attention import Declined, Packed
 from truestep.modeling.decoders import open_decoder
 from truestep.modeling.head import LinearHead, OwnHead
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.packing import predicting_states
+from truestep.modeling.packing import predicting_states, shared_opening
 from truestep.records import Example, Prompt, Request
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_LENGTHS, _SAMPLES, _TOKENS = (9, 5), 2, 3
+_PROMPT_LENGTHS, _OPENING, _SAMPLES, _TOKENS = (9, 5), 2, 2, 3
 # Relative error. Even in fp64, `transformers` computes norms and softmaxes in fp32.
 _TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
 
@@ -62,7 +62,8 @@ def _probe_examples(model: LanguageModel) -> list[Example]:
     def ids(count: int) -> Tensor:
         return ordinary[torch.randint(len(ordinary), (count,), generator=generator)]
 
-    prompts = [Prompt(ids(length)) for length in _PROMPT_LENGTHS]
+    opening = ids(_OPENING)
+    prompts = [Prompt(torch.cat([opening, ids(length - _OPENING)])) for length in _PROMPT_LENGTHS]
     return [Example.of(prompt, ids(_TOKENS)) for prompt in prompts for _ in range(_SAMPLES)]
 
 
@@ -101,7 +102,7 @@ def _check_windows(model: LanguageModel) -> None:
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise Declined(f"it has {' and '.join(sorted(others))} layers")
     windows: list[int | None] = []
-    layout = Packed([[1]], on_layer=lambda _key, _value, style: windows.append(style.window))
+    layout = Packed([[1]], on_layer=lambda _, style: windows.append(style.window))
     model.forward(torch.zeros(1, 1, dtype=torch.long), truestep_layout=layout)
     if not windows:
         raise Declined("its attention cannot be replaced")
@@ -121,5 +122,6 @@ def _check_isolation(model: LanguageModel, examples: list[Example]) -> None:
     with model.module.get_input_embeddings().register_forward_hook(as_leaf):
         second_group = predicting_states(model, examples)[_SAMPLES * _TOKENS :]
     (gradient,) = torch.autograd.grad(second_group[:, 0].sum(), embedded[0])
-    if gradient[0, : _PROMPT_LENGTHS[0] + _SAMPLES * (_TOKENS - 1)].any():
+    opening = shared_opening([example.prompt for example in examples])
+    if gradient[0, opening : _PROMPT_LENGTHS[0] + _SAMPLES * (_TOKENS - 1)].any():
         raise Declined("its layers carry state from one packed sequence to the next")

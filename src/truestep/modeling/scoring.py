@@ -29,6 +29,20 @@ def score_states(model: LanguageModel, hidden: Tensor, examples: Sequence[Exampl
     return score_in_chunks(score, hidden, examples, model.tokens_per_chunk(width))
 
 
+def cut_for_head(model: LanguageModel, examples: Sequence[Example], needs: Needs) -> list[list[Example]]:
+    """Runs of examples whose logits fit in one chunk each. Where there are no such runs, all examples in one."""
+    room = model.tokens_per_chunk(model.vocabulary.size)
+    is_narrow = needs.replay and not needs.teacher and model.features.support_head
+    if is_narrow or needs.scorer or needs.whole_groups or any(len(example.ids) > room for example in examples):
+        return [list(examples)]
+    runs: list[list[Example]] = [[]]
+    for example in examples:
+        if sum(len(member.ids) for member in (*runs[-1], example)) > room:
+            runs.append([])
+        runs[-1].append(example)
+    return runs
+
+
 def top_and_tail(logprobs: Tensor, top_ids: Tensor) -> tuple[Tensor, Tensor]:
     """[N, V], [N, K] -> the log-probs of those ids [N, K], and of all the others together [N]."""
     return logprobs.gather(1, top_ids), logprobs.scatter(1, top_ids, IMPOSSIBLE).logsumexp(1)

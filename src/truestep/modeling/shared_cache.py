@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truestep.launch.devices import appetite
-from truestep.modeling.attention import Packed, Style, at_least_fp32
+from truestep.modeling.attention import KeysAndValues, Packed, Style, at_least_fp32
 from truestep.modeling.decoding_step import LayerCache, step_layout
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.packing import shared_opening
 from truestep.modeling.vision import prompt_positions
 from truestep.records import Prompt, Request
 
@@ -80,34 +81,31 @@ class SharedCacheDecoder:
     def _free_slots(self) -> list[int]:
         return sorted(set(range(self._slots)) - set(self._rows[:, 0].tolist()))
 
-    def _prefill(self, prompts: dict[int, Prompt]) -> tuple[Tensor, Tensor]:
-        """By slot -> each prompt's last hidden state [G, H], and the position after it [G]."""
-        lengths = {slot: len(prompt.ids) for slot, prompt in prompts.items()}
-        positions = [prompt_positions(self._model.module, prompt) for prompt in prompts.values()]
-        self._axes = len(positions[0])
-        hidden, _ = self._model.forward(
-            torch.cat([prompt.ids for prompt in prompts.values()])[None],
-            torch.cat(positions, dim=1)[:, None],
-            truestep_layout=Packed([[n] for n in lengths.values()], on_layer=partial(self._store, lengths, count())),
-            **self._model.images.inputs(list(prompts.values())),
-        )
-        ends = torch.tensor(list(lengths.values())).cumsum(0) - 1
+    def _prefill(self, by_slot: dict[int, Prompt]) -> tuple[Tensor, Tensor]:
+        """-> each prompt's last hidden state [G, H], and the position after it [G]."""
+        slots, prompts = list(by_slot), list(by_slot.values())
+        ids, positions = [p.ids for p in prompts], [prompt_positions(self._model.module, p) for p in prompts]
+        opening, self._axes = shared_opening(prompts), len(positions[0])
+
+        def as_row(parts: list[Tensor]) -> Tensor:
+            return torch.cat([parts[0], *(part[..., opening:] for part in parts[1:])], dim=-1).unsqueeze(-2)
+
+        layout = Packed([[len(its)] for its in ids], opening, on_layer=partial(self._store, slots, count()))
+        images = self._model.images.inputs(prompts)
+        hidden, _ = self._model.forward(as_row(ids), as_row(positions), truestep_layout=layout, **images)
+        ends = opening + torch.tensor([len(its) - opening for its in ids]).cumsum(0) - 1
         return hidden[0, ends], torch.stack([p.max() + 1 for p in positions])
 
-    def _store(self, lengths: dict[int, int], layers: "count[int]", key: Tensor, value: Tensor, _: Style) -> None:
-        index, key = next(layers), at_least_fp32(key)
-        if index == len(self._layers):
+    def _store(self, slots: list[int], layers: "count[int]", prompts: Sequence[KeysAndValues], _: Style) -> None:
+        if (index := next(layers)) == len(self._layers):
+            like = at_least_fp32(prompts[0][0]), prompts[0][1]
             shapes = [(self._slots, self._longest_prompt), (self._max_rows, self._capacity)]
-            caches = [
-                x.new_zeros(rows, x.shape[1], tokens, x.shape[3]) for rows, tokens in shapes for x in (key, value)
-            ]
+            caches = [x.new_zeros(rows, x.shape[2], tokens, x.shape[3]) for rows, tokens in shapes for x in like]
             self._layers.append(LayerCache(*caches))
         layer = self._layers[index]
-        for cache, packed in ((layer.prompt_keys, key), (layer.prompt_values, value)):
-            for (slot, length), part in zip(
-                lengths.items(), packed[0].split(list(lengths.values()), dim=1), strict=True
-            ):
-                cache[slot, :, :length] = part
+        for slot, (key, value) in zip(slots, prompts, strict=True):
+            layer.prompt_keys[slot, :, : key.shape[1]] = key[0].transpose(0, 1)
+            layer.prompt_values[slot, :, : value.shape[1]] = value[0].transpose(0, 1)
 
     def _grow(self) -> None:
         more = min(self._capacity, self._max_new_tokens - self._capacity)

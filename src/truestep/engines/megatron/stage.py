@@ -78,7 +78,8 @@ class Stage:
     ) -> tuple[Tensor, None]:
         """As `LanguageModel.forward`, but to [N, 1, H], and under sequence parallelism to this rank's part of that."""
         extra = -ids.shape[1] % self._ranks if self._splits_tokens else 0
-        layout = Packed([*truestep_layout.groups, [extra]]) if extra else truestep_layout
+        groups, opening = truestep_layout.groups, truestep_layout.opening
+        layout = Packed([*groups, [opening + extra]], opening) if extra else truestep_layout
         ids, positions = F.pad(ids, (0, extra)).to(self.device), F.pad(positions, (0, extra)).to(self.device)
         hidden = self._embed(ids) if self.gpt.pre_process else None
         with contextlib.ExitStack() as hooks:
