@@ -5,6 +5,7 @@ import naive
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 import toy
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,25 +39,44 @@ def test_the_linear_kernel_equals_the_product(kernels, rows, outputs, width, has
 
 
 @given(
-    reads=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 11)), min_size=1, max_size=5),
+    places=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 21), st.integers(0, 18)), min_size=1, max_size=5),
     heads=st.integers(1, 3),
     group=st.integers(1, 8),
     width=widths,
+    window=st.none() | st.integers(1, 50),
+    sharpness=st.sampled_from([1, 40]),
 )
-def test_the_attention_kernels_touch_each_rows_own_tokens_and_no_others(kernels, reads, heads, group, width):
-    torch.manual_seed(len(reads))
-    cache, queries = torch.randn(3, heads, 11, width), torch.randn(len(reads), heads, group, width)
+def test_the_attention_kernel_touches_each_rows_own_tokens_and_no_others(
+    kernels, places, heads, group, width, window, sharpness
+):
+    torch.manual_seed(len(places))
+    prompts, own = torch.randn(2, 3, heads, 21, width), torch.randn(2, len(places), heads, 19, width)
     for slot in range(3):
-        cache[slot, :, max([length for its, length in reads if its == slot], default=0) :] = torch.nan
-    lines, outputs = torch.full((len(reads), heads, group, 15), 7.0), torch.ones_like(queries)
-    weights = torch.rand_like(lines)
-    kernels.score_keys(lines[..., 2:13], queries, cache, torch.tensor(reads))
-    kernels.add_values(outputs, weights[..., 2:13], cache, torch.tensor(reads))
-    for row, (slot, length) in enumerate(reads):
-        read, expected = cache[slot, :, :length].double(), torch.full((heads, group, 15), 7.0).double()
-        expected[..., 2 : 2 + length] = queries[row].double() @ read.mT
-        close(lines[row], expected)
-        close(outputs[row], 1 + weights[row, ..., 2 : 2 + length].double() @ read)
+        prompts[:, slot, :, max([length for its, length, _ in places if its == slot], default=0) :] = torch.nan
+    for row, (_, _, length) in enumerate(places):
+        own[:, row, :, length:] = torch.nan
+    query, new = (
+        torch.randn(width, 1, heads * group, len(places)).permute(3, 2, 1, 0),
+        torch.randn_like(own[..., :1, :]),
+    )
+    expected_cache, scale = own.clone(), sharpness / width**0.5
+
+    outputs = kernels.attend((query, *new), (*prompts, *own), torch.tensor(places), scale, window)
+    for row, (slot, prompt_length, length) in enumerate(places):
+        expected_cache[:, row, :, length] = new[:, row, :, 0]
+        seen = torch.cat([prompts[:, slot, :, :prompt_length], expected_cache[:, row, :, : length + 1]], dim=2)
+        key, value = seen[:, :, -(window or 0) :].double()
+        expected = F.scaled_dot_product_attention(query[row].double(), key, value, scale=scale, enable_gqa=True)
+        torch.testing.assert_close(outputs[row, 0].double(), expected[:, 0], rtol=0, atol=3e-6 * sharpness)
+    torch.testing.assert_close(own, expected_cache, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("token", [0, 3])
+def test_a_score_that_is_not_finite_is_not_hidden(kernels, fault, token):
+    new, caches = torch.ones(3, 1, 1, 1, 16), torch.ones(4, 1, 1, 5, 16)
+    caches[0, 0, 0, token, 0] = fault
+    assert kernels.attend(new, caches, torch.tensor([[0, 5, 2]]), 1.0, None).isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +105,7 @@ def test_layers_get_their_gradient_back_afterwards_and_keep_a_forward_of_their_o
     assert model[0].weight.grad.any()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])  # biases; a window and a soft cap
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2"])  # biases; a window; a soft cap
 @pytest.mark.parametrize("compiled", [True, False])
 def test_sampling_equals_the_models_own_forward_with_and_without_kernels(tmp_path, monkeypatch, family, compiled):
     def with_biases(model):
@@ -101,13 +121,13 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(tmp_pat
     path = tiny.save_model(tmp_path, family, edit=with_biases, head_dim=16)
     parts = naive.build(path, rollout={"max_new_tokens": 12, "stop_ids": toy.STOP_IDS}, sampler={"max_rows": 7})
     used = set()
-    for name in ("linear", "score_keys", "add_values"):
+    for name in ("linear", "attend"):
         kernel = getattr(Kernels, name)
         monkeypatch.setattr(Kernels, name, lambda *arguments, kernel=kernel: used.add(kernel) or kernel(*arguments))
 
     rollouts = naive.flat(naive.sample(parts, ["a" * length + "?" for length in (9, 1, 20, 4, 7)]))
     assert parts.model.features.shared_prompts
-    assert len(used) == (3 if compiled else 0)
+    assert len(used) == (0 if not compiled else 1 if family == "gemma2" else 2)
     assert len({len(rollout.ids) for rollout in rollouts}) > 3
     module = naive.load(path)
     for rollout in rollouts:

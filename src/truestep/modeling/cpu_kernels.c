@@ -1,11 +1,14 @@
-/* The products of a decoding step on a CPU, in fp32. `cpu_kernels.py` builds this and checks the arguments.
+/* The products and the attention of a decoding step on a CPU, in fp32. `cpu_kernels.py` builds and calls this.
  *
  * With so few rows, reading the weights and the cache from memory takes about as long as multiplying by them. MKL and
- * oneDNN do one and then the other. These fetch what comes next while they multiply.
+ * oneDNN do one and then the other. These fetch what comes next, from `ahead` on, while they multiply.
  *
  * Every width is a multiple of 16. A tile at an edge repeats its last row or column, and writes that result again.
  */
+#include <math.h>
+#include <omp.h>
 #include <stdint.h>
+#include <string.h>
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -20,9 +23,11 @@
 #define COLUMNS 4
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+typedef int32_t integers __attribute__((vector_size(sizeof(vector))));
 typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 /* Volatile, or the compiler would load it again for each use. */
@@ -46,10 +51,10 @@ INLINE quad total_of_each(const vector sums[COLUMNS]) {
 
 /* result [rows, columns], `stride` apart = left [rows, width] x right [columns, width]^T, for at most 4 columns. */
 INLINE void dot_products(
-    float *result, long stride, const float *left, long rows, const float *right, long columns, long width
+    float *result, long stride, const float *left, long rows, const float *right, long columns, long width,
+    uintptr_t ahead
 ) {
     long tiles = (rows + ROWS - 1) / ROWS, fetched_per_turn = (COLUMNS * sizeof(vector) + tiles - 1) / tiles;
-    uintptr_t ahead = (uintptr_t)right + sizeof(float) * (COLUMNS * width + 1024);
     for (long row = 0; row < rows; row += ROWS) {
         vector sums[ROWS][COLUMNS] = {0}, x[ROWS];
         for (long at = 0; at < width; at += LANES, ahead += fetched_per_turn) {
@@ -72,7 +77,8 @@ INLINE void dot_products(
 
 /* result [rows, width] += left [rows, length], `stride` apart, x right [length, width], for at most 3 rows. */
 INLINE void add_weighted(
-    float *result, const float *left, long stride, long rows, const float *right, long length, long width
+    float *result, const float *left, long stride, long rows, const float *right, long length, long width,
+    uintptr_t ahead
 ) {
     for (long first = 0; first < width; first += COLUMNS * LANES) {
         vector sums[ROWS][COLUMNS];
@@ -82,7 +88,7 @@ INLINE void add_weighted(
         EACH(r, ROWS) EACH(c, COLUMNS) sums[r][c] = LOAD(result + row[r] * width + at[c]);
         for (long token = 0; token < length; token++) {
             EACH(c, COLUMNS) {
-                PREFETCH((uintptr_t)(right + token * width) + 4096 + 64 * c);
+                if (c * LANES % 16 == 0) PREFETCH(ahead + sizeof(float) * (token * width + at[c]));
                 vector y = LOAD(right + token * width + at[c]);
                 EACH(r, ROWS) sums[r][c] += left[row[r] * stride + token] * y;
             }
@@ -95,37 +101,81 @@ INLINE void add_weighted(
 void linear(float *result, const float *inputs, const float *weight, long rows, long outputs, long width, long threads) {
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (long output = 0; output < outputs; output += COLUMNS)
-        dot_products(result + output, outputs, inputs, rows, weight + output * width, COLUMNS, width);
+        dot_products(result + output, outputs, inputs, rows, weight + output * width, COLUMNS, width,
+                     (uintptr_t)weight + sizeof(float) * ((output + COLUMNS) * width + 1024));
 }
 
-/* In both of these, row r attends to the first reads[r][1] tokens of cache[reads[r][0]]. The cache is
- * [slots, heads, capacity, width], and scores are [rows, heads, group, stride]. Rows are the inner loop, so that a
- * prompt's part of the cache comes from memory once. */
-#define OF_ATTENTION \
-    const float *cache, const int64_t (*reads)[2], long rows, long heads, long group, long width, long capacity, \
-    long stride, long threads
+/* For x <= 0. It is 2^n e^r with |r| <= ln(2) / 2, where eight terms of the series reach fp32's precision. */
+INLINE vector exponential(vector x) {
+    integers n = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
+    vector whole = __builtin_convertvector(n, vector);
+    vector r = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = {0}; /* the first product is exact */
+    EACH(term, 8) series = 1 + series * r * (1.0f / (8 - term));
+    return (vector)((integers)(series * (vector)((n + 127) << 23)) & ~(x < -87.0f));
+}
 
-void score_keys(float *scores, const float *queries, OF_ATTENTION) {
+/* In place. The line has room up to the next multiple of LANES. */
+INLINE void softmax(float *line, long length, float scale) {
+    for (long at = length; at % LANES; at++) line[at] = -INFINITY;
+    vector largest = LOAD(line), sums = {0};
+    for (long at = 0; at < length; at += LANES) {
+        integers is_larger = LOAD(line + at) > largest;
+        largest = (vector)(((integers)LOAD(line + at) & is_larger) | ((integers)largest & ~is_larger));
+    }
+    float top = largest[0], total = 0;
+    EACH(lane, LANES) top = MAX(top, largest[lane]);
+    for (long at = 0; at < length; at += LANES)
+        sums += *(vector *)(line + at) = exponential((LOAD(line + at) - top) * scale);
+    EACH(lane, LANES) total += sums[lane];
+    for (long at = 0; at < length; at += LANES) *(vector *)(line + at) *= 1 / total;
+}
+
+typedef struct { float *keys, *values; long capacity; } Cache; /* [slots, heads, capacity, width] each */
+typedef struct { int64_t slot, prompt_length, own_length; } Row;
+typedef struct { float *keys, *values; long length; } Run;
+
+/* Of the `length` tokens in one head of a slot, the last `most`. */
+INLINE Run last_tokens(Cache cache, long head_of_slot, long length, long most, long width) {
+    long kept = MAX(0, MIN(length, most)), first = (head_of_slot * cache.capacity + length - kept) * width;
+    return (Run){cache.keys + first, cache.values + first, kept};
+}
+
+/* Stores each row's key and value [rows, heads, width] in its own cache. Then adds to `outputs` what its queries, both
+ * [rows, heads, group, width], read from the last `window` tokens of its prompt's cache and its own. `scratch` is
+ * [threads, group, stride]. Rows are the inner loop, so that a prompt's cache comes from memory once. */
+void attend(
+    float *outputs, const float *queries, const float *keys, const float *values, float *scratch, const Row *places,
+    Cache prompts, Cache own, float scale, long rows, long heads, long group, long width, long window, long stride,
+    long threads
+) {
 #pragma omp parallel for collapse(2) num_threads(threads) schedule(static)
     for (long head = 0; head < heads; head++)
         for (long row = 0; row < rows; row++) {
-            long first = (row * heads + head) * group, length = reads[row][1];
-            const float *keys = cache + (reads[row][0] * heads + head) * capacity * width;
-            for (long token = 0; token < length; token += COLUMNS)
-                dot_products(scores + first * stride + token, stride, queries + first * width, group,
-                             keys + token * width, length - token, width);
-        }
-}
-
-void add_values(float *outputs, const float *scores, OF_ATTENTION) {
-#pragma omp parallel for collapse(2) num_threads(threads) schedule(static)
-    for (long head = 0; head < heads; head++)
-        for (long row = 0; row < rows; row++) {
-            const float *values = cache + (reads[row][0] * heads + head) * capacity * width;
-            for (long query = 0; query < group; query += ROWS) {
-                long first = (row * heads + head) * group + query;
-                add_weighted(outputs + first * width, scores + first * stride, stride, group - query, values,
-                             reads[row][1], width);
+            Run runs[2][2]; /* of this row, and of the next, which is fetched meanwhile */
+            EACH(later, 2) {
+                long its = MIN(row + later, rows - 1), length = places[its].own_length + 1;
+                Row place = places[its];
+                runs[later][0] = last_tokens(prompts, place.slot * heads + head, place.prompt_length,
+                                             window - length, width);
+                runs[later][1] = last_tokens(own, its * heads + head, length, window, width);
             }
+            Run *run = runs[0];
+            long at = (row * heads + head) * width, newest = (run[1].length - 1) * width;
+            memcpy(run[1].keys + newest, keys + at, width * sizeof(float));
+            memcpy(run[1].values + newest, values + at, width * sizeof(float));
+
+            float *scores = scratch + omp_get_thread_num() * group * stride;
+            for (long part = 0; part < 2; part++)
+                for (long token = 0; token < run[part].length; token += COLUMNS)
+                    dot_products(scores + part * run[0].length + token, stride, queries + at * group, group,
+                                 run[part].keys + token * width, run[part].length - token, width,
+                                 (uintptr_t)(run[part].values + token * width));
+            for (long query = 0; query < group; query++)
+                softmax(scores + query * stride, run[0].length + run[1].length, scale);
+            for (long part = 0; part < 2; part++)
+                for (long query = 0; query < group; query += ROWS)
+                    add_weighted(outputs + at * group + query * width, scores + query * stride + part * run[0].length,
+                                 stride, group - query, run[part].values, run[part].length, width,
+                                 (uintptr_t)runs[1][part].keys);
         }
 }

@@ -8,7 +8,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from ctypes import c_float, c_long, c_void_p
 from functools import cache, partial
 from pathlib import Path
 
@@ -24,12 +25,16 @@ _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "
 _MAX_ROWS = 96  # with more, the weights' way from memory counts for little, and torch's own product is as quick
 
 
+class _Cache(ctypes.Structure):
+    _fields_ = (("keys", c_void_p), ("values", c_void_p), ("capacity", c_long))
+
+
 class Kernels:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
-        for name, pointers, numbers in (("linear", 3, 4), ("score_keys", 4, 7), ("add_values", 4, 7)):
-            function = getattr(library, name)
-            function.argtypes, function.restype = [ctypes.c_void_p] * pointers + [ctypes.c_long] * numbers, None
+        library.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4]
+        library.attend.argtypes = [*[c_void_p] * 6, _Cache, _Cache, c_float, *[c_long] * 7]
+        library.linear.restype = library.attend.restype = None
 
     def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         (outputs, width), shape = weight.shape, inputs.shape
@@ -41,23 +46,24 @@ class Kernels:
         self._library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
         return result if bias is None else result.add_(bias)
 
-    def score_keys(self, scores: Tensor, queries: Tensor, keys: Tensor, reads: Tensor) -> None:
-        """Writes the first columns of `scores` [R, heads, group, X], which may be cut from longer lines.
+    def attend(
+        self, new: Sequence[Tensor], caches: Sequence[Tensor], places: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Appends each row's new key and value to its own cache, and attends. -> [R, 1, heads, D]
 
-        The others are contiguous: queries [R, heads, group, D], keys [slots, heads, T, D], and for each row its slot
-        and its number of keys, reads [R, 2].
+        new: query, key and value, [R, heads, 1, D]. caches: keys and values of the prompts and then of the rows,
+        contiguous [slots, heads, tokens, D]. places [R, 3], contiguous: slot, prompt length and own length so far.
         """
-        self._library.score_keys(scores.data_ptr(), queries.data_ptr(), *_attention_arguments(scores, keys, reads))
-
-    def add_values(self, outputs: Tensor, scores: Tensor, values: Tensor, reads: Tensor) -> None:
-        """Adds to `outputs` [R, heads, group, D] the values, weighted by `scores`. Shapes are as for the keys."""
-        self._library.add_values(outputs.data_ptr(), scores.data_ptr(), *_attention_arguments(scores, values, reads))
-
-
-def _attention_arguments(scores: Tensor, cache: Tensor, reads: Tensor) -> tuple[int, ...]:
-    (rows, heads, group, _), (_, _, capacity, width) = scores.shape, cache.shape
-    sizes = rows, heads, group, width, capacity, scores.stride(2)
-    return cache.data_ptr(), reads.data_ptr(), *sizes, torch.get_num_threads()
+        query, key, value = (x.contiguous() for x in new)
+        (rows, heads, _, width), threads = key.shape, torch.get_num_threads()
+        group, longest = query.shape[1] // heads, caches[0].shape[2] + caches[2].shape[2]
+        outputs, scratch = query.new_zeros(rows, 1, heads * group, width), query.new_empty(threads, group, longest + 16)
+        self._library.attend(
+            *(x.data_ptr() for x in (outputs, query, key, value, scratch, places)),
+            *(_Cache(keys.data_ptr(), values.data_ptr(), keys.shape[2]) for keys, values in (caches[:2], caches[2:])),
+            *(scale, rows, heads, group, width, window or longest, scratch.shape[2], threads),
+        )
+        return outputs
 
 
 def kernels_for(*operands: Tensor) -> Kernels | None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from truestep.launch.devices import send
-from truestep.modeling.attention import Layout, Style, at_least_fp32
-from truestep.modeling.cpu_kernels import Kernels, kernels_for
+from truestep.modeling.attention import Style, at_least_fp32
+from truestep.modeling.cpu_kernels import kernels_for
 
 
 @dataclass
@@ -20,22 +20,19 @@ class LayerCache:
     values: Tensor
 
 
-def step_layout(layers: list[LayerCache], rows: Tensor, seats: int) -> Layout:
-    """rows [R, 5], on the CPU: each one's slot, seat, prompt length, own length and next position."""
-    kernels = kernels_for(*(cache for layer in layers for cache in vars(layer).values()))
-    return _KernelStep(layers, rows, seats, kernels) if kernels else _Step(layers, rows, seats)
-
-
-class _Step:
+class DecodingStep:
     """A prompt's rows meet its keys in one product, so those are read once."""
 
     def __init__(self, layers: list[LayerCache], rows: Tensor, seats: int) -> None:
+        """rows [R, 5], on the CPU: each one's slot, seat, prompt length, own length and next position."""
         device = layers[0].keys.device
         last_slot, _, self._prompt_width, longest, _ = rows.amax(0).tolist()
         self._slots, self._seats, self._own_width = last_slot + 1, seats, longest + 1
         self._slot, self._seat, prompt_length, self._length, _ = send(rows, device).T
         self._row = torch.arange(len(rows), device=device)
         self._layers = iter(layers)
+        self._kernels = kernels_for(*(cache for layer in layers for cache in vars(layer).values()))
+        self._places = rows[:, [0, 2, 3]].contiguous()
         # How far back each cached token lies: first the prompt's, then the row's own. Negative where there is none.
         to_prompt_end = prompt_length[:, None] - torch.arange(self._prompt_width, device=device)
         in_prompt = torch.where(to_prompt_end > 0, to_prompt_end + self._length[:, None], -1)
@@ -45,6 +42,10 @@ class _Step:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         layer = next(self._layers)
+        is_plain = style.softcap is None and key.shape == value.shape and query.dtype == key.dtype == torch.float32
+        if self._kernels and is_plain:
+            caches = layer.prompt_keys, layer.prompt_values, layer.keys, layer.values
+            return self._kernels.attend((query, key, value), caches, self._places, style.scale, style.window)
         layer.keys[self._row, :, self._length] = at_least_fp32(key[:, :, 0])
         layer.values[self._row, :, self._length] = value[:, :, 0]
         query = at_least_fp32(query[:, :, 0]).unflatten(1, (key.shape[1], -1)) * style.scale  # [R, kv heads, group, D]
@@ -73,23 +74,3 @@ class _Step:
             hidden = (self._distance < 0) | (self._distance >= window) if window else self._distance < 0
             self._biases[window] = torch.where(hidden, -torch.inf, 0.0)
         return self._biases[window]
-
-
-class _KernelStep(_Step):
-    def __init__(self, layers: list[LayerCache], rows: Tensor, seats: int, kernels: Kernels) -> None:
-        super().__init__(layers, rows, seats)
-        self._kernels = kernels
-        self._of_prompt = torch.stack([self._slot, rows[:, 2]], dim=1)
-        self._of_own = torch.stack([self._row, self._length + 1], dim=1)
-
-    def _scores(self, query: Tensor, layer: LayerCache) -> Tensor:
-        query, scores = query.contiguous(), query.new_zeros(*query.shape[:3], self._prompt_width + self._own_width)
-        self._kernels.score_keys(scores, query, layer.prompt_keys, self._of_prompt)
-        self._kernels.score_keys(scores[..., self._prompt_width :], query, layer.keys, self._of_own)
-        return scores
-
-    def _mix(self, on_prompt: Tensor, on_own: Tensor, layer: LayerCache) -> Tensor:
-        output = layer.values.new_zeros(*on_own.shape[:3], layer.values.shape[3])
-        self._kernels.add_values(output, on_prompt, layer.prompt_values, self._of_prompt)
-        self._kernels.add_values(output, on_own, layer.values, self._of_own)
-        return output

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.launch.devices import appetite
 from truestep.modeling.attention import KeysAndValues, Packed, Style, at_least_fp32
-from truestep.modeling.decoding_step import LayerCache, step_layout
+from truestep.modeling.decoding_step import DecodingStep, LayerCache
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import shared_opening
 from truestep.modeling.vision import prompt_positions
@@ -68,7 +68,7 @@ class SharedCacheDecoder:
     def advance(self, ids: Tensor) -> Tensor:
         if int(self._rows[:, 3].max()) == self._capacity:
             self._grow()
-        layout = step_layout(self._layers, self._rows, self._seats)
+        layout = DecodingStep(self._layers, self._rows, self._seats)
         positions = self._rows[:, 4, None].expand(self._axes, -1, -1)
         hidden, _ = self._model.forward(ids[:, None], positions, truestep_layout=layout)
         self._rows[:, 3:] += 1
