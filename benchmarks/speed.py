@@ -1,10 +1,11 @@
 """Time a step of truestep and of TRL, in turn, on the same work.
 
-    python benchmarks/speed.py gsm8k/train.jsonl grpo truestep trl:2 trl:4 trl:4:continuous
+    python benchmarks/speed.py gsm8k/train.jsonl grpo truestep trl:2 trl:4:continuous truestep
 
 `trl:N` is TRL at micro-batch N, to which `:continuous` adds continuous batching, and `:checkpointing` gradient
 checkpointing. `truestep:KEY=VALUE:KEY=VALUE` overrides recipe keys. Each contender runs in a process of its own,
-so that its peak memory is its own. Run it on a quiet machine, and compare only figures from one run.
+so that its peak memory is its own. Run it on a quiet machine, and compare only figures from one run. The steps of a
+contender that is named twice are pooled, which evens out a machine whose speed drifts.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def share_of_rate(args: argparse.Namespace, steps: Steps, rate: float) -> float:
 def compare(args: argparse.Namespace) -> None:
     rate = in_fresh_process(matrix_rate, args.device, args.dtype)
     print(f"Matrix rate: {rate / 1e9:.0f} GFLOP/s", flush=True)
-    medians = {}
+    pooled: dict[str, list[float]] = {}
     for contender in args.contenders:
         try:
             steps, peak = in_fresh_process(measure, args, contender)
@@ -73,14 +74,15 @@ def compare(args: argparse.Namespace) -> None:
             print(f"{contender} failed: {error!r}", flush=True)
             continue
         seconds = [step["step_seconds"] for step in steps]
-        medians[contender] = median(seconds)
+        pooled.setdefault(contender, []).extend(seconds)
         share = f", {share_of_rate(args, steps, rate):.0%} of the rate" if contender.startswith("truestep") else ""
         print(
-            f"{contender}: median step {medians[contender]:.1f} s ({', '.join(f'{s:.1f}' for s in seconds)}), "
+            f"{contender}: median step {median(seconds):.1f} s ({', '.join(f'{s:.1f}' for s in seconds)}), "
             f"{mean(step['completion_tokens'] for step in steps):.0f} completion tokens a step, "
             f"peak {peak / 1e9:.2f} GB{share}",
             flush=True,
         )
+    medians = {name: median(seconds) for name, seconds in pooled.items()}
     if peers := [name for name in medians if name.startswith("trl")]:
         best = min(peers, key=medians.__getitem__)
         for name in (name for name in medians if name not in peers):

@@ -13,6 +13,7 @@ from torch import nn
 
 from truestep.modeling import cpu_kernels, shared_cache
 from truestep.modeling.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
+from truestep.records import Prompt, Request
 
 widths = st.integers(1, 9).map(lambda count: 16 * count)
 
@@ -132,6 +133,16 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(tmp_pat
     module = naive.load(path)
     for rollout in rollouts:
         assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
+
+
+def test_a_row_cannot_be_advanced_past_its_cache(tmp_path):
+    model = naive.build(tiny.save_model(tmp_path, head_dim=16)).model
+    requests, ids = [Request(Prompt(torch.tensor([7, 8])), 2, ())], torch.tensor([5, 6])
+    decoder = shared_cache.SharedCacheDecoder(model, requests, max_rows=2, max_new_tokens=1)
+    decoder.admit(requests)
+    decoder.advance(ids)
+    with pytest.raises(ValueError, match="more than the 1 tokens"):
+        decoder.advance(ids)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux only")

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truestep.engines.interface import Loss
+from truestep.errors import UserError
 from truestep.launch import devices
 from truestep.modeling import language_model
 from truestep.modeling.packing import pass_tokens, plan_passes
@@ -189,6 +190,12 @@ def test_a_missing_or_wrong_support_is_an_error(tiny_llama, support, message):
     example = replace(Example.of(Prompt(torch.tensor([9])), torch.tensor([5, 6])), support=support)
     with pytest.raises(ValueError, match=message):
         naive.build(tiny_llama).engine.score([example], Needs(replay=True))
+
+
+def test_an_own_loop_with_a_reference_kl_is_told_what_to_do(tiny_llama):
+    parts = naive.build(tiny_llama, rollout=ROLLOUT, algorithm={"kl_coef": 0.3})
+    with pytest.raises(UserError, match=r"kl_coef=0; for the rest, use truestep\.train"):
+        naive.backward(parts, grpo_examples(parts))
 
 
 @given(

@@ -142,6 +142,11 @@ def test_unseeded_samples_are_decoded_together_and_one_at_fault_fails_alone(serv
     with served.held_up():
         replies = [submit(1), submit(2, seed=5), submit(3)]
     assert list(map(sequences, replies)) == [1, 2, 3] and batches == [[1, 3], [2]]
+    with monkeypatch.context() as patch, served.held_up():  # their new tokens would fit, but not with their prompts
+        patch.setitem(vars(served.service.settings.service), "max_request_tokens", 30)
+        replies = [submit(6), submit(7)]
+    assert list(map(sequences, replies)) == [6, 7] and batches[2:] == [[6], [7]]
+    del batches[2:]
     with served.held_up():
         bad, good = submit(4), submit(5)
     assert served.result(bad).json() == {"error": "At fault.", "category": "user"} and sequences(good) == 5

@@ -1,5 +1,6 @@
 """The real Tinker client against the Python API, and against `peft` with full logits."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -354,6 +355,17 @@ def test_other_kinds_of_model_train_replay_and_export(tmp_path, family, adapted)
         assert_close(scored(trainer), torch.cat([expected_logprobs(module, one) for one in supervised(9)]), 1e-4)
         data = [rl_datum(text(1, 5), one, 1.0) for one in draw(snapshot(trainer), text(1, 5), top_p=0.9)]
         assert step(trainer, data, "cispo").metrics["logp_diff_abs_max:max"] < 1e-4
+
+
+def test_the_manuals_snippet_opens_a_trainer(served):
+    page = (Path(__file__).parents[2] / "docs" / "service.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    for shown, ours in (("http:", served.url), ("tml-", ANN), ("HuggingFaceTB/", served.model)):
+        code, found = re.subn(f'"{shown}[^"]*"', repr(ours), code)
+        assert found == 1
+    exec(code, names := {})
+    served.cleanup.callback(lambda: names["service"].close("success").result(WAIT))
+    assert names["trainer"].get_info().lora_rank == 16
 
 
 def test_the_example_runs(served, monkeypatch, capsys):

@@ -146,5 +146,8 @@ class PolicyGradient(OnPolicy):
 def trained(example: Example, values: Tensor | None) -> Tensor:
     """[T, ...] -> the trained tokens' values, in fp64."""
     if values is None:
-        raise ValueError("an example lacks what this loss needs: advantages, or log-probs of a reference or a teacher")
+        raise UserError(
+            "An example lacks what this loss needs: advantages, or log-probs of a reference or a teacher. A loop of "
+            "your own serves the GRPO family with algorithm.kl_coef=0; for the rest, use truestep.train."
+        )
     return values[example.trained].double()

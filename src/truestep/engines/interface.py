@@ -20,7 +20,7 @@ from truestep.records import Example, Needs, Scores
 class Loss:
     needs: Needs
     total: Callable[[Sequence[Example], Sequence[Scores]], Tensor]
-    """Of one pass's examples. Passes add up, so any denominator is the loss's own business."""
+    """Of some of the examples. The calls add up, so any denominator is the loss's own business."""
 
 
 @dataclass(frozen=True)

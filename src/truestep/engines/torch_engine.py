@@ -120,7 +120,8 @@ class TorchEngine:
 
         Examples that fit in a chunk go back at once, so that their logits need not be computed again.
         """
-        total, kept, start = 0.0, [], 0
+        total, start = 0.0, 0
+        kept: list[Scores] = []
         hidden.requires_grad_()
         for examples in cut_for_head(self._model, batch, loss.needs):
             stop = start + sum(len(example.ids) for example in examples)

@@ -109,6 +109,8 @@ class SharedCacheDecoder:
 
     def _grow(self) -> None:
         more = min(self._capacity, self._max_new_tokens - self._capacity)
+        if not more:  # the CPU kernel would write into the next row
+            raise ValueError(f"a row was advanced by more than the {self._max_new_tokens} tokens that it has room for")
         for layer in self._layers:
             layer.keys, layer.values = F.pad(layer.keys, (0, 0, 0, more)), F.pad(layer.values, (0, 0, 0, more))
         self._capacity += more
