@@ -30,7 +30,9 @@ def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
 
     sys.stdout = sys.stderr
     work, (name, *settings) = WORKLOADS[args.workload], contender.split(":")
-    rows = read_rows(args.data, work, work.prompts * args.steps, args.model)
+    overridden = dict(setting.split("=", 1) for setting in settings if "=" in setting)
+    prompts = int(overridden.get("rollout.prompts_per_step", work.prompts))  # repeated prompts would be less work
+    rows = read_rows(args.data, work, prompts * args.steps, args.model)
     with tempfile.TemporaryDirectory() as output:
         steps = {"truestep": run_truestep, "trl": run_trl}[name](args, work, rows, Path(output), *settings)
     if args.device != "cpu":
