@@ -31,12 +31,20 @@ def close(actual, expected):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4)
 
 
-@given(rows=st.integers(0, 100), outputs=st.integers(1, 9), width=widths, has_bias=st.booleans())
+@given(rows=st.integers(0, 70), outputs=st.integers(1, 9), width=widths, has_bias=st.booleans())
 def test_the_linear_kernel_equals_the_product(kernels, rows, outputs, width, has_bias):
     torch.manual_seed(rows)
     weight, bias = torch.randn(4 * outputs, width), torch.randn(4 * outputs) if has_bias else None
     inputs = torch.randn(width, 1, rows).permute(2, 1, 0)
     close(kernels.linear(weight, bias, inputs), inputs.double() @ weight.double().T + (bias if has_bias else 0))
+
+
+@pytest.mark.parametrize("outputs", [24, 28])
+def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, outputs):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(outputs, 48), torch.randn(65, 48)
+    for rows in range(66):
+        close(kernels.linear(weight, None, inputs[:rows]), inputs[:rows].double() @ weight.double().T)
 
 
 @given(

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #if defined(__AVX512F__)
@@ -21,6 +22,7 @@
 /* A tile's 12 sums, 3 left factors and 1 right factor fill AVX2's 16 registers. */
 #define ROWS 3
 #define COLUMNS 4
+#define LANE_COLUMNS 8 /* more rows of a weight that is 1,024 wide would evict each other from an 8-way cache */
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -97,8 +99,58 @@ INLINE void add_weighted(
     }
 }
 
+/* result [rows, 8], `stride` apart = lanes [blocks, width] x weight [8, width]^T, where each lane is a row's. */
+INLINE void lane_products(
+    float *result, long stride, const vector *lanes, long rows, int blocks, const float *weight, long width,
+    uintptr_t ahead, long fetched_per_turn
+) {
+    vector sums[2][LANE_COLUMNS] = {0}, totals[2][LANE_COLUMNS];
+    for (long at = 0; at < width; at++, ahead += fetched_per_turn) {
+        PREFETCH(ahead);
+        EACH(c, LANE_COLUMNS) EACH(b, blocks) sums[b][c] += lanes[b * width + at] * weight[c * width + at];
+    }
+    EACH(c, LANE_COLUMNS) EACH(b, blocks) totals[b][c] = sums[b][c]; /* indexed by row, sums would leave the registers */
+    for (long row = 0; row < MIN(rows, blocks * LANES); row++)
+        EACH(c, LANE_COLUMNS) result[row * stride + c] = totals[row / LANES][c][row % LANES];
+}
+
+/* `linear` with no sums across lanes, which are dear with 16 of them. Returns 0, and does nothing, without memory. */
+static int linear_in_lanes(
+    float *result, const float *inputs, const float *weight, long rows, long outputs, long width, long threads
+) {
+    long blocks = (rows + LANES - 1) / LANES, tiles = (blocks + 1) / 2;
+    long fetched_per_turn = (LANE_COLUMNS * sizeof(float) + tiles - 1) / tiles;
+    vector *lanes = aligned_alloc(sizeof(vector), blocks * width * sizeof(vector));
+    if (!lanes) return 0;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (long at = 0; at < width; at += 16)
+            for (long row = 0; row < blocks * LANES; row++)
+                EACH(i, 16) ((float *)(lanes + row / LANES * width + at + i))[row % LANES] =
+                    inputs[MIN(row, rows - 1) * width + at + i];
+#pragma omp for schedule(static)
+        for (long output = 0; output < outputs; output += LANE_COLUMNS) {
+            const float *right = weight + output * width;
+            uintptr_t ahead = (uintptr_t)right + sizeof(float) * (LANE_COLUMNS * width + 256);
+            for (long row = 0; row < rows; row += 2 * LANES, ahead += fetched_per_turn * width) {
+                float *corner = result + row * outputs + output;
+                const vector *left = lanes + row / LANES * width;
+                if (rows - row > LANES) /* a constant count of blocks lets the loops unroll */
+                    lane_products(corner, outputs, left, rows - row, 2, right, width, ahead, fetched_per_turn);
+                else
+                    lane_products(corner, outputs, left, rows - row, 1, right, width, ahead, fetched_per_turn);
+            }
+        }
+    }
+    free(lanes);
+    return 1;
+}
+
 /* result [rows, outputs] = inputs [rows, width] x weight [outputs, width]^T. `outputs` is a multiple of 4. */
 void linear(float *result, const float *inputs, const float *weight, long rows, long outputs, long width, long threads) {
+    int fills_lanes = LANES == 16 && rows > 12 && outputs % LANE_COLUMNS == 0;
+    if (fills_lanes && linear_in_lanes(result, inputs, weight, rows, outputs, width, threads)) return;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (long output = 0; output < outputs; output += COLUMNS)
         dot_products(result + output, outputs, inputs, rows, weight + output * width, COLUMNS, width,

@@ -22,7 +22,7 @@ from truestep.launch.devices import is_cpu
 logger = logging.getLogger(__name__)
 
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
-_MAX_ROWS = 96  # with more, the weights' way from memory counts for little, and torch's own product is as quick
+_MAX_ROWS = 64  # with more, the weights' way from memory counts for little, and torch's own product is as quick
 
 
 class _Cache(ctypes.Structure):
@@ -76,7 +76,7 @@ def kernels_for(*operands: Tensor) -> Kernels | None:
 
 @cache
 def build_kernels() -> Kernels | None:
-    """Anew in each process, in under a second: a stored copy could be shared by machines with other instructions."""
+    """Anew in each process, in about a second: a stored copy could be shared by machines with other instructions."""
     if sys.platform != "linux":  # elsewhere, a second OpenMP runtime beside torch's can abort the process
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a library that is in use
