@@ -1,4 +1,8 @@
 import logging
+import os
+import shlex
+import shutil
+import subprocess
 import sys
 
 import naive
@@ -18,13 +22,33 @@ from truestep.records import Prompt, Request
 widths = st.integers(1, 9).map(lambda count: 16 * count)
 
 
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """Tried on another program, so that a fault in the kernels' source fails and does not skip."""
+    folder = tmp_path_factory.mktemp("openmp")
+    (folder / "any.c").write_text("#include <omp.h>\nint main() { return omp_get_thread_num(); }\n")
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-march=native", "-fopenmp", "any.c"]
+    if sys.platform != "linux" or not shutil.which(command[0]) or subprocess.run(command, cwd=folder).returncode:
+        pytest.skip("no C compiler with OpenMP")
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module", params=["-march=native", "-U__AVX__", "-D__AVX512F__"])
-def kernels(request):
+def kernels(request, compiler):
     """Also with 4 lanes and with 16, which the compiler makes of any CPU's instructions."""
     with pytest.MonkeyPatch.context() as patch:
         flags = [request.param if flag == "-march=native" else flag for flag in cpu_kernels._FLAGS]
         patch.setattr(cpu_kernels, "_FLAGS", flags)
-        return build_kernels.__wrapped__() or pytest.skip("no C compiler with OpenMP")
+        built = build_kernels.__wrapped__()
+    assert built, "cpu_kernels.c does not compile"
+    return built
 
 
 def close(actual, expected):
@@ -40,7 +64,7 @@ def test_the_linear_kernel_equals_the_product(kernels, rows, outputs, width, has
 
 
 @pytest.mark.parametrize("outputs", [24, 28])
-def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, outputs):
+def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, three_threads, outputs):
     torch.manual_seed(0)
     weight, inputs = torch.randn(outputs, 48), torch.randn(65, 48)
     for rows in range(66):
@@ -80,6 +104,16 @@ def test_the_attention_kernel_touches_each_rows_own_tokens_and_no_others(
     torch.testing.assert_close(own, expected_cache, rtol=0, atol=0, equal_nan=True)
 
 
+def test_threads_do_not_change_what_attention_gives(kernels, request):
+    torch.manual_seed(0)
+    new, caches = torch.randn(3, 8, 2, 1, 32), torch.randn(4, 8, 2, 500, 32)
+    places = torch.tensor([[row // 4, 400 + row // 4, 300 + row] for row in range(8)])
+    expected = kernels.attend(new, caches, places, 0.2, None)
+    request.getfixturevalue("three_threads")
+    for _ in range(20):
+        assert torch.equal(kernels.attend(new, caches, places, 0.2, None), expected)
+
+
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("token", [0, 3])
 def test_a_score_that_is_not_finite_is_not_hidden(kernels, fault, token):
@@ -116,15 +150,17 @@ def test_layers_get_their_gradient_back_afterwards_and_keep_a_forward_of_their_o
 
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2"])  # biases; a window; a soft cap
 @pytest.mark.parametrize("compiled", [True, False])
-def test_sampling_equals_the_models_own_forward_with_and_without_kernels(tmp_path, monkeypatch, family, compiled):
+def test_sampling_equals_the_models_own_forward_with_and_without_kernels(
+    request, tmp_path, monkeypatch, family, compiled
+):
     def with_biases(model):
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_()
 
-    if compiled and not build_kernels():
-        pytest.skip("no C compiler with OpenMP")
-    if not compiled:
+    if compiled:
+        request.getfixturevalue("compiler")
+    else:
         monkeypatch.setattr(cpu_kernels, "build_kernels", lambda: None)
     monkeypatch.setattr(shared_cache, "_FIRST_CAPACITY", 2)
     path = tiny.save_model(tmp_path, family, edit=with_biases, head_dim=16)
@@ -154,9 +190,9 @@ def test_a_row_cannot_be_advanced_past_its_cache(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux only")
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
-def test_without_a_working_compiler_there_are_no_kernels_and_the_log_says_so(monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CC", compiler)
+@pytest.mark.parametrize("command", ["no-such-compiler", "false", "true", "'unclosed"])
+def test_without_a_working_compiler_there_are_no_kernels_and_the_log_says_so(monkeypatch, caplog, command):
+    monkeypatch.setenv("CC", command)
     with caplog.at_level(logging.INFO, logger=cpu_kernels.logger.name):
         assert build_kernels.__wrapped__() is None
     assert "C compiler" in caplog.text

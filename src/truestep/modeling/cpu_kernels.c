@@ -3,7 +3,7 @@
  * With so few rows, reading the weights and the cache from memory takes about as long as multiplying by them. MKL and
  * oneDNN do one and then the other. These fetch what comes next, from `ahead` on, while they multiply.
  *
- * Every width is a multiple of 16. A tile at an edge repeats its last row or column, and writes that result again.
+ * Every width is a multiple of 16. A tile at an edge repeats its last row or column, so that it reads nothing beyond.
  */
 #include <math.h>
 #include <omp.h>
