@@ -37,7 +37,8 @@ from truestep.service.replay import BYTES_PER_TOKEN, ReplayMemory
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
 LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-ADAM = {"beta1": 0.8, "beta2": 0.9, "eps": 1e-5, "weight_decay": 0.1, "grad_clip_norm": 0.5}
+# Adam magnifies the rounding of a gradient near zero by lr / eps, and rounding differs between CPUs.
+ADAM = {"beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1, "grad_clip_norm": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def trained(served):
 
 def python_api(served, **sections):
     lora = {"rank": 4, "alpha": 32, "targets": [*LAYERS, "lm_head"]}
-    optimizer = {"betas": [0.8, 0.9], "eps": 1e-5, "weight_decay": 0.1, "max_grad_norm": 0.5}
+    optimizer = {"betas": [0.8, 0.9], "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.5}
     return naive.build(served.model, model={"lora": lora}, optimizer=optimizer, seed=7, **sections)
 
 
@@ -68,7 +69,7 @@ def assert_same_weights(served, trainer, parts):
     assert ours.keys() == theirs.keys()
     assert ours["base_model.model.lm_head.lora_B.weight"].abs().max() > 1e-2
     for name in ours:
-        assert_close(ours[name], theirs[name], 1e-4)
+        assert_close(ours[name], theirs[name], 1e-5)
 
 
 def gradients(served, trainer):
