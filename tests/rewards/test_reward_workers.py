@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ import pytest
 from reward_batches import batch, score, scorer
 
 from truestep.errors import Interrupted, RunFailed, UserError
+from truestep.launch.signals import StopSignals
 
 DEADLINE = 1.0
 
@@ -236,6 +238,31 @@ def test_an_interruption_passes_through_and_leaves_no_stale_answer(in_process):
             assert scoring_run.score(batch("3"), 1, 1).totals == [3]
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("where", ["worker", "own loop", "notebook"])
+def test_a_stop_that_reaches_another_thread_ends_the_wait_for_a_reward(tmp_path, where):
+    async def reward(solution_str):
+        Path(tmp_path, "began").touch()
+        await asyncio.sleep(12)
+        return 1
+
+    def stop():
+        wait_for(Path(tmp_path, "began").exists)
+        time.sleep(0.1)
+        signal.raise_signal(signal.SIGTERM)
+        return stopped.wait(10)
+
+    async def cell():
+        score(batch("a"), reward, in_process=True)
+
+    stopped = threading.Event()
+    with StopSignals(), ThreadPoolExecutor(1) as other:
+        was_heard = other.submit(stop)
+        with pytest.raises(Interrupted):
+            asyncio.run(cell()) if where == "notebook" else score(batch("a"), reward, in_process=where == "own loop")
+        stopped.set()
+    assert was_heard.result()
 
 
 UNGUARDED_SCRIPT = """

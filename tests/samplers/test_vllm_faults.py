@@ -195,7 +195,8 @@ def test_a_stop_does_not_wait_for_a_hung_server_to_sleep(serve, tiny_llama, tmp_
 
     def stop_and_hang():
         server.before = lambda *_: server.hang()
-        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)
+        signal.raise_signal(signal.SIGTERM)  # in this thread, so that it does not end the main thread's wait
         server.hang()
 
     colocated = {"name": "vllm", "colocate": True, "install": server.program(tmp_path / "venv")}

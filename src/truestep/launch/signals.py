@@ -4,14 +4,21 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from truestep.errors import Interrupted
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A signal that reaches another thread, or comes just before a wait begins, does not end that wait, and Python runs its
+# handler only afterwards. So the main thread never waits for longer than this at a time.
+LONGEST_WAIT_SECONDS = 0.2
 
 
 class StopSignals:
@@ -79,6 +86,16 @@ class StopSignals:
         else:
             self._noted = None
             raise Interrupted(name)
+
+
+def wait_for_all(futures: Iterable[Future[T]]) -> None:
+    while futures := [future for future in futures if not future.done()]:
+        wait(futures, LONGEST_WAIT_SECONDS)
+
+
+def result_of(future: Future[T]) -> T:
+    wait_for_all([future])
+    return future.result()
 
 
 def _on_main_thread() -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.errors import Interrupted, UserError
+from truestep.launch.signals import LONGEST_WAIT_SECONDS, result_of
 from truestep.rewards.results import Failure, Logbook, Outcome, WrongResult, read_batch, read_single
 
 _REQUESTS_TO_STOP = (Interrupted, KeyboardInterrupt, BdbQuit)
@@ -71,7 +72,10 @@ class Caller:
 
     def _await_all(self, waiting: list[Coroutine[Any, Any, None]]) -> None:
         async def together() -> None:
-            await asyncio.gather(*waiting)
+            calls = asyncio.gather(*waiting)
+            while not calls.done():
+                await asyncio.wait([calls], timeout=LONGEST_WAIT_SECONDS)
+            await calls
 
         # One loop for good, since an HTTP client that a reward keeps is bound to the loop that first used it.
         self._loop = self._loop or asyncio.new_event_loop()
@@ -80,7 +84,7 @@ class Caller:
             return
         thread = ThreadPoolExecutor(1)  # a notebook's own loop occupies this thread
         try:
-            thread.submit(self._loop.run_until_complete, together()).result()
+            result_of(thread.submit(self._loop.run_until_complete, together()))
         finally:
             thread.shutdown(wait=False)
 

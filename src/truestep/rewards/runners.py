@@ -16,6 +16,7 @@ from typing import Protocol
 import cloudpickle
 
 from truestep.errors import RunFailed, UserError
+from truestep.launch.signals import LONGEST_WAIT_SECONDS
 from truestep.rewards.calls import Call, Caller, Job
 from truestep.rewards.conventions import Reward
 from truestep.rewards.parcels import Parcel, pack
@@ -148,7 +149,7 @@ class Pool:
     def _collect(self, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
         active = [worker for worker in self._workers if not worker.idle]
         patience = min(worker.deadline for worker in active) - time.monotonic()
-        readable = wait([worker.channel for worker in active], min(max(patience, 0), _START_SECONDS))
+        readable = wait([worker.channel for worker in active], min(max(patience, 0), LONGEST_WAIT_SECONDS))
         now = time.monotonic()
         for worker in active:
             if worker.channel in readable:

@@ -14,6 +14,7 @@ from torch import Tensor
 from truestep.errors import RunFailed
 from truestep.launch.devices import dtype_name
 from truestep.launch.network import free_port
+from truestep.launch.signals import result_of
 from truestep.samplers.vllm.client import ServerFault
 from truestep.samplers.vllm.fleet import Fault, Fleet, Job
 from truestep.samplers.vllm.transfers import consume, get_label, set_label
@@ -136,7 +137,7 @@ def open_group(host: str, port: int, size: int, device: torch.device) -> Any:
 
 
 def _wait(futures: list[Future[Any]]) -> list[Any]:
-    results = [future.result() for future in futures]
+    results = [result_of(future) for future in futures]
     if faults := [result for result in results if isinstance(result, Fault)]:
         raise _Failed(*faults)
     return results

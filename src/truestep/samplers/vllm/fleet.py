@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from truestep.errors import RunFailed, UserError
 from truestep.launch.ranks import Ranks
+from truestep.launch.signals import result_of, wait_for_all
 from truestep.samplers.vllm.client import Client, Refused, ServerFault
 from truestep.samplers.vllm.command import Command
 from truestep.samplers.vllm.config import ServerConfig
@@ -92,7 +93,7 @@ class Fleet:
 
     def settle(self) -> None:
         """Waits until every job that was posted has ended, well or not."""
-        self.ranks.locally(lambda: wait([future for future in self._under_way if not future.done()]))
+        self.ranks.locally(lambda: wait_for_all(self._under_way))
 
     def results(self, posted: Posted, equip: Callable[[], list[Fault]] = list) -> list[Any]:
         """Jobs that met a fault are done again, once the servers are back and `equip` has prepared them."""
@@ -129,7 +130,7 @@ class Fleet:
         def ask() -> list[tuple[str, Any]]:
             futures = {url: self.begin(job, url) for url in self.urls if self.keeps}
             self._last_asked = list(futures.values())
-            return [(url, future.result()) for url, future in futures.items()]
+            return [(url, result_of(future)) for url, future in futures.items()]
 
         by_rank = self.ranks.gather(self.ranks.locally(ask)) if interruptible else self.ranks.each(ask)
         return [answer for answers in by_rank for answer in answers]
@@ -169,7 +170,7 @@ class Fleet:
 
     def _outcomes(self, posted: Posted) -> list[Any]:
         try:
-            return self.ranks.joined(lambda: [future.result() for future in posted.futures])
+            return self.ranks.joined(lambda: [result_of(future) for future in posted.futures])
         finally:
             for future in posted.futures:
                 future.cancel()
@@ -240,7 +241,7 @@ def check_reachable(client: Client, urls: list[str], key: str) -> None:
 
 def _healthy(client: Client, urls: list[str]) -> list[str]:
     futures = [client.start(client.is_healthy(url)) for url in urls]
-    return [url for url, future in zip(urls, futures, strict=True) if future.result()]
+    return [url for url, future in zip(urls, futures, strict=True) if result_of(future)]
 
 
 def _log(faults: Sequence[Fault]) -> None:
