@@ -55,7 +55,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4)
 
 
-@given(rows=st.integers(0, 70), outputs=st.integers(1, 9), width=widths, has_bias=st.booleans())
+@given(rows=st.integers(0, 100), outputs=st.integers(1, 9), width=widths, has_bias=st.booleans())
 def test_the_linear_kernel_equals_the_product(kernels, rows, outputs, width, has_bias):
     torch.manual_seed(rows)
     weight, bias = torch.randn(4 * outputs, width), torch.randn(4 * outputs) if has_bias else None

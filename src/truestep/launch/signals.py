@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A signal that reaches another thread, or comes just before a wait begins, does not end that wait, and Python runs its
-# handler only afterwards. So the main thread never waits for longer than this at a time.
+# handler only afterwards. So a wait for a server's answer or for a reward is cut into waits of this length.
 LONGEST_WAIT_SECONDS = 0.2
 
 
