@@ -1,4 +1,4 @@
-"""Finds a user's function from its place in a recipe: `file.py:name` or `package.module:name`."""
+"""Imports on demand: a user's function, as `file.py:name` or `package.module:name`, and one feature's package."""
 
 import hashlib
 import importlib
@@ -41,6 +41,15 @@ def load_function(
         names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
         raise UserError(f"{key}: {place} has no function '{name}'.{did_you_mean(name, names)}")
     return function
+
+
+def import_for(purpose: str, name: str) -> Any:
+    """A module that only `purpose` needs, and that an install without dependencies may lack."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.partition(".")[0].replace("_", "-")
+        raise UserError(f"{purpose} needs the package {package} ({error}). Run: pip install {package}") from error
 
 
 def check_takes(function: Callable[..., Any], key: str, *arguments: str) -> None:

@@ -16,6 +16,7 @@ from truestep.data.tables import read_delimited, read_workbook
 from truestep.data.text_files import as_text
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
+from truestep.plugins import import_for
 
 _FORMATS = "JSONL, JSON, parquet, CSV, TSV or .xlsx"
 _OTHER_FORMATS = {
@@ -48,8 +49,7 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
 
 
 def read_hub(source: HubSource, key: str) -> Iterator[Record]:
-    import datasets
-
+    datasets = import_for(f"{key}: a data set from the hub", "datasets")
     try:
         dataset = datasets.load_dataset(source.hub, source.config, split=source.split)
     except Exception as error:  # the library passes on the errors of the network and of each format's reader
@@ -116,11 +116,9 @@ def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
 
 
 def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
+    pyarrow, reader = (import_for(f"Reading {name}", module) for module in ("pyarrow", "pyarrow.parquet"))
     try:
-        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        parquet = reader.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         for batch in parquet.iter_batches(_ARROW_BATCH, use_threads=False):
             yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:

@@ -16,6 +16,7 @@ from truestep.data.config import MAX_ROW_BYTES
 from truestep.data.row import Record
 from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
+from truestep.plugins import import_for
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +93,7 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
 
 
 def _workbook_records(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
-    import openpyxl
-
+    openpyxl = import_for(f"Reading {name}", "openpyxl")
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)

@@ -8,6 +8,9 @@ from typing import Any
 import transformers
 from PIL import Image
 from torch import Tensor
+
+# In transformers 5.17, the name at the top of the package refuses to work without torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from transformers.utils import VIDEO_PROCESSOR_NAME, cached_file
 
@@ -32,7 +35,7 @@ class Vision:
     @classmethod
     def load(cls, model: PretrainedConfig, config: Any, tokenizer: Any) -> "Vision":
         trust = {"trust_remote_code": model.trust_remote_code}
-        image_processor = transformers.AutoImageProcessor.from_pretrained(model.path, **trust)
+        image_processor = AutoImageProcessor.from_pretrained(model.path, **trust)
         parts = {"tokenizer": tokenizer, "image_processor": _with_options(image_processor, model)}
         known = type(config) in PROCESSOR_MAPPING
         loader = _without_video(PROCESSOR_MAPPING[type(config)]) if known else transformers.AutoProcessor

@@ -1,5 +1,6 @@
 """The ways to decode a batch, and the two that serve models which cannot share prompts."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from truestep.modeling.vision import prompt_positions
 from truestep.records import Example, Prompt, Request
 
 _PREFILL_TOKENS = 16384
+_OLDER_CACHE_NAMES = ("past_key_values", "cache_params")  # as in transformers 5.17
 
 
 class Decoder(Protocol):
@@ -43,6 +45,8 @@ class OwnCacheDecoder:
     def __init__(self, model: LanguageModel, max_rows: int) -> None:
         self._model, self._max_rows = model, max_rows
         self._cache: Any = None
+        takes = inspect.signature(model.module.forward).parameters
+        self._cache_name = next((name for name in _OLDER_CACHE_NAMES if name in takes), "cache")
         self._mask = torch.zeros(0, 0)  # [R, tokens so far]
         self._positions = torch.zeros(1, 0, 1)  # [A, R, 1] of the next token
 
@@ -61,7 +65,7 @@ class OwnCacheDecoder:
         positions = padded([prompt_positions(self._model.module, prompt) for prompt in prompts])
         self._mask = padded([torch.ones_like(prompt.ids) for prompt in prompts]).to(self._model.device)
         self._cache = None
-        states = self._run(padded([prompt.ids for prompt in prompts]), positions, **self._model.images.inputs(prompts))
+        states = self._run(padded([prompt.ids for prompt in prompts]), positions, images=self._model.images.encode(prompts))
         rows = [index for index, request in enumerate(requests) for _ in range(request.samples)]
         self.keep(rows)
         return states[rows]
@@ -78,10 +82,9 @@ class OwnCacheDecoder:
         return self._run(ids[:, None], self._positions)
 
     def _run(self, ids: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
-        hidden, output = self._model.forward(
-            ids, positions, attention_mask=self._mask, cache=self._cache, use_cache=True, **inputs
-        )
-        self._cache = output.cache
+        inputs[self._cache_name] = self._cache
+        hidden, output = self._model.forward(ids, positions, attention_mask=self._mask, use_cache=True, **inputs)
+        self._cache = output[self._cache_name]
         self._positions = (positions.amax((0, 2), keepdim=True) + 1).expand(len(positions), -1, -1)
         return hidden[:, -1]
 

@@ -12,7 +12,7 @@ from truestep.errors import UserError
 from truestep.launch.devices import appetite, send
 from truestep.modeling import attention
 from truestep.modeling.head import Head, Logits, OwnHead
-from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions
+from truestep.modeling.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
 
 
@@ -48,7 +48,9 @@ class LanguageModel:
         )
         self.features.shared_prompts = on
 
-    def forward(self, ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
+    def forward(
+        self, ids: Tensor, positions: Tensor | None = None, images: ImageFeatures | None = None, **inputs: Any
+    ) -> tuple[Tensor, Any]:
         """ids [B, N], positions [A, B, N] -> what the head would be given, [B, N, H], and the model's output."""
         captured: list[Tensor] = []
 
@@ -58,8 +60,8 @@ class LanguageModel:
 
         if positions is not None:
             inputs["position_ids"] = send(positions if self._multi_axis else positions[0], self.device)
-        with self._head_input(capture):
-            output = self.module(input_ids=send(ids, self.device), **({"use_cache": False} | inputs))
+        with self._head_input(capture), self.images.given(images) as pixels:
+            output = self.module(input_ids=send(ids, self.device), **({"use_cache": False} | pixels | inputs))
         if len(captured) != 1:
             raise UserError(
                 f"{type(self.module).__name__} does not end in one output layer. Use a causal language model."

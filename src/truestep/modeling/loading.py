@@ -70,6 +70,8 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
     architecture.dtype = None  # so that "auto" means the files' dtype, which a config may misstate
     # Grouped kernels for experts lack fp64.
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+    if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
     with _loading(config, key):
         module, report = _auto_class(architecture).from_pretrained(
             config.path,

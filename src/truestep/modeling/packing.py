@@ -81,8 +81,8 @@ def run_packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tenso
     hidden, _ = model.forward(
         torch.cat(ids)[None],
         torch.cat(positions, dim=1)[:, None],
+        model.images.encode(prompts),
         truestep_layout=Packed(groups, opening),
-        **model.images.inputs(prompts),
     )
     return hidden, torch.cat(index)
 
@@ -96,7 +96,7 @@ def _run_padded(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tens
     if has_multi_axis_positions(model.module):
         starts = [prompt_positions(model.module, example.prompt) for example in examples]
         positions = torch.stack([torch.cat([p, _continued(p, width - p.shape[1])], dim=1) for p in starts], dim=1)
-    hidden, _ = model.forward(ids, positions, **model.images.inputs([example.prompt for example in examples]))
+    hidden, _ = model.forward(ids, positions, model.images.encode([example.prompt for example in examples]))
     index = [row * width + len(e.prompt.ids) - 1 + torch.arange(len(e.ids)) for row, e in enumerate(examples)]
     return hidden, torch.cat(index)
 

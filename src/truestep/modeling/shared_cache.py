@@ -91,8 +91,8 @@ class SharedCacheDecoder:
             return torch.cat([parts[0], *(part[..., opening:] for part in parts[1:])], dim=-1).unsqueeze(-2)
 
         layout = Packed([[len(its)] for its in ids], opening, on_layer=partial(self._store, slots, count()))
-        images = self._model.images.inputs(prompts)
-        hidden, _ = self._model.forward(as_row(ids), as_row(positions), truestep_layout=layout, **images)
+        images = self._model.images.encode(prompts)
+        hidden, _ = self._model.forward(as_row(ids), as_row(positions), images, truestep_layout=layout)
         ends = opening + torch.tensor([len(its) - opening for its in ids]).cumsum(0) - 1
         return hidden[0, ends], torch.stack([p.max() + 1 for p in positions])
 

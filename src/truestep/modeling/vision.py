@@ -1,8 +1,9 @@
 """What images add to a forward call: their features, and multi-axis positions."""
 
+import contextlib
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from truestep.launch.devices import send
 from truestep.records import Prompt
 
 # Their decoders attend causally over image tokens, and take no other per-token input.
@@ -27,7 +29,15 @@ IMAGE_MODEL_TYPES = (
 _TOWER_NAMES = ("visual", "vision_model", "vision_tower", "connector", "multi_modal_projector")
 _CACHE_BYTES = 2**28
 
-Features = list[list[Tensor]]  # per level (the tower's output, then DeepStack's), per image: [its tokens, H]
+Level = Tensor | Sequence[Tensor]  # image tokens' features, [..., H]: in one tensor or per image, as the model has it
+
+
+@dataclass
+class ImageFeatures(ModelOutput):
+    """What models read of `get_image_features`' output."""
+
+    pooler_output: Level | None = None
+    deepstack_features: Sequence[Level] | None = None
 
 
 def tower_modules(module: Any) -> list[nn.Module]:
@@ -57,39 +67,53 @@ class ImageEncoder:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._frozen = not any(p.requires_grad for part in tower_modules(module) for p in part.parameters())
-        self._cache: OrderedDict[bytes, Features] = OrderedDict()
+        self._cache: OrderedDict[bytes, list[Level]] = OrderedDict()
 
-    def inputs(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        """The forward keywords for these prompts' images, in order."""
-        features = {prompt: self._features(prompt) for prompt in dict.fromkeys(prompts) if prompt.vision}
-        encoded = [features[prompt] for prompt in prompts if prompt.vision]
-        if not encoded:
-            return {}
-        top, *deeper = ([image for part in level for image in part] for level in zip(*encoded, strict=True))
-        return {"mm_encoder_outputs": {"image": _Encoded(pooler_output=top, deepstack_features=deeper)}}
+    def encode(self, prompts: Sequence[Prompt]) -> ImageFeatures | None:
+        """These prompts' images, in order."""
+        levels = {prompt: self._levels(prompt) for prompt in dict.fromkeys(prompts) if prompt.vision}
+        if not levels:
+            return None
+        top, *deeper = map(_joined, zip(*(levels[prompt] for prompt in prompts if prompt.vision), strict=True))
+        return ImageFeatures(pooler_output=top, deepstack_features=deeper)
 
-    def _features(self, prompt: Prompt) -> Features:
+    @contextlib.contextmanager
+    def given(self, features: ImageFeatures | None) -> Iterator[dict[str, Tensor]]:
+        """Forward keywords that make the model use these features. Older releases of it take none as an argument."""
+        if features is None:
+            yield {}
+            return
+        base = self._module.base_model
+        base.get_image_features = lambda *_, **__: features
+        try:
+            yield {"pixel_values": torch.empty(0, device=self._module.device)}
+        finally:
+            del base.get_image_features
+
+    def _levels(self, prompt: Prompt) -> list[Level]:
         if not self._frozen:
-            return self._encode(prompt)
+            return self._run_tower(prompt)
         key = _digest(prompt)
         with torch.inference_mode(False):  # what the sampler encodes, the trainer uses too
-            features = self._cache[key] = self._cache.pop(key, []) or self._encode(prompt)
-        while sum(x.nbytes for kept in self._cache.values() for level in kept for x in level) > _CACHE_BYTES:
+            levels = self._cache[key] = self._cache.pop(key, []) or self._run_tower(prompt)
+        while sum(x.nbytes for kept in self._cache.values() for level in kept for x in parts_of(level)) > _CACHE_BYTES:
             self._cache.popitem(last=False)
-        return features
+        return levels
 
-    def _encode(self, prompt: Prompt) -> Features:
-        inputs = {name: tensor.to(self._module.device) for name, tensor in prompt.vision.items()}
+    def _run_tower(self, prompt: Prompt) -> list[Level]:
+        """The tower's output, then DeepStack's."""
+        inputs = {name: send(tensor, self._module.device) for name, tensor in prompt.vision.items()}
         output = self._module.base_model.get_image_features(**inputs, return_dict=True)
-        return [list(level) for level in (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))]
+        return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
 
 
-@dataclass
-class _Encoded(ModelOutput):
-    """What models read of `get_image_features`' output."""
+def parts_of(level: Level) -> list[Tensor]:
+    return [level] if isinstance(level, Tensor) else list(level)
 
-    pooler_output: list[Tensor] | None = None
-    deepstack_features: Features | None = None
+
+def _joined(levels: Sequence[Level]) -> Level:
+    parts = [part for level in levels for part in parts_of(level)]
+    return torch.cat(parts) if isinstance(levels[0], Tensor) else parts
 
 
 def _digest(prompt: Prompt) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
+from truestep.plugins import import_for
 from truestep.rewards.answers import last_box
 
 _SECONDS = 5
@@ -14,15 +15,12 @@ _PROSE = re.compile(r"\$.+\$|\\[(\[]|(?<![\\{\w])[A-Za-z]{2,} [A-Za-z]{2,}\b(?![
 
 def warm_up() -> None:
     """Pays for the imports and the parser's tables, which take seconds, ahead of any deadline."""
-    import math_verify
-
-    math_verify.parse(r"\boxed{\frac{1}{2}}", parsing_timeout=600)
+    _math_verify().parse(r"\boxed{\frac{1}{2}}", parsing_timeout=600)
 
 
 def states_answer(text: str, reference: str) -> bool | None:
     """Whether the final answer of `text` is the reference's. None if the reference cannot be read."""
-    from math_verify import verify
-
+    verify = _math_verify().verify
     expected = _parse_reference(reference)
     if not expected:
         return None
@@ -36,6 +34,10 @@ def boxed(expression: str) -> str:
     return f"\\boxed{{{expression}}}"
 
 
+def _math_verify() -> Any:
+    return import_for("Comparing mathematical answers", "math_verify")
+
+
 def _parse_reference(reference: str) -> list[Any]:
     if box := last_box(reference):
         return _parse(boxed(box))
@@ -45,9 +47,7 @@ def _parse_reference(reference: str) -> list[Any]:
 
 
 def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    return _attempt(parse, text, parsing_timeout=_time_limit()) or []
+    return _attempt(_math_verify().parse, text, parsing_timeout=_time_limit()) or []
 
 
 def _time_limit() -> int | None:

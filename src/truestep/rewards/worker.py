@@ -13,6 +13,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from truestep.errors import UserError
 from truestep.rewards.calls import Caller
 from truestep.rewards.parcels import IN_PROCESS_REMEDY, Parcel
 
@@ -47,6 +48,9 @@ def _serve(channel: Connection) -> None:
     for parcel in parcels:
         try:
             functions.append(parcel.open())
+        except UserError as error:
+            channel.send(f"{parcel.label} cannot be loaded. {error}")
+            return
         except (Exception, SystemExit) as error:
             cause = traceback.format_exception_only(error)[0].strip()
             channel.send(f"{parcel.label} cannot be loaded in a worker process ({cause}). {IN_PROCESS_REMEDY}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -136,5 +136,22 @@ def _shard(unit: nn.Module, setup: EngineSetup, mesh: DeviceMesh, keep_gathered:
     # A loss has its denominator already, so replicas add up. A rank that has not used a weight adds zeros.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
-    sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    if hasattr(sharded, "set_reduce_scatter_unused_params"):
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    else:  # torch 2.11
+        sharded.register_forward_hook(_start_gradients_at_zero, prepend=True)
     return sharded
+
+
+def _start_gradients_at_zero(unit: nn.Module, _inputs: Any, output: Any) -> None:
+    """Runs while the unit's weights are gathered. Their gradients are made when the backward pass reaches it."""
+    inner = {p for part in unit.modules() if part is not unit and isinstance(part, FSDPModule) for p in part.parameters()}
+    gathered = [parameter for parameter in unit.parameters() if parameter.requires_grad and parameter not in inner]
+
+    def start(_gradient: Tensor) -> None:
+        for parameter in gathered:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+    first = output[0] if isinstance(output, tuple) else output
+    if isinstance(first, Tensor) and first.requires_grad:
+        first.register_hook(start)

@@ -1,7 +1,7 @@
 """This rank's part of a model: some of Megatron's layers or a share of each, and any vision tower in whole."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from truestep.engines.megatron.placement import Placer, fill
 from truestep.modeling.attention import Packed, Style
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import run_packed
-from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, tower_modules
+from truestep.modeling.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions, parts_of, tower_modules
 from truestep.records import Example
 
 
@@ -73,8 +73,8 @@ class Stage:
         self,
         ids: Tensor,
         positions: Tensor,
+        images: ImageFeatures | None,
         truestep_layout: Packed,
-        mm_encoder_outputs: Mapping[str, Any] | None = None,
     ) -> tuple[Tensor, None]:
         """As `LanguageModel.forward`, but to [N, 1, H], and under sequence parallelism to this rank's part of that."""
         extra = -ids.shape[1] % self._ranks if self._splits_tokens else 0
@@ -83,12 +83,12 @@ class Stage:
         ids, positions = F.pad(ids, (0, extra)).to(self.device), F.pad(positions, (0, extra)).to(self.device)
         hidden = self._embed(ids) if self.gpt.pre_process else None
         with contextlib.ExitStack() as hooks:
-            if mm_encoder_outputs:
+            if images:
                 assert hidden is not None
-                images, is_image = mm_encoder_outputs["image"], ids[0] == self.module.config.image_token_id
+                is_image = ids[0] == self.module.config.image_token_id
                 is_image[len(is_image) - extra :] = False
                 hidden = torch.where(self._own(is_image), self._spread(images.pooler_output, is_image), hidden)
-                for layer, level in zip(self.gpt.decoder.layers, images.deepstack_features, strict=False):
+                for layer, level in zip(self.gpt.decoder.layers, images.deepstack_features or (), strict=False):
                     hooks.enter_context(layer.register_forward_hook(partial(_add, self._spread(level, is_image))))
             attending = Attending(layout, self._styles)
             return self.gpt.decoder(hidden, attending, rotary_pos_emb=self._angles(positions)), None
@@ -110,9 +110,9 @@ class Stage:
         """[N] -> [this rank's tokens, 1, 1]"""
         return (flags.chunk(self._ranks)[self._rank] if self._splits_tokens else flags)[:, None, None]
 
-    def _spread(self, images: Sequence[Tensor], is_image: Tensor) -> Tensor:
+    def _spread(self, level: Any, is_image: Tensor) -> Tensor:
         """Image features at their tokens and 0 elsewhere, [this rank's tokens, 1, H]."""
-        features = torch.cat(list(images))
+        features = torch.cat(parts_of(level))
         spread = features.new_zeros(len(is_image), features.shape[1]).index_put((is_image,), features)[:, None]
         return tensor_parallel.scatter_to_sequence_parallel_region(spread) if self._splits_tokens else spread
 

@@ -43,14 +43,22 @@ def render(runs: Sequence[Run]) -> str:
 @cache
 def _template() -> "Template":
     from jinja2 import Environment, StrictUndefined
-    from plotly.offline import get_plotlyjs
 
     def asset(name: str) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    assets = {"style": asset("page.css"), "script": asset("page.js"), "plotly": get_plotlyjs()}
+    assets = {"style": asset("page.css"), "script": asset("page.js"), "plotly": _plotly_script()}
     return environment.from_string(asset("page.html"), globals=assets)
+
+
+def _plotly_script() -> str:
+    """Empty without plotly: the rest of the page needs none."""
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        return ""
+    return get_plotlyjs()
 
 
 def _summary(run: Run) -> list[str]:
