@@ -1,7 +1,11 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-ranks test-real test-cluster
+OLDEST_PACKAGES = transformers==5.17.0 torch==2.13.0 peft==0.22.0 charset-normalizer cloudpickle httpx jinja2 pillow psutil \
+	pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
+OLDEST_TESTS = $(patsubst %,tests/test_%.py,selftest bare_install fast_paths gradients sampling distillation vision)
+
+.PHONY: demo test test-oldest test-ranks test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -12,6 +16,9 @@ test: .venv/installed
 	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/mypy
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile $(OLDEST_TESTS)
 
 test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile
@@ -30,4 +37,11 @@ test-cluster: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
+	touch $@
+
+# As on a GPU image: the oldest transformers, and none of the packages that only one feature needs.
+.venv-oldest/installed: pyproject.toml Makefile
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST_PACKAGES)
+	.venv-oldest/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@

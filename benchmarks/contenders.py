@@ -7,6 +7,7 @@ from typing import Any
 
 from workloads import LR, Workload, distinct_reward
 
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 Rows = list[dict[str, Any]]
 Steps = list[dict[str, float]]  # each with step_seconds and completion_tokens
 
@@ -31,6 +32,8 @@ def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *ove
         "steps": args.steps,
         "output": str(output / "run"),
     }
+    if args.lora:
+        recipe["model"]["lora"] = {"rank": args.lora, "alpha": 2 * args.lora}
     if work.distills:
         recipe["teacher"] = {"path": args.teacher, "top_k": 0, **placed}
         recipe["algorithm"] = {"name": "distill", "loss": "reverse_kl", "max_loss": None}
@@ -43,6 +46,7 @@ def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *ove
 
 def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_batch: str, mode: str = "") -> Steps:
     import datasets
+    import peft
     import torch
     import transformers
     import trl
@@ -65,7 +69,8 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
         "output_dir": str(output),
         "use_cpu": args.device == "cpu",
         "bf16": args.dtype == "bf16",
-        "model_init_kwargs": {"dtype": "float32"},
+        "fp16": args.dtype == "fp16",
+        "model_init_kwargs": {"dtype": DTYPES[args.dtype] if args.lora else "float32"},  # trained weights are fp32
         "gradient_checkpointing": mode == "checkpointing",
         "per_device_train_batch_size": int(micro_batch),
         "gradient_accumulation_steps": completions // int(micro_batch),
@@ -81,12 +86,14 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
         "disable_tqdm": True,
     }
     common = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Stopwatch()]}
+    if args.lora:
+        common["peft_config"] = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
     if work.distills:
-        dtype = "bfloat16" if args.dtype == "bf16" else "float32"
-        config = trl.DistillationConfig(beta=1.0, teacher_model_init_kwargs={"dtype": dtype}, **settings)
+        config = trl.DistillationConfig(beta=1.0, teacher_model_init_kwargs={"dtype": DTYPES[args.dtype]}, **settings)
         trainer = trl.DistillationTrainer(args.model, args.teacher, args=config, **common)
     else:
-        small_cache = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512}
+        page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+        small_cache = {page: 32, "num_blocks": 1024, "max_batch_tokens": 512}
         config = trl.GRPOConfig(
             num_generations=work.samples,
             use_transformers_continuous_batching=mode == "continuous",

@@ -1,6 +1,9 @@
 """Time a step of truestep and of TRL, in turn, on the same work.
 
     python benchmarks/speed.py gsm8k/train.jsonl grpo truestep trl:2 trl:4:continuous truestep
+    python benchmarks/speed.py random gpu truestep trl:16 trl:32 --model qwen2.5-0.5b --device cuda --dtype bf16
+
+The second needs no download: its prompts are random letters, and its model has random weights in a known shape.
 
 `trl:N` is TRL at micro-batch N, to which `:continuous` adds continuous batching, and `:checkpointing` gradient
 checkpointing. `truestep:KEY=VALUE:KEY=VALUE` overrides recipe keys. Each contender runs in a process of its own,
@@ -13,15 +16,16 @@ import os
 import resource
 import sys
 import tempfile
-import time
+import timeit
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from contenders import Steps, run_trl, run_truestep
-from workloads import WORKLOADS, needed_flops, read_rows
+from contenders import DTYPES, Steps, run_trl, run_truestep
+from workloads import LORA_RANKS, SHAPES, WORKLOADS, decoding_bytes, needed_flops, read_rows, save_shape
 
 
 def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
@@ -35,23 +39,26 @@ def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
     rows = read_rows(args.data, work, prompts * args.steps, args.model)
     with tempfile.TemporaryDirectory() as output:
         steps = {"truestep": run_truestep, "trl": run_trl}[name](args, work, rows, Path(output), *settings)
-    if args.device != "cpu":
-        return steps, torch.accelerator.max_memory_allocated()
+    if args.device != "cpu":  # reserved, so that the pools of CUDA graphs count
+        return steps, torch.accelerator.max_memory_reserved()
     return steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def matrix_rate(device: str, dtype: str) -> float:
-    """FLOP/s of the quickest of 20 large square products."""
+def device_rates(device: str, dtype: str) -> tuple[str, float, float]:
+    """Its name, the FLOP/s of a large square product, and the bytes/s that a large copy reads and writes."""
     import torch
 
+    from truestep.launch.devices import describe
+
     size = 2048 if device == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device, dtype={"fp32": torch.float32, "bf16": torch.bfloat16}[dtype])
-    seconds = []
-    for _ in range(20):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    matrix = torch.randn(size, size, device=device, dtype=getattr(torch, DTYPES[dtype]))
+    source, target = torch.zeros(2, 8 * size, size, device=device)
+
+    def quickest(work: Callable[[], torch.Tensor]) -> float:
+        return min(timeit.repeat(lambda: work()[0, 0].item(), number=1, repeat=20))
+
+    flops, copied = 2 * size**3 / quickest(lambda: matrix @ matrix), quickest(lambda: target.copy_(source))
+    return describe(torch.device(device)), flops, 2 * source.nbytes / copied
 
 
 def in_fresh_process(function: Any, *arguments: Any) -> Any:
@@ -59,15 +66,23 @@ def in_fresh_process(function: Any, *arguments: Any) -> Any:
         return fresh.submit(function, *arguments).result()
 
 
-def share_of_rate(args: argparse.Namespace, steps: Steps, rate: float) -> float:
-    prompts, completions = (round(sum(step[f"{kind}_tokens"] for step in steps)) for kind in ("prompt", "completion"))
-    needed = in_fresh_process(needed_flops, WORKLOADS[args.workload], prompts, completions, args.model, args.teacher)
-    return needed / sum(step["step_seconds"] for step in steps) / rate
+def against_ceilings(args: argparse.Namespace, steps: Steps, flops: float, bandwidth: float) -> str:
+    work, itemsize = WORKLOADS[args.workload], 4 if args.dtype == "fp32" else 2
+    means = {name: mean(step[name] for step in steps) for name in steps[0]}
+    tokens = means["prompt_tokens"], means["completion_tokens"]
+    whole, update = needed_flops(work, *tokens, args.model, args.teacher, bool(args.lora))
+    per_token, floor = means["sample_seconds"] / work.new_tokens, decoding_bytes(*tokens, args.model, itemsize)
+    return (
+        f"    {whole / means['step_seconds'] / flops:.0%} of the matrix rate. The update takes "
+        f"{means['update_seconds']:.3g} s, at {update / means['update_seconds'] / flops:.0%}. Sampling takes "
+        f"{1e3 * per_token:.3g} ms a token, prefill included: {per_token / (floor / bandwidth):.1f} times the reading "
+        f"of weights and cache. The log-prob gap is {means['logp_diff_abs_mean']:.2g}."
+    )
 
 
 def compare(args: argparse.Namespace) -> None:
-    rate = in_fresh_process(matrix_rate, args.device, args.dtype)
-    print(f"Matrix rate: {rate / 1e9:.0f} GFLOP/s", flush=True)
+    name, flops, bandwidth = in_fresh_process(device_rates, args.device, args.dtype)
+    print(f"{name}. Matrix rate: {flops / 1e9:.0f} GFLOP/s. Memory: {bandwidth / 1e9:.0f} GB/s", flush=True)
     pooled: dict[str, list[float]] = {}
     for contender in args.contenders:
         try:
@@ -75,15 +90,17 @@ def compare(args: argparse.Namespace) -> None:
         except Exception as error:  # one setting that runs out of memory should not cost the others' figures
             print(f"{contender} failed: {error!r}", flush=True)
             continue
+        warming, steps = sum(step["step_seconds"] for step in steps[: args.warm_up]), steps[args.warm_up :]
         seconds = [step["step_seconds"] for step in steps]
         pooled.setdefault(contender, []).extend(seconds)
-        share = f", {share_of_rate(args, steps, rate):.0%} of the rate" if contender.startswith("truestep") else ""
         print(
-            f"{contender}: median step {median(seconds):.1f} s ({', '.join(f'{s:.1f}' for s in seconds)}), "
+            f"{contender}: median step {median(seconds):.3g} s ({', '.join(f'{s:.3g}' for s in seconds)}), "
             f"{mean(step['completion_tokens'] for step in steps):.0f} completion tokens a step, "
-            f"peak {peak / 1e9:.2f} GB{share}",
+            f"peak {peak / 1e9:.2f} GB" + (f", after {warming:.3g} s of warm-up" if warming else ""),
             flush=True,
         )
+        if contender.startswith("truestep"):
+            print(in_fresh_process(against_ceilings, args, steps, flops, bandwidth), flush=True)
     medians = {name: median(seconds) for name, seconds in pooled.items()}
     if peers := [name for name in medians if name.startswith("trl")]:
         best = min(peers, key=medians.__getitem__)
@@ -91,15 +108,32 @@ def compare(args: argparse.Namespace) -> None:
             print(f"{name} is {medians[best] / medians[name]:.2f} times as fast as {best}, TRL's best of these")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or `random`")
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("contenders", nargs="*", default=["truestep", "trl:1", "trl:2", "trl:4", "trl:8", "trl:16"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or {', '.join(SHAPES)}")
+    parser.add_argument("--teacher", help="by default SmolLM2-360M-Instruct, or beside a shape, qwen3-1.7b")
+    parser.add_argument("--layers", type=int, help="cuts a shape down, for a trial")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="by default 32 for qwen3-8b, and else 0: full tuning")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="fp32", choices=["fp32", "bf16"])
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--dtype", default="fp32", choices=DTYPES)
+    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--warm-up", type=int, help="steps before those: by default 0 on a CPU, and else 1")
+    args = parser.parse_args()
+    args.lora = LORA_RANKS.get(args.model, 0) if args.lora is None else args.lora
+    args.teacher = args.teacher or ("qwen3-1.7b" if args.model in SHAPES else "HuggingFaceTB/SmolLM2-360M-Instruct")
+    args.warm_up = int(args.device != "cpu") if args.warm_up is None else args.warm_up
+    args.steps += args.warm_up
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    compare(parser.parse_args())
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, role in enumerate(["model", "teacher"] if WORKLOADS[args.workload].distills else ["model"]):
+            if (shape := getattr(args, role)) in SHAPES:
+                path = in_fresh_process(save_shape, shape, Path(folder, role), seed, args.device, args.layers)
+                setattr(args, role, path)
+        compare(args)
+
+
+if __name__ == "__main__":
+    main()

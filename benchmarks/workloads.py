@@ -1,6 +1,7 @@
 """The work that `speed.py` gives both trainers, and the arithmetic that it needs."""
 
 import json
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,31 @@ WORKLOADS = {
     "grpo": Workload(4, 8, 128, top_k=64, top_p=0.95),
     "long": Workload(2, 8, 64, top_k=64, top_p=0.95, prompt_tokens=1024),
     "distill": Workload(16, 1, 128, distills=True),
+    "gpu": Workload(16, 8, 256, top_k=64, top_p=0.95, prompt_tokens=256),
+    "gpu-distill": Workload(128, 1, 256, prompt_tokens=256, distills=True),
+    "smoke": Workload(2, 2, 4, top_k=64, top_p=0.95, prompt_tokens=32),
 }
+
+_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+SHAPES = {  # family, those keys, the size of a head, and whether the head is tied
+    "qwen2.5-0.5b": ("qwen2", (24, 896, 4864, 14, 2), 64, True),
+    "qwen3-1.7b": ("qwen3", (28, 2048, 6144, 16, 8), 128, True),
+    "qwen3-8b": ("qwen3", (36, 4096, 12288, 32, 8), 128, False),
+}
+LORA_RANKS = {"qwen3-8b": 32}
+
+
+def save_shape(name: str, folder: Path, seed: int, device: str, layers: int | None) -> str:
+    import torch
+
+    from truestep.selftest.models import save_text_model
+
+    family, sizes, head_dim, tied = SHAPES[name]
+    config = dict(zip(_KEYS, sizes, strict=True)) | ({"num_hidden_layers": layers} if layers else {})
+    with torch.device(device):
+        return save_text_model(
+            folder, family, seed, vocab_size=151_936, head_dim=head_dim, tie_word_embeddings=tied, **config
+        )
 
 
 def distinct_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -32,7 +57,8 @@ def distinct_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def read_rows(data: Path, work: Workload, count: int, model: str) -> list[dict[str, Any]]:
-    problems = [json.loads(line) for line in data.read_text().splitlines()]
+    lines = _random_problems(50 * count) if str(data) == "random" else data.read_text().splitlines()
+    problems = list(map(json.loads, lines))
     questions = [problem["question"] for problem in problems[:count]]
     if work.prompt_tokens:
         from transformers import AutoTokenizer
@@ -47,15 +73,34 @@ def read_rows(data: Path, work: Workload, count: int, model: str) -> list[dict[s
     return [{"prompt": _as_messages(question)} for question in questions]
 
 
-def needed_flops(work: Workload, prompt_tokens: int, completion_tokens: int, model: str, teacher: str) -> float:
-    """Of one step's weight matrices alone: each prompt once, nothing recomputed, and no head for a support."""
+def needed_flops(
+    work: Workload, prompt_tokens: float, completion_tokens: float, model: str, teacher: str, lora: bool
+) -> tuple[float, float]:
+    """Of a step's weight matrices alone, and of its update's: each prompt once, and no head for a support."""
     body, head = _parameters(model)
-    tokens = prompt_tokens + completion_tokens
-    sampling, training = body * tokens + head * completion_tokens, 3 * body * tokens
-    if not work.distills:
-        return 2 * (sampling + training)
-    its_body, its_head = _parameters(teacher)
-    return 2 * (sampling + training + its_body * tokens + (3 * head + its_head) * completion_tokens)
+    tokens, products = prompt_tokens + completion_tokens, 2 if lora else 3  # a frozen weight gets no gradient
+    others, update = body * tokens + head * completion_tokens, products * body * tokens
+    if work.distills:
+        its_body, its_head = _parameters(teacher)
+        others += its_body * tokens + its_head * completion_tokens
+        update += products * head * completion_tokens
+    return 2 * (others + update), 2 * update
+
+
+def decoding_bytes(prompt_tokens: float, completion_tokens: float, model: str, itemsize: int) -> float:
+    """What the mean decoding step must read: the weights, each prompt's cache once, and half of the completions'."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(model)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
+    return itemsize * (sum(_parameters(model)) + per_token * (prompt_tokens + completion_tokens / 2))
+
+
+def _random_problems(count: int) -> list[str]:
+    chance = random.Random(0)
+    texts = ("".join(chance.choices("cdefghijklmnopqrstuvwxyz ", k=120)) for _ in range(count))
+    return [json.dumps({"question": text[:8], "answer": text[8:]}) for text in texts]
 
 
 def _as_messages(question: str) -> list[dict[str, str]]:

@@ -2,14 +2,12 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-SPECIALS = ["<|pad|>", "<|im_end|>", "<|im_start|>", "<|bos|>", "<|endoftext|>"]
+from truestep.selftest.models import CHATML, SPECIALS, make_tokenizer
+
+__all__ = ["CHATML", "SPECIALS", "make_tokenizer"]
+
 PAD, EOS, START, BOS, END_OF_TEXT = range(5)
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 WINDOW = 6
 
 _SIZES = {
@@ -37,26 +35,6 @@ FAMILIES = {
         "linear_num_value_heads": 4,
     },
 }
-
-
-def make_tokenizer(chat_template=CHATML, adds_bos=False, eos=EOS, pad=PAD, extra_specials=(), filler=0):
-    """Ids: the special tokens, 256 bytes, `ab` (the one merge), then `filler` words that no text encodes to."""
-    specials = [*SPECIALS, *extra_specials]
-    tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", *(f"w{i}" for i in range(filler))]
-    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "b")]))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(specials)
-    if adds_bos:
-        core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        bos_token=SPECIALS[BOS],
-        eos_token=SPECIALS[eos],
-        pad_token=SPECIALS[pad],
-        unk_token=SPECIALS[END_OF_TEXT],
-        chat_template=chat_template,
-    )
 
 
 def make_model(family="llama", vocab_size=262, seed=0, **config):

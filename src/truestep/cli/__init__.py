@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from truestep.cli import check, evaluate, export, recipes, report, serve, train, verl
+from truestep.cli import check, evaluate, export, recipes, report, selftest, serve, train, verl
 from truestep.errors import Interrupted, RunFailed, UserError
 from truestep.messages import plain, show_logs
 
@@ -24,6 +24,7 @@ app.command("eval")(evaluate.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
 app.command("recipes")(recipes.command)
+app.command("selftest")(selftest.command)
 app.command("verl", context_settings=verl.HYDRA_OPTIONS)(verl.command)
 app.command("serve")(serve.command)
 

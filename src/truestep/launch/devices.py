@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,10 +107,19 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         if _DTYPES[name].itemsize > widest_float(device).itemsize:
             raise UserError(f"dtype {name}: the device {device} lacks it. Use fp32, or the device cpu.")
         return _DTYPES[name]
-    has_bf16_units = device.type == "npu" or (
-        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    )
-    return torch.bfloat16 if has_bf16_units else torch.float32
+    return torch.bfloat16 if has_bf16_units(device) else torch.float32
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    return device.type == "npu" or (is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
+def describe(device: torch.device) -> str:
+    if device.type in _FOR_RANKS:
+        name = torch.get_device_module(device.type).get_device_name(device)
+    else:
+        name = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{device}: {name}, {total_memory(device) / 1e9:.0f} GB"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -153,6 +163,10 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 @contextlib.contextmanager

@@ -65,7 +65,9 @@ class OwnCacheDecoder:
         positions = padded([prompt_positions(self._model.module, prompt) for prompt in prompts])
         self._mask = padded([torch.ones_like(prompt.ids) for prompt in prompts]).to(self._model.device)
         self._cache = None
-        states = self._run(padded([prompt.ids for prompt in prompts]), positions, images=self._model.images.encode(prompts))
+        states = self._run(
+            padded([prompt.ids for prompt in prompts]), positions, images=self._model.images.encode(prompts)
+        )
         rows = [index for index, request in enumerate(requests) for _ in range(request.samples)]
         self.keep(rows)
         return states[rows]

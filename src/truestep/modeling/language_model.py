@@ -34,6 +34,7 @@ class LanguageModel:
         self.vocabulary = Vocabulary.of(module, tokenizer)
         self.images = ImageEncoder(module)
         self.features = Features()
+        self.declined: dict[str, str] = {}  # why, by feature
         self.head: Head = OwnHead(self.own_logits)
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype

@@ -31,25 +31,26 @@ def enable_fast_paths(model: LanguageModel) -> None:
         _compare(model, predicting_states(model, examples), expected)
         _compare(model, _decode(model, examples), expected)
 
-    model.features.support_head = _passes("the support-only head", lambda: _check_head(model, expected))
+    model.features.support_head = _passes(model, "support_head", lambda: _check_head(model, expected))
     if model.features.support_head:
         model.head = LinearHead.of(model.module)
     model.share_prompts(True)
-    model.share_prompts(_passes("shared prompts", shared_prompts))
+    model.share_prompts(_passes(model, "shared_prompts", shared_prompts))
     model.features.cached_decoding = True
     if not model.features.shared_prompts:
         model.features.cached_decoding = _passes(
-            "cached decoding", lambda: _compare(model, _decode(model, examples), expected)
+            model, "cached_decoding", lambda: _compare(model, _decode(model, examples), expected)
         )
 
 
 @torch.no_grad()
-def _passes(feature: str, check: Callable[[], None]) -> bool:
+def _passes(model: LanguageModel, feature: str, check: Callable[[], None]) -> bool:
     try:
         check()
     except Exception as error:  # a model that was not written for a fast path may fail in any way on it
         reason = str(error) if isinstance(error, Declined) else f"trying it raised {error!r}"
-        logger.info(f"This model runs without {feature}: {reason}.")
+        model.declined[feature] = reason
+        logger.info(f"This model runs without {feature.replace('_', ' ')}: {reason}.")
         return False
     return True
 

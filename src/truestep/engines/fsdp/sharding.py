@@ -145,7 +145,9 @@ def _shard(unit: nn.Module, setup: EngineSetup, mesh: DeviceMesh, keep_gathered:
 
 def _start_gradients_at_zero(unit: nn.Module, _inputs: Any, output: Any) -> None:
     """Runs while the unit's weights are gathered. Their gradients are made when the backward pass reaches it."""
-    inner = {p for part in unit.modules() if part is not unit and isinstance(part, FSDPModule) for p in part.parameters()}
+    inner = {
+        p for part in unit.modules() if part is not unit and isinstance(part, FSDPModule) for p in part.parameters()
+    }
     gathered = [parameter for parameter in unit.parameters() if parameter.requires_grad and parameter not in inner]
 
     def start(_gradient: Tensor) -> None:

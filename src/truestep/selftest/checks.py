@@ -1,0 +1,229 @@
+"""The checks. Each returns the errors that it measured, or raises."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from truestep.api import Result, build, train
+from truestep.launch.devices import describe, has_bf16_units, is_cuda, pick_device
+from truestep.modeling.head import OwnHead
+from truestep.modeling.language_model import Features
+from truestep.modeling.loading import prepare_for_training
+from truestep.parts import Parts
+from truestep.records import Example, Prompt, Request
+from truestep.selftest.models import save_text_model, save_vision_model
+from truestep.selftest.reference import (
+    compare_logprobs,
+    compare_tensors,
+    load_own,
+    own_gradients,
+    own_logits,
+    own_logprobs,
+)
+from truestep.selftest.worker import Failed, Setting
+
+# Three queries to a key, since kernels favour powers of two. The weights are large enough for a wrong mask to show.
+_SIZES: dict[str, Any] = {
+    "vocab_size": 2048,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.1,
+}
+_TEMPERATURE = 0.8
+_ROLLOUT = {
+    "prompts_per_step": 2,
+    "samples_per_prompt": 3,
+    "max_new_tokens": 40,
+    "temperature": _TEMPERATURE,
+    "top_k": 20,
+    "top_p": 0.9,
+    "stop_ids": list(range(1000, 1040)),  # so that completions differ in length
+}
+_UNTRUNCATED = {"top_k": 0, "top_p": 1.0}
+# They share an opening, and span several blocks of a fused attention.
+_ROWS: list[dict[str, Any]] = [
+    {"question": f"Go on counting: {' '.join(map(str, range(first, last)))}"} for first, last in ((0, 90), (7, 19))
+]
+# So large an epsilon makes AdamW's first update follow the gradient's size, and not only its sign.
+_OPTIMIZER = {"lr": 1.0, "eps": 1.0, "max_grad_norm": None}
+
+
+def describe_device(setting: Setting) -> str:
+    device = pick_device(setting.device, "--device")
+    if (total := torch.ones(3, device=device).sum().item()) != 3:
+        raise Failed(f"1 + 1 + 1 is {total} on {device}.")
+    setting.facts.update(device=str(device), half="fp16" if is_cuda(device) and not has_bf16_units(device) else "bf16")
+    return describe(device)
+
+
+def plain_path(setting: Setting) -> str:
+    return _fast_path(setting, rollout=_UNTRUNCATED | {"max_new_tokens": 6})
+
+
+def shared_prompts(setting: Setting) -> str:
+    return _fast_path(setting, "shared_prompts", "cached_decoding")
+
+
+def support_head(setting: Setting) -> str:
+    return _fast_path(setting, "support_head", rollout={"max_new_tokens": 6})
+
+
+def cached_decoding(setting: Setting) -> str:
+    return _fast_path(setting, "cached_decoding")
+
+
+def window_and_soft_cap(setting: Setting) -> str:
+    caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 32}
+    path = save_text_model(setting.folder, "gemma2", sliding_window=150, **_SIZES | caps)
+    return _against_own(setting, build(_recipe(setting, path)), load_own(path))
+
+
+def lora(setting: Setting) -> str:
+    path = _text_model(setting)
+    parts, own = build(_recipe(setting, path, model={"lora": {"rank": 8, "alpha": 16}})), load_own(path)
+    prepare_for_training(own, parts.recipe.model, seed=0)
+    with torch.no_grad():
+        for name, weight in parts.engine.weights():  # an adapter starts at 0, where it would change nothing
+            weight.copy_(own.get_parameter(name).normal_(std=0.05))
+    return _against_own(setting, parts, own)
+
+
+def image(setting: Setting) -> str:
+    path = save_vision_model(setting.folder, **_SIZES)
+    pixels = np.random.default_rng(0).integers(0, 256, (24, 48, 3), dtype=np.uint8)
+    rows = [_ROWS[0], _ROWS[1] | {"image": Image.fromarray(pixels)}]
+    return _against_own(setting, build(_recipe(setting, path)), load_own(path), rows)
+
+
+def grpo_step(setting: Setting) -> str:
+    path = _text_model(setting)
+    result = _train(setting, path, "run", rewards=[_mean_id])
+
+    def losses(own: Any, prompt: Prompt, ids: Tensor, sample: Mapping[str, Any]) -> Tensor:
+        logprobs = own_logprobs(own, prompt, ids, sample["supports"], _TEMPERATURE)
+        return -sample["advantage"] * (logprobs - logprobs.detach()).exp()
+
+    return _first_step_against_own(setting, path, result, losses)
+
+
+def distillation_step(setting: Setting) -> str:
+    path, teacher_path = _text_model(setting), save_text_model(setting.folder / "teacher", "qwen2", seed=1, **_SIZES)
+    teacher = {"path": teacher_path, "device": setting.device, "dtype": setting.dtype, "top_k": 0}
+    algorithm = {"name": "distill", "loss": "reverse_kl", "max_loss": None}
+    result = _train(setting, path, "run", teacher=teacher, algorithm=algorithm, rollout=_UNTRUNCATED)
+    own_teacher = load_own(teacher_path).requires_grad_(False)
+
+    def losses(own: Any, prompt: Prompt, ids: Tensor, _sample: Mapping[str, Any]) -> Tensor:
+        student = (own_logits(own, prompt, ids) / _TEMPERATURE).log_softmax(1)
+        return (student.exp() * (student - own_logits(own_teacher, prompt, ids).log_softmax(1))).sum(1)
+
+    return _first_step_against_own(setting, path, result, losses)
+
+
+def save_and_resume(setting: Setting) -> str:
+    """From a copy of the first step's checkpoint, since an accelerator need not repeat that step bit for bit."""
+    path = _text_model(setting)
+    sections = {"rewards": [_mean_id], "steps": 2, "checkpoint": {"every": 1}, "optimizer": {"lr": 0.1}}
+    whole = _train(setting, path, "whole", **sections)
+    shutil.copytree(whole.path, setting.folder / "resumed", ignore=shutil.ignore_patterns("step-000002*", "model"))
+    resumed = _train(setting, path, "resumed", **sections)
+    if resumed.metrics[0] != whole.metrics[0]:
+        raise Failed("The run started again, and did not resume.")
+    if len({str([sample["completion_ids"] for sample in _samples(run, 2)]) for run in (whole, resumed)}) > 1:
+        raise Failed("The resumed run drew other samples than the unbroken one.")
+    return compare_tensors("weights' change", _change(path, resumed), _change(path, whole), setting.dtype)
+
+
+def _text_model(setting: Setting) -> str:
+    return save_text_model(setting.folder / "start", "qwen2", tie_word_embeddings=True, **_SIZES)
+
+
+def _recipe(setting: Setting, path: str, **sections: Any) -> dict[str, Any]:
+    defaults = {
+        "model": {"path": path, "device": setting.device, "dtype": setting.dtype},
+        "rollout": _ROLLOUT,
+        "optimizer": _OPTIMIZER,
+        "engine": {"data_parallel": 1},
+    }
+    return sections | {key: value | sections.get(key, {}) for key, value in defaults.items()}
+
+
+def _fast_path(setting: Setting, *features: str, **sections: Any) -> str:
+    """With these features and no others."""
+    path = _text_model(setting)
+    parts = build(_recipe(setting, path, **sections))
+    model = parts.model
+    for feature in features:
+        if feature in model.declined:
+            raise Failed(f"{feature} was turned off: {model.declined[feature]}.")
+    model.declined, model.features = {}, Features(**dict.fromkeys(features, True))
+    model.share_prompts(model.features.shared_prompts)
+    model.head = model.head if model.features.support_head else OwnHead(model.own_logits)
+    return _against_own(setting, parts, load_own(path))
+
+
+def _against_own(setting: Setting, parts: Parts, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS) -> str:
+    requests = [Request(prompt, 3, (index,)) for index, prompt in enumerate(parts.prompts(rows))]
+    groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
+    rollouts = [rollout for group in groups for rollout in group]
+    examples = [Example.from_rollout(rollout, advantage=index - 2.0) for index, rollout in enumerate(rollouts)]
+    _, scores = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
+    for feature, reason in parts.model.declined.items():
+        raise Failed(f"{feature} was turned off: {reason}.")
+
+    supports = [rollout.support.tolist() if rollout.support else None for rollout in rollouts]
+    expected = [
+        own_logprobs(own, r.prompt, r.ids, its, _TEMPERATURE) for r, its in zip(rollouts, supports, strict=True)
+    ]
+    torch.cat([(2.0 - index) * logprobs for index, logprobs in enumerate(expected)]).mean().backward()
+    sampled = (rollout.logprobs for rollout in rollouts)
+    return ", ".join(
+        [
+            compare_logprobs("sampler", sampled, expected, setting.dtype),
+            compare_logprobs("trainer", (one.logprobs for one in scores), expected, setting.dtype),
+            compare_tensors("gradient", dict(parts.engine.gradients()), own_gradients(own), setting.dtype),
+        ]
+    )
+
+
+def _mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(ids) / len(ids) for ids in completion_ids]
+
+
+def _train(setting: Setting, path: str, name: str, **sections: Any) -> Result:
+    run = {"steps": 1, "output": str(setting.folder / name), "log": {"supports": True}, "scoring": {"in_process": True}}
+    return train(_recipe(setting, path, **run | sections), train_rows=_ROWS)
+
+
+def _first_step_against_own(setting: Setting, path: str, result: Result, losses: Callable[..., Tensor]) -> str:
+    own, samples = load_own(path), _samples(result, 1)
+    sequences = [(Prompt(torch.tensor(s["prompt_ids"])), torch.tensor(s["completion_ids"]), s) for s in samples]
+    torch.cat([losses(own, *sequence) for sequence in sequences]).mean().backward()
+    expected = {name: -gradient / (gradient.abs() + 1) for name, gradient in own_gradients(own).items()}
+    gap = torch.tensor([result.metrics[0]["logp_diff_abs_mean"]])
+    return ", ".join(
+        [
+            compare_logprobs("gap", [gap], [torch.zeros(1)], setting.dtype),
+            compare_tensors("update", _change(path, result), expected, setting.dtype),
+        ]
+    )
+
+
+def _samples(result: Result, step: int) -> list[dict[str, Any]]:
+    return list(map(json.loads, Path(result.path, f"samples/step-{step:06}.jsonl").read_bytes().splitlines()))
+
+
+def _change(start: str, result: Result) -> dict[str, Tensor]:
+    before, after = load_own(start), load_own(str(result.path / "model"))
+    return {name: (weight - before.get_parameter(name)).detach() for name, weight in after.named_parameters()}
