@@ -6,17 +6,18 @@ import subprocess
 import sys
 
 import naive
+import paged
 import pytest
 import tiny
 import torch
-import torch.nn.functional as F
 import toy
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from truestep.modeling import cpu_kernels, shared_cache
+from truestep.modeling import cpu_kernels
 from truestep.modeling.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
+from truestep.modeling.paged_decoder import PagedDecoder
 from truestep.records import Prompt, Request
 
 widths = st.integers(1, 9).map(lambda count: 16 * count)
@@ -71,55 +72,29 @@ def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, three_threa
         close(kernels.linear(weight, None, inputs[:rows]), inputs[:rows].double() @ weight.double().T)
 
 
-@given(
-    places=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 21), st.integers(0, 18)), min_size=1, max_size=5),
-    heads=st.integers(1, 3),
-    group=st.integers(1, 8),
-    width=widths,
-    window=st.none() | st.integers(1, 50),
-    sharpness=st.sampled_from([1, 40]),
-)
-def test_the_attention_kernel_touches_each_rows_own_tokens_and_no_others(
-    kernels, places, heads, group, width, window, sharpness
-):
-    torch.manual_seed(len(places))
-    prompts, own = torch.randn(2, 3, heads, 21, width), torch.randn(2, len(places), heads, 19, width)
-    for slot in range(3):
-        prompts[:, slot, :, max([length for its, length, _ in places if its == slot], default=0) :] = torch.nan
-    for row, (_, _, length) in enumerate(places):
-        own[:, row, :, length:] = torch.nan
-    query, new = (
-        torch.randn(width, 1, heads * group, len(places)).permute(3, 2, 1, 0),
-        torch.randn_like(own[..., :1, :]),
-    )
-    expected_cache, scale = own.clone(), sharpness / width**0.5
-
-    outputs = kernels.attend((query, *new), (*prompts, *own), torch.tensor(places), scale, window)
-    for row, (slot, prompt_length, length) in enumerate(places):
-        expected_cache[:, row, :, length] = new[:, row, :, 0]
-        seen = torch.cat([prompts[:, slot, :, :prompt_length], expected_cache[:, row, :, : length + 1]], dim=2)
-        key, value = seen[:, :, -(window or 0) :].double()
-        expected = F.scaled_dot_product_attention(query[row].double(), key, value, scale=scale, enable_gqa=True)
-        torch.testing.assert_close(outputs[row, 0].double(), expected[:, 0], rtol=0, atol=3e-6 * sharpness)
-    torch.testing.assert_close(own, expected_cache, rtol=0, atol=0, equal_nan=True)
+@given(case=paged.cases(sizes=widths), sharpness=st.sampled_from([1, 40]))
+def test_the_attention_kernel_touches_each_rows_own_tokens_and_no_others(kernels, case, sharpness):
+    problem, scale = paged.Problem(**case), sharpness / case["size"] ** 0.5
+    outputs = kernels.attend(problem.new, problem.pools, problem.table, problem.rows, scale, case["window"])
+    torch.testing.assert_close(outputs.double(), problem.expected(scale), rtol=0, atol=3e-6 * sharpness)
+    torch.testing.assert_close(problem.pools, problem.expected_pools, rtol=0, atol=0, equal_nan=True)
 
 
 def test_threads_do_not_change_what_attention_gives(kernels, request):
-    torch.manual_seed(0)
-    new, caches = torch.randn(3, 8, 2, 1, 32), torch.randn(4, 8, 2, 500, 32)
-    places = torch.tensor([[row // 4, 400 + row // 4, 300 + row] for row in range(8)])
-    expected = kernels.attend(new, caches, places, 0.2, None)
+    problem = paged.Problem(prompts=[400, 401], rows=[(row // 4, 300 + row) for row in range(8)])
+    arguments = problem.new, problem.pools, problem.table, problem.rows, 0.2, None
+    expected = kernels.attend(*arguments)
     request.getfixturevalue("three_threads")
     for _ in range(20):
-        assert torch.equal(kernels.attend(new, caches, places, 0.2, None), expected)
+        assert torch.equal(kernels.attend(*arguments), expected)
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("token", [0, 3])
 def test_a_score_that_is_not_finite_is_not_hidden(kernels, fault, token):
-    new, caches = torch.ones(3, 1, 1, 1, 16), torch.ones(4, 1, 1, 5, 16)
-    caches[0, 0, 0, token, 0] = fault
-    assert kernels.attend(new, caches, torch.tensor([[0, 5, 2]]), 1.0, None).isnan().all()
+    new, pools = torch.ones(3, 1, 1, 1, 16), torch.ones(2, 1, 8, 16)
+    pools[0, 0, token, 0] = fault
+    assert kernels.attend(new, pools, torch.arange(8).int()[None], torch.tensor([[0, 7]]), 1.0, None).isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -162,7 +137,6 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(
         request.getfixturevalue("compiler")
     else:
         monkeypatch.setattr(cpu_kernels, "build_kernels", lambda: None)
-    monkeypatch.setattr(shared_cache, "_FIRST_CAPACITY", 2)
     path = tiny.save_model(tmp_path, family, edit=with_biases, head_dim=16)
     parts = naive.build(path, rollout={"max_new_tokens": 12, "stop_ids": toy.STOP_IDS}, sampler={"max_rows": 7})
     used = set()
@@ -182,7 +156,7 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(
 def test_a_row_cannot_be_advanced_past_its_cache(tmp_path):
     model = naive.build(tiny.save_model(tmp_path, head_dim=16)).model
     requests, ids = [Request(Prompt(torch.tensor([7, 8])), 2, ())], torch.tensor([5, 6])
-    decoder = shared_cache.SharedCacheDecoder(model, requests, max_rows=2, max_new_tokens=1)
+    decoder = PagedDecoder(model, requests, max_rows=2, max_new_tokens=1)
     decoder.admit(requests)
     decoder.advance(ids)
     with pytest.raises(ValueError, match="more than the 1 tokens"):

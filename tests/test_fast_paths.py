@@ -131,7 +131,7 @@ def test_a_model_whose_layers_differ_in_size_takes_the_fast_path(tmp_path):
 
 
 def test_repeating_key_heads_as_accelerators_need_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("truestep.modeling.attention.fuses_grouped_heads", lambda *_, **__: False)
+    monkeypatch.setattr("truestep.modeling.branch_attention.fuses_grouped_heads", lambda *_, **__: False)
     path = tiny.save_model(tmp_path, "mistral", sliding_window=24)
     parts = naive.build(path, rollout=ROLLOUT)
     assert parts.model.features.shared_prompts

@@ -75,31 +75,31 @@ def test_chunks_and_recomputation_change_no_gradient(tiny_llama, small_chunks, r
 
 
 @pytest.mark.parametrize(
-    ("prompts", "opening"),
+    ("prompts", "distinct"),
     [
-        ([[5, 6, 7, 8], [5, 6, 9, 8, 4], [5, 6, 7, 3]], 2),
-        ([[5, 6, 7], [5, 6, 7]], 2),
-        ([[5, 6, 7, 8], [5, 6]], 1),
-        ([[5, 6, 7], [5]], 0),
-        ([[5, 6, 7], [4, 6, 7]], 0),
+        ([[5, 6, 7, 8], [5, 6, 9, 8, 4], [5, 6, 7, 3]], 8),
+        ([[5, 6, 7], [5, 6, 7]], 3),
+        ([[5, 6, 7, 8], [5, 6]], 4),
+        ([[5, 6, 7], [5]], 3),
+        ([[5, 6, 7], [4, 6, 7]], 6),
     ],
 )
 @pytest.mark.parametrize("samples", [1, 2])
-def test_the_opening_that_prompts_share_is_computed_once(tiny_llama, prompts, opening, samples):
+def test_what_sequences_begin_with_alike_is_computed_once(tiny_llama, prompts, distinct, samples):
     parts, module, computed = naive.build(tiny_llama), naive.load(tiny_llama), []
     parts.model.module.model.norm.register_forward_hook(lambda _, __, output: computed.append(output.shape[1]))
     requests = [Request(Prompt(torch.tensor(ids)), samples, (seed,)) for seed, ids in enumerate(prompts)]
     sampling = parts.recipe.rollout.model_copy(update={"max_new_tokens": 3})
     rollouts = naive.flat(parts.sampler.collect(parts.sampler.submit(requests, sampling)))
-    saved = opening * (len(prompts) - 1)
-    assert computed[0] == sum(map(len, prompts)) - saved
+    assert computed[0] == distinct
     for rollout in rollouts:
         assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
 
     examples = [Example.from_rollout(rollout, advantage=1.0 + index) for index, rollout in enumerate(rollouts)]
     naive_loss(module, examples, temperature=1.0).backward()
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
-    assert computed[-1] == pass_tokens(examples, shared=True) - saved
+    inputs = [(*e.prompt.ids.tolist(), *e.ids[:-1].tolist()) for e in examples]
+    assert computed[-1] == len({ids[: end + 1] for ids in inputs for end in range(len(ids))})
 
 
 @pytest.mark.parametrize(("room", "times"), [(3, 2), (4, 1), (9, 1), (100, 1)])

@@ -7,15 +7,13 @@ import pytest
 import tiny
 import torch
 import toy
+from test_sampling import scripted
 
-import truestep
 from truestep.errors import Diverged
 from truestep.launch.devices import appetite
-from truestep.modeling import distribution, shared_cache
-from truestep.modeling.shared_cache import SharedCacheDecoder
+from truestep.modeling import distribution
+from truestep.modeling.paged_decoder import PagedDecoder
 from truestep.samplers import builtin
-from truestep.samplers.config import Sampling
-from truestep.samplers.look_ahead import LookAhead
 
 SAMPLINGS = [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8}]
 
@@ -25,15 +23,14 @@ def look_ahead(monkeypatch, tokens):
 
 
 def watch_taking_back(monkeypatch):
-    counts, take_back = [], SharedCacheDecoder.take_back
-    monkeypatch.setattr(SharedCacheDecoder, "take_back", lambda self, n: counts.append(n) or take_back(self, n))
+    counts, take_back = [], PagedDecoder.take_back
+    monkeypatch.setattr(PagedDecoder, "take_back", lambda self, n: counts.append(n) or take_back(self, n))
     return counts
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_samples_are_those_drawn_one_token_at_a_time(tmp_path, monkeypatch, family, sampling):
-    monkeypatch.setattr(shared_cache, "_FIRST_CAPACITY", 2)
     monkeypatch.setattr(distribution, "_FIRST_WIDTH", 2)
     monkeypatch.setattr(distribution, "_GROWTH", 6)
     path = tiny.save_model(tmp_path, family)
@@ -53,21 +50,19 @@ def test_samples_are_those_drawn_one_token_at_a_time(tmp_path, monkeypatch, fami
         assert len(set(naive.flat(taken_back))) > 2, "rows should be cut at different places"
 
 
-@pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_nothing_is_read_from_the_device_between_tokens(tiny_llama, sampling):
-    """Reading any value of a meta tensor raises."""
-    parts = naive.build(tiny_llama)
-    model, (prompt,) = parts.model, parts.prompts([{"prompt": "hi"}])
-    model.device = model.module.to("meta").device
-    requests = [truestep.Request(prompt, 3, (0,))]
-    with torch.inference_mode():
-        decoder = SharedCacheDecoder(model, requests, 3, 8)
-        decoder.admit(requests)
-        ahead = LookAhead(decoder, model.logits(0.7), Sampling(**sampling), 4)
-        attempts = ahead.launch(torch.tensor([7, 8, 9]), torch.rand(4, 3, dtype=torch.float64))
-    assert [attempt.ids.shape for attempt in attempts] == [(3,)] * 4
-    with pytest.raises(NotImplementedError, match="meta"):
-        attempts[0].read()
+@pytest.mark.parametrize("tokens", [0, 3, 31])
+def test_a_completion_ends_at_its_first_stop_string_or_id_within_the_tokens_drawn_ahead(tmp_path, monkeypatch, tokens):
+    ids = tiny.make_tokenizer().encode("STUVXYéZW")
+    parts = naive.build(scripted(tmp_path, ids), rollout={"top_p": 0.5})
+    look_ahead(monkeypatch, tokens)
+    for stop, length in [
+        ({"stop": ["W", "Yé"]}, 8),
+        ({"stop": ["Z"], "stop_ids": ids[2:3]}, 3),
+        ({"stop": ["TU"], "stop_ids": ids[3:4]}, 3),
+    ]:
+        (rollout,) = naive.sample(parts, ["hi"], 1, **stop)[0]
+        assert (rollout.ids.tolist(), rollout.finish_reason) == (ids[:length], "stop")
+        assert len(rollout.logprobs) == length and rollout.support.offsets.tolist() == list(range(length + 1))
 
 
 def test_where_supports_are_always_too_wide_it_soon_tries_one_token_only(tmp_path, monkeypatch):
@@ -83,7 +78,7 @@ def test_where_supports_are_always_too_wide_it_soon_tries_one_token_only(tmp_pat
 def test_logits_that_turn_to_nan_ahead_stop_the_run(tiny_llama, monkeypatch, sampling):
     parts = naive.build(tiny_llama, rollout={"max_new_tokens": 8})
     look_ahead(monkeypatch, 7)
-    advance = SharedCacheDecoder.advance
-    monkeypatch.setattr(SharedCacheDecoder, "advance", lambda self, ids: advance(self, ids) * torch.nan)
+    advance = PagedDecoder.advance
+    monkeypatch.setattr(PagedDecoder, "advance", lambda self, ids: advance(self, ids) * torch.nan)
     with pytest.raises(Diverged, match="not finite"):
         naive.sample(parts, ["hi"], **sampling)

@@ -17,6 +17,7 @@ import truestep
 from truestep.cli import main
 from truestep.engines import memory
 from truestep.engines.config import EngineConfig
+from truestep.launch import devices
 from truestep.modeling import sizes
 from truestep.modeling.config import ModelConfig
 from truestep.modeling.loading import prepare_for_training
@@ -76,7 +77,8 @@ def test_a_bf16_base_is_one_copy_that_a_thousand_syncs_leave_untouched(tiny_llam
 
 
 def test_the_plan_for_a_7b_base_stays_within_24_gb(monkeypatch):
-    monkeypatch.setattr(memory, "total_memory", lambda _: 24 * 10**9)
+    for module in (memory, devices):
+        monkeypatch.setattr(module, "total_memory", lambda _: 24 * 10**9)
     shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
     with torch.device("meta"):
         config = transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=28, **shape)

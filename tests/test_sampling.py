@@ -1,6 +1,7 @@
 """The sampler draws from the stated distribution, and records it."""
 
 import math
+from types import SimpleNamespace
 
 import naive
 import pytest
@@ -14,7 +15,6 @@ from hypothesis import strategies as st
 
 import truestep
 from truestep.errors import Diverged
-from truestep.modeling import shared_cache
 from truestep.modeling.distribution import draw
 from truestep.records import Example, Needs
 from truestep.samplers import builtin
@@ -29,9 +29,10 @@ def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 
 def draw_one(logits, uniform=0.5, **sampling):
-    return draw(
-        torch.as_tensor(logits)[None].double(), torch.tensor([uniform], dtype=torch.float64), Sampling(**sampling)
-    )[0]
+    uniforms = torch.tensor([uniform], dtype=torch.float64)
+    (drawn,) = draw(torch.as_tensor(logits)[None].double(), uniforms, Sampling(**sampling))
+    support = drawn.supports if drawn.sizes.item() else None
+    return SimpleNamespace(id=drawn.ids.item(), logprob=drawn.logprobs.item(), support=support)
 
 
 def scripted(tmp_path, ids, tokenizer=None, edit=None, **config):
@@ -67,6 +68,17 @@ def test_support_and_logprob_are_those_of_a_full_sort(seed, spread, top_k, top_p
     support = range(700) if drawn.support is None else sorted(drawn.support)
     assert list(support) == expected.isfinite().nonzero()[:, 0].tolist()
     assert drawn.logprob == pytest.approx(expected[drawn.id].item(), abs=1e-9)
+
+
+@given(
+    seed=st.integers(0, 1000), size=st.sampled_from([1, 511, 512, 513, 1500]), uniform=st.floats(0, 1, exclude_max=True)
+)
+def test_without_truncation_a_uniform_picks_the_id_that_one_running_sum_would(seed, size, uniform):
+    logits = torch.randn(size, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * 3
+    logits[400:1100] = -1e30
+    cumulative, drawn = logits.softmax(0).cumsum(0), draw_one(logits, uniform)
+    assert cumulative[drawn.id] - math.exp(drawn.logprob) - 1e-9 <= uniform <= cumulative[drawn.id] + 1e-9
+    assert drawn.logprob == pytest.approx(logits.log_softmax(0)[drawn.id].item(), abs=1e-9) and drawn.logprob > -99
 
 
 def test_the_nucleus_is_renormalised():
@@ -113,8 +125,7 @@ def test_positions_draw_independently(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
-def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(shared_cache, "_FIRST_CAPACITY", 2)
+def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, family):
     path = tiny.save_model(tmp_path, family)
     rollout = {"max_new_tokens": 12, "top_p": 0.9, "stop_ids": toy.STOP_IDS}
     questions = [row["question"] for row in toy.ROWS[:5]]

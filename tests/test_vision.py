@@ -71,7 +71,7 @@ def test_rows_with_none_one_and_two_images_sample_and_learn_as_they_would_alone(
 @pytest.mark.parametrize("shared", [True, False])
 def test_an_image_is_encoded_once_per_group(student, shared):
     parts = naive.build(student, rollout=ROLLOUT)
-    parts.model.share_prompts(shared)
+    parts.model.use(replace(parts.model.features, shared_prompts=shared))
     calls = count_encodings(parts)
     examples = grpo_examples(parts)
     assert len(calls) == 2

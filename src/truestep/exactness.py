@@ -13,8 +13,9 @@ if TYPE_CHECKING:  # the report reads GAP_ALARM, and must open without torch
 
 logger = logging.getLogger(__name__)
 
-# On the mean |d| over tokens that had a choice. Rounding alone gives about 3e-6 in fp32 and 0.01 to 0.03 in bf16.
-GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "bfloat16": 0.05}
+# On the mean |d| over tokens that had a choice. In half precision, three times what docs/results.md has measured.
+GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.05}
+_FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
 
 
 def gap_metrics(examples: Sequence[Example], trainer_logprobs: Sequence[Tensor]) -> dict[str, float]:
@@ -70,15 +71,18 @@ class GapAlarm:
     def _likely_cause(self) -> str:
         if self._ignores_supports:
             return "rollout.replay is false, so the trainer normalises over ids that could not be drawn. Turn it on."
-        if self._is_served and (self._was_normal or self._dtype != "bfloat16"):
+        if self._is_served and (self._was_normal or self._dtype not in _FINER):
             return (
                 "a vLLM server has ignored an update of its weights, kept a cache of older ones, or is shared with "
                 "another run. Look at its log, and start it afresh. If the gap grows slowly, look at grad_norm."
             )
         if self._temperature < 0.3:
             return f"rollout.temperature {self._temperature:g} magnifies the logits' rounding. Raise it."
-        if self._dtype == "bfloat16":
-            return "bf16 rounding. Set model.dtype=fp32, or correct for it with algorithm.importance_weights=token."
+        if self._dtype in _FINER:
+            return (
+                f"rounding. Set model.dtype={_FINER[self._dtype]}, or correct for it with "
+                "algorithm.importance_weights=token."
+            )
         if self._was_normal:
             return (
                 "the sampler no longer has the trainer's weights, or logits have grown as the run diverges. "

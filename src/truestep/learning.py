@@ -39,12 +39,11 @@ class Learner:
         at_start = self._score_before_updates([live for _, live in batches[1:]])
         for index in list(range(len(batches))) * self._config.epochs_per_step:
             counted, live = batches[index]
-            loss, scores = self._gradients(counted, [_with_old(example, at_start) for example in live], tally)
+            loss, scores, norm = self._update(counted, [_with_old(e, at_start) for e in live], lr, tally, before_update)
             if not norms:  # the first update's own forward ran at the weights that sampled
                 at_start.update(zip(live, scores, strict=True))
-            before_update()
             losses.append(loss)
-            norms.append(self._engine.step(lr))
+            norms.append(norm)
             self._watch(norms[-1])
         if not batches and groups:
             at_start.update(zip(groups[0], self._score(groups[0]), strict=True))
@@ -55,6 +54,7 @@ class Learner:
             "grad_norm": fmean([norms[index] for index in finite] or norms or [0]),
             "updates": len(finite),
             "skipped_updates": len(norms) - len(finite),
+            **({"loss_scale": scale.value} if (scale := self._engine.loss_scale).adapts else {}),
             **tally.means(),
             **gap_metrics(list(at_start), [scores.logprobs for scores in at_start.values()]),
         }
@@ -79,15 +79,24 @@ class Learner:
     def _score(self, examples: Sequence[Example], reference: bool = False) -> list[Scores]:
         return self._within_memory(lambda: self._engine.score(examples, self._logprobs_only, reference))
 
-    def _gradients(self, counted: list[Example], live: list[Example], tally: Tally) -> tuple[float, list[Scores]]:
-        def attempt() -> tuple[float, list[Scores]]:
-            notes = Tally()
-            result = self._engine.forward_backward(live, self._algorithm.loss(counted, notes))
-            for its_notes in self._ranks.gather(notes):  # ranks that share examples repeat them, which alters no mean
-                tally.merge(its_notes)
-            return result
+    def _update(
+        self, counted: list[Example], live: list[Example], lr: float, tally: Tally, before_update: Callable[[], None]
+    ) -> tuple[float, list[Scores], float]:
+        """The loss, the scores and the gradient's norm. One that overflows in fp16 is redone at a smaller scale."""
 
-        return self._within_memory(attempt)
+        def attempt() -> tuple[float, list[Scores], Tally]:
+            notes = Tally()
+            return *self._engine.forward_backward(live, self._algorithm.loss(counted, notes)), notes
+
+        while True:
+            loss, scores, notes = self._within_memory(attempt)
+            before_update()
+            norm = self._engine.step(lr)
+            if not self._engine.loss_scale.overflows:
+                break
+        for its in self._ranks.gather(notes.on_host()):  # ranks that share examples repeat them, which alters no mean
+            tally.merge(its)
+        return loss, scores, norm
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         while True:

@@ -32,6 +32,7 @@ class Position:
     rows_taken: int = 0
     line: dict[str, Any] = field(default_factory=lambda: {"step": 0})  # of metrics, perhaps still to be recorded
     tokens_per_pass: int | None = None  # if running out of memory has lowered it
+    loss_scale: tuple[float, int] | None = None  # in fp16: its value, and the updates at that value
 
 
 class Loop:
@@ -100,13 +101,17 @@ class Loop:
             line |= {"update_seconds": end - collected, "sync_seconds": 0.0, "step_seconds": end - start}
             if batch.samples:
                 self._folder.write_samples(step, batch.samples)
-            budget = self._engine.tokens_per_pass
-            self._position = Position(step, cursor.position, line, budget if budget < self._first_budget else None)
+            self._position = Position(step, cursor.position, line, *self._engine_state())
             self._weights_are_between_steps = False
         for watcher in self._watchers:
             self._ranks.locally(partial(watcher.watch, step, line))
         if self._recipe.samples:
             self._update_sampler()
+
+    def _engine_state(self) -> tuple[int | None, tuple[float, int] | None]:
+        budget, scale = self._engine.tokens_per_pass, self._engine.loss_scale
+        lowered = budget if budget < self._first_budget else None
+        return lowered, (scale.value, scale.clean_updates) if scale.adapts else None
 
     def _update_sampler(self) -> None:
         """After the step is whole, so that a server's failure, or a stop during the wait for it, loses nothing."""
@@ -159,4 +164,6 @@ class Loop:
             logger.info("It has no step left to take. To train further, raise steps or epochs.")
         if position.tokens_per_pass and self._recipe.engine.tokens_per_pass == "auto":
             self._engine.tokens_per_pass = min(position.tokens_per_pass, self._first_budget)
+        if position.loss_scale and (scale := self._engine.loss_scale).adapts:
+            scale.value, scale.clean_updates = position.loss_scale
         return replace(position, rows_taken=0) if "data.train" in self._folder.changed else position

@@ -27,6 +27,12 @@ def shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
+def summary(error: BaseException) -> str:
+    """Its type and its first line."""
+    first_line = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    return f"{type(error).__name__}: {first_line}"
+
+
 def plain(text: str) -> str:
     """Shows escape and control codes as Python spells them, so that nothing obeys them. Newlines and tabs stay."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

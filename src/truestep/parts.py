@@ -26,6 +26,7 @@ from truestep.exporting import export_weights
 from truestep.launch.devices import claim_device, count_accelerators, pick_device, pick_dtype
 from truestep.launch.layout import Layout, trainer_accelerators
 from truestep.launch.ranks import ONE_RANK, Ranks
+from truestep.modeling.cuda_probe import FOR_DECODING, FOR_TRAINING
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable
 from truestep.recipe import Recipe
@@ -162,8 +163,11 @@ def _teachers(recipe: Recipe, renderers: Renderers) -> list[tuple[TeacherConfig,
 def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool) -> LanguageModel:
     """On one device, what is trained. Beside a sharded engine, the sampler's copy, if the sampler needs one."""
     if is_sharded and not recipe.samples_in_process:
-        return load_description(recipe.model, tokenizer)
-    return load_trainable(recipe.model, tokenizer, recipe.seed) if trains else load_frozen(recipe.model, tokenizer)
+        return load_description(recipe.model, tokenizer, FOR_TRAINING)
+    cuda_paths = FOR_TRAINING + FOR_DECODING if recipe.samples_in_process else FOR_TRAINING
+    if trains:
+        return load_trainable(recipe.model, tokenizer, recipe.seed, cuda_paths)
+    return load_frozen(recipe.model, tokenizer, cuda_paths=cuda_paths)
 
 
 def _build_torch_engine(

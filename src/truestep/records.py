@@ -117,7 +117,7 @@ class Needs:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """What the trainer makes of one example."""
+    """What the trainer makes of one example. A loss sees them on the device."""
 
     logprobs: Tensor  # [T] under the distribution that was sampled
     entropy: Tensor | None = None  # [T] of that distribution
@@ -125,6 +125,12 @@ class Scores:
     top_logprobs: Tensor | None = None  # [T, K] of the teacher's top ids
     tail_logprobs: Tensor | None = None  # [T] of all other ids together
     divergence: Tensor | None = None  # [T]
+
+    @classmethod
+    def split(cls, fields: Mapping[str, Tensor], lengths: list[int]) -> "list[Scores]":
+        """From the fields of several examples, end to end."""
+        parts = {name: values.split(lengths) for name, values in fields.items()}
+        return [cls(**{name: views[index] for name, views in parts.items()}) for index in range(len(lengths))]
 
     def detach(self) -> "Scores":
         return Scores(**{name: tensor.detach() for name, tensor in vars(self).items() if tensor is not None})

@@ -326,7 +326,7 @@ def test_a_difference_from_verl_gets_a_notice(text, notice):
         (f"{MEGATRON} @actor.megatron.expert_model_parallel_size=2", "expert parallelism"),
         (f"{TWO_TEACHERS} +distillation.teacher_models.a.inference.expert_parallel_size=2", "expert parallelism"),
         (f"{MEGATRON} @model.lora_rank=8", "no LoRA"),
-        (f"{MEGATRON} @actor.megatron.dtype=float16", "bfloat16 or float32"),
+        (f"{MEGATRON} @actor.megatron.dtype=float8", "bfloat16, float16 or float32"),
         (f"{MEGATRON} @actor.megatron.tensor_model_parallel_size=3 trainer.n_gpus_per_node=8", "replicas of 3"),
         ("@rollout.tensor_model_parallel_size=16", "within one node"),
         ("@model.lora_rank=8 @model.exclude_modules=[o_proj]", "only the vision tower"),

@@ -9,6 +9,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unittest import mock
 
 import forked
 import naive
@@ -19,6 +20,8 @@ from tiny_vision import picture, save_vision_model
 
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
+from truestep.modeling import compiling, loading
+from truestep.modeling.language_model import LanguageModel
 from truestep.records import Needs
 
 LR = 1e-3
@@ -165,6 +168,42 @@ def assert_agree(actual, expected):
     _assert_close(actual.change, expected.change, 1e-3, "change")
     for name in ("losses", "norms", "logprobs"):
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name)[first:], rtol=1e-4, atol=1e-4)
+
+
+def overflow_then_update(models, engine):
+    """In fp16, from a scale that is too large: the norms of the two updates, and the second one's gradient."""
+    parts = build(models, replace(CASES["grpo"], model={"dtype": "fp16"}), engine)
+    examples, norms = examples_for(build(models, CASES["grpo"], engine), TEXT_ROWS), []
+    for parts.engine.loss_scale.value in (2.0**24, 2.0**8):
+        parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
+        gradient = _copied(parts.engine.gradients())
+        norms.append((parts.engine.step(LR), parts.engine.loss_scale.value))
+    return norms, gradient
+
+
+def assert_scaling_changes_nothing(models, results):
+    reference = expected(models, "grpo")
+    for ((overflowed, lowered), (norm, _)), gradient in results:
+        assert not math.isfinite(overflowed) and lowered == 2.0**21
+        assert abs(norm / reference.norms[0] - 1) < 0.01
+        _assert_close(gradient, reference.gradients[0], 0.03, "gradient")
+
+
+def observe_with_flex_attention(models, case, engine, compiled_layers=False):
+    """By torch's own on the CPU, which is slow and right. Also the graphs that were compiled."""
+
+    def tuned(model, *_):
+        model.features.flex_attention, model.features.compiled_layers = True, compiled_layers
+        return model
+
+    with (
+        mock.patch.object(loading, "_tuned_to_device", tuned),
+        mock.patch.object(compiling, "BACKEND", "aot_eager"),
+        mock.patch("truestep.modeling.cpu_kernels.build_kernels", lambda: None),  # which a GPU's layers never have
+        mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
+        mock.patch.object(LanguageModel, "give_way", side_effect=AssertionError),
+    ):
+        return observe(models, case, engine | {"tokens_per_pass": 1000}), compiling.Compiler.graphs_in_process
 
 
 def _observe_here(models, engine, cases, folder, resume_from):

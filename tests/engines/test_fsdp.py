@@ -115,6 +115,18 @@ def test_bf16_keeps_fp32_gradients_and_agrees_with_one_device(models):
         assert ours.dtype == torch.float32 and (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+def test_fp16_overflows_on_all_ranks_together_and_its_scale_changes_no_gradient(models):
+    results = forked.on_ranks(2, contract.overflow_then_update, models, LAYOUTS["data 2"])
+    contract.assert_scaling_changes_nothing(models, results)
+
+
+@pytest.mark.parametrize("layout", ["data 2", "tensor 2"])
+def test_flex_attention_and_compiled_layers_work_on_shards(models, layout):
+    (seen, graphs), _ = forked.on_ranks(2, contract.observe_with_flex_attention, models, "grpo", LAYOUTS[layout], True)
+    contract.assert_agree(seen, contract.expected(models, "grpo"))
+    assert 2 <= graphs <= 4
+
+
 def test_other_families_shard_too(tmp_path):
     paths = {family: tiny.save_model(tmp_path / family, family) for family in ("qwen3_moe", "gemma2", "qwen3_5_text")}
     cases = [contract.Case(family) for family in paths]

@@ -198,6 +198,8 @@ def try_the_rest(models, checkpoints, folder):
         "useless": after_useless_updates(models, replicas),
         "passes": sizes_of_passes(models, replicas),
         "bf16": in_bf16(models, replicas, folder),
+        "fp16": contract.overflow_then_update(models, both),
+        "flex": contract.observe_with_flex_attention(models, "grpo", both),
         "failed load": failed_load(models, replicas, checkpoints / TIED),
         IMAGES: contract.observe(
             models, CASES[IMAGES], {"name": "megatron", "data_parallel": 4}, resume_from=checkpoints / IMAGES
@@ -252,6 +254,16 @@ def test_bf16_starts_its_masters_from_the_fp32_file_and_keeps_small_updates(mode
     load_tensors(masters, Path(rest["folder"]))
     assert 0 < (flat(masters.items()) - flat(start.items())).abs().max() < 2e-6
     assert torch.equal(weights, flat(masters.items()).bfloat16())
+
+
+def test_fp16_overflows_on_all_ranks_together_and_its_scale_changes_no_gradient(models, rest):
+    contract.assert_scaling_changes_nothing(models, rest["fp16"])
+
+
+def test_flex_attention_serves_megatrons_layers(models, rest):
+    seen, graphs = rest["flex"][0]
+    contract.assert_agree(seen, contract.expected(models, "grpo"))
+    assert 2 <= graphs <= 4
 
 
 def test_a_checkpoint_that_one_rank_cannot_read_is_an_error_on_all(rest):

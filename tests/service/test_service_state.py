@@ -34,6 +34,7 @@ from serving import (
 
 from truestep.cli import main
 from truestep.errors import UserError
+from truestep.modeling.language_model import Features
 from truestep.service.settings import ServiceConfig
 from truestep.service.store import MANIFEST, State
 
@@ -107,7 +108,7 @@ def test_a_fetched_checkpoint_loads_in_peft_and_as_a_model_path(served, tmp_path
         route = f"training_runs/{trainer.model_id}/checkpoints/weights/export/{file}"
         (tmp_path / file).write_bytes(served.http.get(route, headers={"X-API-Key": ANN}).content)
     merged = naive.build(str(served.folder(path))).model
-    merged.share_prompts(False)
+    merged.use(Features())
     for module in (with_peft(served.model, tmp_path), merged.module):
         assert_close(scored(trainer), torch.cat([expected_logprobs(module, one) for one in supervised(9)]), 1e-4)
 

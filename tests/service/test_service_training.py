@@ -104,6 +104,20 @@ def test_a_supervised_loop_equals_the_python_api(served):
     assert_same_weights(served, trainer, parts)
 
 
+def test_in_fp16_a_request_that_overflows_is_redone_and_adds_to_earlier_ones(served, tmp_path):
+    def norm_after(running):
+        trainer, (first, second) = running.trainer(seed=7), supervised(0, 2)
+        trainer.forward_backward([first], "cross_entropy").result(WAIT)
+        scale = running.tenant().runs[trainer.model_id].trainer.engine.loss_scale
+        scale.value *= 2**10 if scale.adapts else 1
+        trainer.forward_backward([second], "cross_entropy").result(WAIT)
+        return trainer.optim_step(tinker.AdamParams(learning_rate=1e-2)).result(WAIT).metrics["grad_norm"], scale.value
+
+    with serving(served.model, tmp_path, "model.dtype=fp16") as half:
+        norm, scale = norm_after(half)
+    assert norm == pytest.approx(norm_after(served)[0], rel=0.01) and 1 < scale < 2**18
+
+
 def test_an_rl_loop_equals_the_python_api_and_its_ratio_is_one(served):
     trainer = served.trainer(seed=7)
     parts = python_api(served, rollout={"max_new_tokens": 6, "temperature": 0.7, "top_p": 0.9})

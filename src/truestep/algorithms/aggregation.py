@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from truestep.algorithms.config import Aggregation
+from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.records import Example
 
 
-def aggregator(mode: Aggregation, examples: Sequence[Example], max_new_tokens: int) -> Callable[[Tensor], Tensor]:
-    """Maps one sequence's losses [T] to its share of the update's loss, so that shares add up over any cut."""
+def aggregator(
+    mode: Aggregation, examples: Sequence[Example], max_new_tokens: int
+) -> Callable[[Tensor, TrainedTokens], Tensor]:
+    """Maps some sequences' losses [N] to their share of the update's loss, so that shares add up over any cut."""
     denominator = {
         "token-mean": sum(int(example.trained.sum()) for example in examples),
         "token-sum": 1,
@@ -18,7 +21,8 @@ def aggregator(mode: Aggregation, examples: Sequence[Example], max_new_tokens: i
         "seq-mean-token-sum-norm": len(examples) * max_new_tokens,
     }[mode]
 
-    def share(losses: Tensor) -> Tensor:
-        return losses.sum() / max(1, denominator * (len(losses) if mode == "seq-mean-token-mean" else 1))
+    def share(losses: Tensor, batch: TrainedTokens) -> Tensor:
+        weighted = losses / batch.sequence_length if mode == "seq-mean-token-mean" else losses
+        return weighted.sum() / max(1, denominator)
 
     return share

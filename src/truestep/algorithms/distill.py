@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.divergences import estimate_kl, forward_kl, forward_kl_topk, jsd, reverse_kl
 from truestep.algorithms.interface import Group, Tally
-from truestep.algorithms.policy import OnPolicy, trained
+from truestep.algorithms.policy import OnPolicy
 from truestep.algorithms.policy_losses import Tokens, ppo
+from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine
-from truestep.records import Example, Needs, Scores
+from truestep.records import Needs
 from truestep.samplers.config import RolloutConfig
 
 ESTIMATORS = ("k1", "k2", "k3", "abs")
@@ -37,38 +39,45 @@ class Distillation(OnPolicy):
         name = "reverse_kl" if self._config.loss in ESTIMATORS else self._config.loss
         whole = [[replace(example, trained=torch.ones_like(example.trained)) for example in g] for g in groups]
         needs = self._with_teacher(Needs(self._rollout.temperature), name)
-        scores = iter(engine.score([example for group in whole for example in group], needs))
-        per_token = [[self._divergence(name, example, next(scores)) for example in group] for group in whole]
-        return {"divergence": [torch.cat(group).mean().item() for group in per_token]}
+        examples = [example for group in whole for example in group]
+        divergence = self._divergence(name, TrainedTokens(examples, engine.score(examples, needs)))
+        by_group = divergence.split([sum(len(example.ids) for example in group) for group in whole])
+        return {"divergence": [values.mean().item() for values in by_group]}
 
     def _with_teacher(self, needs: Needs, name: str) -> Needs:
         return replace(needs, teacher=True, divergence=self._divergences.get(name) if self._exact else None)
 
-    def _objective(self, tokens: Tokens, example: Example, scores: Scores, tally: Tally) -> Tensor:
+    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
         config = self._config
-        divergence = self._divergence(config.loss, example, scores)
+        divergence = self._divergence(config.loss, batch)
         tally.add("divergence", divergence)
-        if example.teacher and not self._exact:
-            tally.add("student_mass", trained(example, scores.top_logprobs).exp().sum(1))
-            tally.add("teacher_mass", trained(example, example.teacher.top_logprobs).exp().sum(1))
+        if not self._exact:
+            for name, top in zip(("student_mass", "teacher_mass"), _both(batch, "top_logprobs"), strict=True):
+                tally.add(name, top.detach().exp().sum(1))
         losses = ppo(replace(tokens, advantages=-divergence.detach()), config) if config.policy_gradient else divergence
         losses = config.distill_coef * losses
         return losses + config.reward_coef * ppo(tokens, config) if config.reward_coef else losses
 
-    def _divergence(self, name: str, example: Example, scores: Scores) -> Tensor:
+    def _divergence(self, name: str, batch: TrainedTokens) -> Tensor:
         """Of each trained token."""
-        teacher, floor, cap = example.teacher, self._config.min_logprob, self._config.max_loss
-        assert teacher is not None
-        of = partial(trained, example)
+        floor, cap = self._config.min_logprob, self._config.max_loss
         if name in ESTIMATORS:
-            value = estimate_kl(name, of(scores.vocabulary_logprobs), of(teacher.logprobs), floor)
+            student = batch.scored(lambda scores: scores.vocabulary_logprobs)
+            value = estimate_kl(name, student, _of_teacher(batch, "logprobs"), floor)
         elif name == "forward_kl_topk":
-            value = forward_kl_topk(of(scores.top_logprobs), of(teacher.top_logprobs), floor)
+            value = forward_kl_topk(*_both(batch, "top_logprobs"), floor)
         elif self._exact:
-            value = of(scores.divergence)
+            value = batch.scored(lambda scores: scores.divergence)
         else:
-            buckets = (
-                torch.column_stack([of(side.top_logprobs), of(side.tail_logprobs)]) for side in (scores, teacher)
-            )
-            value = self._divergences[name](*buckets)
+            buckets = zip(_both(batch, "top_logprobs"), _both(batch, "tail_logprobs"), strict=True)
+            value = self._divergences[name](*map(torch.column_stack, buckets))
         return value if cap is None else value.clamp(-cap, cap)
+
+
+def _of_teacher(batch: TrainedTokens, field: str) -> Tensor:
+    return batch.given(lambda example: getattr(example.teacher, field, None))
+
+
+def _both(batch: TrainedTokens, field: str) -> tuple[Tensor, Tensor]:
+    """The student's, and the teacher's."""
+    return batch.scored(attrgetter(field)), _of_teacher(batch, field)

@@ -7,28 +7,36 @@ from typing import Protocol
 from torch import Tensor
 
 from truestep.engines.interface import Engine, Loss
+from truestep.launch.devices import fetch, widest_float
 from truestep.records import Example, Needs
 
 Group = list[Example]
 
 
 class Tally:
-    """Means of the values that a loss notes down, over all its tokens."""
+    """Means of the values that a loss notes down, over all its tokens. Sums stay on the device until they are read."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, float] = {}
+        self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
 
-    def add(self, name: str, values: Tensor) -> None:
-        self._sums[name] = self._sums.get(name, 0.0) + values.detach().double().sum().item()
-        self._counts[name] += values.numel()
+    def add(self, name: str, values: Tensor, count: int | None = None) -> None:
+        """With `count`, the values are sums of that many in all."""
+        total = values.detach().sum(dtype=widest_float(values.device))
+        self._sums[name] = self._sums[name] + total if name in self._sums else total
+        self._counts[name] += values.numel() if count is None else count
+
+    def on_host(self) -> "Tally":
+        self._sums = dict(zip(self._sums, fetch(list(self._sums.values())), strict=True))
+        return self
 
     def merge(self, other: "Tally") -> None:
-        self._sums |= {name: self._sums.get(name, 0.0) + total for name, total in other._sums.items()}
-        self._counts += other._counts
+        for name, total in other._sums.items():
+            self.add(name, total, other._counts[name])
 
     def means(self) -> dict[str, float]:
-        return {name: total / self._counts[name] for name, total in self._sums.items() if self._counts[name]}
+        sums = self.on_host()._sums
+        return {name: total.item() / self._counts[name] for name, total in sums.items() if self._counts[name]}
 
 
 class Algorithm(Protocol):

@@ -14,6 +14,7 @@ from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
 from truestep.algorithms.divergences import estimate_kl
 from truestep.algorithms.interface import Group, Tally
 from truestep.algorithms.policy_losses import POLICY_LOSSES, Tokens, importance_weights, sequence_ratio
+from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine, Loss
 from truestep.errors import UserError
 from truestep.plugins import check_takes, load_function
@@ -63,9 +64,12 @@ class OnPolicy(ABC):
         share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens)
         notes = tally or Tally()
 
-        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
-            pairs = [(example, s) for example, s in zip(batch, scores, strict=True) if example.trained.any()]
-            return sum((share(self._token_losses(*pair, notes)) for pair in pairs), start=torch.zeros(()))
+        def total(some: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            pairs = [(example, one) for example, one in zip(some, scores, strict=True) if example.trained.any()]
+            if not pairs:
+                return torch.zeros(())
+            batch = TrainedTokens(*zip(*pairs, strict=True))
+            return share(self._token_losses(batch, notes), batch)
 
         return Loss(self.needs, total)
 
@@ -73,7 +77,7 @@ class OnPolicy(ABC):
         return {}
 
     @abstractmethod
-    def _objective(self, tokens: Tokens, example: Example, scores: Scores, tally: Tally) -> Tensor:
+    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
         """A loss for each trained token."""
 
     def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
@@ -90,25 +94,24 @@ class OnPolicy(ABC):
             old_logprobs=rollout.logprobs if self._config.old_logprobs == "sampler" else None,
         )
 
-    def _token_losses(self, example: Example, scores: Scores, tally: Tally) -> Tensor:
-        """Of the trained tokens alone: the others are dropped before any exp could overflow on them."""
+    def _token_losses(self, batch: TrainedTokens, tally: Tally) -> Tensor:
         config = self._config
-        logprobs = trained(example, scores.logprobs)
-        old = logprobs.detach() if example.old_logprobs is None else trained(example, example.old_logprobs)
-        losses = self._objective(Tokens(logprobs, old, trained(example, example.advantages)), example, scores, tally)
+        logprobs = batch.scored(lambda scores: scores.logprobs)
+        old = _old_logprobs(batch, logprobs)
+        losses = self._objective(Tokens(logprobs, old, batch.given(lambda e: e.advantages), batch), batch, tally)
         if config.importance_weights:
-            weights = importance_weights(old, trained(example, example.sampler_logprobs), config)
+            weights = importance_weights(old, batch, config)
             losses = losses * weights
             tally.add("importance_weight_mean", weights)
             tally.add("masked_share", weights == 0)
-            tally.add("masked_sequence_share", (weights == 0).all())
+            tally.add("masked_sequence_share", batch.sums(weights) == 0)
             tally.add("importance_capped_share", weights == config.importance_cap)
         if config.kl_coef:
-            kl = estimate_kl(config.kl_estimator, logprobs, trained(example, example.reference_logprobs))
+            kl = estimate_kl(config.kl_estimator, logprobs, batch.given(lambda example: example.reference_logprobs))
             losses = losses + config.kl_coef * kl
             tally.add("kl_mean", kl)
         if config.entropy_coef:
-            losses = losses - config.entropy_coef * trained(example, scores.entropy)
+            losses = losses - config.entropy_coef * batch.scored(lambda scores: scores.entropy)
         return losses
 
 
@@ -125,7 +128,7 @@ class PolicyGradient(OnPolicy):
         # A user's loss may have a term that no advantage multiplies.
         if self._config.kl_coef or self._config.entropy_coef or self._loss not in POLICY_LOSSES.values():
             return super().has_signal(group)
-        return any(trained(example, example.advantages).any() for example in group)
+        return any(e.advantages is None or e.advantages[e.trained].any() for e in group)
 
     def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
         limit = self._rollout.max_new_tokens
@@ -133,21 +136,32 @@ class PolicyGradient(OnPolicy):
         penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
         return None if reward is None else reward - penalty
 
-    def _objective(self, tokens: Tokens, example: Example, scores: Scores, tally: Tally) -> Tensor:
+    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
         config = self._config
-        losses = self._loss(tokens, config)
-        if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
-            raise UserError("algorithm.loss must return a tensor with one loss per token, shaped like tokens.logprobs.")
+        is_ours = self._loss in POLICY_LOSSES.values()
+        losses = self._loss(tokens, config) if is_ours else self._users_losses(tokens, batch)
         ratio = sequence_ratio(tokens) if config.loss == "gspo" else tokens.ratio
         tally.add("clip_share", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
         return losses
 
+    def _users_losses(self, tokens: Tokens, batch: TrainedTokens) -> Tensor:
+        """A user's function is given one sequence at a time, on the CPU and in fp64, whatever the device."""
+        on_host = torch.stack([tokens.logprobs, tokens.old_logprobs, tokens.advantages]).cpu().double()
+        fields = on_host[0], *on_host[1:].detach()
+        losses = []
+        for logprobs, old, advantages in zip(*(values.split(batch.lengths) for values in fields), strict=True):
+            losses.append(self._loss(Tokens(logprobs.clone(), old, advantages), self._config))
+            if not isinstance(losses[-1], Tensor) or losses[-1].shape != logprobs.shape:
+                raise UserError(
+                    "algorithm.loss must return a tensor with one loss per token, shaped like tokens.logprobs."
+                )
+        return torch.cat(losses).to(tokens.logprobs.dtype).to(batch.device)
 
-def trained(example: Example, values: Tensor | None) -> Tensor:
-    """[T, ...] -> the trained tokens' values, in fp64."""
-    if values is None:
-        raise UserError(
-            "An example lacks what this loss needs: advantages, or log-probs of a reference or a teacher. A loop of "
-            "your own serves the GRPO family with algorithm.kl_coef=0; for the rest, use truestep.train."
-        )
-    return values[example.trained].double()
+
+def _old_logprobs(batch: TrainedTokens, logprobs: Tensor) -> Tensor:
+    """Where an example has none, the current ones."""
+    if all(example.old_logprobs is None for example in batch.examples):
+        return logprobs.detach()
+    old = batch.given(lambda e: torch.full(e.ids.shape, torch.nan) if e.old_logprobs is None else e.old_logprobs)
+    lacks = batch.given(lambda example: torch.full(example.ids.shape, example.old_logprobs is None))
+    return torch.where(lacks > 0, logprobs.detach(), old)

@@ -1,18 +1,22 @@
-"""Policy-gradient losses: from the trained tokens of one sequence to a loss for each, [T]."""
+"""Policy-gradient losses: from trained tokens to a loss for each, [T]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
+from truestep.algorithms.trained_tokens import TrainedTokens
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """Of one sequence, for a user's loss. Ours take several at once."""
+
     logprobs: Tensor  # [T] now, with gradient; over the support under replay
     old_logprobs: Tensor  # [T] at the step's start
     advantages: Tensor  # [T]
+    _batch: TrainedTokens | None = field(default=None, repr=False, compare=False)  # if they are several
 
     @property
     def ratio(self) -> Tensor:
@@ -50,7 +54,8 @@ POLICY_LOSSES = {function.__name__: function for function in (ppo, gspo, cispo, 
 
 def sequence_ratio(tokens: Tokens) -> Tensor:
     """[T]: in value the geometric mean of the sequence's ratios, with each token's own gradient."""
-    mean = (tokens.logprobs - tokens.old_logprobs).mean().detach()
+    change = (tokens.logprobs - tokens.old_logprobs).detach()
+    mean = tokens._batch.sequence_mean(change) if tokens._batch else change.mean()
     return (mean + (tokens.logprobs - tokens.logprobs.detach())).clamp(max=10).exp()
 
 
@@ -59,10 +64,10 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: OnPolicyConfig) -> Tenso
     return torch.where(clipped > plain, clipped, plain)
 
 
-def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, config: OnPolicyConfig) -> Tensor:
+def importance_weights(old_logprobs: Tensor, batch: TrainedTokens, config: OnPolicyConfig) -> Tensor:
     """[T], without gradient: how much likelier the trainer was than the sampler to draw what was drawn."""
-    gap = (old_logprobs - sampler_logprobs).detach()
-    weights = bounded_exp(gap.sum().expand_as(gap) if config.importance_weights == "sequence" else gap)
+    gap = (old_logprobs - batch.given(lambda example: example.sampler_logprobs)).detach()
+    weights = bounded_exp(batch.sequence_sum(gap) if config.importance_weights == "sequence" else gap)
     if config.importance_band is None:
         return weights.clamp(max=config.importance_cap)
     low, high = config.importance_band

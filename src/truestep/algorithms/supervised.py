@@ -1,6 +1,7 @@
 """SFT and DPO: learning from sequences in the data, at temperature 1 over the whole vocabulary."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import DpoConfig
 from truestep.algorithms.interface import Group, Tally
-from truestep.algorithms.policy import trained
+from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine, Loss
 from truestep.records import Example, Needs, Scores
 
@@ -24,15 +25,16 @@ class Sft:
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
         share = aggregator("token-mean", examples, 1)
 
-        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
-            return share(-torch.cat([trained(e, s.logprobs) for e, s in zip(batch, scores, strict=True)]))
+        def total(some: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            batch = TrainedTokens(some, scores)
+            return share(-batch.scored(_logprobs), batch)
 
         return Loss(self.needs, total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         examples = [example for (example,) in groups]
-        scores = engine.score(examples, self.needs)
-        return {"loss": [-trained(e, s.logprobs).mean().item() for e, s in zip(examples, scores, strict=True)]}
+        batch = TrainedTokens(examples, engine.score(examples, self.needs))
+        return {"loss": (-batch.sums(batch.scored(_logprobs)) / torch.tensor(batch.lengths)).tolist()}
 
 
 class Dpo:
@@ -49,7 +51,7 @@ class Dpo:
 
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
         def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
-            margins = self._margins(batch, scores, [example.reference_logprobs for example in batch])
+            margins = self._margins(batch, scores)
             (tally or Tally()).add("preference_accuracy", margins > 0)
             return -F.logsigmoid(margins).sum() / (len(examples) // 2)
 
@@ -57,14 +59,17 @@ class Dpo:
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         examples = [example for group in groups for example in group]
-        reference = [scores.logprobs for scores in engine.score(examples, self.needs, reference=True)]
-        margins = self._margins(examples, engine.score(examples, self.needs), reference)
+        reference = engine.score(examples, self.needs, reference=True)
+        examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, reference, strict=True)]
+        margins = self._margins(examples, engine.score(examples, self.needs))
         return {"loss": (-F.logsigmoid(margins)).tolist(), "preference_accuracy": (margins > 0).double().tolist()}
 
-    def _margins(
-        self, examples: Sequence[Example], scores: Sequence[Scores], reference: Sequence[Tensor | None]
-    ) -> Tensor:
+    def _margins(self, examples: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
         """[pairs]"""
-        triples = zip(examples, scores, reference, strict=True)
-        gains = torch.stack([(trained(e, s.logprobs) - trained(e, r)).sum() for e, s, r in triples])
+        batch = TrainedTokens(examples, scores)
+        gains = batch.sums(batch.scored(_logprobs) - batch.given(lambda example: example.reference_logprobs))
         return self._beta * (gains[0::2] - gains[1::2])
+
+
+def _logprobs(scores: Scores) -> Tensor:
+    return scores.logprobs

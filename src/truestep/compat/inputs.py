@@ -11,7 +11,7 @@ from truestep.compat.keys import ACTOR, KEYS, MODEL, ROLLOUT
 from truestep.compat.lacking import MEGATRON_LORA
 from truestep.compat.objective import max_new_tokens, uses_rewards
 
-_DTYPES = {"bfloat16": "auto", "bf16": "auto", "float32": "fp32", "fp32": "fp32"}
+_DTYPES = {"bfloat16": "auto", "bf16": "auto", "float32": "fp32", "fp32": "fp32", "float16": "fp16", "fp16": "fp16"}
 _COLUMNS = {"prompt": "data.prompt_key", "images": "data.image_key", "data_source": "data.reward_fn_key"}
 _WHOLE_TOWER = re.compile(r"\.\*(visual|vision_tower|vision_model)\.\*")
 
@@ -20,7 +20,7 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
     is_megatron = backend in ("megatron", "mindspeed")
     dtype = f"{ACTOR}.{backend}.dtype" if is_megatron else f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"
     if verl[dtype] not in _DTYPES:
-        verl.refuse(dtype, "computation is in bfloat16 or float32. Use one of those")
+        verl.refuse(dtype, "computation is in bfloat16, float16 or float32. Use one of those")
     section = {
         "path": verl[f"{MODEL}.path"],
         "dtype": _DTYPES.get(verl[dtype]),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.engines.loss_scale import LossScale
 from truestep.launch.ranks import Ranks
 from truestep.modeling.config import ModelConfig
 from truestep.modeling.language_model import LanguageModel
@@ -43,9 +44,10 @@ class Engine(Protocol):
     """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
 
     tokens_per_pass: int
+    loss_scale: LossScale
 
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
-        """Adds to the gradients. Returns the loss, and each example's scores, detached."""
+        """Adds to the gradients. Returns the loss, and each example's scores, detached and on the CPU."""
 
     def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
         """Without gradients. `reference`: under the weights that the run started from."""

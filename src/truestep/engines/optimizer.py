@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
+from truestep.engines.loss_scale import LossScale
+from truestep.launch.devices import widest_float
 from truestep.modeling.attention import at_least_fp32
 
 
 class MasterOptimizer:
-    def __init__(self, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
-        self._config = config
+    def __init__(
+        self, parameters: Mapping[str, Tensor], config: OptimizerConfig, scale: LossScale | None = None
+    ) -> None:
+        """The gradients are those of a loss times `scale`."""
+        self._config, self._scale = config, scale or LossScale()
         self._narrow = {name: p for name, p in parameters.items() if p.dtype.itemsize < 4}
         self.masters: dict[str, Tensor] = {
             name: at_least_fp32(p.detach()) if name in self._narrow else p for name, p in parameters.items()
@@ -37,10 +42,11 @@ class MasterOptimizer:
     def step(self, lr: float, norm: float | None = None) -> float:
         """`norm` is that of the whole gradient, where the masters are only a part of the weights."""
         gradients = list(self.gradients().values())
-        norm = gradient_norm(gradients) if norm is None else norm
+        scaled_norm = gradient_norm(gradients) if norm is None else norm
+        norm, factor = self._scale.settle(scaled_norm, self._config.max_grad_norm)
         if norm and math.isfinite(norm):
-            if (limit := self._config.max_grad_norm) and norm > limit:
-                torch._foreach_mul_(gradients, limit / norm)
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
             self.publish()
@@ -92,4 +98,4 @@ def gradient_norm(gradients: list[Tensor]) -> float:
         return 0.0
     # Row by row: one fp32 sum over a whole embedding loses several digits.
     rows = [torch.linalg.vector_norm(torch.atleast_1d(gradient), dim=-1).flatten() for gradient in gradients]
-    return torch.linalg.vector_norm(torch.cat(rows).cpu().double()).item()
+    return torch.linalg.vector_norm(torch.cat(rows), dtype=widest_float(rows[0].device)).item()

@@ -1,9 +1,10 @@
 """Deals an update's examples to data-parallel replicas, and brings their results together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from truestep.engines.results import Results
 from truestep.launch.ranks import Ranks
 from truestep.modeling.packing import by_prompt, pass_tokens, plan_passes
 from truestep.records import Example, Prompt, Scores
@@ -40,16 +41,8 @@ def filler() -> Example:
     return Example.of(Prompt(torch.zeros(2, dtype=torch.long)), torch.zeros(1, dtype=torch.long))
 
 
-def gather_results(ranks: Ranks, speaks: bool, loss: float, scores: Mapping[int, Scores]) -> tuple[float, list[Scores]]:
+def gather_results(ranks: Ranks, speaks: bool, own: Results) -> tuple[float, list[Scores]]:
     """The loss and all examples' scores, in order. One rank of each replica `speaks` for it."""
-    results = [result for result in ranks.gather((loss, _compact(scores)) if speaks else None) if result]
+    results = [result for result in ranks.gather(own.read() if speaks else None) if result]
     merged = {index: one for _, its_scores in results for index, one in its_scores.items()}
     return sum(its_loss for its_loss, _ in results), [merged[index] for index in range(len(merged))]
-
-
-def _compact(scores: Mapping[int, Scores]) -> dict[int, Scores]:
-    """A pickled view would carry its whole pass along."""
-    return {
-        index: Scores(**{name: tensor.clone() for name, tensor in vars(one.detach()).items() if tensor is not None})
-        for index, one in scores.items()
-    }

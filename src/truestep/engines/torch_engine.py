@@ -3,22 +3,22 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.interface import Loss
+from truestep.engines.loss_scale import LossScale
 from truestep.engines.memory import plan_memory
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
+from truestep.engines.replicas import gather_results
+from truestep.engines.results import Results
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.launch.devices import is_cpu, repeatable
-from truestep.modeling.head import LinearHead
+from truestep.launch.ranks import ONE_RANK
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
 from truestep.modeling.scoring import cut_for_head, score_states
@@ -40,35 +40,32 @@ class TorchEngine:
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
             _add_gradients_by_row(model)
-        self._optimizer = MasterOptimizer(self._trained, optimizer)
+        self.loss_scale = LossScale.for_dtype(model.dtype)
+        self._optimizer = MasterOptimizer(self._trained, optimizer, self.loss_scale)
         sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
         self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare_memory)
         self._may_recompute = config.gradient_checkpointing is not False
         self._last_pass = (0, False)  # its tokens, and whether it could be cut
 
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
-        total = 0.0
-        scores: dict[int, Scores] = {}
+        results = Results()
         for indices, batch in self._passes(self._model, examples, loss.needs):
             with repeatable(self._model.device), torch.enable_grad():
-                with recomputing(self._model.module, self._last_pass[0] > self._recompute_above):
+                with self._model.recomputing(self._last_pass[0] > self._recompute_above):
                     hidden = predicting_states(self._model, batch)
-                value, batch_scores, gradient = self._through_head(hidden.detach(), batch, loss)
+                gradient = self._through_head(hidden.detach(), indices, batch, loss, results)
                 if gradient is not None and hidden.requires_grad:
                     hidden.backward(gradient)
                 del hidden, gradient
-            total += value
-            scores.update(zip(indices, batch_scores, strict=True))
-        return total, [scores[index] for index in range(len(examples))]
+        return gather_results(ONE_RANK, True, results)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
-        scores: dict[int, Scores] = {}
+        results = Results()
         with as_reference(self._model, self._reference) if reference else contextlib.nullcontext(self._model) as model:
             for indices, batch in self._passes(model, examples, needs):
-                batch_scores = score_states(model, predicting_states(model, batch), batch, needs)
-                scores.update(zip(indices, batch_scores, strict=True))
-        return [scores[index] for index in range(len(examples))]
+                results.add(indices, score_states(model, predicting_states(model, batch), batch, needs))
+        return gather_results(ONE_RANK, True, results)[1]
 
     def step(self, lr: float) -> float:
         return self._optimizer.step(lr)
@@ -90,7 +87,7 @@ class TorchEngine:
         return ((name, parameter.detach()) for name, parameter in self._trained.items())
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        return iter(self._optimizer.gradients().items())
+        return ((name, gradient / self.loss_scale.value) for name, gradient in self._optimizer.gradients().items())
 
     def parked(self) -> contextlib.AbstractContextManager[None]:
         models = [self._model, *([self._reference] if self._reference else [])]
@@ -114,25 +111,24 @@ class TorchEngine:
         self._optimizer.publish()
 
     def _through_head(
-        self, hidden: Tensor, batch: list[Example], loss: Loss
-    ) -> tuple[float, list[Scores], Tensor | None]:
-        """Forward and back: the loss, the scores, and the gradient of `hidden` [N, H] if the loss depends on it.
+        self, hidden: Tensor, indices: list[int], batch: list[Example], loss: Loss, results: Results
+    ) -> Tensor | None:
+        """Forward and back. Returns the gradient of `hidden` [N, H], if the loss depends on it.
 
         Examples that fit in a chunk go back at once, so that their logits need not be computed again.
         """
-        total, start = 0.0, 0
-        kept: list[Scores] = []
-        hidden.requires_grad_()
-        for examples in cut_for_head(self._model, batch, loss.needs):
-            stop = start + sum(len(example.ids) for example in examples)
-            scores = score_states(self._model, hidden[start:stop], examples, loss.needs)
+        runs, places = cut_for_head(self._model, batch, loss.needs), iter(indices)
+        parts = [part.requires_grad_() for part in hidden.split([sum(len(e.ids) for e in run) for run in runs])]
+        for examples, states in zip(runs, parts, strict=True):
+            scores = score_states(self._model, states, examples, loss.needs)
             value = loss.total(examples, scores)
-            kept += map(Scores.detach, scores)
+            results.add([next(places) for _ in examples], scores, value)
             del scores  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
             if value.requires_grad:
-                value.backward()
-            total, start = total + value.item(), stop
-        return total, kept, hidden.grad
+                (value * self.loss_scale.value).backward()
+        if all(part.grad is None for part in parts):
+            return None
+        return torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
 
     def _passes(
         self, model: LanguageModel, examples: Sequence[Example], needs: Needs
@@ -156,7 +152,7 @@ def _add_gradients_by_row(model: LanguageModel) -> None:
     if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
         embedding.sparse = True
         embedding.weight.register_post_accumulate_grad_hook(make_dense)
-    if isinstance(head, LinearHead) and head.layer.weight.requires_grad:
+    if head and head.layer.weight.requires_grad:
         model.head = replace(head, sparse=True)
         head.layer.weight.register_post_accumulate_grad_hook(make_dense)
 
@@ -170,16 +166,3 @@ def as_reference(model: LanguageModel, reference: LanguageModel | None) -> Itera
             yield model
     else:
         raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
-
-
-@contextlib.contextmanager
-def recomputing(module: nn.Module, on: bool) -> Iterator[None]:
-    """Gradient checkpointing. `transformers` only offers it in training mode, which would turn dropout on."""
-    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)] if on else []
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward

@@ -17,6 +17,8 @@ _DTYPES = {
     "float32": torch.float32,
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
     "fp64": torch.float64,
     "float64": torch.float64,
 }
@@ -48,7 +50,8 @@ class Appetite:
 def appetite(device: torch.device) -> Appetite:
     if is_cpu(device):
         return Appetite(1536, 64, 2**24)
-    return Appetite(16384, 512, 2**26, tokens_ahead=15 if can_pin_memory(device) else 0)
+    logits = min(2**28, total_memory(device) // 320)  # a chunk takes about 20 bytes for each
+    return Appetite(8192, 512, logits, tokens_ahead=31 if can_pin_memory(device) else 0)
 
 
 def best_device_type() -> str:
@@ -159,6 +162,14 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if can_pin_memory(device) and is_cpu(tensor.device):
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def fetch(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """On the CPU, after one wait for the device however many they are."""
+    copies = [tensor.to("cpu", non_blocking=can_pin_memory(tensor.device)) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if can_pin_memory(tensor.device)}:
+        torch.get_device_module(device.type).current_stream(device).synchronize()
+    return copies
 
 
 def is_cpu(device: torch.device) -> bool:

@@ -1,93 +1,167 @@
-"""Goes through a pass's tokens in chunks, so that no tokens-by-vocabulary tensor outlives its chunk."""
+"""Goes through a pass's tokens in chunks, so that no tokens-by-vocabulary tensor outlives its chunk.
 
-from collections.abc import Callable, Iterator, Sequence
+The host plans the chunks with arrays, and sends what they need without waiting for the device.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from truestep.launch.devices import send
+from truestep.modeling.compiling import recomputed
 from truestep.modeling.vocabulary import IMPOSSIBLE
-from truestep.records import Example, Scores, Support, TeacherScores
+from truestep.records import Example, Needs, Scores, TeacherScores
 
 
 @dataclass(frozen=True)
-class Span:
-    """Some consecutive tokens of one example."""
+class Supports:
+    """Of a chunk's tokens."""
 
-    example: Example
-    tokens: slice
+    pool: Tensor  # [S] of the whole pass
+    spans: Tensor  # [N, 3]: where each one starts in the pool, its size, and the sampled id's place in it
+    width: int  # the largest size
 
-    @property
-    def support(self) -> Support:
-        assert self.example.support is not None
-        offsets = self.example.support.offsets[self.tokens.start : self.tokens.stop + 1]
-        return Support(self.example.support.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+    def ids(self) -> Tensor:
+        """[N, width]. A shorter one repeats its last id."""
+        places = torch.arange(self.width, device=self.pool.device)
+        return self.pool[self.spans[:, :1] + places.minimum(self.spans[:, 1:2] - 1)].long()
 
-    @property
-    def teacher(self) -> TeacherScores:
-        if self.example.teacher is None:
-            raise ValueError("this loss needs a teacher's scores, and an example has none")
-        return self.example.teacher
+    def replay(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of `ids()` -> log-probs over each support [N, width], and the sampled ids' [N]."""
+        is_padding = torch.arange(self.width, device=logits.device) >= self.spans[:, 1:2]
+        logprobs = logits.masked_fill(is_padding, IMPOSSIBLE).log_softmax(1)
+        return logprobs, logprobs.gather(1, self.spans[:, 2:])[:, 0]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    ids: Tensor  # [N, 1] that were sampled
+    supports: Supports | None  # with replay
+    picks: bool  # whether only the supports' logits are to be computed
+    top_ids: Tensor | None  # [N, K] the teacher's
+    teacher_logprobs: Callable[[], Tensor]  # [N, V]
+
+
+@dataclass(frozen=True)
+class HeadSizes:
+    """Memory is counted in fp32 logits."""
+
+    budget: int
+    vocabulary: int  # of which a token's logits are computed here
+    picked_row: int | None  # what picking one row of the head takes. None: it cannot be done
+
+    def picks(self, width: int) -> bool:
+        return self.picked_row is not None and width * self.picked_row < self.vocabulary
+
+    def per_token(self, width: int) -> int:
+        return width * (self.picked_row or 1) if self.picks(width) else max(width, self.vocabulary)
+
+
+def picked_row_size(hidden_size: int) -> int:
+    """A row and its gradient, against a logit and the copies that a softmax and its gradient make."""
+    return max(1, hidden_size // 4)
 
 
 def score_in_chunks(
-    score: Callable[[list[Span], Tensor], dict[str, Tensor]], hidden: Tensor, examples: Sequence[Example], tokens: int
+    score: Callable[[Chunk, Tensor], dict[str, Tensor]],
+    hidden: Tensor,
+    examples: Sequence[Example],
+    needs: Needs,
+    sizes: HeadSizes,
+    vocabulary_size: int,
 ) -> list[Scores]:
-    """hidden: [N, H]. `score` gives the fields of `Scores` for one chunk, and runs again in the backward pass."""
-    recomputes = torch.is_grad_enabled() and len(hidden) > tokens
-    chunks = []
-    for states, spans in zip(hidden.split(tokens), _chunks(examples, tokens), strict=True):
-        compute = partial(score, spans)
-        chunks.append(checkpoint(compute, states, use_reentrant=False) if recomputes else compute(states))
+    """hidden: [N, H]. `score` gives the fields of `Scores` for one chunk, and may run again in the backward pass."""
+    device, ids = hidden.device, torch.cat([example.ids for example in examples])
+    pool, spans = _checked_supports(examples, vocabulary_size) if needs.replay else (None, np.ones((len(ids), 3), int))
+    may_pick = needs.replay and not needs.teacher and sizes.picks(1)
+    # Tokens with supports of a like size go together, so that few ids are padding.
+    tiers = np.ceil(np.log2(spans[:, 1]) / 2) if may_pick else np.zeros(len(ids))
+    order = np.argsort(tiers, kind="stable")
+    parts = _cut(tiers[order], spans[order, 1], sizes if may_pick else HeadSizes(sizes.budget, sizes.vocabulary, None))
 
-    lengths = [len(example.ids) for example in examples]
-    fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
-    return [Scores(**{name: parts[i] for name, parts in fields.items()}) for i in range(len(examples))]
+    ids, on_device = send(ids[order, None], device), send(torch.from_numpy(spans[order]), device)
+    pool = None if pool is None else send(pool, device)
+    teachers = list(map(_teacher, examples)) if needs.teacher else []
+    top_ids = [teacher.top_ids for teacher in teachers if teacher.top_ids is not None]
+    top = send(torch.cat(top_ids), device) if top_ids else None
+    recomputes = torch.is_grad_enabled() and sum(part.memory for part in parts) > sizes.budget
+
+    results = []
+    hidden = hidden.index_select(0, send(torch.from_numpy(order), device)) if may_pick else hidden
+    for part, states in zip(parts, hidden.split([part.stop - part.start for part in parts]), strict=True):
+        own = slice(part.start, part.stop)
+        supports = None if pool is None else Supports(pool, on_device[own], part.width)
+        whole = partial(_teacher_logprobs, teachers, own, device)
+        compute = partial(score, Chunk(ids[own], supports, part.picks, None if top is None else top[own], whole))
+        results.append(recomputed(compute, states) if recomputes else compute(states))
+
+    fields = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+    if may_pick:
+        back = send(torch.from_numpy(np.argsort(order)), device)
+        fields = {name: values.index_select(0, back) for name, values in fields.items()}
+    return Scores.split(fields, [len(example.ids) for example in examples])
 
 
-def joined(spans: Sequence[Span], device: torch.device, read: Callable[[Span], Tensor]) -> Tensor:
-    return torch.cat([read(span).to(device) for span in spans])
+@dataclass(frozen=True)
+class _Part:
+    start: int
+    stop: int
+    width: int
+    picks: bool
+    memory: int
 
 
-def within_supports(logits: Tensor, spans: Sequence[Span], columns: Tensor) -> Tensor:
-    """The replay: each token's logits, with all but its support made impossible. `columns` [V] gives each id's."""
-    allowed = torch.zeros_like(logits, dtype=torch.bool)
-    owners = torch.repeat_interleave(joined(spans, logits.device, lambda span: span.support.sizes))
-    allowed[owners, columns[joined(spans, logits.device, lambda span: span.support.ids)]] = True
-    return torch.where(allowed, logits, IMPOSSIBLE)
+def _cut(tiers: np.ndarray, widths: np.ndarray, sizes: HeadSizes) -> list[_Part]:
+    """Both [N], sorted by tier."""
+    parts, first = [], 0
+    for end in [*(np.flatnonzero(np.diff(tiers)) + 1).tolist(), len(tiers)]:
+        room = max(1, sizes.budget // sizes.per_token(int(widths[first:end].max())))
+        for start in range(first, end, room):
+            stop = min(start + room, end)
+            width = int(widths[start:stop].max())
+            parts.append(_Part(start, stop, width, sizes.picks(width), (stop - start) * sizes.per_token(width)))
+        first = end
+    return parts
 
 
-def ids_in_supports(examples: Sequence[Example], size: int) -> Tensor:
-    """[V] bool. Also checks every support: replaying a wrong one would train on another distribution, silently."""
-    present = torch.zeros(size, dtype=torch.bool)
+def _checked_supports(examples: Sequence[Example], vocabulary_size: int) -> tuple[Tensor, np.ndarray]:
+    """`Supports.pool` and `spans`, on the host. Replaying a wrong support would train on another distribution."""
+    pools, spans, first = [], [], 0
     for example in examples:
         support = example.support
-        if support is None or len(support.sizes) != len(example.ids) or support.offsets[-1] != len(support.ids):
+        if support is None or len(support.offsets) != len(example.ids) + 1 or support.offsets[-1] != len(support.ids):
             raise ValueError("replay needs a support for every token, and a completion lacks some")
-        supports = support.ids.numpy()
-        bounds = support.offsets.tolist()
-        for position, token in enumerate(example.ids.tolist()):
-            if token not in supports[bounds[position] : bounds[position + 1]]:
-                raise ValueError(f"token {token}, at position {position} of a completion, is outside its support")
-        if supports.min() < 0 or supports.max() >= size:
-            raise ValueError(f"a support holds an id outside the vocabulary of {size}")
-        present.numpy()[supports] = True
-    return present
+        ids, pool, offsets = example.ids.numpy(), support.ids.numpy(), support.offsets.numpy()
+        found = np.append(np.flatnonzero(pool == ids.astype(pool.dtype).repeat(np.diff(offsets))), len(pool))
+        places = found[np.searchsorted(found, offsets[:-1])]
+        if len(outside := np.flatnonzero(places >= offsets[1:])):
+            at = outside[0]
+            raise ValueError(f"token {ids[at]}, at position {at} of a completion, is outside its support")
+        if pool.min() < 0 or pool.max() >= vocabulary_size:
+            raise ValueError(f"a support holds an id outside the vocabulary of {vocabulary_size}")
+        pools.append(support.ids)
+        spans.append(np.stack([first + offsets[:-1], np.diff(offsets), places - offsets[:-1]], axis=1))
+        first += len(pool)
+    return torch.cat(pools), np.concatenate(spans)
 
 
-def _chunks(examples: Sequence[Example], size: int) -> Iterator[list[Span]]:
-    spans, room = [], size
-    for example in examples:
-        start = 0
-        while start < len(example.ids):
-            stop = min(len(example.ids), start + room)
-            spans.append(Span(example, slice(start, stop)))
-            room -= stop - start
-            start = stop
-            if not room:
-                yield spans
-                spans, room = [], size
-    if spans:
-        yield spans
+def _teacher(example: Example) -> TeacherScores:
+    if example.teacher is None:
+        raise ValueError("this loss needs a teacher's scores, and an example has none")
+    return example.teacher
+
+
+def _teacher_logprobs(teachers: Sequence[TeacherScores], tokens: slice, device: torch.device) -> Tensor:
+    """Of these `tokens` of the pass."""
+    parts, first = [], 0
+    for teacher in teachers:
+        start, stop = max(tokens.start - first, 0), min(tokens.stop - first, len(teacher.logprobs))
+        if start < stop:
+            assert teacher.all_logprobs is not None
+            parts.append(send(teacher.all_logprobs(slice(start, stop)), device))
+        first += len(teacher.logprobs)
+    return torch.cat(parts)

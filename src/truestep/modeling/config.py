@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from truestep.config import Section
 
-DtypeName = Literal["auto", "fp32", "bf16", "fp64", "float32", "bfloat16", "float64"]
+DtypeName = Literal["auto", "fp32", "bf16", "fp16", "fp64", "float32", "bfloat16", "float16", "float64"]
 
 
 class LoraConfig(Section):
@@ -23,7 +23,9 @@ class PretrainedConfig(Section):
     device: str = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""
     dtype: DtypeName = "auto"
-    """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32."""
+    """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32. Or `fp16`, `fp64`."""
+    compile: bool = True
+    """False: on CUDA, no compiled layers, FlexAttention, Triton kernel or graphs. Slower, but it starts at once."""
     trust_remote_code: bool = False
     """True: run code that comes with the model."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)

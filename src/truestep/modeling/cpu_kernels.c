@@ -182,52 +182,46 @@ INLINE void softmax(float *line, long length, float scale) {
     for (long at = 0; at < length; at += LANES) *(vector *)(line + at) *= 1 / total;
 }
 
-typedef struct { float *keys, *values; long capacity; } Cache; /* [slots, heads, capacity, width] each */
-typedef struct { int64_t slot, prompt_length, own_length; } Row;
-typedef struct { float *keys, *values; long length; } Run;
-
-/* Of the `length` tokens in one head of a slot, the last `most`. */
-INLINE Run last_tokens(Cache cache, long head_of_slot, long length, long most, long width) {
-    long kept = MAX(0, MIN(length, most)), first = (head_of_slot * cache.capacity + length - kept) * width;
-    return (Run){cache.keys + first, cache.values + first, kept};
+/* How many of a line's tokens, from `token` to `stop`, lie on pages side by side. */
+INLINE long run_length(const int32_t *line, long token, long stop) {
+    long length = 1;
+    while (token + length < stop && line[token + length] == line[token] + length) length++;
+    return length;
 }
 
-/* Stores each row's key and value [rows, heads, width] in its own cache. Then adds to `outputs` what its queries, both
- * [rows, heads, group, width], read from the last `window` tokens of its prompt's cache and its own. `scratch` is
- * [threads, group, stride]. Rows are the inner loop, so that a prompt's cache comes from memory once. */
+/* Stores each row's key and value [rows, heads, width] in the pools [heads, pages, width]. Then adds to `outputs` what its
+ * queries, both [rows, heads, group, width], read from its last `window` tokens. Each of `places` [rows, columns] begins
+ * with a line of `table` [lines, longest], which lists the row's pages, and the row's length so far. `scratch` is
+ * [threads, group, stride]. Rows are the inner loop, so that a prompt's pages come from memory once. */
 void attend(
-    float *outputs, const float *queries, const float *keys, const float *values, float *scratch, const Row *places,
-    Cache prompts, Cache own, float scale, long rows, long heads, long group, long width, long window, long stride,
-    long threads
+    float *outputs, const float *queries, const float *new_keys, const float *new_values, float *scratch,
+    float *key_pool, float *value_pool, const int32_t *table, const int64_t *places, float scale, long rows,
+    long columns, long heads, long group, long width, long pages, long longest, long window, long stride, long threads
 ) {
 #pragma omp parallel for collapse(2) num_threads(threads) schedule(static)
     for (long head = 0; head < heads; head++)
         for (long row = 0; row < rows; row++) {
-            Run runs[2][2]; /* of this row, and of the next, which is fetched meanwhile */
-            EACH(later, 2) {
-                long its = MIN(row + later, rows - 1), length = places[its].own_length + 1;
-                Row place = places[its];
-                runs[later][0] = last_tokens(prompts, place.slot * heads + head, place.prompt_length,
-                                             window - length, width);
-                runs[later][1] = last_tokens(own, its * heads + head, length, window, width);
-            }
-            Run *run = runs[0];
-            long at = (row * heads + head) * width, newest = (run[1].length - 1) * width;
-            memcpy(run[1].keys + newest, keys + at, width * sizeof(float));
-            memcpy(run[1].values + newest, values + at, width * sizeof(float));
+            const int32_t *line = table + places[row * columns] * longest;
+            const int32_t *next = table + places[MIN(row + 1, rows - 1) * columns] * longest; /* fetched meanwhile */
+            long stop = places[row * columns + 1] + 1, start = MAX(0, stop - window), at = (row * heads + head) * width;
+            float *keys = key_pool + head * pages * width, *values = value_pool + head * pages * width;
+            memcpy(keys + line[stop - 1] * width, new_keys + at, width * sizeof(float));
+            memcpy(values + line[stop - 1] * width, new_values + at, width * sizeof(float));
 
             float *scores = scratch + omp_get_thread_num() * group * stride;
-            for (long part = 0; part < 2; part++)
-                for (long token = 0; token < run[part].length; token += COLUMNS)
-                    dot_products(scores + part * run[0].length + token, stride, queries + at * group, group,
-                                 run[part].keys + token * width, run[part].length - token, width,
-                                 (uintptr_t)(run[part].values + token * width));
-            for (long query = 0; query < group; query++)
-                softmax(scores + query * stride, run[0].length + run[1].length, scale);
-            for (long part = 0; part < 2; part++)
+            for (long first = start, length; first < stop; first += length) {
+                length = run_length(line, first, stop);
+                for (long token = 0, page = line[first]; token < length; token += COLUMNS, page += COLUMNS)
+                    dot_products(scores + first - start + token, stride, queries + at * group, group,
+                                 keys + page * width, length - token, width, (uintptr_t)(values + page * width));
+            }
+            for (long query = 0; query < group; query++) softmax(scores + query * stride, stop - start, scale);
+            for (long first = start, length; first < stop; first += length) {
+                length = run_length(line, first, stop);
                 for (long query = 0; query < group; query += ROWS)
-                    add_weighted(outputs + at * group + query * width, scores + query * stride + part * run[0].length,
-                                 stride, group - query, run[part].values, run[part].length, width,
-                                 (uintptr_t)runs[1][part].keys);
+                    add_weighted(outputs + at * group + query * width, scores + query * stride + first - start, stride,
+                                 group - query, values + line[first] * width, length, width,
+                                 (uintptr_t)(keys + next[first] * width));
+            }
         }
 }

@@ -25,15 +25,11 @@ _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "
 _MAX_ROWS = 64  # with more, the weights' way from memory counts for little, and torch's own product is as quick
 
 
-class _Cache(ctypes.Structure):
-    _fields_ = (("keys", c_void_p), ("values", c_void_p), ("capacity", c_long))
-
-
 class Kernels:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         library.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4]
-        library.attend.argtypes = [*[c_void_p] * 6, _Cache, _Cache, c_float, *[c_long] * 7]
+        library.attend.argtypes = [*[c_void_p] * 9, c_float, *[c_long] * 10]
         library.linear.restype = library.attend.restype = None
 
     def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
@@ -47,21 +43,30 @@ class Kernels:
         return result if bias is None else result.add_(bias)
 
     def attend(
-        self, new: Sequence[Tensor], caches: Sequence[Tensor], places: Tensor, scale: float, window: int | None
+        self,
+        new: Sequence[Tensor],
+        pools: Sequence[Tensor],
+        table: Tensor,
+        rows: Tensor,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
-        """Appends each row's new key and value to its own cache, and attends. -> [R, 1, heads, D]
+        """Stores each row's new key and value, and attends. -> [R, 1, heads, D]
 
-        new: query, key and value, [R, heads, 1, D]. caches: keys and values of the prompts and then of the rows,
-        contiguous [slots, heads, tokens, D]. places [R, 3], contiguous: slot, prompt length and own length so far.
+        new: query, key and value, [R, heads, 1, D]. The others are contiguous. pools: keys and values,
+        [heads, pages, D]. table: int32. rows: int64, each beginning with its line of the table and its length so far.
         """
         query, key, value = (x.contiguous() for x in new)
-        (rows, heads, _, width), threads = key.shape, torch.get_num_threads()
-        group, longest = query.shape[1] // heads, caches[0].shape[2] + caches[2].shape[2]
-        outputs, scratch = query.new_zeros(rows, 1, heads * group, width), query.new_empty(threads, group, longest + 16)
+        (count, heads, _, width), threads = key.shape, torch.get_num_threads()
+        group, longest = query.shape[1] // heads, table.shape[1]
+        outputs, scratch = (
+            query.new_zeros(count, 1, heads * group, width),
+            query.new_empty(threads, group, longest + 16),
+        )
         self._library.attend(
-            *(x.data_ptr() for x in (outputs, query, key, value, scratch, places)),
-            *(_Cache(keys.data_ptr(), values.data_ptr(), keys.shape[2]) for keys, values in (caches[:2], caches[2:])),
-            *(scale, rows, heads, group, width, window or longest, scratch.shape[2], threads),
+            *(x.data_ptr() for x in (outputs, query, key, value, scratch, *pools, table, rows)),
+            *(scale, count, rows.shape[1], heads, group, width, pools[0].shape[1], longest, window or longest),
+            *(scratch.shape[2], threads),
         )
         return outputs
 

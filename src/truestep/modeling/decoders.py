@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import predicting_states
-from truestep.modeling.shared_cache import SharedCacheDecoder
+from truestep.modeling.paged_decoder import PagedDecoder
 from truestep.modeling.vision import prompt_positions
 from truestep.records import Example, Prompt, Request
 
@@ -35,7 +35,7 @@ class Decoder(Protocol):
 
 def open_decoder(model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int) -> Decoder:
     if model.features.shared_prompts:
-        return SharedCacheDecoder(model, requests, max_rows, max_new_tokens)
+        return PagedDecoder(model, requests, max_rows, max_new_tokens)
     return (OwnCacheDecoder if model.features.cached_decoding else UncachedDecoder)(model, max_rows)
 
 

@@ -1,31 +1,28 @@
-"""From hidden states to logits: all of them, or only some rows of the output head."""
+"""From hidden states to logits in fp32 or wider: all of them, or only those of each token's own ids."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truestep.modeling.attention import at_least_fp32
+from truestep.launch.devices import is_cuda
 
-Logits = Callable[[Tensor], Tensor]  # [N, H] -> [N, rows], in fp32 or wider
+Logits = Callable[[Tensor], Tensor]  # [N, H] -> [N, rows of the head]
 
-
-class Head(Protocol):
-    def rows(self, ids: Tensor | slice) -> Logits:
-        """Selects rows once, so that many chunks of tokens can use them."""
+_WIDENED_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
 class LinearHead:
-    """Reads the output layer's weights, and a LoRA adapter's on it, so that only the selected rows are computed."""
+    """Reads the output layer's weights, and a LoRA adapter's on it."""
 
     layer: Any
     scale: float
     softcap: float | None
-    sparse: bool = False  # as for an embedding: the weight's gradient holds only the selected rows
+    sparse: bool = False  # as for an embedding: the weight's gradient holds only the rows that were picked
 
     @classmethod
     def of(cls, module: Any) -> "LinearHead":
@@ -33,33 +30,60 @@ class LinearHead:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(module.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
 
-    def rows(self, ids: Tensor | slice) -> Logits:
+    def whole(self, hidden: Tensor) -> Tensor:
+        """[N, H] -> [N, rows]"""
+        if hidden.dtype.itemsize >= 4:
+            return self._finish(self.layer(hidden))
+        return self._finish(self._sum_of_parts(hidden, wide_product, self.layer.bias))
+
+    def picked(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """[N, H], [N, K] -> [N, K]"""
+
+        def product(inputs: Tensor, weight: Tensor) -> Tensor:
+            return picked_product(inputs, weight, ids, self.sparse and weight is self.layer.weight)
+
+        return self._finish(
+            self._sum_of_parts(hidden, product, None if self.layer.bias is None else self.layer.bias[ids])
+        )
+
+    def _sum_of_parts(self, hidden: Tensor, product: Callable[[Tensor, Tensor], Tensor], bias: Tensor | None) -> Tensor:
         layer = self.layer
-        if isinstance(ids, slice):
-            return lambda hidden: self._finish(at_least_fp32(layer(hidden)[:, ids]))
-        weight = F.embedding(ids, layer.weight, sparse=True) if self.sparse else layer.weight.index_select(0, ids)
-        bias = None if layer.bias is None else layer.bias.index_select(0, ids)
-        adapters = [] if getattr(layer, "disable_adapters", True) else layer.active_adapters
-        low_rank = [(layer.lora_A[a], layer.lora_B[a].weight.index_select(0, ids) * layer.scaling[a]) for a in adapters]
-
-        def logits(hidden: Tensor) -> Tensor:
-            result = at_least_fp32(F.linear(hidden, weight, bias))
-            for down, up in low_rank:
-                result = result + F.linear(down(hidden.to(up.dtype)), up)
-            return self._finish(result)
-
-        return logits
+        logits = product(hidden, layer.weight)
+        for name in [] if getattr(layer, "disable_adapters", True) else layer.active_adapters:
+            down, up = layer.lora_A[name], layer.lora_B[name].weight
+            logits = logits + product(down(hidden.to(up.dtype)) * layer.scaling[name], up)
+        return logits if bias is None else logits + bias
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
-@dataclass(frozen=True)
-class OwnHead:
-    """For a head that `LinearHead` does not reproduce: the model's own code computes every row."""
+def picked_product(hidden: Tensor, weight: Tensor, ids: Tensor, sparse: bool = False) -> Tensor:
+    """[N, H], [V, H], [N, K] -> [N, K]: each token times its own rows."""
+    return wide_product(hidden[:, None], F.embedding(ids, weight, sparse=sparse))[:, 0]
 
-    all_logits: Logits
 
-    def rows(self, ids: Tensor | slice) -> Logits:
-        return lambda hidden: at_least_fp32(self.all_logits(hidden)[:, ids])
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """[..., M, H], [..., K, H] -> [..., M, K], in fp32 or wider: bf16 would round a logit of 20 by up to 0.06."""
+    return left @ right.mT if left.dtype.itemsize >= 4 else _WideProduct.apply(left, right)
+
+
+class _WideProduct(torch.autograd.Function):
+    """torch's own, with `out_dtype`, has no derivative and runs only on CUDA."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        if is_cuda(left.device):
+            return (torch.mm if left.ndim == 2 else torch.bmm)(left, right.mT, out_dtype=torch.float32)
+        if left.ndim == 3:
+            return left.float() @ right.float().mT
+        wide, blocks = left.float(), right.split(max(1, _WIDENED_AT_ONCE // right.shape[1]))
+        return torch.cat([wide @ block.float().T for block in blocks], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        gradient, (for_left, for_right) = gradients[0].to(left.dtype), ctx.needs_input_grad
+        return gradient @ right if for_left else None, gradient.mT @ left if for_right else None

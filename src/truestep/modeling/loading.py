@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +11,31 @@ from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from truestep.errors import UserError
-from truestep.launch.devices import pick_device, pick_dtype
+from truestep.launch.devices import is_cuda, pick_device, pick_dtype
 from truestep.launch.memory import keep_freed_memory
+from truestep.modeling.attention import LayerShape
 from truestep.modeling.config import LoraConfig, ModelConfig, PretrainedConfig
+from truestep.modeling.cuda_probe import FOR_TRAINING, enable_cuda_paths
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.probe import enable_fast_paths
-from truestep.modeling.vision import tower_modules
+from truestep.modeling.probe import enable_fast_paths, enable_fp32_residual
+from truestep.modeling.vision import decoder_layers, tower_modules
+
+_FEWEST_LAYERS = 4
 
 
-def load_frozen(config: PretrainedConfig, tokenizer: Any, key: str = "model") -> LanguageModel:
-    return _on_fast_paths(LanguageModel(_load_on_device(config, key).requires_grad_(False), tokenizer))
+def load_frozen(
+    config: PretrainedConfig, tokenizer: Any, key: str = "model", cuda_paths: Collection[str] = FOR_TRAINING
+) -> LanguageModel:
+    model = LanguageModel(_load_on_device(config, key).requires_grad_(False), tokenizer)
+    enable_fast_paths(model)
+    return _tuned_to_device(model, config, cuda_paths)
 
 
-def load_trainable(config: ModelConfig, tokenizer: Any, seed: int) -> LanguageModel:
+def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: Collection[str]) -> LanguageModel:
     module = _load_on_device(config, "model")
-    adapter = prepare_for_training(module, config, seed)
-    return _on_fast_paths(LanguageModel(module, tokenizer, adapter))
+    model = LanguageModel(module, tokenizer, prepare_for_training(module, config, seed))
+    enable_fast_paths(model)
+    return _tuned_to_device(model, config, cuda_paths)
 
 
 def load_mapped(config: PretrainedConfig) -> Any:
@@ -34,9 +43,23 @@ def load_mapped(config: PretrainedConfig) -> Any:
     return load_module(config, "auto")
 
 
-def load_description(config: PretrainedConfig, tokenizer: Any) -> LanguageModel:
-    """A mapped copy on the CPU, to find the vocabulary and the fast paths where no rank holds a whole model."""
-    return _on_fast_paths(LanguageModel(load_mapped(config).requires_grad_(False), tokenizer))
+def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection[str]) -> LanguageModel:
+    """A mapped copy on the CPU, to find the vocabulary and the fast paths where no rank holds a whole model.
+
+    It is never run afterwards. What depends on the device or the dtype is tried on a few of its layers.
+    """
+    model = LanguageModel(load_mapped(config).requires_grad_(False), tokenizer)
+    enable_fast_paths(model)
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.dtype, device)
+    if is_cuda(device) or dtype.itemsize < 4:
+        module = _first_layers(load_mapped(config), model.attention_layers if model.features.shared_prompts else [])
+        for parameter in module.parameters():  # its buffers stay in fp32, as `transformers` loads them
+            parameter.data = parameter.data.to(dtype)
+        stand_in = LanguageModel(module.to(device), tokenizer, prepare_for_training(module, config, seed=0))
+        stand_in.use(model.features)
+        model.features = _tuned_to_device(stand_in, config, cuda_paths).features
+    return model
 
 
 def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
@@ -96,9 +119,21 @@ def _load_on_device(config: PretrainedConfig, key: str) -> Any:
     return load_module(config, pick_dtype(config.dtype, device), key).to(device)
 
 
-def _on_fast_paths(model: LanguageModel) -> LanguageModel:
-    enable_fast_paths(model)
+def _tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths: Collection[str]) -> LanguageModel:
+    enable_fp32_residual(model)
+    if is_cuda(model.device) and config.compile:
+        enable_cuda_paths(model, cuda_paths)
     return model
+
+
+def _first_layers(module: Any, shapes: Sequence[LayerShape]) -> Any:
+    """Cuts the decoder after a few layers, among which is one of each shape."""
+    layers = decoder_layers(module)
+    kept = max([_FEWEST_LAYERS, *(shapes.index(shape) + 1 for shape in shapes)])
+    for part in list(module.modules()):
+        if isinstance(part, torch.nn.ModuleList) and list(part) == layers:
+            del part[kept:]
+    return module
 
 
 def _auto_class(architecture: Any) -> Any:

@@ -1,15 +1,17 @@
-"""Cuts examples into passes by a token budget, and runs a pass so that each of its prompts is computed once."""
+"""Cuts examples into passes by a token budget, and runs a pass so that what its sequences share is computed once."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from truestep.modeling.attention import Packed
+from truestep.launch.devices import send
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.vision import has_multi_axis_positions, prompt_positions
+from truestep.modeling.prefix_tree import PrefixTree, pack
+from truestep.modeling.vision import continued_positions, has_multi_axis_positions, prompt_positions
 from truestep.records import Example, Prompt
 
 
@@ -45,46 +47,22 @@ def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
     return sum(len(prompt.ids) for prompt in prompts) + sum(len(example.ids) - 1 for example in examples)
 
 
-def shared_opening(prompts: Sequence[Prompt]) -> int:
-    """How many tokens begin all of these, such as a template's and a system message's. Each keeps its last."""
-    if len(prompts) < 2 or any(prompt.vision for prompt in prompts):  # equal placeholders hide different images
-        return 0
-    longest = min(len(prompt.ids) for prompt in prompts) - 1
-    ids = torch.stack([prompt.ids[:longest] for prompt in prompts])
-    return int((ids == ids[0]).all(0).cumprod(0).sum())
-
-
 def predicting_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
     """[N, H]: the hidden state that predicts each completion token, the examples end to end."""
-    hidden, index = (run_packed if model.features.shared_prompts else _run_padded)(model, examples)
-    return hidden.flatten(0, 1).index_select(0, index.to(model.device))
+    if model.features.shared_prompts:
+        tree, index = pack_examples(model.module, examples)
+        tree, layout = model.lay_out(tree)
+        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], model.images.encode(tree.prompts), layout)
+    else:
+        hidden, index = _run_padded(model, examples)
+    return hidden.flatten(0, 1).index_select(0, send(index, model.device))
 
 
-def run_packed(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    ids, positions, index, groups = [], [], [], []
-    prompts = [prompt for prompt, _ in groupby(example.prompt for example in examples)]
-    opening, end = shared_opening(prompts), 0
-    for prompt, members in groupby(examples, key=lambda example: example.prompt):
-        own_positions, first = prompt_positions(model.module, prompt), opening if end else 0
-        ids.append(prompt.ids[first:])
-        positions.append(own_positions[:, first:])
-        groups.append([len(prompt.ids)])
-        end += len(prompt.ids) - first
-        prompt_end = torch.tensor([end - 1])
-        for example in members:
-            inputs = example.ids[:-1]
-            ids.append(inputs)
-            positions.append(_continued(own_positions, len(inputs)))
-            index += [prompt_end, torch.arange(end, end + len(inputs))]
-            groups[-1] += [len(inputs)] if len(inputs) else []
-            end += len(inputs)
-    hidden, _ = model.forward(
-        torch.cat(ids)[None],
-        torch.cat(positions, dim=1)[:, None],
-        model.images.encode(prompts),
-        truestep_layout=Packed(groups, opening),
-    )
-    return hidden, torch.cat(index)
+def pack_examples(module: Any, examples: Sequence[Example]) -> tuple[PrefixTree, Tensor]:
+    """Also the place in the tree that predicts each completion token, [N]."""
+    tree = pack(module, [(example.prompt, example.ids[:-1]) for example in examples])
+    places = [path[len(example.prompt.ids) - 1 :] for path, example in zip(tree.paths, examples, strict=True)]
+    return tree, torch.from_numpy(np.concatenate(places))
 
 
 def _run_padded(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
@@ -95,12 +73,7 @@ def _run_padded(model: LanguageModel, examples: Sequence[Example]) -> tuple[Tens
     positions = None
     if has_multi_axis_positions(model.module):
         starts = [prompt_positions(model.module, example.prompt) for example in examples]
-        positions = torch.stack([torch.cat([p, _continued(p, width - p.shape[1])], dim=1) for p in starts], dim=1)
+        positions = torch.stack([continued_positions(start, width - start.shape[1]) for start in starts], dim=1)
     hidden, _ = model.forward(ids, positions, model.images.encode([example.prompt for example in examples]))
     index = [row * width + len(e.prompt.ids) - 1 + torch.arange(len(e.ids)) for row, e in enumerate(examples)]
     return hidden, torch.cat(index)
-
-
-def _continued(positions: Tensor, count: int) -> Tensor:
-    """[A, P] -> [A, count]"""
-    return (positions.max() + 1 + torch.arange(count)).expand(len(positions), -1)

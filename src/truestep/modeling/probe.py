@@ -1,61 +1,78 @@
-"""Turns on each fast path that reproduces the model's own forward on a small probe."""
+"""Turns on each fast path that reproduces the model's own forward on a small probe. CUDA's are in `cuda_probe.py`."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from truestep.modeling.attention import Declined, Packed
-from truestep.modeling.decoders import open_decoder
-from truestep.modeling.head import LinearHead, OwnHead
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.packing import predicting_states, shared_opening
+from truestep.launch.devices import send
+from truestep.modeling.attention import Declined
+from truestep.modeling.compiling import wrapped_forwards
+from truestep.modeling.decoders import Decoder, open_decoder
+from truestep.modeling.head import LinearHead
+from truestep.modeling.language_model import LanguageModel, reason_of
+from truestep.modeling.packing import pack_examples, predicting_states
+from truestep.modeling.vision import decoder_layers
 from truestep.records import Example, Prompt, Request
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_LENGTHS, _OPENING, _SAMPLES, _TOKENS = (9, 5), 2, 2, 3
+_SAMPLES = 2
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "einsum")
 # Relative error. Even in fp64, `transformers` computes norms and softmaxes in fp32.
-_TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
+TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.03}
 
 
 def enable_fast_paths(model: LanguageModel) -> None:
-    examples = _probe_examples(model)
+    examples = probe_examples(model, prompt_lengths=(9, 5), opening=2, tokens=3)
     with torch.no_grad():
-        expected = torch.cat([_own_states(model, example) for example in examples])
+        expected = own_states(model, examples)
 
     def shared_prompts() -> None:
         _check_windows(model)
         _check_isolation(model, examples)
         _compare(model, predicting_states(model, examples), expected)
-        _compare(model, _decode(model, examples), expected)
+        _compare(model, decoded_states(model, examples), expected)
 
-    model.features.support_head = _passes(model, "support_head", lambda: _check_head(model, expected))
-    if model.features.support_head:
-        model.head = LinearHead.of(model.module)
-    model.share_prompts(True)
-    model.share_prompts(_passes(model, "shared_prompts", shared_prompts))
-    model.features.cached_decoding = True
-    if not model.features.shared_prompts:
-        model.features.cached_decoding = _passes(
-            model, "cached_decoding", lambda: _compare(model, _decode(model, examples), expected)
-        )
+    _try(model, "support_head", lambda: _check_head(model, expected))
+    _try(model, "shared_prompts", shared_prompts)
+    _try(model, "cached_decoding", lambda: _compare(model, decoded_states(model, examples), expected))
+
+
+def enable_fp32_residual(model: LanguageModel) -> None:
+    examples = probe_examples(model, prompt_lengths=(9, 5), opening=2, tokens=3)
+
+    def check() -> None:
+        _check_no_wide_products(model, examples)
+        _compare(model, decoded_states(model, examples), expected)
+        states, gradient = with_gradient(model, predicting_states, examples)
+        _compare(model, states, expected)
+        if gradient is not None and not gradient.isfinite().all():
+            raise Declined("its gradient is not finite")
+
+    if model.dtype.itemsize < 4:
+        with torch.no_grad():
+            expected = own_states(model, examples)
+        _try(model, "fp32_residual", check)
 
 
 @torch.no_grad()
-def _passes(model: LanguageModel, feature: str, check: Callable[[], None]) -> bool:
+def _try(model: LanguageModel, feature: str, check: Callable[[], None]) -> None:
+    model.use(replace(model.features, **{feature: True}))
     try:
         check()
     except Exception as error:  # a model that was not written for a fast path may fail in any way on it
-        reason = str(error) if isinstance(error, Declined) else f"trying it raised {error!r}"
-        model.declined[feature] = reason
-        logger.info(f"This model runs without {feature.replace('_', ' ')}: {reason}.")
-        return False
-    return True
+        model.use(replace(model.features, **{feature: False}))
+        model.declined[feature] = reason_of(error)
+        logger.info(f"This model runs without {feature.replace('_', ' ')}: {model.declined[feature]}.")
 
 
-def _probe_examples(model: LanguageModel) -> list[Example]:
+def probe_examples(model: LanguageModel, prompt_lengths: Sequence[int], opening: int, tokens: int) -> list[Example]:
     generator = torch.Generator().manual_seed(0)
     special = {*model.vocabulary.banned, *model.tokenizer.all_special_ids}
     ordinary = torch.tensor([i for i in range(min(model.vocabulary.size, 2000)) if i not in special])
@@ -63,36 +80,88 @@ def _probe_examples(model: LanguageModel) -> list[Example]:
     def ids(count: int) -> Tensor:
         return ordinary[torch.randint(len(ordinary), (count,), generator=generator)]
 
-    opening = ids(_OPENING)
-    prompts = [Prompt(torch.cat([opening, ids(length - _OPENING)])) for length in _PROMPT_LENGTHS]
-    return [Example.of(prompt, ids(_TOKENS)) for prompt in prompts for _ in range(_SAMPLES)]
+    shared = ids(opening)
+    prompts = [Prompt(torch.cat([shared, ids(length - opening)])) for length in prompt_lengths]
+    return [Example.of(prompt, ids(tokens)) for prompt in prompts for _ in range(_SAMPLES)]
 
 
-def _own_states(model: LanguageModel, example: Example) -> Tensor:
-    hidden, _ = model.forward(torch.cat([example.prompt.ids, example.ids[:-1]])[None])
-    return hidden[0, -len(example.ids) :]
+def own_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
+    """As `predicting_states`, by the model's own forward on one sequence at a time."""
+    features = model.features
+    model.use(replace(features, shared_prompts=False, fp32_residual=False))
+    try:
+        outputs = (model.forward(torch.cat([example.prompt.ids, example.ids[:-1]])[None])[0] for example in examples)
+        return torch.cat([hidden[0, -len(example.ids) :] for hidden, example in zip(outputs, examples, strict=True)])
+    finally:
+        model.use(features)
 
 
-def _decode(model: LanguageModel, examples: list[Example]) -> Tensor:
-    requests = [Request(example.prompt, _SAMPLES, seed=()) for example in examples[::_SAMPLES]]
-    decoder = open_decoder(model, requests, len(examples), _TOKENS)
+@torch.inference_mode()
+def decoded_states(model: LanguageModel, examples: Sequence[Example], room: int = 0) -> Tensor:
+    """As `predicting_states`, token by token. The decoder has that much more `room` than it needs."""
+    decoder, first = start_decoding(model, examples, room)
     ids = torch.stack([example.ids for example in examples])
-    states = [decoder.admit(requests), *(decoder.advance(column) for column in ids.T[:-1])]
-    return torch.stack(states, dim=1).flatten(0, 1)
+    return torch.stack([first, *(decoder.advance(column) for column in ids.T[:-1])], dim=1).flatten(0, 1)
+
+
+def start_decoding(model: LanguageModel, examples: Sequence[Example], room: int = 0) -> tuple[Decoder, Tensor]:
+    requests = [Request(example.prompt, _SAMPLES, seed=()) for example in examples[::_SAMPLES]]
+    decoder = open_decoder(model, requests, len(examples), len(examples[0].ids) + room)
+    return decoder, decoder.admit(requests)
+
+
+@torch.enable_grad()
+def with_gradient(
+    model: LanguageModel, states_of: Callable[[LanguageModel, Sequence[Example]], Tensor], examples: Sequence[Example]
+) -> tuple[Tensor, Tensor | None]:
+    """The states, and a gradient of the first trained layer's weights, which has come back through all later ones."""
+    by_layer = ([p for p in layer.parameters() if p.requires_grad] for layer in decoder_layers(model.module))
+    if not (weights := next(filter(None, by_layer), None)):
+        with torch.no_grad():
+            return states_of(model, examples), None
+    states = states_of(model, examples)
+    direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)) / states.numel() ** 0.5
+    gradients = torch.autograd.grad(states, weights, send(direction.to(states.dtype), model.device), allow_unused=True)
+    parts = [torch.zeros_like(w) if g is None else g for w, g in zip(weights, gradients, strict=True)]
+    return states.detach(), torch.cat([part.flatten() for part in parts])
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).float().norm() / expected.float().norm())
 
 
 def _compare(model: LanguageModel, actual: Tensor, expected: Tensor) -> None:
-    error = float((actual - expected).float().norm() / expected.float().norm())
-    if not error <= _TOLERANCE[model.dtype]:
+    if not (error := relative_error(actual, expected)) <= TOLERANCE[model.dtype]:
         raise Declined(f"its own forward differs by {error:.1g}")
 
 
 def _check_head(model: LanguageModel, states: Tensor) -> None:
     # A soft cap only shows on large logits, and a bias only on small ones.
-    ids = torch.arange(model.vocabulary.size, device=model.device)[:256]
-    ours, own = LinearHead.of(model.module).rows(ids), OwnHead(model.own_logits).rows(ids)
+    head, count = LinearHead.of(model.module), min(256, model.vocabulary.size)
+    ids = torch.arange(count, device=model.device).expand(2, -1)
     for size in (0.01, 1, 100):
-        _compare(model, ours(states[:2] * size), own(states[:2] * size))
+        own = model.own_logits(states[:2] * size)
+        _compare(model, head.whole(states[:2] * size), own)
+        _compare(model, head.picked(states[:2] * size, ids), own[:, :count])
+
+
+def _check_no_wide_products(model: LanguageModel, examples: Sequence[Example]) -> None:
+    """Some routers and recurrent layers multiply in fp32 on purpose, which autocast would undo."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            is_cast = getattr(function, "__name__", "") in _PRODUCTS and torch.is_autocast_enabled(model.device.type)
+            if is_cast and all(x.dtype == torch.float32 for x in args if isinstance(x, Tensor)):
+                raise Declined("its layers have products in fp32")
+            return function(*args, **kwargs or {})
+
+    def watched(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(model.device.type, model.dtype), Watch():
+            return forward(*args, **kwargs)
+
+    without_adapter = model.adapter.disable_adapter() if model.adapter else contextlib.nullcontext()
+    with without_adapter, wrapped_forwards(decoder_layers(model.module), watched):
+        own_states(model, examples[:1])
 
 
 def _check_windows(model: LanguageModel) -> None:
@@ -102,12 +171,9 @@ def _check_windows(model: LanguageModel) -> None:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if slides else "full_attention"]
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise Declined(f"it has {' and '.join(sorted(others))} layers")
-    windows: list[int | None] = []
-    layout = Packed([[1]], on_layer=lambda _, style: windows.append(style.window))
-    model.forward(torch.zeros(1, 1, dtype=torch.long), truestep_layout=layout)
-    if not windows:
+    if not model.attention_layers:
         raise Declined("its attention cannot be replaced")
-    if any(windows) != ("sliding_attention" in kinds):
+    if any(layer.style.window for layer in model.attention_layers) != ("sliding_attention" in kinds):
         raise Declined("its sliding window is not passed to its attention")
 
 
@@ -120,9 +186,10 @@ def _check_isolation(model: LanguageModel, examples: list[Example]) -> None:
         embedded.append(output.detach().requires_grad_())
         return embedded[0].clone()
 
+    tree, _ = pack_examples(model.module, examples)
+    last = max(range(len(examples)), key=lambda index: tree.paths[index][-1])
     with model.module.get_input_embeddings().register_forward_hook(as_leaf):
-        second_group = predicting_states(model, examples)[_SAMPLES * _TOKENS :]
-    (gradient,) = torch.autograd.grad(second_group[:, 0].sum(), embedded[0])
-    opening = shared_opening([example.prompt for example in examples])
-    if gradient[0, opening : _PROMPT_LENGTHS[0] + _SAMPLES * (_TOKENS - 1)].any():
+        states = predicting_states(model, examples).unflatten(0, (len(examples), -1))[last]
+    (gradient,) = torch.autograd.grad(states[:, 0].sum(), embedded[0])
+    if gradient[0].index_fill(0, send(torch.from_numpy(tree.paths[last]), model.device), 0).any():
         raise Declined("its layers carry state from one packed sequence to the next")

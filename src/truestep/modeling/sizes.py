@@ -41,7 +41,7 @@ class Sizes:
             saved_weights=trained * wide,
             activations_per_token=layers * layer,
             recomputed_activations_per_token=layers * hidden * dtype.itemsize + 2 * layer,
-            cache_per_token=layers * key_size * (wide + dtype.itemsize),
+            cache_per_token=layers * 2 * key_size * dtype.itemsize,
         )
 
 

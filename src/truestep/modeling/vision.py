@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from truestep.launch.devices import send
@@ -45,16 +46,36 @@ def tower_modules(module: Any) -> list[nn.Module]:
     return [getattr(module.base_model, name) for name in _TOWER_NAMES if hasattr(module.base_model, name)]
 
 
+def tower_layers(module: Any) -> list[nn.Module]:
+    return [layer for tower in tower_modules(module) for layer in _layers_in(tower)]
+
+
+def decoder_layers(module: Any) -> list[nn.Module]:
+    in_tower = set(tower_layers(module))
+    return [layer for layer in _layers_in(module) if layer not in in_tower]
+
+
+def _layers_in(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
+
+
 def has_multi_axis_positions(module: Any) -> bool:
     return hasattr(module.base_model, "get_rope_index")
 
 
+def position_axes(module: Any) -> int:
+    return 3 if has_multi_axis_positions(module) else 1
+
+
+def continued_positions(positions: Tensor, count: int) -> Tensor:
+    """[A, P] -> [A, P + count]. Text goes on from the largest position so far, on every axis."""
+    return torch.cat([positions, (positions.max() + 1 + torch.arange(count)).expand(len(positions), -1)], dim=1)
+
+
 def prompt_positions(module: Any, prompt: Prompt) -> Tensor:
-    """[A, P]. Completion tokens go on from the largest of these, on every axis."""
-    if not has_multi_axis_positions(module):
-        return torch.arange(len(prompt.ids))[None]
-    if not prompt.vision:
-        return torch.arange(len(prompt.ids)).expand(3, -1)
+    """[A, P]"""
+    if not (prompt.vision and has_multi_axis_positions(module)):
+        return torch.arange(len(prompt.ids)).expand(position_axes(module), -1)
     ids = prompt.ids[None]
     is_image = (ids == module.config.image_token_id).int()
     grid = prompt.vision["image_grid_thw"]

@@ -20,7 +20,8 @@ from truestep.samplers.vllm.config import ServerConfig
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint", "scoring"),
-    *("eval.every", "model.device", "teacher.device", "rewards.timeout", "data.encoding"),
+    *("eval.every", "model.device", "teacher.device", "model.compile", "teacher.compile"),
+    *("rewards.timeout", "data.encoding"),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
 _SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")

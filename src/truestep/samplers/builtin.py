@@ -3,19 +3,21 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from truestep.errors import UserError
 from truestep.launch.devices import appetite
 from truestep.modeling.cpu_kernels import linear_kernels
 from truestep.modeling.decoders import Decoder, open_decoder
-from truestep.modeling.distribution import Draw, draw
+from truestep.modeling.distribution import Draws, draw
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.shared_cache import SharedCacheDecoder
+from truestep.modeling.paged_decoder import PagedDecoder
 from truestep.modeling.sizes import Sizes
 from truestep.records import FinishReason, Prompt, Request, Rollout, Support
 from truestep.samplers.config import SamplerConfig, Sampling
@@ -29,9 +31,10 @@ class _Row:
     """A completion being drawn."""
 
     prompt: Prompt
-    random: np.random.Generator  # gives one number per position
-    uniforms: list[float] = field(default_factory=list)  # those given so far
-    draws: list[Draw] = field(default_factory=list)
+    random: np.random.Generator
+    uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))  # one per position, while it is being drawn
+    ids: list[int] = field(default_factory=list)
+    draws: list[Draws] = field(default_factory=list)
     rollout: Rollout | None = None
 
 
@@ -75,7 +78,9 @@ class BuiltinSampler:
         decoder = open_decoder(self._model, requests, max_rows, sampling.max_new_tokens)
         logits = self._model.logits(sampling.temperature or 1.0)
         most = appetite(self._model.device).tokens_ahead
-        ahead = LookAhead(decoder, logits, sampling, most) if most and isinstance(decoder, SharedCacheDecoder) else None
+        ahead = LookAhead(self._model, decoder, sampling, most) if most and isinstance(decoder, PagedDecoder) else None
+        is_stop = np.isin(np.arange(self._model.vocabulary.size), [*self._model.vocabulary.end_ids, *sampling.stop_ids])
+        extend = partial(self._extend, decoder, sampling, is_stop)
         self._support_ids = 0
         rows: list[_Row] = []
         while rows or waiting:
@@ -83,27 +88,29 @@ class BuiltinSampler:
             # A prefill reads all weights however few prompts it has, so wait until it is worth that.
             if len(rows) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
                 states.append(decoder.admit([request for request, _ in admitted]))
-                rows += [row for _, group in admitted for row in group]
+                for row in (row for _, group in admitted for row in group):
+                    row.uniforms = row.random.random(sampling.max_new_tokens)
+                    rows.append(row)
 
-            drawn = draw(logits(torch.cat(states)), _uniforms(rows, 1)[0], sampling)
-            rows = self._extend(rows, [[token] for token in drawn], decoder, sampling)
+            rows = extend(rows, draw(logits(torch.cat(states)), _uniforms(rows, 1)[0], sampling))
             if ahead and rows:
-                tokens = min(ahead.tokens, sampling.max_new_tokens - max(len(row.draws) for row in rows))
-                rows = self._extend(rows, ahead.draw(_last_ids(rows), _uniforms(rows, tokens)), decoder, sampling)
+                tokens = min(ahead.tokens, sampling.max_new_tokens - max(len(row.ids) for row in rows))
+                rows = extend(rows, ahead.draw(_last_ids(rows), _uniforms(rows, tokens)))
 
-    def _extend(self, rows: list[_Row], drawn: list[list[Draw]], decoder: Decoder, sampling: Sampling) -> list[_Row]:
+    def _extend(
+        self, decoder: Decoder, sampling: Sampling, is_stop: np.ndarray, rows: list[_Row], drawn: list[Draws]
+    ) -> list[_Row]:
         """Gives each row its tokens, up to its end. Returns the rows that go on, which the decoder then holds."""
-        stop_ids = {*self._model.vocabulary.end_ids, *sampling.stop_ids}
-        for row, tokens in zip(rows, drawn, strict=True):
-            for token in tokens:
-                row.draws.append(token)
-                self._support_ids += 0 if token.support is None else len(token.support)
-                stops = token.id in stop_ids or self._ends_in_stop_string(row, sampling.stop)
-                if stops or len(row.draws) == sampling.max_new_tokens:
-                    self._finish(row, "stop" if stops else "length")
-                    break
+        for row, draws in zip(rows, drawn, strict=True):
+            before, stops = len(row.ids), is_stop[draws.ids].nonzero()[0]
+            row.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
+            end = self._end_of_stop_string(row.ids, before, sampling.stop) or (len(row.ids) if len(stops) else None)
+            row.draws.append(draws.first(end - before) if end else draws)
+            self._support_ids += len(row.draws[-1].supports)
+            if end or len(row.ids) == sampling.max_new_tokens:
+                self._finish(row, "stop" if end else "length", sampling)
         _check_support_limit(self._support_ids)
-        if len(going_on := _compacted(rows)) < len(rows):
+        if len(going_on := [index for index, row in enumerate(rows) if row.rollout is None]) < len(rows):
             decoder.keep(going_on)
         return [rows[index] for index in going_on]
 
@@ -114,27 +121,27 @@ class BuiltinSampler:
         fit = self._spare_memory // (tokens * self._cache_per_token)
         return max(1, min(fit, appetite(self._model.device).decoding_rows))
 
-    def _ends_in_stop_string(self, row: _Row, strings: list[str]) -> bool:
+    def _end_of_stop_string(self, ids: list[int], before: int, strings: list[str]) -> int | None:
+        """The length at which a token from `before` on first completes one of the strings."""
         if not strings:
-            return False
+            return None
         # Every token has at least one byte; one more keeps a leading space that decoding would strip.
-        tail = row.draws[-max(len(string.encode()) for string in strings) - 1 :]
-        text = self._model.tokenizer.decode([token.id for token in tail])
-        return any(string in text for string in strings)
+        reach = max(len(string.encode()) for string in strings) + 1
+
+        def holds_one(first_end: int, last_end: int) -> bool:
+            text = self._model.tokenizer.decode(ids[max(0, first_end - reach) : last_end])
+            return any(string in text for string in strings)
+
+        ends = range(before + 1, len(ids) + 1) if holds_one(before + 1, len(ids)) else ()
+        return next((end for end in ends if holds_one(end, end)), None)
 
     @torch.inference_mode(False)  # training cannot use tensors that were made in that mode
-    def _finish(self, row: _Row, reason: FinishReason) -> None:
-        supports = [token.support for token in row.draws if token.support is not None]
-        offsets = torch.tensor([0, *map(len, supports)]).cumsum(0)
-        row.rollout = Rollout(
-            prompt=row.prompt,
-            ids=torch.tensor([token.id for token in row.draws]),
-            logprobs=torch.tensor([token.logprob for token in row.draws], dtype=torch.float64),
-            support=Support(torch.from_numpy(np.concatenate(supports)), offsets) if supports else None,
-            finish_reason=reason,
-            weight_version=self._version,
-        )
-        row.draws, row.uniforms = [], []
+    def _finish(self, row: _Row, reason: FinishReason, sampling: Sampling) -> None:
+        fields = zip(*((draws.ids, draws.logprobs, draws.sizes, draws.supports) for draws in row.draws), strict=True)
+        ids, logprobs, sizes, supports = (torch.from_numpy(np.concatenate(parts)) for parts in fields)
+        support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if sampling.truncates else None
+        row.rollout = Rollout(row.prompt, ids, logprobs.double(), support, reason, self._version)
+        row.ids, row.draws, row.uniforms = [], [], np.empty(0)
 
 
 def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
@@ -143,14 +150,12 @@ def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
 
 
 def _last_ids(rows: list[_Row]) -> Tensor:
-    return torch.tensor([row.draws[-1].id for row in rows])
+    return torch.tensor([row.ids[-1] for row in rows])
 
 
 def _uniforms(rows: list[_Row], tokens: int) -> Tensor:
     """[tokens, R], for each row's next positions. A position that is drawn again gets the same number."""
-    for row in rows:
-        row.uniforms += [row.random.random() for _ in range(len(row.uniforms), len(row.draws) + tokens)]
-    return torch.tensor([row.uniforms[len(row.draws) : len(row.draws) + tokens] for row in rows], dtype=torch.float64).T
+    return torch.from_numpy(np.stack([row.uniforms[len(row.ids) : len(row.ids) + tokens] for row in rows], axis=1))
 
 
 def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Row]]]) -> list[tuple[Request, list[_Row]]]:
@@ -158,13 +163,6 @@ def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Row]]]) -> list
     while waiting and decoder.has_room([request for request, _ in (*admitted, waiting[0])]):
         admitted.append(waiting.popleft())
     return admitted
-
-
-def _compacted(rows: list[_Row]) -> list[int]:
-    """The unfinished rows. The last ones fill the gaps, so that few caches have to move."""
-    going_on = [index for index, row in enumerate(rows) if row.rollout is None]
-    movers = iter(index for index in going_on if index >= len(going_on))
-    return [index if rows[index].rollout is None else next(movers) for index in range(len(going_on))]
 
 
 def _check_support_limit(ids: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.api import Result, build, train
 from truestep.launch.devices import describe, has_bf16_units, is_cuda, pick_device
-from truestep.modeling.head import OwnHead
+from truestep.modeling.cuda_probe import enable_cuda_paths
 from truestep.modeling.language_model import Features
 from truestep.modeling.loading import prepare_for_training
 from truestep.parts import Parts
@@ -27,7 +27,7 @@ from truestep.selftest.reference import (
     own_logits,
     own_logprobs,
 )
-from truestep.selftest.worker import Failed, Setting
+from truestep.selftest.worker import Failed, Setting, Skipped
 
 # Three queries to a key, since kernels favour powers of two. The weights are large enough for a wrong mask to show.
 _SIZES: dict[str, Any] = {
@@ -40,6 +40,7 @@ _SIZES: dict[str, Any] = {
     "head_dim": 32,
     "initializer_range": 0.1,
 }
+_BASIC = ("shared_prompts", "support_head", "cached_decoding")
 _TEMPERATURE = 0.8
 _ROLLOUT = {
     "prompts_per_step": 2,
@@ -83,8 +84,30 @@ def cached_decoding(setting: Setting) -> str:
     return _fast_path(setting, "cached_decoding")
 
 
+def fp32_residual(setting: Setting) -> str:
+    if setting.dtype == "fp32":
+        raise Skipped("only in half precision")
+    return _fast_path(setting, "fp32_residual", *_BASIC)
+
+
+def flex_attention(setting: Setting) -> str:
+    return _cuda_path(setting, "flex_attention")
+
+
+def paged_kernel(setting: Setting) -> str:
+    return _cuda_path(setting, "paged_kernel")
+
+
+def compiled_layers(setting: Setting) -> str:
+    return _cuda_path(setting, "flex_attention", "paged_kernel", "compiled_layers")
+
+
+def cuda_graphs(setting: Setting) -> str:
+    return _cuda_path(setting, "paged_kernel", "cuda_graphs")
+
+
 def window_and_soft_cap(setting: Setting) -> str:
-    caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 32}
+    caps: dict[str, Any] = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 32}
     path = save_text_model(setting.folder, "gemma2", sliding_window=150, **_SIZES | caps)
     return _against_own(setting, build(_recipe(setting, path)), load_own(path))
 
@@ -162,14 +185,21 @@ def _recipe(setting: Setting, path: str, **sections: Any) -> dict[str, Any]:
 def _fast_path(setting: Setting, *features: str, **sections: Any) -> str:
     """With these features and no others."""
     path = _text_model(setting)
-    parts = build(_recipe(setting, path, **sections))
-    model = parts.model
-    for feature in features:
-        if feature in model.declined:
-            raise Failed(f"{feature} was turned off: {model.declined[feature]}.")
-    model.declined, model.features = {}, Features(**dict.fromkeys(features, True))
-    model.share_prompts(model.features.shared_prompts)
-    model.head = model.head if model.features.support_head else OwnHead(model.own_logits)
+    parts = build(_recipe(setting, path, model={"compile": False}, **sections))
+    parts.model.declined = {name: why for name, why in parts.model.declined.items() if name in features}
+    parts.model.use(Features(**{name: name not in parts.model.declined for name in features}))
+    return _against_own(setting, parts, load_own(path))
+
+
+def _cuda_path(setting: Setting, *features: str) -> str:
+    """No other is even tried, so that none which spoils the device can hide these."""
+    if not is_cuda(torch.device(setting.device)):
+        raise Skipped("only on CUDA")
+    path = _text_model(setting)
+    parts = build(_recipe(setting, path, model={"compile": False}))
+    enable_cuda_paths(parts.model, features)
+    if off := [name for name in features if not getattr(parts.model.features, name)]:
+        raise Failed(f"{off[0]} is off: {parts.model.declined.get(off[0], 'what it builds on is off')}.")
     return _against_own(setting, parts, load_own(path))
 
 
@@ -178,6 +208,7 @@ def _against_own(setting: Setting, parts: Parts, own: Any, rows: Iterable[Mappin
     groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
     rollouts = [rollout for group in groups for rollout in group]
     examples = [Example.from_rollout(rollout, advantage=index - 2.0) for index, rollout in enumerate(rollouts)]
+    parts.engine.loss_scale.value = min(parts.engine.loss_scale.value, 64)  # no step follows that could lower it
     _, scores = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
     for feature, reason in parts.model.declined.items():
         raise Failed(f"{feature} was turned off: {reason}.")

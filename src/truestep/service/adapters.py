@@ -8,7 +8,7 @@ import copy
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -26,7 +26,7 @@ from truestep.engines.parking import parked
 from truestep.engines.torch_engine import TorchEngine
 from truestep.errors import Unsavable, UserError
 from truestep.modeling.config import LoraConfig
-from truestep.modeling.head import LinearHead
+from truestep.modeling.cuda_probe import FOR_DECODING
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_frozen, prepare_for_training
 from truestep.modeling.sizes import Sizes
@@ -82,7 +82,9 @@ class Base:
 
     def __init__(self, settings: Settings) -> None:
         self._recipe, self._limits = settings.recipe, settings.service
-        self.model = load_frozen(self._recipe.model, Renderer.load(self._recipe.model, self._recipe.data).tokenizer)
+        tokenizer = Renderer.load(self._recipe.model, self._recipe.data).tokenizer
+        # Without compiled layers, for which each new rank or choice of layers would keep all tenants waiting.
+        self.model = load_frozen(self._recipe.model, tokenizer, cuda_paths=("flex_attention", *FOR_DECODING))
         self._own_seat = self._seat_for(self.model)
         self._seats: dict[Shape, Seat] = {}
         self._last_used: dict[Trainer | Shape, float] = {}  # of all that is on the device, the oldest first
@@ -153,9 +155,7 @@ class Base:
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # about merging, which is not done here
             adapter = prepare_for_training(module, self._recipe.model.model_copy(update={"lora": lora}), seed)
         model = LanguageModel(module, self.model.tokenizer, adapter)
-        model.features = replace(self.model.features)  # the copy has the base model's attention, so its probe holds
-        if model.features.support_head:
-            model.head = LinearHead.of(module)
+        model.use(self.model.features)  # the copy has the base model's attention, so its probe holds
         return model
 
 

@@ -21,6 +21,7 @@ _TINKER_ALPHA = 32
 _RECIPE_KEYS = (
     "model.device",
     "model.dtype",
+    "model.compile",
     "model.trust_remote_code",
     "model.lora.alpha",
     "rollout.replay",

@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.interface import Loss
+from truestep.engines.loss_scale import LossScale
+from truestep.engines.optimizer import gradient_norm
 from truestep.errors import UserError
 from truestep.exactness import gap_metrics
 from truestep.launch.memory import is_out_of_memory
@@ -38,6 +40,10 @@ _GAP_REDUCTIONS = {
 }
 
 Recalled = Sequence[Drawn | None]  # for each position of a datum
+
+
+class _Overflow(Exception):
+    """In fp16, at a loss scale that has been lowered since."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,10 +67,12 @@ def forward_backward(trainer: Trainer, batch: Batch, memory: ReplayMemory | None
     pieces = _cut(batch.data, recalled, trainer.model.features.shared_prompts)
     while True:
         try:
-            with _all_or_nothing(list(trainer.optimizer.masters.values())):
+            with _all_or_nothing(list(trainer.optimizer.masters.values()), trainer.engine.loss_scale):
                 scores = _run(trainer, batch, list(dict.fromkeys(piece for own in pieces for piece in own)))
                 logprobs = [torch.cat([scores[piece] for piece in own]) for own in pieces]
                 return _output(batch, logprobs, _metrics(batch, logprobs, recalled))
+        except _Overflow:
+            continue
         except Exception as error:
             if not (is_out_of_memory(error) and trainer.engine.use_less_memory()):
                 raise
@@ -156,7 +164,7 @@ def _over_supports(
     ids = torch.frombuffer(bytearray().join(supports), dtype=torch.int32)
     support = Support(ids, torch.tensor([0, *map(len, supports)]).cumsum(0) // ids.itemsize)
     example = Example(Prompt(targets[:0, 0]), targets[:, 0], torch.ones(len(targets), dtype=torch.bool), support)
-    return score_states(model, hidden, [example], Needs(temperature, replay=True))[0].logprobs[:, None]
+    return score_states(model, hidden, [example], Needs(temperature, replay=True))[0].logprobs[:, None].cpu()
 
 
 def _over_vocabulary(model: LanguageModel, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -171,13 +179,17 @@ def _over_vocabulary(model: LanguageModel, hidden: Tensor, targets: Tensor, temp
 
 
 @contextlib.contextmanager
-def _all_or_nothing(weights: list[Tensor]) -> Iterator[None]:
+def _all_or_nothing(weights: list[Tensor], scale: LossScale) -> Iterator[None]:
     """What earlier requests have accumulated is set aside, and the new gradient joins it only if all went well."""
     kept = [weight.grad for weight in weights]
     for weight in weights:
         weight.grad = None
     try:
         yield
+        if scale.adapts and (new := [weight.grad for weight in weights if weight.grad is not None]):
+            torch._foreach_mul_(new, scale.settle(gradient_norm(new), limit=None)[1])
+            if scale.overflows:
+                raise _Overflow
         sums = [
             old if w.grad is None else w.grad if old is None else w.grad.add_(old)
             for w, old in zip(weights, kept, strict=True)

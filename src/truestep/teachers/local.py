@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truestep.data.render import Renderer
 from truestep.data.row import Row
-from truestep.launch.devices import appetite
+from truestep.launch.devices import appetite, fetch, send
 from truestep.launch.ranks import Ranks
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import plan_passes, predicting_states
@@ -49,11 +49,12 @@ class LocalTeacher:
 
     def _score_pass(self, examples: list[Example]) -> list[Fields]:
         hidden = predicting_states(self._model, examples)
-        ids = self._model.vocabulary.pool_ids(torch.cat([example.ids for example in examples]).to(hidden.device))
+        ids = self._model.vocabulary.pool_ids(send(torch.cat([example.ids for example in examples]), hidden.device))
         tokens = self._model.tokens_per_chunk(self._model.vocabulary.size)
         chunks = list(map(self._score_chunk, hidden.split(tokens), ids.split(tokens)))
         lengths = [len(example.ids) for example in examples]
-        fields = {name: torch.cat([chunk[name] for chunk in chunks]).cpu().split(lengths) for name in chunks[0]}
+        on_host = fetch([torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]])
+        fields = {name: values.split(lengths) for name, values in zip(chunks[0], on_host, strict=True)}
         # Copies, since a view that is sent to another rank would carry its whole pass along.
         return [{name: parts[index].clone() for name, parts in fields.items()} for index in range(len(examples))]
 
@@ -69,5 +70,5 @@ class LocalTeacher:
 
     @torch.no_grad()
     def _logprobs(self, hidden: Tensor, tokens: slice) -> Tensor:
-        logits = self._logits(hidden[tokens].to(self._model.device))
+        logits = self._logits(send(hidden[tokens], self._model.device))
         return self._model.vocabulary.pool_logprobs(logits.log_softmax(1))

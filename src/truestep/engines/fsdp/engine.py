@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from torch.distributed.tensor import DTensor
 
 from truestep.engines.fsdp.sharding import block_of, is_repeated, load_sharded
 from truestep.engines.interface import EngineSetup, Loss
+from truestep.engines.loss_scale import LossScale
 from truestep.engines.memory import plan_memory
 from truestep.engines.optimizer import MasterOptimizer, gradient_norm
 from truestep.engines.parking import parked
 from truestep.engines.replicas import deal_passes, filler, gather_results
+from truestep.engines.results import Results
 from truestep.engines.storage import Shard, load_tensors, save_tensors
-from truestep.engines.torch_engine import as_reference, recomputing
+from truestep.engines.torch_engine import as_reference
 from truestep.launch.devices import repeatable
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, predicting_states
@@ -51,36 +53,34 @@ class FsdpEngine:
 
         self._trained: dict[str, Any] = {n: p for n, p in self._model.module.named_parameters() if p.requires_grad}
         blocks = {name: parameter.to_local().detach() for name, parameter in self._trained.items()}
-        self._optimizer = MasterOptimizer(blocks, setup.optimizer)
+        self.loss_scale = LossScale.for_dtype(setup.dtype)
+        self._optimizer = MasterOptimizer(blocks, setup.optimizer, self.loss_scale)
         in_tower = {id(p) for tower in tower_modules(self._model.module) for p in tower.parameters()}
         self._tower = {name for name, parameter in self._trained.items() if id(parameter) in in_tower}
         self._has_seen_images = False
 
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
         self._has_seen_images |= any(example.prompt.vision for example in examples)
-        total = 0.0
-        scores: dict[int, Scores] = {}
+        results = Results()
         for indices in self._own_passes(examples, loss.needs):
-            kept: list[Scores] = []
+            batch = [examples[index] for index in indices]
             with repeatable(self._device), torch.enable_grad():
-                value = self._sharded(partial(self._loss_of, [examples[index] for index in indices], loss, kept))
-                value.backward()
-            total += value.item()
-            scores.update(zip(indices, kept, strict=True))
+                value = self._sharded(partial(self._loss_of, batch, loss, partial(results.add, indices)))
+                (value * self.loss_scale.value).backward()
             del value
-        return gather_results(self._ranks, self._speaks, total, scores)
+        return gather_results(self._ranks, self._speaks, results)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
         sharded = self._reference if reference and self._reference else self._sharded
         frozen = self._reference.model if self._reference else None
-        scores: dict[int, Scores] = {}
+        results = Results()
         with as_reference(self._model, frozen) if reference else contextlib.nullcontext(self._model) as model:
             for indices in self._own_passes(examples, needs):
                 batch = [examples[index] for index in indices]
-                scores.update(zip(indices, sharded(partial(_scores_of, model, batch, needs)), strict=True))
+                results.add(indices, sharded(partial(_scores_of, model, batch, needs)))
             sharded.reshard()  # no backward pass will, and what stayed gathered would miss the next update
-        return gather_results(self._ranks, self._speaks, 0.0, scores)[1]
+        return gather_results(self._ranks, self._speaks, results)[1]
 
     def step(self, lr: float) -> float:
         gradients = {name: gradient.to_local() for name, gradient in self._gradients().items()}
@@ -105,7 +105,8 @@ class FsdpEngine:
             yield name, self._whole(parameter, parameter.dtype if self._has_adapter else self._model.dtype)
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._whole(gradient, gradient.dtype)) for name, gradient in self._gradients().items())
+        for name, gradient in self._gradients().items():
+            yield name, self._whole(gradient, gradient.dtype) / self.loss_scale.value
 
     def parked(self) -> contextlib.AbstractContextManager[None]:
         models = [self._sharded, *([self._reference] if self._reference else [])]
@@ -131,16 +132,16 @@ class FsdpEngine:
         shared = self._model.features.shared_prompts
         return deal_passes(examples, self._replicas, self.tokens_per_pass, shared, needs.whole_groups)[self._replica]
 
-    def _loss_of(self, batch: list[Example], loss: Loss, kept: list[Scores]) -> Tensor:
+    def _loss_of(self, batch: list[Example], loss: Loss, keep: Callable[[list[Scores], Tensor], None]) -> Tensor:
         model, computed = self._model, batch or [filler()]
-        with recomputing(model.module, pass_tokens(computed, model.features.shared_prompts) > self._recompute_above):
+        with model.recomputing(pass_tokens(computed, model.features.shared_prompts) > self._recompute_above):
             hidden = predicting_states(model, computed)
-        nothing = hidden[:0].sum().cpu()  # takes the backward pass through every layer, whatever the loss uses
+        nothing = hidden[:0].sum().float()  # takes the backward pass through every layer, whatever the loss uses
         if not batch:
             return nothing
         scores = score_states(model, hidden, batch, loss.needs)
-        kept += map(Scores.detach, scores)
-        return loss.total(batch, scores) + nothing
+        keep(scores, value := loss.total(batch, scores))
+        return value + nothing
 
     def _gradients(self) -> dict[str, DTensor]:
         """Without images a tower has no gradient, not one of zeros, which AdamW would still step on."""

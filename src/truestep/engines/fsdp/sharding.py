@@ -1,6 +1,7 @@
 """Loads a model straight into shards, one layer at a time, so that no rank ever holds it whole in fp32."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +16,14 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truestep.engines.interface import EngineSetup
 from truestep.engines.storage import Shard
 from truestep.errors import UserError
 from truestep.launch.devices import can_pin_memory
-from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_mapped, prepare_for_training
-from truestep.modeling.vision import tower_modules
+from truestep.modeling.vision import decoder_layers
 
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUTS = ("o_proj", "down_proj")
@@ -51,11 +50,7 @@ def load_sharded(setup: EngineSetup, mesh: DeviceMesh, trains: bool) -> Any:
     adapter = prepare_for_training(module, setup.model, setup.seed) if trains else None
     model = _like(LanguageModel(module, setup.like.tokenizer, adapter), setup)
     module.get_input_embeddings().register_forward_hook(_with_gradient)
-    in_tower = {part for tower in tower_modules(module) for part in tower.modules()}
-    layers = [
-        part for part in module.modules() if isinstance(part, GradientCheckpointingLayer) and part not in in_tower
-    ]
-    for layer in layers:
+    for layer in decoder_layers(module):
         _cast(layer, setup.dtype)
         if mesh["tensor"].size() > 1:
             _split_layer(layer, mesh["tensor"])
@@ -83,8 +78,13 @@ def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
             f"model.path: only the own code of {setup.model.path} reproduces its output layer, so it cannot be "
             "sharded. Train it on one device: engine.data_parallel=1."
         )
-    model.share_prompts(like.features.shared_prompts)
-    model.features, model.vocabulary, model.head = like.features, like.vocabulary, LinearHead.of(model.module)
+    # Compiled layers are probed whole, and not with the hooks and the tensors of a split.
+    model.use(
+        replace(like.features, compiled_layers=like.features.compiled_layers and setup.engine.tensor_parallel == 1)
+    )
+    model.vocabulary = like.vocabulary
+    if like.features.shared_prompts:
+        model.attention_layers = like.attention_layers
     model.device, model.dtype = setup.device, setup.dtype
     return model
 

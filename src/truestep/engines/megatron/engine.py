@@ -14,6 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from truestep.engines.interface import EngineSetup, Loss
+from truestep.engines.loss_scale import LossScale
 from truestep.engines.megatron import saving
 from truestep.engines.megatron.gpt import Blueprint
 from truestep.engines.megatron.head import score_split
@@ -23,6 +24,7 @@ from truestep.engines.megatron.stage import Stage
 from truestep.engines.memory import plan_memory
 from truestep.engines.parking import parked
 from truestep.engines.replicas import deal_passes, gather_results
+from truestep.engines.results import Results
 from truestep.launch.cpu_shim import cuda_calls_redirected
 from truestep.launch.devices import repeatable
 from truestep.modeling.loading import load_mapped
@@ -36,7 +38,7 @@ Total = Callable[[Sequence[Example], Sequence[Scores]], Tensor]
 class MegatronEngine:
     def __init__(self, setup: EngineSetup, blueprint: Blueprint) -> None:
         self._setup = setup
-        self._saw_images = False
+        self._saw_images, self.loss_scale = False, LossScale.for_dtype(setup.dtype)
         module = load_mapped(setup.model)
         start = {name: parameter.detach() for name, parameter in module.named_parameters()}
         reference = load_mapped(setup.model) if setup.uses_reference else None
@@ -64,7 +66,7 @@ class MegatronEngine:
     def step(self, lr: float) -> float:
         saw_images, self._saw_images = self._saw_images, False
         with self._computing():
-            return self._optimizer.step(lr, saw_images)
+            return self._optimizer.step(lr, saw_images, self.loss_scale)
 
     def discard_gradients(self) -> None:
         self._saw_images = False
@@ -81,7 +83,8 @@ class MegatronEngine:
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
         with self._computing():
             shards = self._optimizer.reduced_gradients()
-        return assemble(shards, self._shapes, None, torch.float32, self._setup.device)
+        whole = assemble(shards, self._shapes, None, torch.float32, self._setup.device)
+        return ((name, gradient / self.loss_scale.value) for name, gradient in whole)
 
     def parked(self) -> contextlib.AbstractContextManager[None]:
         stages = [self._stage, *([self._reference] if self._reference else [])]
@@ -108,7 +111,7 @@ class MegatronEngine:
         dealt = deal_passes(examples, replicas, self.tokens_per_pass, True, needs.whole_groups)
         # Replicas only meet at the step, so they need not keep in time with empty passes.
         passes = [indices for indices in dealt[parallel_state.get_data_parallel_rank()] if indices]
-        scores: dict[int, Scores] = {}
+        results = Results()
 
         def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
             indices = next(queue)
@@ -116,17 +119,16 @@ class MegatronEngine:
             recompute = total is not None and pass_tokens(batch, True) > self._recompute_above
             return stage.run(batch, recompute), partial(finish, indices, batch)
 
-        def finish(indices: list[int], batch: list[Example], hidden: Tensor) -> tuple[Tensor, int, float]:
+        def finish(indices: list[int], batch: list[Example], hidden: Tensor) -> tuple[Tensor, int, None]:
             batch_scores = score_split(stage.head_weight, self._setup.like.vocabulary, hidden, batch, needs)
-            scores.update(zip(indices, map(Scores.detach, batch_scores), strict=True))
             value = total(batch, batch_scores) if total else torch.zeros(())
+            results.add(indices, batch_scores, value)
             # Earlier stages wait for a gradient, even if the loss has none.
-            return value if value.requires_grad else hidden[:0].sum(), 0, value.item()
+            return value * self.loss_scale.value if value.requires_grad else hidden[:0].sum(), 0, None
 
-        values = []
         if passes:
             with self._computing():
-                values = get_forward_backward_func()(
+                get_forward_backward_func()(
                     forward_step_func=forward,
                     data_iterator=iter(passes),
                     model=[stage.gpt],
@@ -136,7 +138,7 @@ class MegatronEngine:
                     forward_only=total is None,
                 )
         speaks = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
-        return gather_results(ranks, speaks, sum(values), scores)
+        return gather_results(ranks, speaks, results)
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -144,7 +146,7 @@ class MegatronEngine:
             # Both are about Megatron's use of PyTorch, which a user cannot change.
             warnings.filterwarnings("ignore", module="megatron")
             warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-            # The loss is on the CPU. With a backward thread per device, ranks could differ in their collectives.
+            # A user's loss is on the CPU. With a backward thread per device, ranks could differ in their collectives.
             with torch.autograd.set_multithreading_enabled(False):
                 yield
 

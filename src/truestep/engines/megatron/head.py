@@ -1,4 +1,4 @@
-"""`modeling.scoring` for a head that is split by vocabulary. Ranks exchange a few numbers per token, never logits.
+"""`modeling.scoring` for a head that is split by vocabulary. Ranks exchange only the logits of supports.
 
 All ranks build the same graph whichever ids they hold, so that their collectives meet in the backward pass too.
 """
@@ -15,8 +15,8 @@ from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_regi
 from torch import Tensor
 
 from truestep.launch.devices import appetite
-from truestep.modeling.attention import at_least_fp32
-from truestep.modeling.chunks import Span, ids_in_supports, joined, score_in_chunks, within_supports
+from truestep.modeling.chunks import Chunk, HeadSizes, picked_row_size, score_in_chunks
+from truestep.modeling.head import picked_product, wide_product
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
 from truestep.records import Example, Needs, Scores
 
@@ -24,34 +24,33 @@ from truestep.records import Example, Needs, Scores
 def score_split(
     weight: Tensor, vocabulary: Vocabulary, hidden: Tensor, examples: Sequence[Example], needs: Needs
 ) -> list[Scores]:
-    """weight: this rank's rows of the head. hidden: [N, H]. Every rank gets the same scores, on the CPU."""
-    in_supports = ids_in_supports(examples, vocabulary.size) if needs.replay else None
-    wanted = None if needs.teacher else in_supports
-    share = _Share(weight, vocabulary, wanted)
-    widest = len(weight) if wanted is None else min(len(weight), int(wanted.sum()))
-    tokens = max(1, appetite(hidden.device).logits_per_chunk // widest)
-    return score_in_chunks(partial(_score_chunk, share, needs), hidden, examples, tokens)
+    """weight: this rank's rows of the head. hidden: [N, H]. Every rank gets the same scores."""
+    sizes = HeadSizes(appetite(hidden.device).logits_per_chunk, len(weight), picked_row_size(hidden.shape[1]))
+    score = partial(_score_chunk, _Share(weight, vocabulary), needs)
+    return score_in_chunks(score, hidden, examples, needs, sizes, vocabulary.size)
 
 
 class _Share:
     """This rank's columns of the logits, and one more, impossible, that stands for every id held elsewhere."""
 
-    def __init__(self, weight: Tensor, vocabulary: Vocabulary, wanted: Tensor | None) -> None:
-        """wanted: [V] bool, or None for all."""
+    def __init__(self, weight: Tensor, vocabulary: Vocabulary) -> None:
         first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
-        self.vocabulary, self.held = vocabulary, slice(first, first + len(weight))
-        ids = torch.arange(vocabulary.size)[self.held]
-        ids = (ids if wanted is None else ids[wanted[self.held]]).to(weight.device)
-        self._weight = weight[: len(ids)] if wanted is None else weight.index_select(0, ids - first)
-        self._elsewhere = len(ids)
-        self.columns = torch.full((vocabulary.size,), len(ids), device=weight.device)  # [V]
-        self.columns[ids] = torch.arange(len(ids), device=weight.device)
-        self._banned = self.columns[list(vocabulary.banned if wanted is None else ())]
+        self.vocabulary, self.held, self._weight = vocabulary, slice(first, first + len(weight)), weight
+        self._elsewhere = len(range(vocabulary.size)[self.held])
+        rows = torch.arange(vocabulary.size, device=weight.device) - first
+        self.columns = rows.masked_fill((rows < 0) | (rows >= self._elsewhere), self._elsewhere)  # [V]
+        self._special = vocabulary.on(weight.device)
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        logits = at_least_fp32(F.linear(hidden, self._weight))
+        logits = wide_product(hidden, self._weight)[:, : self._elsewhere]
         logits = F.pad(logits if temperature == 1 else logits / temperature, (0, 1), value=IMPOSSIBLE)
-        return logits.index_fill_(1, self._banned, IMPOSSIBLE)
+        return logits.index_fill_(1, self.columns[self._special.banned], IMPOSSIBLE)
+
+    def picked_logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """[N, H], [N, K] -> [N, K]"""
+        is_elsewhere = (columns := self.columns[ids]) == self._elsewhere
+        logits = picked_product(hidden, self._weight, columns.masked_fill(is_elsewhere, 0))
+        return summed(logits.masked_fill(is_elsewhere, 0))
 
     def pick(self, logprobs: Tensor, ids: Tensor) -> Tensor:
         """[N, columns], [N, K] -> [N, K]"""
@@ -62,30 +61,35 @@ class _Share:
         """As `Vocabulary.pool_logprobs`."""
         if not self.vocabulary.pools_ends:
             return logprobs
-        ends = torch.tensor(self.vocabulary.end_ids, device=logprobs.device)
+        ends = self._special.ends
         ending = used_by_all(self.pick(logprobs, ends.expand(len(logprobs), -1)).logsumexp(1, keepdim=True))
         first = self.columns[ends[:1]]
         ending = ending.masked_fill(first == self._elsewhere, IMPOSSIBLE)
         return logprobs.index_fill(1, self.columns[ends], IMPOSSIBLE).index_copy(1, first, ending)
 
 
-def _score_chunk(share: _Share, needs: Needs, spans: list[Span], hidden: Tensor) -> dict[str, Tensor]:
-    logits, of_spans = share.logits(hidden, needs.temperature), partial(joined, spans, hidden.device)
-    ids = of_spans(lambda span: span.example.ids[span.tokens])[:, None]
-    sampled = _log_softmax(within_supports(logits, spans, share.columns) if needs.replay else logits)
-    scores = {"logprobs": share.pick(sampled, ids)[:, 0]}
+def _score_chunk(share: _Share, needs: Needs, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
+    supports = chunk.supports
+    if supports and chunk.picks:
+        sampled, logprobs = supports.replay(share.picked_logits(hidden, supports.ids()) / needs.temperature)
+    elif supports:
+        logits = share.logits(hidden, needs.temperature)
+        sampled, logprobs = supports.replay(share.pick(logits, supports.ids()))
+    else:
+        sampled = _log_softmax(share.logits(hidden, needs.temperature))
+        logprobs = share.pick(sampled, chunk.ids)[:, 0]
+    scores = {"logprobs": logprobs}
     if needs.entropy:
-        scores["entropy"] = summed(-(sampled.exp() * sampled).sum(1))
+        entropy = -(sampled.exp() * sampled).sum(1)
+        scores["entropy"] = entropy if supports else summed(entropy)  # every rank holds a whole support
     if needs.teacher:
-        whole = share.pooled(_log_softmax(logits) if needs.replay else sampled)
-        scores["vocabulary_logprobs"] = share.pick(whole, share.vocabulary.pool_ids(ids))[:, 0]
-        if spans[0].teacher.top_ids is not None:
-            top_ids = of_spans(lambda span: span.teacher.top_ids[span.tokens])  # type: ignore[index]
-            scores["top_logprobs"] = share.pick(whole, top_ids)
-            scores["tail_logprobs"] = _logsumexp(whole.scatter(1, share.columns[top_ids], IMPOSSIBLE))
+        whole = share.pooled(_log_softmax(logits) if supports else sampled)
+        scores["vocabulary_logprobs"] = share.pick(whole, share.vocabulary.pool_ids(chunk.ids))[:, 0]
+        if chunk.top_ids is not None:
+            scores["top_logprobs"] = share.pick(whole, chunk.top_ids)
+            scores["tail_logprobs"] = _logsumexp(whole.scatter(1, share.columns[chunk.top_ids], IMPOSSIBLE))
         if needs.divergence:  # a sum over ids, so the ranks' parts add up
-            teacher = of_spans(lambda span: span.teacher.all_logprobs(span.tokens)[:, share.held])  # type: ignore[misc]
-            scores["divergence"] = summed(needs.divergence(whole[:, :-1], teacher))
+            scores["divergence"] = summed(needs.divergence(whole[:, :-1], chunk.teacher_logprobs()[:, share.held]))
     return scores
 
 

@@ -12,6 +12,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
+from truestep.engines.loss_scale import LossScale
 from truestep.engines.megatron.placement import Placement
 from truestep.engines.optimizer import gradient_norm
 from truestep.engines.storage import Shard
@@ -40,8 +41,12 @@ class ShardedOptimizer:
         self._limit, self._ranks = config.max_grad_norm, ranks
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._replicated = DistributedDataParallel(gpt.config, sharing, gpt)
+        # To Megatron, `bf16` only means fp32 masters and no loss scaling of its own, which fp16 needs here too.
         settings = megatron_optimizer.OptimizerConfig(
-            lr=config.lr, bf16=gpt.config.bf16, params_dtype=gpt.config.params_dtype, use_distributed_optimizer=True
+            lr=config.lr,
+            bf16=gpt.config.bf16 or gpt.config.fp16,
+            params_dtype=gpt.config.params_dtype,
+            use_distributed_optimizer=True,
         )
         built = megatron_optimizer.get_megatron_optimizer(settings, [self._replicated], use_gloo_process_groups=False)
         (self._distributed,) = getattr(built, "chained_optimizers", [built])
@@ -56,13 +61,13 @@ class ShardedOptimizer:
         )
 
     @torch.no_grad()
-    def step(self, lr: float, saw_images: bool) -> float:
+    def step(self, lr: float, saw_images: bool, scale: LossScale) -> float:
         """As on one device, a tower that saw no image is left alone, and so are its moments."""
         finalize_model_grads([self._replicated])
-        norm = self._norm()
+        norm, factor = scale.settle(self._norm(), self._limit)
         if norm and math.isfinite(norm):
-            if self._limit and norm > self._limit:
-                self._replicated.scale_gradients(self._limit / norm)
+            if factor != 1:
+                self._replicated.scale_gradients(factor)
             for part in self.parts:
                 part.master.grad = part.gradient if saw_images or not part.in_tower else None
             self._adamw.param_groups[0]["lr"] = lr

@@ -23,6 +23,7 @@ def shared_settings(architecture: Any, engine: EngineConfig, dtype: torch.dtype)
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
         "perform_initialization": False,
         "tensor_model_parallel_size": engine.tensor_parallel,
         "pipeline_model_parallel_size": engine.pipeline_parallel,

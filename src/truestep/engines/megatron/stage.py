@@ -1,31 +1,30 @@
 """This rank's part of a model: some of Megatron's layers or a share of each, and any vision tower in whole."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from truestep.engines.interface import EngineSetup
 from truestep.engines.megatron.gpt import Attending, Blueprint, build_gpt
 from truestep.engines.megatron.placement import Placer, fill
-from truestep.modeling.attention import Packed, Style
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.packing import run_packed
-from truestep.modeling.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions, parts_of, tower_modules
+from truestep.launch.devices import send
+from truestep.modeling.attention import Layout, Style
+from truestep.modeling.compiling import recomputed, wrapped_forwards
+from truestep.modeling.packing import pack_examples
+from truestep.modeling.prefix_tree import PrefixTree
+from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, parts_of, tower_layers, tower_modules
 from truestep.records import Example
 
 
 class Stage:
     def __init__(self, setup: EngineSetup, blueprint: Blueprint, module: Any, trained: bool) -> None:
         """`module` is the Hugging Face model. It gives up its vision tower, and its other weights are only read."""
-        self.module, self.device = module.eval(), setup.device
+        self.module, self.device, self._like = module.eval(), setup.device, setup.like
         self.gpt = build_gpt(setup, blueprint).requires_grad_(trained)
         self._rank, self._ranks = parallel_state.get_tensor_model_parallel_rank(), setup.engine.tensor_parallel
         self._splits_tokens = blueprint.config.sequence_parallel
@@ -60,38 +59,32 @@ class Stage:
 
     def run(self, examples: Sequence[Example], recompute: bool) -> Tensor:
         """What the next stage takes, or on the last stage the states that predict each completion token, [N, H]."""
-        with self._recomputing() if recompute else contextlib.nullcontext():
-            hidden, index = run_packed(cast(LanguageModel, self), examples)  # calls `forward`
+        tree, index = pack_examples(self.module, examples)
+        tree, layout = self._like.lay_out(tree, self.device, multiple=self._ranks if self._splits_tokens else 1)
+        with wrapped_forwards(self._recomputable if recompute else [], recomputed):
+            hidden = self._forward(tree, layout)
         if not self.gpt.post_process:
             return hidden
+        index = send(index, self.device)
         # Each rank's share of the head gives these states a share of their gradient.
         if self._splits_tokens:
-            return tensor_parallel.gather_from_sequence_parallel_region(hidden)[index.to(self.device), 0]
-        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden[index.to(self.device), 0])
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden)[index, 0]
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden[index, 0])
 
-    def forward(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        images: ImageFeatures | None,
-        truestep_layout: Packed,
-    ) -> tuple[Tensor, None]:
-        """As `LanguageModel.forward`, but to [N, 1, H], and under sequence parallelism to this rank's part of that."""
-        extra = -ids.shape[1] % self._ranks if self._splits_tokens else 0
-        groups, opening = truestep_layout.groups, truestep_layout.opening
-        layout = Packed([*groups, [opening + extra]], opening) if extra else truestep_layout
-        ids, positions = F.pad(ids, (0, extra)).to(self.device), F.pad(positions, (0, extra)).to(self.device)
+    def _forward(self, tree: PrefixTree, layout: Layout) -> Tensor:
+        """-> [N, 1, H], and under sequence parallelism this rank's part of that."""
+        ids, positions = send(tree.ids[None], self.device), send(tree.positions[:, None], self.device)
+        images = self.images.encode(tree.prompts)
         hidden = self._embed(ids) if self.gpt.pre_process else None
         with contextlib.ExitStack() as hooks:
             if images:
                 assert hidden is not None
                 is_image = ids[0] == self.module.config.image_token_id
-                is_image[len(is_image) - extra :] = False
                 hidden = torch.where(self._own(is_image), self._spread(images.pooler_output, is_image), hidden)
                 for layer, level in zip(self.gpt.decoder.layers, images.deepstack_features or (), strict=False):
                     hooks.enter_context(layer.register_forward_hook(partial(_add, self._spread(level, is_image))))
             attending = Attending(layout, self._styles)
-            return self.gpt.decoder(hidden, attending, rotary_pos_emb=self._angles(positions)), None
+            return self.gpt.decoder(hidden, attending, rotary_pos_emb=self._angles(positions))
 
     def _embed(self, ids: Tensor) -> Tensor:
         hidden = self.gpt.embedding(input_ids=ids, position_ids=None)
@@ -116,18 +109,10 @@ class Stage:
         spread = features.new_zeros(len(is_image), features.shape[1]).index_put((is_image,), features)[:, None]
         return tensor_parallel.scatter_to_sequence_parallel_region(spread) if self._splits_tokens else spread
 
-    @contextlib.contextmanager
-    def _recomputing(self) -> Iterator[None]:
+    @property
+    def _recomputable(self) -> list[nn.Module]:
         """Megatron's own recomputation takes only tensors for a mask, and is on for every pass or none."""
-        blocks = [part for part in self.gpt.tower.modules() if isinstance(part, GradientCheckpointingLayer)]
-        layers = [*self.gpt.decoder.layers, *blocks]
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                del layer.forward
+        return [*self.gpt.decoder.layers, *tower_layers(self.module)]
 
 
 def _as_tower(parts: list[nn.Module], setup: EngineSetup, trained: bool) -> nn.Module:

@@ -14,6 +14,8 @@ from truestep.modeling.config import ModelConfig
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
     check_model(model, engine, architecture, TEXT_MODEL_TYPES)
+    if model.dtype in ("fp16", "float16"):
+        raise UserError("model.dtype: the mindspeed_llm engine does not support fp16. Use bf16, or engine.name=torch.")
     check_layout(engine, architecture)
     translate(architecture, engine, torch.float32, tied=False)
     if missing := _missing():

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from truestep.errors import UserError
-from truestep.launch.devices import count_accelerators, is_ascend, pick_device, pick_dtype, showing_only
+from truestep.launch.devices import count_accelerators, dtype_name, is_ascend, pick_device, pick_dtype, showing_only
 from truestep.launch.layout import trainer_accelerators
 from truestep.launch.network import LOOPBACK_INTERFACE
 from truestep.modeling.config import PretrainedConfig
@@ -108,8 +108,8 @@ def server_commands(
 
 
 def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
-    dtype = "bfloat16" if pick_dtype(model.dtype, device) == torch.bfloat16 else "float32"
-    words = [f"--dtype={dtype}", "--generation-config=vllm"]
+    dtype = pick_dtype(model.dtype, device)
+    words = [f"--dtype={dtype_name(dtype if dtype.itemsize == 2 else torch.float32)}", "--generation-config=vllm"]
     words += ["--trust-remote-code"] if model.trust_remote_code else []
     options = dict(model.processor_kwargs)
     # Without torchvision the trainer resizes with Pillow. Processors that also take video cannot be told to.

@@ -1,0 +1,61 @@
+"""The trained tokens of some examples, end to end on the device, so that a loss takes a few operations for all."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from truestep.errors import UserError
+from truestep.launch.devices import send, widest_float
+from truestep.records import Example, Scores
+
+
+class TrainedTokens:
+    """The other tokens are dropped before any exp could overflow on them. Values are in fp64, where a device has it."""
+
+    def __init__(self, examples: Sequence[Example], scores: Sequence[Scores]) -> None:
+        self.examples, self._scores = examples, scores
+        self.device = scores[0].logprobs.device
+        self.lengths = [int(example.trained.count_nonzero()) for example in examples]
+        trained = torch.cat([example.trained for example in examples])
+        self._index = None if trained.all() else send(trained.nonzero()[:, 0], self.device)
+
+    def given(self, read: Callable[[Example], Tensor | None]) -> Tensor:
+        """A field of the examples: [T, ...] each -> [N, ...]"""
+        return self._joined(list(map(read, self.examples)))
+
+    def scored(self, read: Callable[[Scores], Tensor | None]) -> Tensor:
+        """As `given`, for a field of their scores."""
+        return self._joined(list(map(read, self._scores)))
+
+    def sums(self, values: Tensor) -> Tensor:
+        """[N] -> [B], over each sequence."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """[N] -> [N]: each token gets its sequence's."""
+        return self.sums(values)[self.sequence]
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        return self.sequence_sum(values) / self.sequence_length
+
+    @cached_property
+    def sequence(self) -> Tensor:
+        """[N]: the example that each token is of."""
+        return send(torch.repeat_interleave(torch.tensor(self.lengths)), self.device)
+
+    @cached_property
+    def sequence_length(self) -> Tensor:
+        """[N]"""
+        return send(torch.tensor(self.lengths), self.device)[self.sequence]
+
+    def _joined(self, parts: list[Tensor | None]) -> Tensor:
+        present = [part for part in parts if part is not None]
+        if len(present) < len(parts):
+            raise UserError(
+                "An example lacks what this loss needs: advantages, or log-probs of a reference or a teacher. A loop "
+                "of your own serves the GRPO family with algorithm.kl_coef=0; for the rest, use truestep.train."
+            )
+        values = send(torch.cat(present).to(widest_float(self.device)), self.device)
+        return values if self._index is None else values.index_select(0, self._index)

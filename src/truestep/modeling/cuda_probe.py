@@ -1,0 +1,122 @@
+"""Turns on each CUDA path that runs, stops compiling, and reproduces the model's own forward and gradient.
+
+They are tried as a run uses them, so that it finds them compiled.
+"""
+
+import logging
+from collections.abc import Callable, Collection
+
+import torch
+
+from truestep.errors import RunFailed
+from truestep.modeling.attention import Declined
+from truestep.modeling.cuda_graphs import never_waiting
+from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.packing import predicting_states
+from truestep.modeling.paged_decoder import PagedDecoder
+from truestep.modeling.probe import (
+    TOLERANCE,
+    decoded_states,
+    own_states,
+    probe_examples,
+    relative_error,
+    start_decoding,
+    with_gradient,
+)
+from truestep.records import Example
+
+logger = logging.getLogger(__name__)
+
+FOR_TRAINING = ("flex_attention", "compiled_layers")
+FOR_DECODING = ("paged_kernel", "cuda_graphs")
+_LONGEST = 512  # tokens in a probe's sequence, and so a context that a model must have
+_LONG_LINES = 1024  # of the cache, so that the kernel splits a row's tokens
+
+
+def enable_cuda_paths(model: LanguageModel, wanted: Collection[str]) -> None:
+    context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or _LONGEST
+    if not model.features.shared_prompts or model.dtype == torch.float64 or context < _LONGEST:
+        return
+    logger.info("Compiling and checking the CUDA paths. The first time, that can take minutes.")
+    probe, decodes = _Probe(model), "paged_kernel" in wanted
+
+    def try_path(feature: str, *checks: Callable[[], None]) -> None:
+        if feature in wanted:
+            _try(model, feature, checks)
+
+    try_path("paged_kernel", probe.check_decoding)
+    try_path("flex_attention", probe.check_pass)
+    if model.features.flex_attention or model.features.paged_kernel:
+        try_path("compiled_layers", probe.check_pass, *([probe.check_decoding] if decodes else []))
+    if model.features.paged_kernel:
+        try_path("cuda_graphs", probe.check_no_wait, probe.check_decoding)
+
+
+def _try(model: LanguageModel, feature: str, checks: tuple[Callable[[], None], ...]) -> None:
+    setattr(model.features, feature, True)
+    try:
+        for check in checks:
+            if getattr(model.features, feature):  # else it has given way by itself
+                check()
+    except Exception as error:
+        try:
+            torch.ones(1, device=model.device).item()
+        except RuntimeError:
+            raise RunFailed(
+                f"Trying {feature.replace('_', ' ')} left {model.device} unusable for this process ({error}). "
+                "Set model.compile=false and teacher.compile=false, and report what `truestep selftest` prints."
+            ) from error
+        model.give_way(feature, error)
+
+
+class _Probe:
+    """A path may be as far from the model's own forward as rounding explains, or thrice as far as the plain one."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        # In the long ones, some blocks of the mask are full, some empty and some mixed.
+        self._long = probe_examples(model, prompt_lengths=(300, 70), opening=40, tokens=100)
+        self._short = probe_examples(model, prompt_lengths=(150, 9, 5), opening=2, tokens=4)
+        self._states, self._gradient = with_gradient(model, own_states, self._long)
+        with torch.no_grad():
+            self._short_states = own_states(model, self._short)
+        self._plain_errors = self._pass_errors() | self._decoding_errors(self._short, room=0)
+
+    def check_pass(self) -> None:
+        self._judge(self._pass_errors())
+        self._without_compiling(lambda: with_gradient(self._model, predicting_states, self._short))
+
+    def check_decoding(self) -> None:
+        self._judge(self._decoding_errors(self._short, room=0))
+        self._without_compiling(lambda: self._judge(self._decoding_errors(self._short[:4], room=_LONG_LINES)))
+
+    @torch.inference_mode()
+    def check_no_wait(self) -> None:
+        self._model.features.cuda_graphs = False
+        decoder, _ = start_decoding(self._model, self._short)
+        assert isinstance(decoder, PagedDecoder)
+        with never_waiting():
+            decoder.try_kernel_step()
+        self._model.features.cuda_graphs = True
+
+    def _pass_errors(self) -> dict[str, float]:
+        states, gradient = with_gradient(self._model, predicting_states, self._long)
+        errors = {"forward": relative_error(states, self._states)}
+        if gradient is not None and self._gradient is not None:
+            errors["gradient"] = relative_error(gradient, self._gradient)
+        return errors
+
+    def _decoding_errors(self, examples: list[Example], room: int) -> dict[str, float]:
+        states = decoded_states(self._model, examples, room)
+        return {"decoding": relative_error(states, self._short_states[: len(states)])}
+
+    def _judge(self, errors: dict[str, float]) -> None:
+        for name, error in errors.items():
+            if not error <= max(TOLERANCE[self._model.dtype], 3 * self._plain_errors[name]):
+                raise Declined(f"its {name} differs from the model's own by {error:.1g}")
+
+    def _without_compiling(self, work: Callable[[], object]) -> None:
+        before = self._model.compiler.graphs
+        work()
+        if self._model.compiler.graphs > before:
+            raise Declined("it is compiled anew for each number of tokens")
