@@ -16,6 +16,7 @@ from truestep.modeling.packing import predicting_states
 from truestep.modeling.paged_decoder import PagedDecoder
 from truestep.modeling.probe import (
     TOLERANCE,
+    as_loaded,
     decoded_states,
     own_states,
     probe_examples,
@@ -38,7 +39,12 @@ def enable_cuda_paths(model: LanguageModel, wanted: Collection[str]) -> None:
     if not model.features.shared_prompts or model.dtype == torch.float64 or context < _LONGEST:
         return
     logger.info("Compiling and checking the CUDA paths. The first time, that can take minutes.")
-    probe, decodes = _Probe(model), "paged_kernel" in wanted
+    try:
+        probe, decodes = _Probe(model), "paged_kernel" in wanted
+    except Exception as error:  # such as too little memory for the comparison
+        for feature in wanted:
+            model.give_way(feature, error)
+        return
 
     def try_path(feature: str, *checks: Callable[[], None]) -> None:
         if feature in wanted:
@@ -77,7 +83,8 @@ class _Probe:
         # In the long ones, some blocks of the mask are full, some empty and some mixed.
         self._long = probe_examples(model, prompt_lengths=(300, 70), opening=40, tokens=100)
         self._short = probe_examples(model, prompt_lengths=(150, 9, 5), opening=2, tokens=4)
-        self._states, self._gradient = with_gradient(model, own_states, self._long)
+        with as_loaded(model):  # also for what its backward pass recomputes
+            self._states, self._gradient = with_gradient(model, own_states, self._long)
         with torch.no_grad():
             self._short_states = own_states(model, self._short)
         self._plain_errors = self._pass_errors() | self._decoding_errors(self._short, room=0)

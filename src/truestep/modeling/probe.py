@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,15 +85,22 @@ def probe_examples(model: LanguageModel, prompt_lengths: Sequence[int], opening:
     return [Example.of(prompt, ids(tokens)) for prompt in prompts for _ in range(_SAMPLES)]
 
 
-def own_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
-    """As `predicting_states`, by the model's own forward on one sequence at a time."""
+@contextlib.contextmanager
+def as_loaded(model: LanguageModel) -> Iterator[None]:
+    """Meanwhile, the model's forward is its own."""
     features = model.features
     model.use(replace(features, shared_prompts=False, fp32_residual=False))
     try:
-        outputs = (model.forward(torch.cat([example.prompt.ids, example.ids[:-1]])[None])[0] for example in examples)
-        return torch.cat([hidden[0, -len(example.ids) :] for hidden, example in zip(outputs, examples, strict=True)])
+        yield
     finally:
         model.use(features)
+
+
+def own_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
+    """As `predicting_states`, by the model's own forward on one sequence at a time."""
+    with as_loaded(model):
+        outputs = (model.forward(torch.cat([example.prompt.ids, example.ids[:-1]])[None])[0] for example in examples)
+        return torch.cat([hidden[0, -len(example.ids) :] for hidden, example in zip(outputs, examples, strict=True)])
 
 
 @torch.inference_mode()
@@ -119,7 +126,8 @@ def with_gradient(
     if not (weights := next(filter(None, by_layer), None)):
         with torch.no_grad():
             return states_of(model, examples), None
-    states = states_of(model, examples)
+    with model.recomputing(True):  # or a large model's activations might not fit a small device
+        states = states_of(model, examples)
     direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)) / states.numel() ** 0.5
     gradients = torch.autograd.grad(states, weights, send(direction.to(states.dtype), model.device), allow_unused=True)
     parts = [torch.zeros_like(w) if g is None else g for w, g in zip(weights, gradients, strict=True)]

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from statistics import fmean
 
 from truestep.algorithms.interface import Group
@@ -76,7 +77,13 @@ class Rollouts:
             for name, value in reward_means(group.completions).items():
                 means[name].append(value)
         counts = {"unscored": sum(group.rewards.count(None) for group in groups)} if self.scorer.names else {}
-        return HeldOut(dict(means), counts, sample_lines(groups, examples, self.parts.tokenizer, recipe.log, first))
+        return HeldOut(dict(means), counts, sample_lines(groups, examples, self._text_of, recipe.log, first))
+
+    @cached_property
+    def _text_of(self) -> Callable[[int], str]:
+        """Decoding each of a step's tokens for the sample file would take a good part of a GPU's step."""
+        tokenizer = self.parts.tokenizer
+        return cache(lambda token: tokenizer.decode([token]))
 
     def _ask(
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0
@@ -105,7 +112,7 @@ class Rollouts:
         if not examples:  # nothing is trained, but the log-prob gap is still measured
             probes = map(Example.from_rollout, sampled[0].rollouts)
             examples = [[replace(probe, trained=~probe.trained) for probe in probes]]
-        return Batch(examples, metrics, sample_lines(sampled, in_order, self.parts.tokenizer, self.parts.recipe.log))
+        return Batch(examples, metrics, sample_lines(sampled, in_order, self._text_of, self.parts.recipe.log))
 
     def _score(self, rows: Sequence[Row], groups: list[list[Rollout]], step: int) -> tuple[list[ScoredGroup], Scored]:
         pairs = [(row, rollout) for row, group in zip(rows, groups, strict=True) for rollout in group]

@@ -1,6 +1,6 @@
 """Sampled completions with their scores, and what is reported of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -65,7 +65,11 @@ def rollout_metrics(groups: Sequence[ScoredGroup], vocabulary_size: int, truncat
 
 
 def sample_lines(
-    groups: Sequence[ScoredGroup], examples: Sequence[Sequence[Example]], tokenizer: Any, log: LogConfig, first: int = 0
+    groups: Sequence[ScoredGroup],
+    examples: Sequence[Sequence[Example]],
+    text_of: Callable[[int], str],
+    log: LogConfig,
+    first: int = 0,
 ) -> list[SampleLine]:
     """Whole groups, numbered from `first`, up to the limit. `examples` has an empty entry for a group not trained."""
     lines: list[SampleLine] = []
@@ -74,11 +78,11 @@ def sample_lines(
             break
         for index, completion in enumerate(group.completions):
             example = its_examples[index] if its_examples else Example.from_rollout(completion.rollout)
-            lines.append({"group": number, "origin": group.row.origin} | _line(completion, example, tokenizer, log))
+            lines.append({"group": number, "origin": group.row.origin} | _line(completion, example, text_of, log))
     return lines
 
 
-def _line(completion: Completion, example: Example, tokenizer: Any, log: LogConfig) -> SampleLine:
+def _line(completion: Completion, example: Example, text_of: Callable[[int], str], log: LogConfig) -> SampleLine:
     rollout = completion.rollout
     line = {
         "prompt": rollout.prompt.text,
@@ -89,7 +93,7 @@ def _line(completion: Completion, example: Example, tokenizer: Any, log: LogConf
         "finish_reason": rollout.finish_reason,
         "prompt_ids": rollout.prompt.ids.tolist(),
         "completion_ids": rollout.ids.tolist(),
-        "tokens": tokenizer.batch_decode(rollout.ids[:, None].tolist()),
+        "tokens": list(map(text_of, rollout.ids.tolist())),
         "logprobs": rollout.logprobs.tolist(),
     }
     if rollout.support:
