@@ -60,6 +60,8 @@ def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
     for command, *words in commands(page):
         if command == "serve":
             load_settings(words[0], [word for word in words if "=" in word])
+        elif command == "selftest":  # it has tests of its own
+            assert "--device" in run(command, *words, "--help")
         elif command == "verl":
             assert yaml.safe_load(run(command, "--print", *words))["rollout"]["samples_per_prompt"] == 5
         elif page in ONLY_READ:

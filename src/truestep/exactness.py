@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # the report reads GAP_ALARM, and must open without torch
 
 logger = logging.getLogger(__name__)
 
-# On the mean |d| over tokens that had a choice. In half precision, three times what docs/results.md has measured.
+# On the mean |d| over tokens that had a choice. In half precision, over twice the most in docs/results.md.
 GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.05}
 _FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
 
