@@ -13,6 +13,7 @@ contender that is named twice are pooled, which evens out a machine whose speed 
 
 import argparse
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -24,14 +25,16 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+import torch
 from contenders import DTYPES, Steps, run_trl, run_truestep
 from workloads import LORA_RANKS, SHAPES, WORKLOADS, decoding_bytes, needed_flops, read_rows, save_shape
+
+from truestep.errors import UserError
+from truestep.launch.devices import describe, pick_device
 
 
 def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
     """Also the peak memory of the device, in bytes."""
-    import torch
-
     sys.stdout = sys.stderr
     work, (name, *settings) = WORKLOADS[args.workload], contender.split(":")
     overridden = dict(setting.split("=", 1) for setting in settings if "=" in setting)
@@ -46,10 +49,6 @@ def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
 
 def device_rates(device: str, dtype: str) -> tuple[str, float, float]:
     """Its name, the FLOP/s of a large square product, and the bytes/s that a large copy reads and writes."""
-    import torch
-
-    from truestep.launch.devices import describe
-
     size = 2048 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, dtype=getattr(torch, DTYPES[dtype]))
     source, target = torch.zeros(2, 8 * size, size, device=device)
@@ -101,6 +100,8 @@ def compare(args: argparse.Namespace) -> None:
         )
         if contender.startswith("truestep"):
             print(in_fresh_process(against_ceilings, args, steps, flops, bandwidth), flush=True)
+    if not pooled:
+        sys.exit("Every contender failed.")
     medians = {name: median(seconds) for name, seconds in pooled.items()}
     if peers := [name for name in medians if name.startswith("trl")]:
         best = min(peers, key=medians.__getitem__)
@@ -122,11 +123,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="that are timed")
     parser.add_argument("--warm-up", type=int, help="steps before those: by default 0 on a CPU, and else 1")
     args = parser.parse_args()
+    if odd := [name for name in args.contenders if not re.fullmatch(r"truestep(:.+)?|trl:\d+(:\w+)?", name)]:
+        parser.error(f"{odd[0]} is no contender. Use truestep, truestep:KEY=VALUE, trl:N or trl:N:MODE")
+    if args.layers and args.model not in SHAPES:
+        parser.error(f"--layers needs one of these as --model: {', '.join(SHAPES)}")
     args.lora = LORA_RANKS.get(args.model, 0) if args.lora is None else args.lora
     args.teacher = args.teacher or ("qwen3-1.7b" if args.model in SHAPES else "HuggingFaceTB/SmolLM2-360M-Instruct")
     args.warm_up = int(args.device != "cpu") if args.warm_up is None else args.warm_up
     args.steps += args.warm_up
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        pick_device(args.device, "--device")
+    except UserError as error:
+        parser.error(str(error))
     with tempfile.TemporaryDirectory() as folder:
         for seed, role in enumerate(["model", "teacher"] if WORKLOADS[args.workload].distills else ["model"]):
             if (shape := getattr(args, role)) in SHAPES:

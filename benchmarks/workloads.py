@@ -110,7 +110,9 @@ def _as_messages(question: str) -> list[dict[str, str]]:
 def _after_examples(question: str, examples: str, tokens: int, tokenizer: Any) -> str:
     question = f"\n\n{question}"
     bare = tokenizer.apply_chat_template(_as_messages(question), add_generation_prompt=True, return_dict=False)
-    return tokenizer.decode(tokenizer.encode(examples, add_special_tokens=False)[: tokens - len(bare)]) + question
+    return (
+        tokenizer.decode(tokenizer.encode(examples, add_special_tokens=False)[: max(0, tokens - len(bare))]) + question
+    )
 
 
 def _parameters(path: str) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 CUDA = torch.device("cuda", 0)
-SHARED_MEMORY = {80: 166912, 90: 232448}
+SHARED_MEMORY = {80: 166912, 86: 101376, 90: 232448}
 
 
 class Generated(Exception):

@@ -4,13 +4,13 @@
         parts = truestep.build({"model": {"path": ..., "device": "cuda"}})
 
 Storages carry a mark that says where they are. Beneath the package stand four imitations. The compiler runs a
-function as it is. FlexAttention reads only the blocks that its lists name. The Triton kernel is torch's attention,
-unless it is `interpreted`. A CUDA graph repeats the operations that it recorded, on the very tensors that they had.
+function as it is. FlexAttention reads only the blocks that its lists name. The Triton kernel is torch's attention.
+A CUDA graph repeats the operations that it recorded, on the very tensors that they had.
 """
 
 import contextlib
-import importlib.util
 from collections import Counter
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
-aten = torch.ops.aten
+from truestep.modeling import cuda_graphs
+
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 # What torch makes for itself inside a function or a backward pass is EITHER, as its `device` was lost on the way.
 HOST, PINNED, EITHER, DEVICE = "host", "pinned", "either", "device"
@@ -40,7 +41,14 @@ def put(tensor, where):
 
 
 def tensors_in(*things):
-    return [leaf for leaf in tree_leaves(things) if isinstance(leaf, Tensor)]
+    """Several times as fast as torch's `tree_leaves`, and called for every operation."""
+    found = []
+    for thing in things:
+        if isinstance(thing, Tensor):
+            found.append(thing)
+        elif isinstance(thing, (tuple, list, dict)):
+            found += tensors_in(*(thing.values() if isinstance(thing, dict) else thing))
+    return found
 
 
 def is_cuda(thing):
@@ -54,11 +62,12 @@ class StrayTensor(RuntimeError):
 class Gpu:
     """`counts` has `operations` on the device, `launches` by the host, its `waits`, and calls of some functions."""
 
-    def __init__(self, interpreted):
-        self.counts, self.interpreted = Counter(), interpreted
+    def __init__(self):
+        self.counts = Counter()
         self.functions, self.operations = _Functions(self), _Operations(self)
+        self.capability, self.joins = (9, 0), []  # the streams that have waited for the other
         self.makes = HOST  # where a tensor is that comes from nothing
-        self.graph, self.refuses_waits, self.is_counting = None, False, True
+        self.graph, self.refuses_waits = None, False
 
     @contextlib.contextmanager
     def counting(self):
@@ -67,13 +76,13 @@ class Gpu:
         self.counts = Counter()
 
     def launch(self):
-        if self.is_counting and not self.graph:
+        if not self.graph:
             self.counts.update(["operations", "launches"])
 
     def wait(self, what):
         if self.graph or self.refuses_waits:
             raise RuntimeError(f"{what} waits for the device")
-        self.counts["waits"] += self.is_counting
+        self.counts["waits"] += 1
 
     def transfer(self, source, target, non_blocking):
         """Between two places. From the device, torch pins the memory that it copies to without blocking."""
@@ -132,8 +141,11 @@ class _Functions(TorchFunctionMode):
         kwargs |= {"device": CPU} if is_cuda(wanted) else {}
         inside = any(place(tensor) == DEVICE for tensor in tensors_in(args, kwargs))
         makes = DEVICE if is_cuda(wanted) else EITHER if inside and wanted is None else HOST
-        with mock.patch.object(gpu, "makes", makes) if makes != gpu.makes else contextlib.nullcontext():
+        before, gpu.makes = gpu.makes, makes
+        try:
             result = function(*args, **kwargs)
+        finally:
+            gpu.makes = before
         if is_cuda(wanted) and name in ("tensor", "as_tensor") and not on_device:
             gpu.transfer(HOST, DEVICE, non_blocking=False)
         if is_cuda(wanted) or (on_device and name.startswith("new_") and wanted is None):
@@ -170,6 +182,11 @@ def wide_product(gpu, function, left, right):
     return _wide_product(left, right)
 
 
+@cache
+def is_composite(operation):
+    return operation.namespace == "aten" and operation._can_decompose()
+
+
 class _Operations(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
@@ -177,17 +194,16 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
-            if operation.namespace == "aten":  # in inference mode, composite ones arrive whole
+            if is_composite(operation):  # in inference mode, those arrive whole
                 with self:
-                    if (result := operation.decompose(*args, **kwargs or {})) is not NotImplemented:
-                        return result
+                    return operation.decompose(*args, **kwargs or {})
             return self._run(operation, args, kwargs or {})
 
     def _run(self, operation, args, kwargs):
         gpu, name, inputs = self.gpu, operation.overloadpacket.__name__, tensors_in(args, kwargs)
         places = [place(tensor) for tensor in inputs]
         on_device = DEVICE in places or (not inputs and gpu.makes == DEVICE)
-        run = paged_attention if name == "paged_attention" and not gpu.interpreted else operation
+        run = paged_attention if name == "paged_attention" else operation
         if name == "copy_" and on_device and {HOST, PINNED} & set(places) and inputs[1].ndim:
             gpu.transfer(places[1], places[0], len(args) > 2 and args[2])
             return run(*args, **kwargs)
@@ -223,6 +239,7 @@ class Graph:
         self.gpu, self.steps, self.made = gpu, [], []
 
     def capture_begin(self, pool, capture_error_mode):
+        assert self.gpu.joins[-1:] == ["side"], "the side stream has not waited for the inputs"
         self.gpu.graph = self
         self.gpu.counts["captures"] += 1
 
@@ -298,8 +315,8 @@ class _Flex(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def pretended_gpu(interpreted=False, memory=80 * 10**9):
-    gpu = Gpu(interpreted)
+def pretended_gpu(memory=80 * 10**9):
+    gpu = Gpu()
     with contextlib.ExitStack() as stack:
         for patch in (*_torch_patches(gpu, memory), *_package_patches(gpu)):
             stack.enter_context(patch)
@@ -324,18 +341,20 @@ def _torch_patches(gpu, memory):
     def refuse_waits(mode):
         gpu.refuses_waits = mode == "error"
 
-    stream = SimpleNamespace(synchronize=lambda: gpu.wait("synchronize"), wait_stream=lambda _: None)
+    main = SimpleNamespace(synchronize=lambda: gpu.wait("synchronize"), wait_stream=lambda _: gpu.joins.append("main"))
+    side = SimpleNamespace(wait_stream=lambda _: gpu.joins.append("side"))
     yield mock.patch.multiple(
         torch.cuda,
         device_count=lambda: 1,
-        get_device_capability=lambda _: (9, 0),
+        get_device_capability=lambda _: gpu.capability,
         get_device_name=lambda _: "pretended",
         get_device_properties=lambda _: SimpleNamespace(total_memory=memory),
         mem_get_info=lambda _: (memory, memory),
-        current_stream=lambda _: stream,
-        Stream=lambda _: stream,
+        current_stream=lambda _: main,
+        Stream=lambda _: side,
         stream=lambda _: contextlib.nullcontext(),
         device=lambda _: contextlib.nullcontext(),
+        graph_pool_handle=lambda: "pool",
         CUDAGraph=lambda: Graph(gpu),
         get_sync_debug_mode=lambda: 0,
         set_sync_debug_mode=refuse_waits,
@@ -348,8 +367,6 @@ def _torch_patches(gpu, memory):
 
 
 def _package_patches(gpu):
-    """It also serves earlier releases, for the counts before and after."""
-
     def lower_right(queries, keys):
         with gpu.unseen():
             return put(torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries), DEVICE)
@@ -362,13 +379,8 @@ def _package_patches(gpu):
         return _Flex.apply(gpu, (score_mod, mask, scale), query, key, value)
 
     yield mock.patch("truestep.launch.devices.best_device_type", lambda: "cuda")
-    if not importlib.util.find_spec("truestep.modeling.compiling"):
-        yield mock.patch("truestep.modeling.attention.causal_lower_right", lower_right)
-        return
-    from truestep.modeling import cuda_graphs
-
     cuda_graphs._side_stream.cache_clear()
-    yield mock.patch.dict(cuda_graphs._last_graph)
+    yield mock.patch.dict(cuda_graphs._first_graph)
     yield mock.patch("truestep.modeling.branch_attention.causal_lower_right", lower_right)
     yield mock.patch("truestep.modeling.compiling._compiled", lambda: compiled)
     yield mock.patch("truestep.modeling.flex_attention.flex_attention", flex)

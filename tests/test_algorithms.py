@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -171,6 +172,50 @@ def test_overflowing_ratios_leave_the_gradient_finite(name, trained):
     )
     assert all(map(math.isfinite, [loss, *gradient]))
     assert all(value == 0 for value, on in zip(gradient, trained, strict=True) if not on)
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "cispo", "sapo", "sft"])
+@pytest.mark.parametrize("weights", ["token", "sequence"])
+def test_sequences_in_one_pass_get_the_losses_and_metrics_that_they_get_alone(name, weights):
+    settings = {"importance_weights": weights, "importance_band": [0.5, 2.0], "clip_high": 0.3, "kl_coef": 0.1}
+    chosen, examples, logprobs = algorithm(name, **({} if name == "sft" else settings)), [], []
+    for index, (ratios, gap) in enumerate([([1.2, 0.9, 1.1], 0.1), ([3.0, 0.8], 0.9), ([1.0, 1.0, 1.0, 1.0], -0.1)]):
+        ones = torch.ones(len(ratios)).double()
+        logprobs.append((tensor(ratios).log() - 1).requires_grad_())
+        examples.append(
+            Example(
+                PROMPT,
+                ones.long(),
+                trained=torch.arange(len(ratios)) != 2,
+                advantages=ones * (index - 0.5),
+                sampler_logprobs=-ones - gap,
+                old_logprobs=None if index == 2 else -ones,
+                reference_logprobs=-2 * ones,
+            )
+        )
+    together, apart, scores = Tally(), Tally(), list(map(Scores, logprobs))
+    whole = chosen.loss(examples, together).total(examples, scores)
+    parts = sum(chosen.loss(examples, apart).total([e], [s]) for e, s in zip(examples, scores, strict=True))
+    torch.testing.assert_close(*([total, *torch.autograd.grad(total, logprobs)] for total in (whole, parts)))
+    assert together.means() == pytest.approx(apart.means())
+    assert name == "sft" or together.means()["masked_sequence_share"] == pytest.approx(1 / 3)
+
+
+def test_a_users_loss_may_change_what_it_is_given():
+    def clamping(tokens, config):
+        return -tokens.advantages.clamp_(-1, 1) * (tokens.logprobs - tokens.old_logprobs.add_(0)).exp()
+
+    mine, logprobs = algorithm(loss=clamping), [tensor([-1, -1]).requires_grad_() for _ in range(2)]
+    examples = [replace(Example.of(PROMPT, torch.ones(2).long()), advantages=tensor([a, a])) for a in (3, -0.5)]
+    mine.loss(examples).total(examples, list(map(Scores, logprobs))).backward()
+    assert [one.grad.tolist() for one in logprobs] == [[-0.25] * 2, [0.125] * 2] and examples[0].advantages[0] == 3
+
+
+def test_sfts_held_out_loss_is_each_rows_mean_over_its_trained_tokens():
+    rows = [([True, False, True], [-1, -50, -3]), ([True], [-7])]
+    groups = [[Example(PROMPT, torch.ones(len(trained)).long(), torch.tensor(trained))] for trained, _ in rows]
+    engine = SimpleNamespace(score=lambda *_: [Scores(tensor(logprobs)) for _, logprobs in rows])
+    assert algorithm("sft").held_out(engine, groups) == {"loss": [2, 7]}
 
 
 def test_truncated_completions_can_be_left_untrained():

@@ -113,10 +113,36 @@ def test_inductor_builds_a_layers_cuda_kernels_and_never_copies_the_cache(
     examples = probe.probe_examples(model, (300, 70), opening=2, tokens=3)
     probe.with_gradient(model, predicting_states, examples)
     probe.decoded_states(model, examples)
-    assert not model.declined
+    graphs = model.compiler.graphs
+    probe.with_gradient(model, predicting_states, probe.probe_examples(model, (2000,) * 4, opening=2, tokens=3))
+    assert not model.declined and model.compiler.graphs == graphs, "a pass of full size has kernels of its own"
 
     *_, backward, prefill, decoding = backend.programs
     assert sum("tem_" in name for name in backward.launches) == sum("tem_" in name for name in prefill.launches) == 1
     assert decoding.launches.count("truestep.paged_attention") == 1 and len(decoding.launches) <= 16
     assert "empty_strided_cuda((2, s" not in prefill.code + decoding.code
     assert max(max(program.shared_memory) for program in backend.programs) <= cuda_codegen.SHARED_MEMORY[capability]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, though no GPU")
+@pytest.mark.parametrize(("dtype", "size"), [("bf16", 256), ("fp32", 128)])
+def test_flex_attention_on_wide_heads_fits_a_consumer_gpus_shared_memory(tmp_path, monkeypatch, dtype, size):
+    monkeypatch.setattr(compiling, "BACKEND", backend := cuda_codegen.Backend(86))
+    monkeypatch.setattr("truestep.modeling.flex_attention.has_little_shared_memory", lambda _: True)
+    model = naive.build(tiny.save_model(tmp_path, head_dim=size), model={"dtype": dtype}).model
+    model.features.flex_attention = True
+    probe.with_gradient(model, predicting_states, probe.probe_examples(model, (9, 5), opening=2, tokens=3))
+    assert len(backend.programs) == 2 and not model.declined
+    assert max(max(program.shared_memory) for program in backend.programs) <= cuda_codegen.SHARED_MEMORY[86]
+
+
+def test_a_backward_pass_that_cannot_be_compiled_gives_way_in_the_forward(tmp_path, monkeypatch):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def fail(*_):
+        raise RuntimeError("no backward kernel")
+
+    monkeypatch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=fail))
+    model, module = with_flex(tmp_path, "llama")
+    assert_as_own(model, module, deep_examples())
+    assert model.declined == {"flex_attention": "compiling it raised RuntimeError: no backward kernel"}

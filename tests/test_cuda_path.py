@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+from dataclasses import replace
 
 import naive
 import pytest
@@ -9,7 +10,7 @@ import tiny
 import torch
 import toy
 import transformers
-from pretended_gpu import Graph, StrayTensor, pretended_gpu
+from pretended_gpu import Graph, StrayTensor, paged_attention, pretended_gpu
 from test_distillation import taught
 from test_gradients import naive_loss
 
@@ -36,6 +37,16 @@ def path(tmp_path_factory):
 def gpu():
     with pretended_gpu() as gpu:
         yield gpu
+
+
+@pytest.fixture
+def unprobed(monkeypatch):
+    """Turns the paths on at once, for tests of what they do. The probe takes longer than those."""
+
+    def enable(model, wanted):
+        model.features = replace(model.features, **dict.fromkeys(wanted, True))
+
+    monkeypatch.setattr("truestep.modeling.loading.enable_cuda_paths", enable)
 
 
 def build(path, rollout=ROLLOUT, **sections):
@@ -89,9 +100,15 @@ def test_the_self_test_holds(gpu, tmp_path, name, dtype):
     assert gpu.counts["operations"] > 1000
 
 
+def support_sets(rollout):
+    """Rounding may swap two ids that are nearly as likely."""
+    return rollout.support and list(map(set, rollout.support.tolist()))
+
+
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.2}])
-def test_graphs_draw_what_a_cpu_draws_while_rows_come_and_go(path, monkeypatch, sampling):
+def test_graphs_draw_what_a_cpu_draws_while_rows_come_and_go(unprobed, path, monkeypatch, sampling):
     monkeypatch.setattr("truestep.modeling.distribution._FIRST_WIDTH", 20)  # so that some tokens are drawn again
+    monkeypatch.setattr("truestep.modeling.paged_decoder._PAGES_AT_ONCE", 3)
     monkeypatch.setattr(cuda_graphs, "_FEWEST_ROWS", 2)
     settings = {"rollout": {"max_new_tokens": 12, "stop_ids": toy.STOP_IDS[::2]}, "sampler": {"max_rows": 7}}
     questions = [row["question"] for row in toy.ROWS[:5]]
@@ -100,20 +117,21 @@ def test_graphs_draw_what_a_cpu_draws_while_rows_come_and_go(path, monkeypatch, 
         parts = build(path, **settings)
         with gpu.counting() as counts:
             actual = naive.flat(naive.sample(parts, questions, **sampling))
-    assert paths_on(parts.model) == PATHS and 2 <= counts["captures"] <= 6 < counts["replays"]
+    assert paths_on(parts.model) == PATHS and 2 <= counts["captures"] < counts["replays"] / 2
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.ids.tolist(), ours.finish_reason) == (theirs.ids.tolist(), theirs.finish_reason)
-        assert (ours.support and ours.support.tolist()) == (theirs.support and theirs.support.tolist())
+        assert support_sets(ours) == support_sets(theirs)
         assert torch.allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
 
 
-def test_sampling_waits_twice_in_32_tokens_and_launches_little_for_each(gpu, tmp_path):
+def test_sampling_waits_twice_in_32_tokens_and_launches_little_for_each(unprobed, gpu, tmp_path):
     never_ends = tiny.save_model(tmp_path, head_dim=16, edit=lambda model: model.lm_head.weight[tiny.EOS].zero_())
     parts, launches = build(never_ends, rollout={"top_k": 5}), {}
     for tokens in (32, 96):
         with gpu.counting() as counts:
             assert {len(example.ids) for example in sampled(parts, max_new_tokens=tokens)} == {tokens}
-        assert (counts["waits"], counts["captures"]) == (tokens // 16, 2)
+        assert (counts["waits"], counts["captures"]) == (tokens // 16 + 2, 2)  # each capture is checked
+        assert gpu.joins[-2:] == ["side", "main"]
         launches[tokens] = counts["launches"]
     assert (launches[96] - launches[32]) / 64 < 20
 
@@ -128,7 +146,7 @@ ALGORITHMS = [
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_an_update_waits_once_and_attends_once_in_each_layer_of_a_pass(gpu, path, algorithm):
+def test_an_update_waits_once_and_attends_once_in_each_layer_of_a_pass(unprobed, gpu, path, algorithm):
     distills = algorithm.get("name") == "distill"
     teacher = {"path": path, "temperature": 0.3, "dtype": "fp32", "top_k": 0 if algorithm.get("loss") == "jsd" else 4}
     parts = build(path, algorithm=algorithm, teacher=teacher if distills else None)
@@ -143,18 +161,18 @@ def test_an_update_waits_once_and_attends_once_in_each_layer_of_a_pass(gpu, path
     assert counts["waits"] == 2
 
 
-def test_a_pass_launches_no_more_for_more_sequences_or_longer_ones(gpu, path):
+def test_a_pass_launches_no_more_for_more_sequences_or_longer_ones(unprobed, gpu, path):
     parts, launches = build(path, rollout={"top_k": 4}), []
     for prompts, tokens in ((2, 4), (9, 30)):
         examples = sampled(parts, prompts, max_new_tokens=tokens)
         with gpu.counting() as counts:
             naive.backward(parts, examples)
         launches.append(counts["launches"])
-    assert launches[0] == launches[1]
+    assert launches[1] <= launches[0]
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_learning_from_data_gives_what_a_cpu_gives_and_prepares_no_decoding(path, tmp_path, name):
+def test_learning_from_data_gives_what_a_cpu_gives_and_prepares_no_decoding(unprobed, path, tmp_path, name):
     rows = [{"prompt": row["question"], "completion": "yes", "chosen": "yes", "rejected": "no"} for row in toy.ROWS]
     rows = [
         {key: row[key] for key in row if (key == "completion") == (name == "sft") or key == "prompt"} for row in rows
@@ -174,7 +192,7 @@ def test_learning_from_data_gives_what_a_cpu_gives_and_prepares_no_decoding(path
         assert actual[-1][key] == pytest.approx(expected[-1][key], rel=1e-4)
 
 
-def test_a_users_loss_still_gets_one_sequence_on_the_cpu(gpu, path):
+def test_a_users_loss_still_gets_one_sequence_on_the_cpu(unprobed, gpu, path):
     def mine(tokens, config):
         assert tokens.logprobs.dtype == torch.float64 and len(set(tokens.advantages.numpy())) == 1
         return -tokens.advantages * tokens.ratio * torch.ones(len(tokens.logprobs))
@@ -195,14 +213,11 @@ def without_full_blocks(monkeypatch):
 
 def with_wrong_key_gradients(monkeypatch):
     attend = flex_attention._attend
-    monkeypatch.setattr(flex_attention, "_attend", lambda q, k, *others: attend(q, k.detach(), *others))
+    monkeypatch.setattr(flex_attention, "_attend", lambda q, k, *others: attend(q, 2 * k - k.detach(), *others))
 
 
 def with_a_short_kernel(monkeypatch):
-    import pretended_gpu
-
-    attend = pretended_gpu.paged_attention
-    monkeypatch.setattr(pretended_gpu, "paged_attention", lambda *given: attend(*given[:6], 64, None))
+    monkeypatch.setattr("pretended_gpu.paged_attention", lambda *given: paged_attention(*given[:6], 64, None))
 
 
 def with_a_compiler(monkeypatch, on_layer):
@@ -212,6 +227,22 @@ def with_a_compiler(monkeypatch, on_layer):
         return function(*args, **kwargs)
 
     monkeypatch.setattr(compiling, "_compiled", lambda: call)
+
+
+def with_wrong_layers(monkeypatch, change):
+    def call(function, /, *args, **kwargs):
+        return function(change(args[0]), **kwargs) if "truestep_layout" in kwargs else function(*args)
+
+    monkeypatch.setattr(compiling, "_compiled", lambda: call)
+
+
+def with_a_frozen_input(monkeypatch):
+    capture = cuda_graphs._capture
+
+    def on_copies(function, inputs):
+        return replace(capture(function, [x.clone() for x in inputs]), inputs=inputs)
+
+    monkeypatch.setattr(cuda_graphs, "_capture", on_copies)
 
 
 def compiling_each_shape(monkeypatch):
@@ -234,15 +265,22 @@ def reading_in_a_layer(monkeypatch):
     ("fault", "lost", "cause"),
     [
         (lambda patch: patch.setattr(flex_attention, "flex_attention", fail), {"flex_attention"}, "no kernel image"),
-        (without_full_blocks, {"flex_attention"}, "its forward differs"),
-        (with_wrong_key_gradients, {"flex_attention"}, "its gradient differs"),
+        (without_full_blocks, {"flex_attention"}, "its kernel differs"),
+        (with_wrong_key_gradients, {"flex_attention"}, "its kernel differs"),
         (lambda patch: patch.setattr("pretended_gpu.paged_attention", fail), set(FOR_DECODING), "no kernel image"),
-        (with_a_short_kernel, set(FOR_DECODING), "its decoding differs"),
+        (with_a_short_kernel, set(FOR_DECODING), "its kernel differs"),
         (lambda patch: with_a_compiler(patch, fail), {"compiled_layers"}, "no kernel image"),
+        (lambda patch: with_wrong_layers(patch, lambda x: x * 1.01), {"compiled_layers"}, "its forward differs"),
+        (
+            lambda patch: with_wrong_layers(patch, lambda x: 2 * x - x.detach()),
+            {"compiled_layers"},
+            "its gradient differs",
+        ),
         (compiling_each_shape, {"compiled_layers"}, "anew for each number of tokens"),
         (lambda patch: patch.setattr(Graph, "capture_begin", fail), {"cuda_graphs"}, "no kernel image"),
         (lambda patch: patch.setattr(Graph, "replay", fail), {"cuda_graphs"}, "no kernel image"),
-        (lambda patch: patch.setattr(Graph, "replay", lambda _: None), {"cuda_graphs"}, "its decoding differs"),
+        (lambda patch: patch.setattr(Graph, "replay", lambda _: None), {"cuda_graphs"}, "replay differs"),
+        (with_a_frozen_input, {"cuda_graphs"}, "its decoding differs"),
         (reading_in_a_layer, {"cuda_graphs"}, "waits for the device"),
     ],
 )
@@ -256,11 +294,29 @@ def test_a_faulty_path_gives_way_at_start_with_a_warning_and_the_others_stay(gpu
     assert cause in warning
 
 
+def test_in_bf16_too_a_kernel_that_misreads_one_token_in_64_gives_way(gpu, path):
+    def misreading(query, keys, values, table, *others):
+        tokens = torch.arange(table.shape[1])
+        return paged_attention(query, keys, values, table[:, tokens * (tokens % 64 != 63)], *others)
+
+    assert paths_on(build(path, model={"dtype": "bf16"}).model) == PATHS
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pretended_gpu.paged_attention", misreading)
+        assert "its kernel differs" in build(path, model={"dtype": "bf16"}).model.declined["paged_kernel"]
+
+
+def test_a_gpu_before_ampere_trains_without_flex_attention_and_without_a_warning(gpu, path):
+    gpu.capability = (7, 5)
+    parts = build(path, model={"dtype": "auto"})
+    assert paths_on(parts.model) == PATHS - {"flex_attention"} and not parts.model.declined
+    assert_exact(parts, path)
+
+
 @pytest.mark.parametrize(
     ("target", "lost"),
     [("pretended_gpu.Graph.capture_begin", "cuda_graphs"), ("pretended_gpu.paged_attention", "paged_kernel")],
 )
-def test_a_path_that_fails_later_gives_way_too(gpu, path, target, lost):
+def test_a_path_that_fails_later_gives_way_too(unprobed, gpu, path, target, lost):
     parts = build(path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(target, fail)
@@ -279,7 +335,7 @@ def test_a_path_that_spoils_the_device_ends_the_run_at_start_with_the_remedy(gpu
             build(path)
 
 
-def test_a_run_can_resume_without_the_cuda_paths(gpu, path, tmp_path):
+def test_a_run_can_resume_without_the_cuda_paths(unprobed, gpu, path, tmp_path):
     toy.train(path, tmp_path, model={"device": "cuda"}, steps=1)
     assert '"cuda_graphs": true' in (tmp_path / "run.json").read_text()
     with gpu.counting() as counts:

@@ -169,6 +169,20 @@ def test_the_cut_into_passes_never_changes_the_normalisation(tiny_llama, mode, w
         naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
 
 
+@pytest.mark.parametrize("sizes", [(40, 1, 3, 200, 2, 9, 1), (2, 1, 3, 1, 2, 1, 2)])
+def test_supports_of_any_mix_of_sizes_give_the_models_own_gradient(tiny_llama, small_chunks, sizes):
+    parts, module = naive.build(tiny_llama, rollout=ROLLOUT), naive.load(tiny_llama)
+    generator = torch.Generator().manual_seed(0)
+    supports = [torch.randperm(262, generator=generator)[:size] for size in sizes]
+    example = replace(
+        Example.of(Prompt(torch.tensor([7, 8])), torch.stack([support[len(support) // 2] for support in supports])),
+        support=Support(torch.cat(supports).int(), torch.tensor([0, *sizes]).cumsum(0)),
+        advantages=torch.arange(1.0, len(sizes) + 1),
+    )
+    naive_loss(module, [example]).backward()
+    naive.assert_same_gradients(naive.backward(parts, [example])[1], naive.gradients(module))
+
+
 def test_head_rows_outside_the_supports_get_no_gradient(tiny_llama):
     parts = naive.build(tiny_llama, rollout=ROLLOUT | {"top_k": 3})
     examples = grpo_examples(parts)

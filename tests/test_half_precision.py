@@ -28,7 +28,8 @@ def test_a_heads_products_are_not_rounded_and_have_the_gradients_of_exact_ones(d
     ids, exact = torch.randint(30, (5, 4)), hidden.double() @ weight.double().T
     for ours, theirs in (
         (wide_product(hidden, weight), exact),
-        (picked_product(hidden, weight, ids), exact.gather(1, ids)),
+        (picked_product(hidden, weight, ids, None), exact.gather(1, ids)),
+        (picked_product(hidden, weight, ids, ids.unique()), exact.gather(1, ids)),
     ):
         torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=1e-5)
         direction = torch.randn(ours.shape)
@@ -118,6 +119,15 @@ def test_a_gradient_that_no_scale_makes_finite_is_given_up_and_the_scale_comes_b
         tries += 1
     assert (tries, scale.value) == (7, 2.0**14)
     assert scale.settle(4 * 2.0**14, 1.0) == (4, 2.0**-16)
+
+
+def test_an_overflow_starts_the_count_towards_doubling_again():
+    scale = LossScale.for_dtype(torch.float16)
+    for norm in [*[1.0] * 99, math.inf, *[1.0] * 99]:
+        scale.settle(norm, None)
+    assert scale.value == 2.0**11
+    scale.settle(1.0, None)
+    assert scale.value == 2.0**12
 
 
 def test_other_dtypes_are_not_scaled(tiny_llama, tmp_path):

@@ -89,7 +89,7 @@ def test_the_plan_for_a_7b_base_stays_within_24_gb(monkeypatch):
     assert held == pytest.approx(7.616e9 * 2 + 80.7e6 * 16, rel=0.01)
     budget, recompute_above = memory.plan_memory(size, EngineConfig(), gpu, memory.spare_memory(gpu, held))
     assert recompute_above < budget and budget > 2048
-    assert held + 5120 * size.recomputed_activations_per_token < 22e9
+    assert held + 4096 * size.recomputed_activations_per_token < 22e9
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")

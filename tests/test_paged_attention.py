@@ -34,16 +34,18 @@ def test_torchs_products_read_each_rows_own_tokens_and_no_others(case, softcap):
     torch.testing.assert_close(problem.pools, problem.expected_pools, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_page_is_free_again_once_its_last_line_is_closed():
-    cache = PagedCache([LayerShape(None, 1, 4, 4)], 3, 4, 7, torch.float32, torch.device("cpu"))
+def test_a_page_is_free_again_once_its_last_line_is_closed_and_the_cache_grows_with_what_it_holds():
+    cache = PagedCache([LayerShape(None, 1, 1, 4, 4)], 3, 9, torch.float32, torch.device("cpu"))
+    assert cache.find_free(5).tolist() == [1, 2, 3, 4, 5]
     first, second = cache.open_lines([np.array([1, 2, 3]), np.array([1, 2, 4, 5])])
-    assert cache.table[[first, second]].tolist() == [[1, 2, 3, 0], [1, 2, 4, 5]]
-    assert (cache.free_pages, cache.find_free(9).tolist()) == (2, [6, 7])
+    cache.layers[0].keys[0, :, 0] = torch.arange(6)
+    cache.extend_lines(np.array([second]), np.array([2]))
+    assert cache.table[[first, second]].tolist() == [[1, 2, 3, 0, 0, 0, 0, 0], [1, 2, 4, 5, 6, 7, 0, 0]]
+    assert cache.layers[0].keys[0, :6, 0].tolist() == list(range(6)) and cache.layers[0].keys.shape[1] == 1 + 9
     cache.close_line(first)
-    assert (cache.free_pages, cache.find_free(9).tolist()) == (3, [3, 6, 7])
-    assert cache.open_lines([np.array([3])]).tolist() == [first]
+    assert cache.find_free(3).tolist() == [3, 8, 9] and cache.open_lines([np.array([3])]).tolist() == [first]
     cache.close_line(second)
-    assert (cache.free_pages, cache.find_free(9).tolist()) == (6, [1, 2, 4, 5, 6, 7])
+    assert cache.find_free(6).tolist() == [1, 2, 4, 5, 6, 7]
 
 
 def interpret(arguments, softcap):
@@ -106,5 +108,6 @@ def test_the_kernel_compiles_for_ampere_and_hopper(
         layout.attend(*problem.new, Style(0.3, None, softcap))
     (binary,) = built
     assert binary.asm["cubin"] and f"sm_{capability}" in binary.asm["ptx"]
+    assert "arith.extsi %pages" in binary.asm["ttir"], "a large pool would overflow 32 bits"
     assert binary.metadata.shared <= 99 * 1024  # what the smallest Ampere has
     assert ("mma" in binary.asm["ptx"]) == (dtype != torch.float32)

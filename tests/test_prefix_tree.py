@@ -73,6 +73,11 @@ def test_prompts_with_images_share_nothing_with_each_other():
     assert tree.prompts == sorted(starts, key=starts.get)
 
 
+def test_padding_is_never_an_images_placeholder():
+    module = SimpleNamespace(config=SimpleNamespace(image_token_id=0))
+    assert packed([[5, 6]]).padded(4, module).ids.tolist() == [5, 6, 1, 1]
+
+
 def deep_examples(scale=1):
     """Four levels: a system prompt, two questions, turns after each, and answers. One ends where others fork."""
     generator = torch.Generator().manual_seed(0)

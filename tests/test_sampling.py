@@ -10,11 +10,13 @@ import tiny
 import torch
 import toy
 import transformers
+from hypothesis import example as also
 from hypothesis import given
 from hypothesis import strategies as st
 
 import truestep
 from truestep.errors import Diverged
+from truestep.modeling import paged_decoder
 from truestep.modeling.distribution import draw
 from truestep.records import Example, Needs
 from truestep.samplers import builtin
@@ -61,6 +63,7 @@ def scripted(tmp_path, ids, tokenizer=None, edit=None, **config):
     min_p=st.sampled_from([0.0, 0.01, 0.5]),
     uniform=st.floats(0, 1, exclude_max=True),
 )
+@also(seed=0, spread=1.0, top_k=0, top_p=0.5, min_p=0.1, uniform=0.3)
 def test_support_and_logprob_are_those_of_a_full_sort(seed, spread, top_k, top_p, min_p, uniform):
     logits = torch.randn(700, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * spread
     expected = filtered(logits, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -125,7 +128,8 @@ def test_positions_draw_independently(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
-def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, family):
+def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(paged_decoder, "_PAGES_AT_ONCE", 2)
     path = tiny.save_model(tmp_path, family)
     rollout = {"max_new_tokens": 12, "top_p": 0.9, "stop_ids": toy.STOP_IDS}
     questions = [row["question"] for row in toy.ROWS[:5]]
@@ -143,6 +147,12 @@ def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, family):
             assert one.ids.tolist() == other.ids.tolist()
             assert one.support.tolist() == other.support.tolist()
             assert torch.allclose(one.logprobs, other.logprobs, atol=1e-5)
+
+
+def test_a_huge_limit_on_new_tokens_takes_no_memory_before_it_is_used(tiny_llama):
+    rollout = {"max_new_tokens": 10**12, "stop_ids": toy.STOP_IDS}
+    (group,) = naive.sample(naive.build(tiny_llama, rollout=rollout, sampler={"max_rows": 64}), ["hi"], 64)
+    assert {rollout.finish_reason for rollout in group} == {"stop"}
 
 
 def test_every_part_of_the_seed_matters(tiny_llama):

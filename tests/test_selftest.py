@@ -1,8 +1,13 @@
 """The self-test passes on a sound device, fails on a wrong number, and survives a check that spoils its process."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -50,6 +55,23 @@ def test_no_failure_hides_another_check(monkeypatch):
     assert [check.status for check in (crashed, spoilt, hung)] == ["failed"] * 3
     assert "Fatal Python error: Aborted" in crashed.detail
     assert "illegal memory access" in spoilt.detail and "did not end in 3 s" in hung.detail
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_reports_no_failure_and_leaves_no_worker_and_no_file(tmp_path, stop):
+    script = "from truestep import cli, selftest; selftest.DEVICE_CHECK = 'spoilers:device'; selftest.CHECKS.clear(); "
+    script += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # background jobs ignore it
+    script += "selftest.CHECKS.update(quick='spoilers:sound', slow='spoilers:hangs'); cli.main()"
+    paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-c", script, "selftest", "--dtype", "fp32", "--out", tmp_path / "out.json"]
+    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": paths}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        assert any("quick" in line for line in process.stdout)
+        children = psutil.Process(process.pid).children()
+        process.send_signal(stop)
+        assert "failed" not in process.stdout.read()
+    assert process.returncode == 130 and not list(tmp_path.iterdir())
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=3)[1])
 
 
 def without_window(monkeypatch):

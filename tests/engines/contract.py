@@ -7,6 +7,7 @@
 """
 
 import math
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
@@ -190,15 +191,20 @@ def assert_scaling_changes_nothing(models, results):
 
 
 def observe_with_flex_attention(models, case, engine, compiled_layers=False):
-    """By torch's own on the CPU, which is slow and right. Also the graphs that were compiled."""
+    """By torch's own on the CPU, which is slow and right. Also the graphs that were compiled.
+
+    On rank 1 it has given way, as it may on any one rank.
+    """
 
     def tuned(model, *_):
-        model.features.flex_attention, model.features.compiled_layers = True, compiled_layers
+        model.features.flex_attention = os.environ["RANK"] != "1"
+        model.features.compiled_layers = compiled_layers
         return model
 
     with (
         mock.patch.object(loading, "_tuned_to_device", tuned),
         mock.patch.object(compiling, "BACKEND", "aot_eager"),
+        mock.patch("truestep.engines.interface.is_cuda", lambda _: True),
         mock.patch("truestep.modeling.cpu_kernels.build_kernels", lambda: None),  # which a GPU's layers never have
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
         mock.patch.object(LanguageModel, "give_way", side_effect=AssertionError),

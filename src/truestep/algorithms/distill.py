@@ -12,7 +12,7 @@ from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.divergences import estimate_kl, forward_kl, forward_kl_topk, jsd, reverse_kl
 from truestep.algorithms.interface import Group, Tally
 from truestep.algorithms.policy import OnPolicy
-from truestep.algorithms.policy_losses import Tokens, ppo
+from truestep.algorithms.policy_losses import PassTokens, ppo
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine
 from truestep.records import Needs
@@ -47,8 +47,8 @@ class Distillation(OnPolicy):
     def _with_teacher(self, needs: Needs, name: str) -> Needs:
         return replace(needs, teacher=True, divergence=self._divergences.get(name) if self._exact else None)
 
-    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
-        config = self._config
+    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
+        config, batch = self._config, tokens.batch
         divergence = self._divergence(config.loss, batch)
         tally.add("divergence", divergence)
         if not self._exact:

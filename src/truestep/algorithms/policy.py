@@ -13,7 +13,7 @@ from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
 from truestep.algorithms.divergences import estimate_kl
 from truestep.algorithms.interface import Group, Tally
-from truestep.algorithms.policy_losses import POLICY_LOSSES, Tokens, importance_weights, sequence_ratio
+from truestep.algorithms.policy_losses import POLICY_LOSSES, PassTokens, Tokens, importance_weights, sequence_ratio
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine, Loss
 from truestep.errors import UserError
@@ -77,7 +77,7 @@ class OnPolicy(ABC):
         return {}
 
     @abstractmethod
-    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
+    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
         """A loss for each trained token."""
 
     def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
@@ -98,7 +98,7 @@ class OnPolicy(ABC):
         config = self._config
         logprobs = batch.scored(lambda scores: scores.logprobs)
         old = _old_logprobs(batch, logprobs)
-        losses = self._objective(Tokens(logprobs, old, batch.given(lambda e: e.advantages), batch), batch, tally)
+        losses = self._objective(PassTokens(logprobs, old, batch.given(lambda e: e.advantages), batch), tally)
         if config.importance_weights:
             weights = importance_weights(old, batch, config)
             losses = losses * weights
@@ -136,26 +136,26 @@ class PolicyGradient(OnPolicy):
         penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
         return None if reward is None else reward - penalty
 
-    def _objective(self, tokens: Tokens, batch: TrainedTokens, tally: Tally) -> Tensor:
+    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
         config = self._config
         is_ours = self._loss in POLICY_LOSSES.values()
-        losses = self._loss(tokens, config) if is_ours else self._users_losses(tokens, batch)
+        losses = self._loss(tokens, config) if is_ours else self._users_losses(tokens)
         ratio = sequence_ratio(tokens) if config.loss == "gspo" else tokens.ratio
         tally.add("clip_share", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
         return losses
 
-    def _users_losses(self, tokens: Tokens, batch: TrainedTokens) -> Tensor:
-        """A user's function is given one sequence at a time, on the CPU and in fp64, whatever the device."""
+    def _users_losses(self, tokens: PassTokens) -> Tensor:
+        """A user's function is given one sequence at a time, on the CPU and in fp64, in copies that it may change."""
         on_host = torch.stack([tokens.logprobs, tokens.old_logprobs, tokens.advantages]).cpu().double()
         fields = on_host[0], *on_host[1:].detach()
         losses = []
-        for logprobs, old, advantages in zip(*(values.split(batch.lengths) for values in fields), strict=True):
-            losses.append(self._loss(Tokens(logprobs.clone(), old, advantages), self._config))
+        for logprobs, old, advantages in zip(*(values.split(tokens.batch.lengths) for values in fields), strict=True):
+            losses.append(self._loss(Tokens(logprobs.clone(), old.clone(), advantages.clone()), self._config))
             if not isinstance(losses[-1], Tensor) or losses[-1].shape != logprobs.shape:
                 raise UserError(
                     "algorithm.loss must return a tensor with one loss per token, shaped like tokens.logprobs."
                 )
-        return torch.cat(losses).to(tokens.logprobs.dtype).to(batch.device)
+        return torch.cat(losses).to(tokens.logprobs.dtype).to(tokens.logprobs.device)
 
 
 def _old_logprobs(batch: TrainedTokens, logprobs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Policy-gradient losses: from trained tokens to a loss for each, [T]."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,16 +11,20 @@ from truestep.algorithms.trained_tokens import TrainedTokens
 
 @dataclass(frozen=True)
 class Tokens:
-    """Of one sequence, for a user's loss. Ours take several at once."""
-
     logprobs: Tensor  # [T] now, with gradient; over the support under replay
     old_logprobs: Tensor  # [T] at the step's start
     advantages: Tensor  # [T]
-    _batch: TrainedTokens | None = field(default=None, repr=False, compare=False)  # if they are several
 
     @property
     def ratio(self) -> Tensor:
         return bounded_exp(self.logprobs - self.old_logprobs)
+
+
+@dataclass(frozen=True)
+class PassTokens(Tokens):
+    """Of several sequences, end to end. Our losses take these, and a user's is given one sequence at a time."""
+
+    batch: TrainedTokens
 
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
@@ -55,7 +59,7 @@ POLICY_LOSSES = {function.__name__: function for function in (ppo, gspo, cispo, 
 def sequence_ratio(tokens: Tokens) -> Tensor:
     """[T]: in value the geometric mean of the sequence's ratios, with each token's own gradient."""
     change = (tokens.logprobs - tokens.old_logprobs).detach()
-    mean = tokens._batch.sequence_mean(change) if tokens._batch else change.mean()
+    mean = tokens.batch.sequence_mean(change) if isinstance(tokens, PassTokens) else change.mean()
     return (mean + (tokens.logprobs - tokens.logprobs.detach())).clamp(max=10).exp()
 
 
@@ -65,7 +69,7 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: OnPolicyConfig) -> Tenso
 
 
 def importance_weights(old_logprobs: Tensor, batch: TrainedTokens, config: OnPolicyConfig) -> Tensor:
-    """[T], without gradient: how much likelier the trainer was than the sampler to draw what was drawn."""
+    """[N], without gradient: how much likelier the trainer was than the sampler to draw what was drawn."""
     gap = (old_logprobs - batch.given(lambda example: example.sampler_logprobs)).detach()
     weights = bounded_exp(batch.sequence_sum(gap) if config.importance_weights == "sequence" else gap)
     if config.importance_band is None:

@@ -50,8 +50,8 @@ class Dpo:
         return True
 
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
-        def total(batch: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
-            margins = self._margins(batch, scores)
+        def total(some: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
+            margins = self._margins(some, scores)
             (tally or Tally()).add("preference_accuracy", margins > 0)
             return -F.logsigmoid(margins).sum() / (len(examples) // 2)
 

@@ -1,4 +1,5 @@
 import json
+import signal
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +31,11 @@ def command(
     if out:
         _write(out, None)  # now, so that a wrong path does not cost the results
     print(", ".join(f"{name} {version}" for name, version in versions().items()), flush=True)
-    report = run_selftest(device.lower(), [_DTYPES[dtype.lower()]] if dtype else [], _show)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files go too
+    try:
+        report = run_selftest(device.lower(), [_DTYPES[dtype.lower()]] if dtype else [], _show)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if out:
         _write(out, json.dumps(asdict(report), indent=1) + "\n")
     statuses = [check.status for check in report.checks]
@@ -47,7 +52,10 @@ def _write(file: Path, text: str | None) -> None:
     """With no text, it only makes sure that it could."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not file.exists()
         with file.open("w" if text else "a", encoding="utf-8") as stream:
             stream.write(text or "")
+        if is_new and not text:
+            file.unlink()
     except OSError as error:
         raise UserError(f"--out: cannot write {file} ({error.strerror}). Name a file that can be written.") from error

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.loss_scale import LossScale
+from truestep.launch.devices import is_cuda
 from truestep.launch.ranks import Ranks
 from truestep.modeling.config import ModelConfig
+from truestep.modeling.flex_attention import SHORTEST
 from truestep.modeling.language_model import LanguageModel
 from truestep.records import Example, Needs, Scores
 
@@ -38,6 +40,11 @@ class EngineSetup:
     spare_memory: int  # the same on every rank
     uses_reference: bool
     ranks: Ranks
+
+    @property
+    def token_multiple(self) -> int:
+        """Ranks that share a pass must pad it alike, even if FlexAttention has given way on only one of them."""
+        return SHORTEST if is_cuda(self.device) and self.engine.ranks_per_replica > 1 else 1
 
 
 class Engine(Protocol):

@@ -39,6 +39,8 @@ class LossScale:
             self.value = self.value if self.clean_updates else min(2 * self.value, _LARGEST)
         elif self.value / _BACKOFF >= _SMALLEST:
             self.value, self.overflows, self.clean_updates = self.value / _BACKOFF, self.overflows + 1, 0
-            logger.info(f"The gradient overflowed in fp16 and changed nothing. The loss scale is now {self.value:g}.")
+            logger.warning(
+                f"A gradient overflowed in fp16, and has to be computed again, at a scale of {self.value:g}."
+            )
         else:  # so the scale was not the cause, and later updates need it back
             self.value, self.overflows = self.value * _BACKOFF**self.overflows, 0

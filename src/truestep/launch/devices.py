@@ -117,6 +117,11 @@ def has_bf16_units(device: torch.device) -> bool:
     return device.type == "npu" or (is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= 8)
 
 
+def has_little_shared_memory(device: torch.device) -> bool:
+    """A consumer's GPU has about 100 KB for a block of threads, and a data centre's at least 160."""
+    return is_cuda(device) and torch.cuda.get_device_capability(device) not in ((8, 0), (9, 0), (10, 0), (10, 3))
+
+
 def describe(device: torch.device) -> str:
     if device.type in _FOR_RANKS:
         name = torch.get_device_module(device.type).get_device_name(device)
@@ -154,7 +159,8 @@ def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask
     """Whether attention has a fused kernel for fewer key heads than query heads. Without one it keeps every score."""
     if query.device.type != "cuda":
         return query.device.type == "cpu"
-    return query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
+    suits_flash = query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
+    return suits_flash and has_bf16_units(query.device)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

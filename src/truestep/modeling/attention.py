@@ -56,6 +56,7 @@ class PerLayer:
 @dataclass(frozen=True)
 class LayerShape:
     style: Style
+    heads: int
     key_heads: int
     key_size: int
     value_size: int
@@ -70,7 +71,7 @@ class OneToken:
         self.layers: list[LayerShape] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
-        self.layers.append(LayerShape(style, key.shape[1], key.shape[3], value.shape[3]))
+        self.layers.append(LayerShape(style, query.shape[1], key.shape[1], key.shape[3], value.shape[3]))
         return value.repeat_interleave(query.shape[1] // key.shape[1], dim=1).transpose(1, 2)
 
 

@@ -4,7 +4,7 @@ The host plans the chunks with arrays, and sends what they need without waiting 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from truestep.launch.devices import send
-from truestep.modeling.compiling import recomputed
+from truestep.modeling.layers import recomputed
 from truestep.modeling.vocabulary import IMPOSSIBLE
 from truestep.records import Example, Needs, Scores, TeacherScores
 
@@ -42,6 +42,7 @@ class Chunk:
     ids: Tensor  # [N, 1] that were sampled
     supports: Supports | None  # with replay
     picks: bool  # whether only the supports' logits are to be computed
+    among: Tensor | None  # for `picked_product`
     top_ids: Tensor | None  # [N, K] the teacher's
     teacher_logprobs: Callable[[], Tensor]  # [N, V]
 
@@ -51,14 +52,14 @@ class HeadSizes:
     """Memory is counted in fp32 logits."""
 
     budget: int
-    vocabulary: int  # of which a token's logits are computed here
+    columns: int  # of a token's logits, unless it picks its own rows
     picked_row: int | None  # what picking one row of the head takes. None: it cannot be done
 
-    def picks(self, width: int) -> bool:
-        return self.picked_row is not None and width * self.picked_row < self.vocabulary
+    def picks_own_rows(self, width: int) -> bool:
+        return self.picked_row is not None and width * self.picked_row < self.columns
 
     def per_token(self, width: int) -> int:
-        return width * (self.picked_row or 1) if self.picks(width) else max(width, self.vocabulary)
+        return width * (self.picked_row or 1) if self.picks_own_rows(width) else max(width, self.columns)
 
 
 def picked_row_size(hidden_size: int) -> int:
@@ -77,11 +78,15 @@ def score_in_chunks(
     """hidden: [N, H]. `score` gives the fields of `Scores` for one chunk, and may run again in the backward pass."""
     device, ids = hidden.device, torch.cat([example.ids for example in examples])
     pool, spans = _checked_supports(examples, vocabulary_size) if needs.replay else (None, np.ones((len(ids), 3), int))
-    may_pick = needs.replay and not needs.teacher and sizes.picks(1)
+    picks = needs.replay and not needs.teacher and sizes.picked_row is not None
     # Tokens with supports of a like size go together, so that few ids are padding.
-    tiers = np.ceil(np.log2(spans[:, 1]) / 2) if may_pick else np.zeros(len(ids))
-    order = np.argsort(tiers, kind="stable")
-    parts = _cut(tiers[order], spans[order, 1], sizes if may_pick else HeadSizes(sizes.budget, sizes.vocabulary, None))
+    tiers = np.ceil(np.log2(spans[:, 1]) / 2) if picks else np.zeros(len(ids))
+    order, among = np.argsort(tiers, kind="stable"), None
+    if picks and pool is not None:
+        among = send(torch.from_numpy(np.flatnonzero(np.bincount(pool.numpy()))), device)
+        hidden = hidden.index_select(0, send(torch.from_numpy(order), device))
+    sizes = replace(sizes, picked_row=None) if among is None else replace(sizes, columns=len(among))
+    parts = _cut(tiers[order], spans[order, 1], sizes)
 
     ids, on_device = send(ids[order, None], device), send(torch.from_numpy(spans[order]), device)
     pool = None if pool is None else send(pool, device)
@@ -91,16 +96,20 @@ def score_in_chunks(
     recomputes = torch.is_grad_enabled() and sum(part.memory for part in parts) > sizes.budget
 
     results = []
-    hidden = hidden.index_select(0, send(torch.from_numpy(order), device)) if may_pick else hidden
     for part, states in zip(parts, hidden.split([part.stop - part.start for part in parts]), strict=True):
         own = slice(part.start, part.stop)
-        supports = None if pool is None else Supports(pool, on_device[own], part.width)
-        whole = partial(_teacher_logprobs, teachers, own, device)
-        compute = partial(score, Chunk(ids[own], supports, part.picks, None if top is None else top[own], whole))
-        results.append(recomputed(compute, states) if recomputes else compute(states))
+        chunk = Chunk(
+            ids=ids[own],
+            supports=None if pool is None else Supports(pool, on_device[own], part.width),
+            picks=picks,
+            among=None if sizes.picks_own_rows(part.width) else among,
+            top_ids=None if top is None else top[own],
+            teacher_logprobs=partial(_teacher_logprobs, teachers, own, device),
+        )
+        results.append(recomputed(score, chunk, states) if recomputes else score(chunk, states))
 
     fields = {name: torch.cat([result[name] for result in results]) for name in results[0]}
-    if may_pick:
+    if picks:
         back = send(torch.from_numpy(np.argsort(order)), device)
         fields = {name: values.index_select(0, back) for name, values in fields.items()}
     return Scores.split(fields, [len(example.ids) for example in examples])
@@ -111,7 +120,6 @@ class _Part:
     start: int
     stop: int
     width: int
-    picks: bool
     memory: int
 
 
@@ -123,7 +131,7 @@ def _cut(tiers: np.ndarray, widths: np.ndarray, sizes: HeadSizes) -> list[_Part]
         for start in range(first, end, room):
             stop = min(start + room, end)
             width = int(widths[start:stop].max())
-            parts.append(_Part(start, stop, width, sizes.picks(width), (stop - start) * sizes.per_token(width)))
+            parts.append(_Part(start, stop, width, (stop - start) * sizes.per_token(width)))
         first = end
     return parts
 

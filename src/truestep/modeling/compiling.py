@@ -1,17 +1,17 @@
 """`torch.compile` for a model's layers: one graph serves all of them, at any number of tokens."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 from truestep.messages import summary
 from truestep.modeling.attention import Declined, GiveWay, Layout, PerLayer
+from truestep.modeling.layers import wrapped_forwards
 
 # Each kind of layer needs a graph for training, scoring, prefill and decoding, and LoRA and recomputation add some.
 MOST_GRAPHS, MOST_GRAPHS_IN_A_FORWARD = 32, 6
@@ -79,26 +79,6 @@ def varying(tensor: Tensor, *dimensions: int) -> Tensor:
     return tensor
 
 
-@contextlib.contextmanager
-def wrapped_forwards(layers: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile, calling a layer calls `wrapper(forward, ...)`. Its hooks, which FSDP uses, stay outside."""
-    before = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
-        layer.forward = partial(wrapper, layer.forward)
-    try:
-        yield
-    finally:
-        for layer, forward in zip(layers, before, strict=True):
-            del layer.forward
-            if forward:
-                layer.forward = forward
-
-
-def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for gradient checkpointing. With dropout off, there is no random state to keep."""
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-
 @cache
 def _compiled() -> Callable[..., Any]:
     return torch.compile(_traced, backend=_counting_backend, fullgraph=True, dynamic=False)
@@ -111,5 +91,13 @@ def _traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _counting_backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
     Compiler.graphs_in_process += 1
-    return torch._dynamo.lookup_backend(BACKEND)(graph, inputs)
+    with (
+        autograd_config.patch(force_non_lazy_backward_lowering=True),  # so that it fails while it can still give way
+        # It would compile large passes anew, into a backward kernel that no probe has checked.
+        inductor_config.patch({"triton.mix_order_reduction": False}),
+    ):
+        return torch._dynamo.lookup_backend(BACKEND)(graph, inputs)

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.modeling.attention import GiveWay
+from truestep.launch.devices import free_memory
+from truestep.modeling.attention import Declined, GiveWay
 
 _FEWEST_ROWS = 16
+_ROOM_TO_CAPTURE = 4 * 2**30
 Outputs = Sequence[Tensor]
 
-# By device, and never replayed. It keeps alive the one pool that all graphs share: new pools would pile up.
-_last_graph: dict[torch.device, Any] = {}
+# By device. It is kept, to keep alive the one pool that all graphs share: new pools would pile up.
+_first_graph: dict[torch.device, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -30,33 +32,38 @@ class Graphed:
     """Rows are padded with zeros to a power of two, and each such size is captured when it is first needed.
 
     A graph holds the addresses of all that `function` touches, so this must not outlive one round of sampling. Calling
-    `function` twice on the same rows must do no harm.
+    `function` twice on the same rows must do no harm. Destroying a graph can free a workspace that the others use,
+    so outdated ones are kept, and once any has failed, none is replayed.
     """
 
-    def __init__(self, function: Callable[..., Outputs], give_way: GiveWay) -> None:
-        self._function, self._give_way = function, give_way
+    def __init__(self, function: Callable[..., Outputs], is_on: Callable[[], bool], give_way: GiveWay) -> None:
+        self._function, self._is_on, self._give_way = function, is_on, give_way
         self._by_size: dict[int, _Captured] = {}
-        self._has_failed = False
+        self._outdated: list[Any] = []
 
     def __call__(self, *inputs: Tensor) -> Outputs:
         """[R, ...] each, and on the device."""
-        if not self._has_failed:
-            try:
-                return self._replay(inputs)
-            except Exception as error:
-                self._has_failed, self._by_size = True, {}
-                _last_graph.pop(inputs[0].device, None)  # its pool may be left recording
-                failure = error.with_traceback(None)
-            outputs = self._function(*inputs)  # if this fails too, the graph was not the cause
-            self._give_way("cuda_graphs", failure)
-            return outputs
-        return self._function(*inputs)
+        if not self._is_on():
+            return self._function(*inputs)
+        try:
+            return self._replay(inputs)
+        except Exception as error:
+            failure = error.with_traceback(None)
+        outputs = self._function(*inputs)  # if this fails too, the graph was not the cause
+        self._give_way("cuda_graphs", failure)
+        return outputs
+
+    def forget(self) -> None:
+        """After a tensor that `function` touches has been replaced."""
+        self._outdated += [captured.graph for captured in self._by_size.values()]
+        self._by_size = {}
 
     def _replay(self, inputs: Sequence[Tensor]) -> Outputs:
         rows = len(inputs[0])
         size = max(_FEWEST_ROWS, 1 << (rows - 1).bit_length())
         if size not in self._by_size:
-            self._by_size[size] = _capture(self._function, [x.new_zeros(size, *x.shape[1:]) for x in inputs])
+            padded = [torch.cat([x, x.new_zeros(size - rows, *x.shape[1:])]) for x in inputs]
+            self._by_size[size] = _capture(self._function, padded)
         captured = self._by_size[size]
         for fixed, given in zip(captured.inputs, inputs, strict=True):
             fixed[:rows] = given
@@ -68,19 +75,42 @@ class Graphed:
 
 
 def _capture(function: Callable[..., Outputs], inputs: list[Tensor]) -> _Captured:
-    """Not by `torch.cuda.graph`, which empties the allocator's cache, for training to fill again."""
+    """Not by `torch.cuda.graph`, which always empties the allocator's cache, for training to fill again."""
     device = inputs[0].device
-    graph, last = torch.cuda.CUDAGraph(), _last_graph.get(device)
+    if free_memory(device) < _ROOM_TO_CAPTURE:  # the allocator cannot free its cache during a capture
+        torch.cuda.empty_cache()
+    graph, first = torch.cuda.CUDAGraph(), _first_graph.get(device)
+    pool = first.pool() if first else torch.cuda.graph_pool_handle()
     with _on_side_stream(device):
-        function(*inputs)  # compiles, and lets libraries set themselves up
+        expected = function(*inputs)  # it also compiles, and lets libraries set themselves up
         with torch.inference_mode(False):  # it makes tensors of the generator's that later captures write to
-            graph.capture_begin(pool=last.pool() if last else None, capture_error_mode="thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             outputs = function(*inputs)
         finally:
-            graph.capture_end()
-    _last_graph[device] = graph
+            _end_capture(graph, device, pool)
+        _first_graph.setdefault(device, graph)
+        graph.replay()
+        _check_alike(outputs, expected)
     return _Captured(graph, inputs, outputs)
+
+
+def _end_capture(graph: Any, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # torch 2.11 leaves the allocator recording, unable to free its cache
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        raise
+
+
+def _check_alike(replayed: Outputs, expected: Outputs) -> None:
+    """With room for kernels that add up in no fixed order."""
+    pairs = [
+        (one.float().nan_to_num(), other.float().nan_to_num()) for one, other in zip(replayed, expected, strict=True)
+    ]
+    if not torch.stack([(one - other).norm() <= 0.05 * other.norm() for one, other in pairs]).all():
+        raise Declined("a graph's replay differs from the operations that it recorded")
 
 
 @contextlib.contextmanager

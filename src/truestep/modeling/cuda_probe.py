@@ -5,12 +5,15 @@ They are tried as a run uses them, so that it finds them compiled.
 
 import logging
 from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 
 from truestep.errors import RunFailed
+from truestep.launch.devices import has_bf16_units
 from truestep.modeling.attention import Declined
 from truestep.modeling.cuda_graphs import never_waiting
+from truestep.modeling.kernel_probe import check_flex_kernel, check_paged_kernel
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import predicting_states
 from truestep.modeling.paged_decoder import PagedDecoder
@@ -31,13 +34,13 @@ logger = logging.getLogger(__name__)
 FOR_TRAINING = ("flex_attention", "compiled_layers")
 FOR_DECODING = ("paged_kernel", "cuda_graphs")
 _LONGEST = 512  # tokens in a probe's sequence, and so a context that a model must have
-_LONG_LINES = 1024  # of the cache, so that the kernel splits a row's tokens
 
 
 def enable_cuda_paths(model: LanguageModel, wanted: Collection[str]) -> None:
     context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or _LONGEST
     if not model.features.shared_prompts or model.dtype == torch.float64 or context < _LONGEST:
         return
+    wanted = [feature for feature in wanted if suits(feature, model.device)]
     logger.info("Compiling and checking the CUDA paths. The first time, that can take minutes.")
     try:
         probe, decodes = _Probe(model), "paged_kernel" in wanted
@@ -50,12 +53,17 @@ def enable_cuda_paths(model: LanguageModel, wanted: Collection[str]) -> None:
         if feature in wanted:
             _try(model, feature, checks)
 
-    try_path("paged_kernel", probe.check_decoding)
-    try_path("flex_attention", probe.check_pass)
+    try_path("paged_kernel", partial(check_paged_kernel, model), probe.check_decoding)
+    try_path("flex_attention", partial(check_flex_kernel, model, probe.long), probe.check_pass)
     if model.features.flex_attention or model.features.paged_kernel:
         try_path("compiled_layers", probe.check_pass, *([probe.check_decoding] if decodes else []))
     if model.features.paged_kernel:
         try_path("cuda_graphs", probe.check_no_wait, probe.check_decoding)
+
+
+def suits(feature: str, device: torch.device) -> bool:
+    """Before Ampere, Triton uses no tensor cores. Decoding's attention can do without them, and training's cannot."""
+    return feature != "flex_attention" or has_bf16_units(device)
 
 
 def _try(model: LanguageModel, feature: str, checks: tuple[Callable[[], None], ...]) -> None:
@@ -81,21 +89,21 @@ class _Probe:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         # In the long ones, some blocks of the mask are full, some empty and some mixed.
-        self._long = probe_examples(model, prompt_lengths=(300, 70), opening=40, tokens=100)
+        self.long = probe_examples(model, prompt_lengths=(300, 70), opening=40, tokens=100)
         self._short = probe_examples(model, prompt_lengths=(150, 9, 5), opening=2, tokens=4)
         with as_loaded(model):  # also for what its backward pass recomputes
-            self._states, self._gradient = with_gradient(model, own_states, self._long)
+            self._states, self._gradient = with_gradient(model, own_states, self.long)
         with torch.no_grad():
             self._short_states = own_states(model, self._short)
-        self._plain_errors = self._pass_errors() | self._decoding_errors(self._short, room=0)
+        self._plain_errors = self._pass_errors() | self._decoding_errors(self._short)
 
     def check_pass(self) -> None:
         self._judge(self._pass_errors())
         self._without_compiling(lambda: with_gradient(self._model, predicting_states, self._short))
 
     def check_decoding(self) -> None:
-        self._judge(self._decoding_errors(self._short, room=0))
-        self._without_compiling(lambda: self._judge(self._decoding_errors(self._short[:4], room=_LONG_LINES)))
+        self._judge(self._decoding_errors(self._short))
+        self._without_compiling(lambda: self._judge(self._decoding_errors(self._short[:4])))
 
     @torch.inference_mode()
     def check_no_wait(self) -> None:
@@ -107,19 +115,19 @@ class _Probe:
         self._model.features.cuda_graphs = True
 
     def _pass_errors(self) -> dict[str, float]:
-        states, gradient = with_gradient(self._model, predicting_states, self._long)
+        states, gradient = with_gradient(self._model, predicting_states, self.long)
         errors = {"forward": relative_error(states, self._states)}
         if gradient is not None and self._gradient is not None:
             errors["gradient"] = relative_error(gradient, self._gradient)
         return errors
 
-    def _decoding_errors(self, examples: list[Example], room: int) -> dict[str, float]:
-        states = decoded_states(self._model, examples, room)
+    def _decoding_errors(self, examples: list[Example]) -> dict[str, float]:
+        states = decoded_states(self._model, examples)
         return {"decoding": relative_error(states, self._short_states[: len(states)])}
 
     def _judge(self, errors: dict[str, float]) -> None:
         for name, error in errors.items():
-            if not error <= max(TOLERANCE[self._model.dtype], 3 * self._plain_errors[name]):
+            if not error <= max(TOLERANCE[self._model.dtype] / 2, 3 * self._plain_errors[name]):
                 raise Declined(f"its {name} differs from the model's own by {error:.1g}")
 
     def _without_compiling(self, work: Callable[[], object]) -> None:

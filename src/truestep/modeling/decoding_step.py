@@ -13,9 +13,9 @@ from truestep.modeling.cpu_kernels import kernels_for
 from truestep.modeling.paged_cache import LayerCache, PagedCache
 
 # Of the rows being decoded, [R, COLUMNS]. The kernels read the first two: a row's line in the cache's table, and the
-# tokens that it has there. The rows of a group have one prompt.
-COLUMNS = 5
-LINE, LENGTH, POSITION, GROUP, PROMPT_LENGTH = range(COLUMNS)
+# tokens that it has there. The rows of a group have one prompt. ROOM is the pages in a row's line.
+COLUMNS = 6
+LINE, LENGTH, POSITION, GROUP, PROMPT_LENGTH, ROOM = range(COLUMNS)
 
 
 def new_pages(table: Tensor, rows: Tensor) -> Tensor:

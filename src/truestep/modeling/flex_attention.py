@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from truestep.launch.devices import send
+from truestep.launch.devices import has_little_shared_memory, send
 from truestep.modeling.attention import Declined, GiveWay, Style
 from truestep.modeling.branch_attention import BranchLayout
 from truestep.modeling.compiling import Compiler, varying
@@ -16,7 +16,11 @@ from truestep.modeling.prefix_tree import PrefixTree
 
 BLOCK = 128
 SHORTEST = 2 * BLOCK  # a single block would be compiled apart
-_WHOLE_BLOCKS: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
+_WHOLE_BLOCKS: dict[str, Any] = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
+# With little shared memory, torch's own tiles do not fit for heads of more than this many bytes.
+_WIDEST_HEAD = 256
+_SMALL_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "bwd_num_stages": 1}
+_SMALL_TILES |= {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
 
 
 class FlexLayout:
@@ -36,6 +40,7 @@ class FlexLayout:
             return varying(send(torch.from_numpy(array), device), *varying_dimensions)
 
         self._tree, self._compiler, self._give_way = tree, compiler, give_way
+        self._is_small_gpu = has_little_shared_memory(device)
         ends, depths = tree.ends, tree.depths
         self._ends, self._depths = sent(ends, 0), sent(depths, 0)
         self._lists = {
@@ -45,11 +50,12 @@ class FlexLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         if style.window in self._lists:
-            mask = self._ends, self._depths, self._lists[style.window]
+            is_tight = self._is_small_gpu and query.shape[3] * query.dtype.itemsize > _WIDEST_HEAD
+            others = self._ends, self._depths, self._lists[style.window], style, _SMALL_TILES if is_tight else {}
             if torch.compiler.is_compiling():
-                return _attend(query, key, value, *mask, style)
+                return _attend(query, key, value, *others)
             try:
-                return self._compiler.call(_attend, *(varying(x, 2) for x in (query, key, value)), *mask, style)
+                return self._compiler.call(_attend, *(varying(x, 2) for x in (query, key, value)), *others)
             except Declined as reason:
                 self._give_way("flex_attention", reason)
                 del self._lists[style.window]  # layers with another window are recomputed the way that they ran
@@ -74,7 +80,14 @@ def block_lists(ends: np.ndarray, depths: np.ndarray, window: int | None) -> lis
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, ends: Tensor, depths: Tensor, lists: Sequence[Tensor], style: Style
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ends: Tensor,
+    depths: Tensor,
+    lists: Sequence[Tensor],
+    style: Style,
+    tiles: dict[str, int],
 ) -> Tensor:
     """Only ever compiled: run as it is, FlexAttention would keep every score."""
 
@@ -87,7 +100,6 @@ def _attend(
 
     arguments: Any = (query.shape[2], key.shape[2]), *lists, (BLOCK, BLOCK), sees
     mask = BlockMask(*arguments)
-    output: Any = flex_attention(
-        query, key, value, capped, mask, style.scale, enable_gqa=True, kernel_options=_WHOLE_BLOCKS
-    )
+    options: Any = {**_WHOLE_BLOCKS, **tiles}
+    output: Any = flex_attention(query, key, value, capped, mask, style.scale, enable_gqa=True, kernel_options=options)
     return output.transpose(1, 2)

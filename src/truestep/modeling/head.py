@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truestep.launch.devices import is_cuda
+from truestep.launch.devices import is_cpu, is_cuda
 
 Logits = Callable[[Tensor], Tensor]  # [N, H] -> [N, rows of the head]
 
-_WIDENED_AT_ONCE = 2**21
+_WIDENED_AT_ONCE = 2**21  # weights, which then stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class LinearHead:
             return self._finish(self.layer(hidden))
         return self._finish(self._sum_of_parts(hidden, wide_product, self.layer.bias))
 
-    def picked(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """[N, H], [N, K] -> [N, K]"""
+    def picked(self, hidden: Tensor, ids: Tensor, among: Tensor | None = None) -> Tensor:
+        """As `picked_product`."""
 
         def product(inputs: Tensor, weight: Tensor) -> Tensor:
-            return picked_product(inputs, weight, ids, self.sparse and weight is self.layer.weight)
+            return picked_product(inputs, weight, ids, among, self.sparse and weight is self.layer.weight)
 
         return self._finish(
             self._sum_of_parts(hidden, product, None if self.layer.bias is None else self.layer.bias[ids])
@@ -59,9 +59,14 @@ class LinearHead:
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
-def picked_product(hidden: Tensor, weight: Tensor, ids: Tensor, sparse: bool = False) -> Tensor:
-    """[N, H], [V, H], [N, K] -> [N, K]: each token times its own rows."""
-    return wide_product(hidden[:, None], F.embedding(ids, weight, sparse=sparse))[:, 0]
+def picked_product(hidden: Tensor, weight: Tensor, ids: Tensor, among: Tensor | None, sparse: bool = False) -> Tensor:
+    """[N, H], [V, H], [N, K] -> [N, K]: each token times its own rows.
+
+    Where those are many, one product with the rows `among` which they all are, sorted, is less work.
+    """
+    if among is None:
+        return wide_product(hidden[:, None], F.embedding(ids, weight, sparse=sparse))[:, 0]
+    return wide_product(hidden, F.embedding(among, weight, sparse=sparse)).gather(1, torch.searchsorted(among, ids))
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
@@ -79,7 +84,8 @@ class _WideProduct(torch.autograd.Function):
             return (torch.mm if left.ndim == 2 else torch.bmm)(left, right.mT, out_dtype=torch.float32)
         if left.ndim == 3:
             return left.float() @ right.float().mT
-        wide, blocks = left.float(), right.split(max(1, _WIDENED_AT_ONCE // right.shape[1]))
+        at_once = _WIDENED_AT_ONCE * (1 if is_cpu(left.device) else 64)
+        wide, blocks = left.float(), right.split(max(1, at_once // right.shape[1]))
         return torch.cat([wide @ block.float().T for block in blocks], dim=1)
 
     @staticmethod

@@ -17,12 +17,13 @@ from truestep.messages import summary
 from truestep.modeling import attention
 from truestep.modeling.attention import Declined, LayerShape, Layout, OneToken, at_least_fp32
 from truestep.modeling.branch_attention import BranchLayout
-from truestep.modeling.compiling import Compiler, recomputed, wrapped_forwards
+from truestep.modeling.compiling import Compiler
 from truestep.modeling.cuda_graphs import Graphed
 from truestep.modeling.flex_attention import BLOCK, SHORTEST, FlexLayout
 from truestep.modeling.head import LinearHead, Logits
+from truestep.modeling.layers import decoder_layers, recomputed, tower_layers, wrapped_forwards
 from truestep.modeling.prefix_tree import PrefixTree
-from truestep.modeling.vision import ImageEncoder, ImageFeatures, decoder_layers, has_multi_axis_positions, tower_layers
+from truestep.modeling.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions
 from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class LanguageModel:
         self.head: LinearHead | None = None  # None: only the model's own code reproduces its logits
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
+        self.token_multiple = 1  # that every pass is padded to
         self.compiler = Compiler()
         self._recomputes = False
         self._own_attention = module.config.get_text_config()._attn_implementation
@@ -90,6 +92,7 @@ class LanguageModel:
         self, tree: PrefixTree, device: torch.device | None = None, multiple: int = 1
     ) -> tuple[PrefixTree, Layout]:
         """The tree as it is to be computed, padded to a `multiple` of tokens at least, and the attention for it."""
+        multiple = math.lcm(multiple, self.token_multiple)
         try:
             self.compiler.check_not_endless()
         except Declined as reason:
@@ -111,9 +114,9 @@ class LanguageModel:
         finally:
             self._recomputes = False
 
-    def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def graphed(self, function: Callable[..., Any]) -> Graphed:
         """For one round of sampling."""
-        return Graphed(function, self.give_way) if self.features.cuda_graphs else function
+        return Graphed(function, lambda: self.features.cuda_graphs, self.give_way)
 
     def forward(
         self,
@@ -175,8 +178,8 @@ class LanguageModel:
         return decoder_layers(self.module)
 
     @contextlib.contextmanager
-    def _head_input(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self._output_layer.register_forward_pre_hook(lambda _, args: (replace(args[0]), *args[1:])):
+    def _head_input(self, swap: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        with self._output_layer.register_forward_pre_hook(lambda _, args: (swap(args[0]), *args[1:])):
             yield
 
     @contextlib.contextmanager

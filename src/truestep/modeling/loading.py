@@ -17,8 +17,9 @@ from truestep.modeling.attention import LayerShape
 from truestep.modeling.config import LoraConfig, ModelConfig, PretrainedConfig
 from truestep.modeling.cuda_probe import FOR_TRAINING, enable_cuda_paths
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.layers import decoder_layers
 from truestep.modeling.probe import enable_fast_paths, enable_fp32_residual
-from truestep.modeling.vision import decoder_layers, tower_modules
+from truestep.modeling.vision import tower_modules
 
 _FEWEST_LAYERS = 4
 

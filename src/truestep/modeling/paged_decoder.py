@@ -11,42 +11,43 @@ from truestep.launch.devices import appetite, send
 from truestep.launch.memory import is_out_of_memory
 from truestep.modeling.attention import Layout, PerLayer
 from truestep.modeling.compiling import varying
-from truestep.modeling.decoding_step import COLUMNS, GROUP, LENGTH, LINE, POSITION, PROMPT_LENGTH, plain_steps
+from truestep.modeling.decoding_step import COLUMNS, GROUP, LENGTH, LINE, POSITION, PROMPT_LENGTH, ROOM, plain_steps
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.paged_cache import PagedCache, Storing
 from truestep.modeling.prefix_tree import pack
 from truestep.modeling.vision import position_axes
 from truestep.records import Request
 
+_PAGES_AT_ONCE = 256  # that a row is given, as most stop far short of a large limit
+
 
 class PagedDecoder:
-    """A row gets the pages for its longest completion when it is admitted, so none ever has to give way."""
-
     def __init__(self, model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int) -> None:
         self._model, self._max_new_tokens = model, max_new_tokens
         self._max_rows = min(max_rows, sum(request.samples for request in requests))
-        lengths = sorted((len(request.prompt.ids) for request in requests), reverse=True)
-        # Twice the prompts that full groups would take, since groups thin out before they end.
-        prompts = min(self._max_rows, 2 * -(-self._max_rows * len(requests) // sum(r.samples for r in requests)))
-        pages, width = sum(lengths[:prompts]) + self._max_rows * max_new_tokens, lengths[0] + max_new_tokens
-        self._cache = PagedCache(model.attention_layers, self._max_rows, width, pages, model.dtype, model.device)
+        longest = sorted(
+            (len(request.prompt.ids) for request in requests for _ in range(request.samples)), reverse=True
+        )
+        most_pages = sum(longest[: self._max_rows]) + self._max_rows * max_new_tokens
+        self._cache = PagedCache(model.attention_layers, self._max_rows, most_pages, model.dtype, model.device)
         self._rows = np.zeros((0, COLUMNS), dtype=np.int64)
         self._groups = 0
         self._kernel_step = model.graphed(partial(_kernel_step, model, self._cache))
+        self._moves_at_capture = 0
 
     def has_room(self, requests: Sequence[Request]) -> bool:
-        rows = sum(request.samples for request in requests)
-        pages = sum(len(request.prompt.ids) for request in requests) + rows * self._max_new_tokens
-        return len(self._rows) + rows <= self._max_rows and pages <= self._cache.free_pages
+        return len(self._rows) + sum(request.samples for request in requests) <= self._max_rows
 
     def admit(self, requests: Sequence[Request]) -> Tensor:
+        own = min(self._max_new_tokens, _PAGES_AT_ONCE)
+        self._cache.find_free(sum(len(r.prompt.ids) + r.samples * own for r in requests))  # so that it grows only once
         budget = appetite(self._model.device).tokens_per_pass
         batches: list[list[Request]] = [[]]
         for request in requests:
             if batches[-1] and sum(len(one.prompt.ids) for one in (*batches[-1], request)) > budget:
                 batches.append([])
             batches[-1].append(request)
-        return torch.cat(list(map(self._prefill, batches)))
+        return torch.cat([self._prefill(batch, own) for batch in batches])
 
     def keep(self, rows: Sequence[int]) -> None:
         for line in np.delete(self._rows[:, LINE], rows).tolist():
@@ -55,8 +56,7 @@ class PagedDecoder:
 
     def advance(self, ids: Tensor) -> Tensor:
         model, rows = self._model, self._rows
-        if (rows[:, LENGTH] - rows[:, PROMPT_LENGTH]).max() == self._max_new_tokens:  # it would write past its line
-            raise ValueError(f"a row was advanced by more than the {self._max_new_tokens} tokens that it has room for")
+        self._make_room()
         ids, on_device = send(ids, model.device), send(torch.tensor(rows), model.device)
         if model.features.paged_kernel:
             try:
@@ -71,7 +71,7 @@ class PagedDecoder:
         return hidden
 
     def try_kernel_step(self) -> None:
-        """Advances no row, and lets any error through."""
+        """Lets any error through. No row is advanced, so the next step writes over what this one stores."""
         rows = send(torch.tensor(self._rows), self._model.device)
         self._kernel_step(rows.new_zeros(len(rows)), rows)
 
@@ -79,17 +79,31 @@ class PagedDecoder:
         """Each row forgets that many of the last tokens that it was advanced by."""
         self._rows[:, [LENGTH, POSITION]] -= np.array(tokens)[:, None]
 
-    def _prefill(self, requests: Sequence[Request]) -> Tensor:
+    def _make_room(self) -> None:
+        """For one more token in each row."""
+        rows = self._rows
+        if len(full := np.flatnonzero(rows[:, LENGTH] == rows[:, ROOM])):
+            more = np.minimum(rows[full, PROMPT_LENGTH] + self._max_new_tokens - rows[full, ROOM], _PAGES_AT_ONCE)
+            if not more.all():
+                raise ValueError(f"a row was advanced by more than the {self._max_new_tokens} tokens that it may have")
+            self._cache.extend_lines(rows[full, LINE], more)
+            rows[full, ROOM] += more
+        if self._moves_at_capture != self._cache.moves:
+            self._kernel_step.forget()
+            self._moves_at_capture = self._cache.moves
+
+    def _prefill(self, requests: Sequence[Request], own_pages: int) -> Tensor:
         """Appends their rows. -> the state at the end of each row's prompt, [rows, H]"""
         model, cache = self._model, self._cache
         tree = pack(model.module, [(request.prompt, request.prompt.ids[:0]) for request in requests])
         paths = [path for path, request in zip(tree.paths, requests, strict=True) for _ in range(request.samples)]
-        pages, own = np.split(cache.find_free(len(tree) + len(paths) * self._max_new_tokens), [len(tree)])
+        pages, own = np.split(cache.find_free(len(tree) + len(paths) * own_pages), [len(tree)])
 
         rows = np.empty((len(paths), COLUMNS), dtype=np.int64)
         own = own.reshape(len(paths), -1)
         rows[:, LINE] = cache.open_lines([np.append(pages[path], its) for path, its in zip(paths, own, strict=True)])
         rows[:, LENGTH] = rows[:, PROMPT_LENGTH] = list(map(len, paths))
+        rows[:, ROOM] = rows[:, LENGTH] + own_pages
         rows[:, POSITION] = [tree.positions.numpy()[:, path].max() + 1 for path in paths]
         rows[:, GROUP] = self._groups + np.arange(len(requests)).repeat([request.samples for request in requests])
         self._rows, self._groups = np.concatenate([self._rows, rows]), self._groups + len(requests)

@@ -12,12 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from truestep.launch.devices import send
 from truestep.modeling.attention import Declined
-from truestep.modeling.compiling import wrapped_forwards
 from truestep.modeling.decoders import Decoder, open_decoder
 from truestep.modeling.head import LinearHead
 from truestep.modeling.language_model import LanguageModel, reason_of
+from truestep.modeling.layers import decoder_layers, wrapped_forwards
 from truestep.modeling.packing import pack_examples, predicting_states
-from truestep.modeling.vision import decoder_layers
 from truestep.records import Example, Prompt, Request
 
 logger = logging.getLogger(__name__)
@@ -104,16 +103,16 @@ def own_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
 
 
 @torch.inference_mode()
-def decoded_states(model: LanguageModel, examples: Sequence[Example], room: int = 0) -> Tensor:
-    """As `predicting_states`, token by token. The decoder has that much more `room` than it needs."""
-    decoder, first = start_decoding(model, examples, room)
+def decoded_states(model: LanguageModel, examples: Sequence[Example]) -> Tensor:
+    """As `predicting_states`, token by token."""
+    decoder, first = start_decoding(model, examples)
     ids = torch.stack([example.ids for example in examples])
     return torch.stack([first, *(decoder.advance(column) for column in ids.T[:-1])], dim=1).flatten(0, 1)
 
 
-def start_decoding(model: LanguageModel, examples: Sequence[Example], room: int = 0) -> tuple[Decoder, Tensor]:
+def start_decoding(model: LanguageModel, examples: Sequence[Example]) -> tuple[Decoder, Tensor]:
     requests = [Request(example.prompt, _SAMPLES, seed=()) for example in examples[::_SAMPLES]]
-    decoder = open_decoder(model, requests, len(examples), len(examples[0].ids) + room)
+    decoder = open_decoder(model, requests, len(examples), len(examples[0].ids))
     return decoder, decoder.admit(requests)
 
 

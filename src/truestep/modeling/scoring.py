@@ -42,7 +42,7 @@ def top_and_tail(logprobs: Tensor, top_ids: Tensor) -> tuple[Tensor, Tensor]:
 def _score_chunk(model: LanguageModel, needs: Needs, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
     vocabulary, supports = model.vocabulary, chunk.supports
     if supports and chunk.picks and model.head:
-        sampled, logprobs = supports.replay(model.head.picked(hidden, supports.ids()) / needs.temperature)
+        sampled, logprobs = supports.replay(model.head.picked(hidden, supports.ids(), chunk.among) / needs.temperature)
     elif supports:
         logits = model.logits(needs.temperature)(hidden)
         sampled, logprobs = supports.replay(logits.gather(1, supports.ids()))

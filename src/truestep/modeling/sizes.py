@@ -40,7 +40,7 @@ class Sizes:
             training_state=trained * wide * (4 if has_masters else 3),
             saved_weights=trained * wide,
             activations_per_token=layers * layer,
-            recomputed_activations_per_token=layers * hidden * dtype.itemsize + 2 * layer,
+            recomputed_activations_per_token=layers * hidden * wide + 2 * layer,
             cache_per_token=layers * 2 * key_size * dtype.itemsize,
         )
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from truestep.launch.devices import send
@@ -44,19 +43,6 @@ class ImageFeatures(ModelOutput):
 def tower_modules(module: Any) -> list[nn.Module]:
     """The vision tower, with its projection into the decoder."""
     return [getattr(module.base_model, name) for name in _TOWER_NAMES if hasattr(module.base_model, name)]
-
-
-def tower_layers(module: Any) -> list[nn.Module]:
-    return [layer for tower in tower_modules(module) for layer in _layers_in(tower)]
-
-
-def decoder_layers(module: Any) -> list[nn.Module]:
-    in_tower = set(tower_layers(module))
-    return [layer for layer in _layers_in(module) if layer not in in_tower]
-
-
-def _layers_in(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
 
 
 def has_multi_axis_positions(module: Any) -> bool:

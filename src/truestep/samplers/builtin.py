@@ -31,8 +31,8 @@ class _Row:
     """A completion being drawn."""
 
     prompt: Prompt
-    random: np.random.Generator
-    uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))  # one per position, while it is being drawn
+    random: np.random.Generator  # gives one number per position
+    uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))  # those given so far
     ids: list[int] = field(default_factory=list)
     draws: list[Draws] = field(default_factory=list)
     rollout: Rollout | None = None
@@ -88,9 +88,7 @@ class BuiltinSampler:
             # A prefill reads all weights however few prompts it has, so wait until it is worth that.
             if len(rows) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
                 states.append(decoder.admit([request for request, _ in admitted]))
-                for row in (row for _, group in admitted for row in group):
-                    row.uniforms = row.random.random(sampling.max_new_tokens)
-                    rows.append(row)
+                rows += [row for _, group in admitted for row in group]
 
             rows = extend(rows, draw(logits(torch.cat(states)), _uniforms(rows, 1)[0], sampling))
             if ahead and rows:
@@ -155,6 +153,9 @@ def _last_ids(rows: list[_Row]) -> Tensor:
 
 def _uniforms(rows: list[_Row], tokens: int) -> Tensor:
     """[tokens, R], for each row's next positions. A position that is drawn again gets the same number."""
+    for row in rows:
+        if len(row.uniforms) < len(row.ids) + tokens:
+            row.uniforms = np.append(row.uniforms, row.random.random(len(row.uniforms) + tokens + 256))
     return torch.from_numpy(np.stack([row.uniforms[len(row.ids) : len(row.ids) + tokens] for row in rows], axis=1))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.api import Result, build, train
 from truestep.launch.devices import describe, has_bf16_units, is_cuda, pick_device
-from truestep.modeling.cuda_probe import enable_cuda_paths
+from truestep.modeling.cuda_probe import enable_cuda_paths, suits
 from truestep.modeling.language_model import Features
 from truestep.modeling.loading import prepare_for_training
 from truestep.parts import Parts
@@ -195,6 +195,8 @@ def _cuda_path(setting: Setting, *features: str) -> str:
     """No other is even tried, so that none which spoils the device can hide these."""
     if not is_cuda(torch.device(setting.device)):
         raise Skipped("only on CUDA")
+    if not (features := tuple(name for name in features if suits(name, torch.device(setting.device)))):
+        raise Skipped("only from Ampere on")
     path = _text_model(setting)
     parts = build(_recipe(setting, path, model={"compile": False}))
     enable_cuda_paths(parts.model, features)

@@ -79,6 +79,8 @@ class Worker:
         except (EOFError, ConnectionError):
             process.join(5)
             status, detail, facts = "failed", f"Its process ended ({process.exitcode}).\n{self._last_words()}", {}
+        if self._is_closed:  # which ended its process, through no fault of the check
+            raise RuntimeError("the self-test was stopped")
         if status == "failed":
             self._end()
         return Check(task.name, status, detail.strip(), round(time.perf_counter() - start, 1)), facts
@@ -108,6 +110,7 @@ class Worker:
 
 def _serve(channel: Connection, log: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller ends its workers
+    threading.Thread(target=_end_with_the_caller, daemon=True).start()
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     faulthandler.enable(sys.stderr, all_threads=False)
@@ -118,6 +121,13 @@ def _serve(channel: Connection, log: Path) -> None:
             with tempfile.TemporaryDirectory(dir=log.parent, ignore_cleanup_errors=True) as folder:
                 setting = Setting(task.device, task.dtype, Path(folder))
                 channel.send((*_outcome(task.function, setting), setting.facts))
+
+
+def _end_with_the_caller() -> None:
+    caller = multiprocessing.parent_process()
+    assert caller
+    caller.join()
+    os._exit(1)
 
 
 def _outcome(function: str, setting: Setting) -> tuple[str, str]:

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from tinker.proto import tinker_public_pb2 as pb
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.interface import Loss
@@ -24,6 +23,7 @@ from truestep.errors import UserError
 from truestep.exactness import gap_metrics
 from truestep.launch.memory import is_out_of_memory
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.layers import recomputed
 from truestep.modeling.scoring import score_states
 from truestep.records import Example, Needs, Prompt, Scores, Support
 from truestep.service.adapters import Trainer
@@ -175,7 +175,7 @@ def _over_vocabulary(model: LanguageModel, hidden: Tensor, targets: Tensor, temp
 
     recompute = torch.is_grad_enabled() and len(hidden) > tokens
     chunks = zip(hidden.split(tokens), targets.to(hidden.device).split(tokens), strict=True)
-    return torch.cat([checkpoint(score, *c, use_reentrant=False) if recompute else score(*c) for c in chunks]).cpu()
+    return torch.cat([recomputed(score, *c) if recompute else score(*c) for c in chunks]).cpu()
 
 
 @contextlib.contextmanager

@@ -22,8 +22,8 @@ from truestep.engines.storage import Shard
 from truestep.errors import UserError
 from truestep.launch.devices import can_pin_memory
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.layers import decoder_layers
 from truestep.modeling.loading import load_mapped, prepare_for_training
-from truestep.modeling.vision import decoder_layers
 
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUTS = ("o_proj", "down_proj")
@@ -82,7 +82,7 @@ def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
     model.use(
         replace(like.features, compiled_layers=like.features.compiled_layers and setup.engine.tensor_parallel == 1)
     )
-    model.vocabulary = like.vocabulary
+    model.vocabulary, model.token_multiple = like.vocabulary, setup.token_multiple
     if like.features.shared_prompts:
         model.attention_layers = like.attention_layers
     model.device, model.dtype = setup.device, setup.dtype

@@ -46,11 +46,14 @@ class _Share:
         logits = F.pad(logits if temperature == 1 else logits / temperature, (0, 1), value=IMPOSSIBLE)
         return logits.index_fill_(1, self.columns[self._special.banned], IMPOSSIBLE)
 
-    def picked_logits(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """[N, H], [N, K] -> [N, K]"""
-        is_elsewhere = (columns := self.columns[ids]) == self._elsewhere
-        logits = picked_product(hidden, self._weight, columns.masked_fill(is_elsewhere, 0))
-        return summed(logits.masked_fill(is_elsewhere, 0))
+    def picked_logits(self, hidden: Tensor, ids: Tensor, among: Tensor | None) -> Tensor:
+        """As `picked_product`. For an id held elsewhere it computes the nearest row, and drops that."""
+
+        def rows(of: Tensor) -> Tensor:
+            return (of - self.held.start).clamp(0, len(self._weight) - 1)
+
+        logits = picked_product(hidden, self._weight, rows(ids), None if among is None else rows(among))
+        return summed(logits.masked_fill(self.columns[ids] == self._elsewhere, 0))
 
     def pick(self, logprobs: Tensor, ids: Tensor) -> Tensor:
         """[N, columns], [N, K] -> [N, K]"""
@@ -71,7 +74,9 @@ class _Share:
 def _score_chunk(share: _Share, needs: Needs, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
     supports = chunk.supports
     if supports and chunk.picks:
-        sampled, logprobs = supports.replay(share.picked_logits(hidden, supports.ids()) / needs.temperature)
+        sampled, logprobs = supports.replay(
+            share.picked_logits(hidden, supports.ids(), chunk.among) / needs.temperature
+        )
     elif supports:
         logits = share.logits(hidden, needs.temperature)
         sampled, logprobs = supports.replay(share.pick(logits, supports.ids()))

@@ -1,6 +1,7 @@
 """This rank's part of a model: some of Megatron's layers or a share of each, and any vision tower in whole."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,10 +15,10 @@ from truestep.engines.megatron.gpt import Attending, Blueprint, build_gpt
 from truestep.engines.megatron.placement import Placer, fill
 from truestep.launch.devices import send
 from truestep.modeling.attention import Layout, Style
-from truestep.modeling.compiling import recomputed, wrapped_forwards
+from truestep.modeling.layers import recomputed, tower_layers, wrapped_forwards
 from truestep.modeling.packing import pack_examples
 from truestep.modeling.prefix_tree import PrefixTree
-from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, parts_of, tower_layers, tower_modules
+from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, parts_of, tower_modules
 from truestep.records import Example
 
 
@@ -28,6 +29,7 @@ class Stage:
         self.gpt = build_gpt(setup, blueprint).requires_grad_(trained)
         self._rank, self._ranks = parallel_state.get_tensor_model_parallel_rank(), setup.engine.tensor_parallel
         self._splits_tokens = blueprint.config.sequence_parallel
+        self._token_multiple = math.lcm(setup.token_multiple, self._ranks if self._splits_tokens else 1)
 
         decoder = module.get_decoder()
         self._rotary, self._padding_id = decoder.rotary_emb.to(setup.device), decoder.embed_tokens.padding_idx
@@ -60,7 +62,7 @@ class Stage:
     def run(self, examples: Sequence[Example], recompute: bool) -> Tensor:
         """What the next stage takes, or on the last stage the states that predict each completion token, [N, H]."""
         tree, index = pack_examples(self.module, examples)
-        tree, layout = self._like.lay_out(tree, self.device, multiple=self._ranks if self._splits_tokens else 1)
+        tree, layout = self._like.lay_out(tree, self.device, self._token_multiple)
         with wrapped_forwards(self._recomputable if recompute else [], recomputed):
             hidden = self._forward(tree, layout)
         if not self.gpt.post_process:
