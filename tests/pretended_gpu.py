@@ -10,7 +10,7 @@ A CUDA graph repeats the operations that it recorded, on the very tensors that t
 
 import contextlib
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -204,6 +204,8 @@ class _Operations(TorchDispatchMode):
         places = [place(tensor) for tensor in inputs]
         on_device = DEVICE in places or (not inputs and gpu.makes == DEVICE)
         run = paged_attention if name == "paged_attention" else operation
+        if name in ("mm", "bmm", "addmm") and inputs[0].itemsize == 2:
+            run = partial(widened, operation)
         if name == "copy_" and on_device and {HOST, PINNED} & set(places) and inputs[1].ndim:
             gpu.transfer(places[1], places[0], len(args) > 2 and args[2])
             return run(*args, **kwargs)
@@ -258,6 +260,12 @@ class Graph:
             for run, args, kwargs, result in self.steps:
                 for fixed, now in zip(tensors_in(result), tensors_in(run(*args, **kwargs)), strict=True):
                     fixed.is_set_to(now) or fixed.copy_(now)
+
+
+def widened(product, *factors, **kwargs):
+    """Some CPUs take 60 times as long in half precision."""
+    assert len({factor.dtype for factor in factors}) == 1
+    return product(*(factor.float() for factor in factors), **kwargs).to(factors[0].dtype)
 
 
 def paged_attention(query, keys, values, table, rows, scale, window, softcap):
