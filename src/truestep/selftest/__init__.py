@@ -74,4 +74,5 @@ def run_selftest(
             finally:
                 for worker in workers:
                     worker.close()
-    return Report(versions(), device, [found, *(check for results in by_dtype for check in results)])
+    installed = {package: facts.get(package, version) for package, version in versions().items()}
+    return Report(installed, device, [found, *(check for results in by_dtype for check in results)])

@@ -65,7 +65,8 @@ def describe_device(setting: Setting) -> str:
     if (total := torch.ones(3, device=device).sum().item()) != 3:
         raise Failed(f"1 + 1 + 1 is {total} on {device}.")
     setting.facts.update(device=str(device), half="fp16" if is_cuda(device) and not has_bf16_units(device) else "bf16")
-    return describe(device)
+    setting.facts["torch"] = str(torch.__version__)  # with the CUDA build, which a wheel's metadata may leave out
+    return f"{describe(device)}, torch {torch.__version__}"
 
 
 def plain_path(setting: Setting) -> str:
