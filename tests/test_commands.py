@@ -5,15 +5,19 @@ import os
 import runpy
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import naive
 import pytest
 import tiny
 import tiny_vision
+import torch
 import toy
 import yaml
+from test_training import as_sample
 
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 
@@ -142,15 +146,47 @@ def test_sigterm_exits_with_75_and_the_same_command_goes_on(run, tiny_llama, tmp
     assert [line["step"] for line in toy.lines(tmp_path / "runs/quickstart/metrics.jsonl")] == list(range(steps + 1))
 
 
-@pytest.mark.parametrize(
-    ("name", "printed"), [("train_in_python", "held-out reward"), ("own_loop", "step 1: reward"), ("new_algorithm", "")]
-)
-def test_the_examples_run(tiny_llama, tmp_path, monkeypatch, capsys, name, printed):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [name, f"model.path={tiny_llama}", *SMALL])
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+@pytest.fixture
+def example(tiny_llama, tmp_path, monkeypatch):
+    """Runs an example as a program, and gives the folder that holds its model."""
+
+    def example(name, *overrides):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, f"model.path={tiny_llama}", *SMALL, *overrides])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        (model,) = tmp_path.glob("runs/*/model")
+        return model.parent
+
+    return example
+
+
+@pytest.mark.parametrize(("name", "printed"), [("train_in_python", "held-out reward"), ("own_loop", "step 1: reward")])
+def test_the_examples_run(example, capsys, name, printed):
+    example(name)
     assert printed in capsys.readouterr().out
-    assert len(list(tmp_path.glob("runs/*/model"))) == 1
+
+
+def test_the_example_of_a_new_algorithm_trains_with_its_advantage_and_its_loss(example, tiny_llama):
+    """Without replay the ratios are far from 1, where the example's loss differs from the clipped one."""
+    keys = [f"rewards=[{toy.__file__}:low_ids]", "scoring.in_process=true", "optimizer.lr=0", "rollout.replay=false"]
+    keys += ["algorithm.old_logprobs=sampler", "rollout.top_k=5", "rollout.temperature=1"]
+    folder = example("new_algorithm", *keys)
+    lines, module = toy.lines(folder / "samples/step-000001.jsonl"), naive.load(tiny_llama)
+    losses = []
+    for group in ([line for line in lines if line["group"] == number] for number in (0, 1)):
+        median = statistics.median_low(line["reward"] for line in group)
+        assert [line["advantage"] for line in group] == [line["reward"] > median for line in group]
+        ratios = [
+            (naive.logprobs(module, as_sample(line), replay=False) - torch.tensor(line["logprobs"])).exp()
+            for line in group
+        ]
+        losses.append(
+            torch.cat([(r - 1) ** 2 / 0.4 - line["advantage"] * r for r, line in zip(ratios, group, strict=True)])
+            .mean()
+            .item()
+        )
+    assert any(line["advantage"] for line in lines)
+    assert toy.lines(folder / "metrics.jsonl")[-1]["loss"] == pytest.approx(statistics.fmean(losses), rel=1e-4)
 
 
 def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_are_broken(tiny_llama, tmp_path):

@@ -41,12 +41,12 @@ def small_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_family_samples_and_learns_as_its_own_forward_would(family, tmp_path):
+def test_every_family_samples_and_learns_as_its_own_forward_would(family, tmp_path, monkeypatch):
     path = tiny.save_model(tmp_path, family)
     parts, module = naive.build(path, rollout=ROLLOUT), naive.load(path)
     features = parts.model.features
     assert features.shared_prompts == (family != "qwen3_5_text")
-    assert features.support_head and features.chunked_head and features.cached_decoding
+    assert features.support_head and features.cached_decoding
 
     examples = grpo_examples(parts)
     assert min(len(example.prompt.ids) for example in examples) > tiny.WINDOW
@@ -60,6 +60,13 @@ def test_every_family_samples_and_learns_as_its_own_forward_would(family, tmp_pa
         loss, gradients = naive.backward(parts, examples)
         assert loss == pytest.approx(expected.item(), abs=1e-6)
         naive.assert_same_gradients(gradients, naive.gradients(module))
+
+    chunks = []
+    monkeypatch.setattr(parts.model, "tokens_per_chunk", lambda _: 4)
+    parts.model.module.get_output_embeddings().register_forward_hook(lambda _, __, out: chunks.append(out.shape[-2]))
+    for example, scores in zip(examples, parts.engine.score(examples, Needs(0.7)), strict=True):
+        assert torch.allclose(scores.logprobs.double(), naive.logprobs(module, example, 0.7, replay=False), atol=5e-5)
+    assert max(chunks) == 4
 
 
 @pytest.mark.parametrize("rollout", [{}, {"replay": False}, {"top_k": 0}, {"top_k": 0, "top_p": 1.0}])

@@ -64,14 +64,17 @@ def test_an_adapters_gradients_are_those_of_peft_and_its_reference_is_the_base(t
 
 def test_a_bf16_base_is_one_copy_that_a_thousand_syncs_leave_untouched(tiny_llama):
     parts = with_trained_adapter(tiny_llama, {"rank": 4}, dtype="bf16")
-    for version in range(1000):
-        parts.sampler.load_weights(parts.engine.weights(), version)
     parts.engine.score(grpo_examples(parts), Needs(), reference=True)
     assert parts.engine._reference is None and parts.sampler._sampler._model is parts.engine._model
-    start = weights(tiny_llama)
-    for name, weight in parts.model.module.named_parameters():
+
+    # So that sampler has nothing to copy. One beside a sharded engine has, like this one.
+    apart = naive.build(tiny_llama, model={"lora": {"rank": 4}, "dtype": "bf16"})
+    for version in range(1000):
+        apart.sampler.load_weights(parts.engine.weights(), version)
+    start, trained = weights(tiny_llama), dict(parts.engine.weights())
+    for name, weight in [*parts.model.module.named_parameters(), *apart.model.module.named_parameters()]:
         if "lora_" in name:
-            assert weight.dtype == torch.float32 and weight.any()
+            assert weight.dtype == torch.float32 and weight.any() and torch.equal(weight, trained[name])
         else:
             assert torch.equal(weight, start[name.replace(".base_layer", "")].bfloat16())
 

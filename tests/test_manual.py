@@ -148,9 +148,10 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    for package in (truestep, truestep.rewards):
-        assert [name for name in package.__all__ if not getattr(package, name) or f"`{name}" not in manual] == []
+    built_in = PAGES["rewards.md"].read_text().partition("## Built-in rewards")[2].partition("\n##")[0]
+    for package, text in ((truestep, PAGES["python.md"].read_text()), (truestep.rewards, built_in)):
+        rows = re.findall(r"^\| `(\w+)[`(]", text, re.M)
+        assert [name for name in package.__all__ if not getattr(package, name) or name not in rows] == []
 
 
 def test_the_manuals_table_of_keys_is_current():

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import toy
+from safetensors.torch import load_file
 from test_training import weights
 
 import truestep
@@ -34,12 +35,21 @@ def without_times(run):
     return [{k: v for k, v in line.items() if "seconds" not in k} for line in toy.lines(run / "metrics.jsonl")]
 
 
+def best_weights(run):
+    """As tensors, since the files' headers differ from one save to the next."""
+    files = run.glob("checkpoints/best-*/weights/*.safetensors")
+    return {file.relative_to(run): load_file(file) for file in files}
+
+
 def assert_identical(run, other):
     assert without_times(run) == without_times(other)
-    for pattern in ("samples/*", "model/*.safetensors", "checkpoints/best-*/weights/*.safetensors"):
+    for pattern in ("samples/*", "model/*.safetensors"):
         ours, theirs = ({p.relative_to(x): p.read_bytes() for p in x.glob(pattern)} for x in (run, other))
         assert ours.keys() == theirs.keys() and ours
-        assert [name for name in ours if ours[name] != theirs[name] and "best" not in str(name)] == []
+        assert [name for name in ours if ours[name] != theirs[name]] == []
+    ours, theirs = (best_weights(folder) for folder in (run, other))
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +151,7 @@ def test_adapters_and_distillation_resume_exactly(tiny_llama, tmp_path, extra):
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.glob("format-*")))
-def test_a_stored_run_of_every_released_format_resumes(tmp_path, version):
+def test_a_stored_run_of_every_released_format_resumes(run, tmp_path, version):
     """Each folder was written by the release that introduced its format, and must never be changed."""
     folder = Path(shutil.copytree(STORED / version, tmp_path / "copy"))
     before = toy.lines(folder / "run/metrics.jsonl")
@@ -153,7 +163,10 @@ def test_a_stored_run_of_every_released_format_resumes(tmp_path, version):
     ]
     for name, weight in weights(resumed.path / "model").items():
         assert torch.allclose(weight, weights(fresh.path / "model")[name], atol=1e-5)
-    assert "eval_reward_mean" in truestep.evaluate(folder / "recipe.yaml", [f"model.path={folder}/run@best"])
+    scores = truestep.evaluate(folder / "recipe.yaml", [f"model.path={folder}/run@best"])
+    assert scores["eval_reward_mean"] == before[0]["eval_reward_mean"]
+    run("export", f"{folder}/run@best", "best")  # no later step has beaten the start
+    torch.testing.assert_close(weights("best"), weights(folder / "base"), rtol=0, atol=0)
 
 
 def test_a_changed_function_from_python_is_a_change(tiny_llama, tmp_path):

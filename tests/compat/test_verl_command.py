@@ -33,11 +33,11 @@ def run(run, monkeypatch):
     return run
 
 
-def write_files(source, marker="", **columns):
+def write_files(sources, marker="", **columns):
     for name, numbers in (("train", range(8)), ("test", range(8, 10))):
         rows = [
             {
-                "data_source": source,
+                "data_source": sources[number % len(sources)],
                 "prompt": [{"role": "user", "content": f"{marker}Say {number}."}],
                 "ability": "math",
                 "reward_model": {"style": "rule", "ground_truth": "7"},
@@ -51,7 +51,7 @@ def write_files(source, marker="", **columns):
 
 def test_a_grpo_script_trains_resumes_and_equals_its_printed_recipe(run, tiny_llama, tmp_path, caplog):
     caplog.set_level("INFO", "truestep")
-    write_files("mine")
+    write_files(["mine"])
     (tmp_path / "mine.py").write_text(REWARD)
     script = words(f"""
         --config-path config --config-name=ppo_trainer {SMALL} @model.path={tiny_llama} @rollout.n=4
@@ -80,11 +80,14 @@ def test_a_grpo_script_trains_resumes_and_equals_its_printed_recipe(run, tiny_ll
 def test_a_distillation_script_trains_on_images_and_scores_by_data_source(run, tmp_path):
     student, teacher = (tiny_vision.save_vision_model(tmp_path / f"model-{seed}", "qwen3_vl", seed) for seed in (0, 1))
     tiny_vision.picture(40, 30).save(picture := io.BytesIO(), "png")
-    write_files("openai/gsm8k", "<image>", images=[{"bytes": picture.getvalue()}])
+    write_files(["openai/gsm8k", "math_dapo"], "<image>", images=[{"bytes": picture.getvalue()}])
     loss = f"{LOSS}.loss_mode=k1 {LOSS}.use_policy_gradient=True"
     run("verl", *words(f"{SMALL} {DISTILL} {loss} @model.path={student} {TEACHER}.model_path={teacher}"))
-    last = toy.lines(tmp_path / "checkpoints/verl_examples/tiny/metrics.jsonl")[-1]
-    assert (last["step"], last["updates"], last["unscored"], last["reward_mean"]) == (2, 2, 0, 0)
+    folder = tmp_path / "checkpoints/verl_examples/tiny"
+    last = toy.lines(folder / "metrics.jsonl")[-1]
+    assert (last["step"], last["updates"], last["unscored"]) == (2, 2, 0)
+    # Every answer is wrong, which is 0 by the first source's rule and -1 by the second's.
+    assert [line["reward"] for line in toy.lines(folder / "samples/eval-000002.jsonl")] == [0, -1]
     assert last["grad_norm"] > 0 and last["logp_diff_abs_max"] < 1e-4
 
 

@@ -5,6 +5,7 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from test_algorithms import advantages_of, algorithm
 from verl_scripts import ASCEND, DISTILL, GRPO, LOSS, TEACHER, translated, words
 
 from truestep.compat.arguments import Arguments
@@ -250,11 +251,10 @@ def test_a_reward_function_is_found_under_its_old_key_too(prefix, tmp_path):
 
 @pytest.mark.parametrize("end", [20, 60, 100, 110, 130])
 def test_the_length_penalty_is_verls_at_every_length(end):
-    algorithm = translated(f"{OVERLONG} +reward.reward_kwargs.max_resp_len={end}").recipe.algorithm
-    buffer = algorithm.overlong_buffer or 1
-    for length in range(1, 101):
-        ours = algorithm.overlong_penalty * max(0, length - (100 - buffer)) / buffer
-        assert -ours == pytest.approx(min(0, -0.5 * (length - (end - 20)) / 20))
+    recipe = translated(f"{OVERLONG} +reward.reward_kwargs.max_resp_len={end}").recipe
+    lengths, settings = range(1, 101), dict(recipe.algorithm) | {"advantage": "reward"}
+    ours = advantages_of(algorithm(max_new_tokens=recipe.rollout.max_new_tokens, **settings), [[0] * 100], [lengths])
+    assert ours == pytest.approx([min(0, -0.5 * (length - (end - 20)) / 20) for length in lengths])
 
 
 @pytest.mark.parametrize(
