@@ -3,6 +3,7 @@
 Each start is a fork of this process, which has imported everything, so a start takes no time.
 """
 
+import json
 import os
 import random
 import signal
@@ -76,5 +77,8 @@ for kill in range(KILLS):
     os.kill(child, signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL, "the run ended before it was killed"
     inside_a_save += bool(staged() - leftovers)
+metrics = folder / "killed/metrics.jsonl"
+earlier = [json.loads(line) for line in metrics.read_bytes().splitlines()[:2]]  # the last one may be torn
 assert os.waitpid(start("killed"), 0)[1] == 0
+toy.assert_went_on(earlier, toy.lines(metrics))
 print(inside_a_save)

@@ -17,7 +17,7 @@ import tiny_vision
 import torch
 import toy
 import yaml
-from test_training import as_sample
+from test_training import as_sample, weights
 
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 
@@ -142,8 +142,10 @@ def test_sigterm_exits_with_75_and_the_same_command_goes_on(run, tiny_llama, tmp
     assert process.returncode == 75 and "same command" in said and "Traceback" not in said
     (checkpoint,) = (tmp_path / "runs/quickstart/checkpoints").glob("step-*")
     steps = int(checkpoint.name.removeprefix("step-")) + 1
+    earlier = toy.lines(metrics := tmp_path / "runs/quickstart/metrics.jsonl")
     run(*[word for word in arguments if word != "steps=1"], f"steps={steps}")
-    assert [line["step"] for line in toy.lines(tmp_path / "runs/quickstart/metrics.jsonl")] == list(range(steps + 1))
+    toy.assert_went_on(earlier, toy.lines(metrics))
+    assert [line["step"] for line in toy.lines(metrics)] == list(range(steps + 1))
 
 
 @pytest.fixture
@@ -161,9 +163,12 @@ def example(tiny_llama, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "printed"), [("train_in_python", "held-out reward"), ("own_loop", "step 1: reward")])
-def test_the_examples_run(example, capsys, name, printed):
-    example(name)
+def test_the_examples_train(example, tiny_llama, monkeypatch, capsys, name, printed):
+    # A random model gets no sum right, and would learn nothing from that.
+    monkeypatch.setattr("truestep.rewards.gsm8k", lambda completions, answer: list(range(len(answer))))
+    trained, start = weights(example(name) / "model"), weights(tiny_llama)
     assert printed in capsys.readouterr().out
+    assert not torch.equal(trained["lm_head.weight"], start["lm_head.weight"])
 
 
 def test_the_example_of_a_new_algorithm_trains_with_its_advantage_and_its_loss(example, tiny_llama):

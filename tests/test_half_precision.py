@@ -106,9 +106,9 @@ def test_a_resumed_run_keeps_its_scale_and_its_count_towards_doubling(tiny_llama
     monkeypatch.setattr(loss_scale, "_UPDATES_TO_DOUBLE", 2)
     monkeypatch.setattr(loss_scale, "_FIRST", 1.0)
     for name, stops in (("whole", [5]), ("parts", [3, 5])):
-        for steps in stops:
-            metrics = toy.train(tiny_llama, tmp_path / name, model=FP16, steps=steps).metrics
-        assert [line["loss_scale"] for line in metrics] == [1, 2, 2, 4, 4]
+        starts = [toy.train(tiny_llama, tmp_path / name, model=FP16, steps=steps).metrics for steps in stops]
+        assert [line["loss_scale"] for line in starts[-1]] == [1, 2, 2, 4, 4]
+    toy.assert_went_on(*starts)
     torch.testing.assert_close(weights(tmp_path / "parts/model"), weights(tmp_path / "whole/model"), rtol=0, atol=0)
 
 

@@ -67,7 +67,7 @@ def test_a_bf16_base_is_one_copy_that_a_thousand_syncs_leave_untouched(tiny_llam
     parts.engine.score(grpo_examples(parts), Needs(), reference=True)
     assert parts.engine._reference is None and parts.sampler._sampler._model is parts.engine._model
 
-    # So that sampler has nothing to copy. One beside a sharded engine has, like this one.
+    # That sampler shares the engine's tensors, and copies none. This one has its own, as beside a sharded engine.
     apart = naive.build(tiny_llama, model={"lora": {"rank": 4}, "dtype": "bf16"})
     for version in range(1000):
         apart.sampler.load_weights(parts.engine.weights(), version)
@@ -157,14 +157,18 @@ def test_an_adapter_is_merged_into_the_working_directory_which_stays(tiny_llama,
 
 @pytest.mark.parametrize("start", ["first@best", "first/model"])
 def test_a_run_starts_from_another_and_outlives_it(tiny_llama, tmp_path, start):
+    def unlearns(completion_ids, held_out, trainer_state):
+        """After step 3, so that the best weights are neither the first nor the last."""
+        sign = 1 if held_out[0] or trainer_state.global_step < 3 else -1
+        return [sign * reward for reward in toy.low_ids(completion_ids)]
+
     def run(name, path, **overrides):
-        recipe = toy.recipe(path, tmp_path / name, eval={"temperature": 1, "samples": 4}, **overrides)
-        return truestep.train(
-            recipe, {"model.lora.rank": 4}, rewards=[toy.low_ids], train_rows=toy.ROWS, eval_rows=toy.ROWS
-        )
+        recipe = toy.recipe(path, tmp_path / name, eval={"temperature": 1, "samples": 4, "every": 3}, **overrides)
+        rows = {f"{kind}_rows": [row | {"held_out": kind == "eval"} for row in toy.ROWS] for kind in ("train", "eval")}
+        return truestep.train(recipe, {"model.lora.rank": 4}, rewards=[unlearns], **rows)
 
     scores = [line["eval_reward_mean"] for line in run("first", tiny_llama, steps=6).metrics if "eval_rows" in line]
-    assert scores[0] != scores[1]
+    assert scores[0] < scores[1] > scores[2] != scores[0]
     second = run("second", str(tmp_path / start))
     assert second.metrics[0]["eval_reward_mean"] == (max(scores) if "best" in start else scores[-1])
     shutil.rmtree(tmp_path / "first")

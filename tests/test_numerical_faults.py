@@ -105,13 +105,8 @@ def test_small_updates_of_a_bf16_weight_add_up_across_a_save():
 
 def test_a_bf16_run_keeps_fp32_masters_in_its_checkpoints_and_its_model(tiny_llama, tmp_path):
     settings = {"model": {"dtype": "bf16"}, "optimizer": {"lr": 1e-6}}
-    for name, stops in (("whole", [4]), ("parts", [2, 4])):
-        for steps in stops:
-            truestep.train(
-                toy.recipe(tiny_llama, tmp_path / name, steps=steps, **settings),
-                rewards=[toy.low_ids],
-                train_rows=toy.ROWS,
-            )
+    toy.train(tiny_llama, tmp_path / "whole", steps=4, **settings)
+    toy.assert_went_on(*(toy.train(tiny_llama, tmp_path / "parts", steps=n, **settings).metrics for n in (2, 4)))
     start, whole = weights(tiny_llama), weights(tmp_path / "whole/model")
     assert all(torch.equal(weight, whole[name]) for name, weight in weights(tmp_path / "parts/model").items())
     change = (whole["model.layers.0.mlp.up_proj.weight"] - start["model.layers.0.mlp.up_proj.weight"]).abs()

@@ -97,8 +97,8 @@ def test_a_signal_keeps_the_last_whole_step(
 
 
 def test_a_finished_run_is_extended_against_its_original_reference(tiny_llama, tmp_path, unbroken):
-    for steps in (3, 6, 6):
-        result = toy.train(tiny_llama, tmp_path, **SETTINGS | {"steps": steps})
+    short, _, result = (toy.train(tiny_llama, tmp_path, **SETTINGS | {"steps": steps}) for steps in (3, 6, 6))
+    toy.assert_went_on(short.metrics, result.metrics)
     assert_identical(tmp_path, unbroken)
     assert result.metrics[4]["kl_mean"] > result.metrics[1]["kl_mean"] > 0
 
@@ -144,9 +144,12 @@ def test_adapters_and_distillation_resume_exactly(tiny_llama, tmp_path, extra):
     )
     if "teacher" in extra:
         recipe["teacher"] = {"path": tiny.save_model(tmp_path / "teacher", seed=1)}
-    for name, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
-        overrides = {"steps": steps, "output": str(tmp_path / name)}
-        truestep.train(recipe, overrides, rewards=[toy.low_ids], train_rows=toy.ROWS, eval_rows=toy.ROWS[:1])
+    given = {"rewards": [toy.low_ids], "train_rows": toy.ROWS, "eval_rows": toy.ROWS[:1]}
+    _, stopped, resumed = (
+        truestep.train(recipe, {"steps": steps, "output": str(tmp_path / name)}, **given).metrics
+        for name, steps in (("whole", 4), ("parts", 2), ("parts", 4))
+    )
+    toy.assert_went_on(stopped, resumed)
     assert_identical(tmp_path / "whole", tmp_path / "parts")
 
 

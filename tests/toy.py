@@ -39,6 +39,12 @@ def train(path, output, /, rewards=(low_ids,), rows=ROWS, eval_rows=None, allow_
     )
 
 
+def assert_went_on(earlier, later):
+    """Of two starts' metrics. A run that began again would repeat every number of the first step but its times."""
+    first = next(line for line in earlier if line["step"] == 1)
+    assert first in later and len(later) > len(earlier)
+
+
 def lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 

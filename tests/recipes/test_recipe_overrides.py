@@ -106,7 +106,7 @@ def test_quotes_on_the_command_line_are_yamls():
         ("rollout.temperature=0", "greedy"),
         ("algorithm.name=ppo", "critic"),
         ("algorithm.advantage=gae", "critic"),
-        ("critic.lr=1", "critic"),
+        ("critic.lr=1", "a critic is not supported"),
         ("reward_model.path=a", "reward models"),
         ("model.load_in_4bit=true", "quantised"),
         ("model.dtype=int8", "quantised"),
