@@ -3,8 +3,8 @@ PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
 
 # The oldest is 2.11.0, whose Linux wheel brings CUDA. Such a build also lets the tests generate CUDA kernels.
 OLDEST_TORCH ?= 2.13.0
-OLDEST_PACKAGES = transformers==5.17.0 torch==$(OLDEST_TORCH) peft==0.22.0 charset-normalizer cloudpickle httpx jinja2 pillow psutil \
-	pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
+OLDEST_PACKAGES = transformers==5.17.0 torch==$(OLDEST_TORCH) peft==0.22.0 chardet==7.8.0 filelock==3.30.0 cloudpickle \
+	httpx jinja2 pillow psutil pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
 OLDEST_TESTS = $(patsubst %,tests/test_%.py,selftest bare_install fast_paths gradients sampling distillation vision \
 	half_precision compiled_layers)
 

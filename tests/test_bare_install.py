@@ -1,4 +1,4 @@
-"""Training on JSONL with a Python reward needs none of datasets, math-verify, openpyxl, plotly and pyarrow."""
+"""Training on JSONL with a Python reward needs none of datasets, Hydra, math-verify, openpyxl, plotly and pyarrow."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import toy
 import yaml
 
-ABSENT = ("datasets", "math_verify", "openpyxl", "plotly", "pyarrow")
+ABSENT = ("datasets", "hydra", "math_verify", "openpyxl", "plotly", "pyarrow")
 
 
 @pytest.fixture
@@ -53,3 +53,8 @@ def test_a_feature_names_the_package_that_it_needs(run, recipe, bare, override, 
     Path("rows.xlsx").write_bytes(b"PK\x03\x04")
     Path("rows.parquet").write_bytes(b"PAR1")
     assert f"Run: pip install {package}" in run("check", recipe, override, status=2)
+
+
+def test_the_verl_command_names_the_package_that_it_needs(bare):
+    done = subprocess.run([sys.executable, "-m", "truestep", "verl", "--print"], capture_output=True)
+    assert done.returncode == 2 and b"Run: pip install hydra-core" in done.stderr

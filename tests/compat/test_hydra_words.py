@@ -10,7 +10,7 @@ VALUES = [
     *[("007", "007"), ("0.5_2.0", "0.5_2.0"), ("1.2.3", "1.2.3")],
     *[("True", True), ("FALSE", False), ("Null", None), ("None", "None"), ("no", "no"), ("", "")],
     *[("'1'", "1"), ('"a, b"', "a, b"), (r"'it\'s'", "it's"), (r"'\boxed{}'", r"\boxed{}"), (r"'a\\'", "a\\")],
-    *[("a b", "a b"), (r"a\,b\[", "a,b["), ("hdfs://a/b", "hdfs://a/b"), ("${a.b}/c", "${a.b}/c")],
+    *[("a b", "a b"), (r"a\,b\[\=", "a,b[="), ("hdfs://a/b", "hdfs://a/b"), ("${a.b}/c", "${a.b}/c")],
     *[("['a b', \"c\" , d]", ["a b", "c", "d"]), ("[]", []), ("[[1,2],[null]]", [[1, 2], [None]])],
     *[("{a:1,b.c:{d:[x]}}", {"a": 1, "b.c": {"d": ["x"]}}), ("{a: b:c}", {"a": "b:c"}), (r"{a\{*\}:{}}", {"a{*}": {}})],
 ]
@@ -19,6 +19,12 @@ VALUES = [
 @pytest.mark.parametrize(("text", "value"), VALUES)
 def test_values_are_read_as_hydra_reads_them(text, value):
     assert repr(read_value(text)) == repr(value)
+
+
+@pytest.mark.parametrize("text", ["/home/josé/x", "x=y", "run#1", "~/数据/a.parquet", "100%41", "caf\udce9"])
+def test_text_that_hydra_wants_quoted_is_read_without_quotes_too(text):
+    assert read_value(text) == read_value(f"'{text}'") == text
+    assert read_value(f"{{{text}:[{text},1]}}") == {text: [text, 1]}
 
 
 def test_the_last_word_wins_and_mappings_merge():
@@ -31,10 +37,10 @@ def test_the_last_word_wins_and_mappings_merge():
     [
         ("a=1,2", "sweep"),
         ("a=range(1,3)", "cannot be read"),
-        ("a=['x',", "']' is missing"),
+        ("a=['x',", "Close each bracket"),
         ("a='x", "cannot be read"),
         ("a={'b':1}", "no quotes around the names"),
-        ("a=" + "[" * 5000, "nested"),
+        pytest.param("a=" + "[" * 1000 + "]" * 1000, "nested", id="deep"),
         ("~a.b", "cannot be deleted"),
         ("--multirun", "--multirun is not supported"),
         ("b.parquet']", "is not key=value"),

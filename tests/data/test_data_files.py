@@ -135,13 +135,44 @@ def test_a_table_of_one_column_keeps_its_commas(read):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1251", "Сколько будет"), ("gbk", "一共多少"), ("cp932", "いくつですか"), ("cp1250", "Ile było jabłek")],
+    [
+        ("cp1252", "Janet’s ducks"),
+        ("cp1252", "Jürgen hat zwölf Äpfel"),
+        ("gbk", "一共多少"),
+        ("gb18030", "小明有十六个鸡蛋，𠮷田有三个。一共多少个？"),
+    ],
 )
-def test_another_code_page_is_refused_until_it_is_named(read, encoding, text):
-    content = table([("Fine", "0"), (text, "1")]).encode(encoding)
-    with pytest.raises(UserError, match=r"line 3.*data\.encoding"):
-        read("page.csv", content)
-    assert pairs(read("page.csv", content, encoding=encoding))[1] == (text, "1")
+def test_western_and_chinese_files_are_read_with_a_warning_that_shows_a_line(read, caplog, encoding, text):
+    assert pairs(read("page.csv", table([("Fine", "0"), (text, "1")]).encode(encoding)))[1] == (text, "1")
+    [warning] = caplog.messages
+    assert f"Line 3 has '{text},1'" in warning and "data.encoding" in warning
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Сколько будет"),
+        ("cp1250", "Ile było jabłek"),
+        ("big5", "一共有多少個"),
+        ("shift_jis", r"いくつですか \frac{1}{2}"),
+        ("gb2312", "一共多少―"),
+    ],
+)
+def test_a_named_code_page_is_used_exactly_and_only_where_the_file_is_not_unicode(read, encoding, text):
+    for saved_as in (encoding, "utf-8", "utf-16"):
+        assert pairs(read("page.csv", table([(text, "1")]).encode(saved_as), encoding=encoding)) == [(text, "1")]
+
+
+def test_the_whole_file_decides_its_encoding(read):
+    rows = [("x" * 1000, "0")] * 300 + [("café", "1")]
+    for encoding in ("utf-8", "cp1252"):
+        assert pairs(read("late.csv", table(rows).encode(encoding))) == rows
+
+
+@pytest.mark.parametrize("text", ["Plain", "\x1b[32mGreen\x1b[0m", "一共多少", "<meta charset=gbk> 一共多少"])
+def test_utf8_gets_no_warning(read, caplog, text):
+    assert pairs(read("quiet.csv", table([(text, "1")]))) == [(text, "1")]
+    assert caplog.messages == []
 
 
 MISTAKES = {
@@ -150,7 +181,7 @@ MISTAKES = {
     "cut.json": (json.dumps(ROWS)[:-1], "never closed"),
     "twice.jsonl": ('{"question": "x", "answer": 1, "answer": 2}', "line 1: the key 'answer' occurs twice"),
     "half.jsonl": (JSONL + '{"question": "\\ud83d"}', "line 3: .* half of a character"),
-    "mixed.jsonl": (JSONL.encode() + JSONL.encode("cp1252"), "line 3: the text is not UTF-8"),
+    "bytes.jsonl": (JSONL.encode("cp1252") + b'{"question": "\x81 "}', r"line 3: .*neither Unicode.*data\.encoding"),
     "deep.jsonl": ('{"question": "x", "more": ' + "[" * 5000 + "]" * 5000 + "}", "line 1"),
     "strings.json": ('["one", "two"]', r"row 1 \(line 1\): a row must have named columns"),
     "empty.jsonl": ("\n", "there are no rows"),
@@ -197,9 +228,9 @@ def test_a_row_over_the_byte_limit_is_refused(read, monkeypatch, name, module):
         read(name, content.get(name[0]) or parquet(rows))
 
 
-TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff\x1a"), max_size=12)
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a"), max_size=12)
 WRITTEN = st.lists(st.tuples(TEXT.map("Q: {}".format), TEXT.filter(bool)), min_size=1, max_size=4)
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 
 @given(WRITTEN, st.sampled_from(",;\t|"), st.sampled_from(["\n", "\r\n"]), ENCODINGS)

@@ -106,7 +106,8 @@ def test_a_value_is_read_as_its_key_means_it(read, text, key, expected):
         ("steps: " + "[" * 21 + "]" * 21, ["more than 20 deep"]),
         ("#" * (2**20 + 1), ["1 MiB"]),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12)), ["20,000"]),
-        ("data:\n  system: Отвечай кратко".encode("cp1251"), ["line 2", "UTF-8"]),
+        (b"data:\n  system: \x81 ", ["line 2", "UTF-8"]),
+        ("data:\n  system: é é".encode()[:-1], ["damaged", "UTF-8"]),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -127,6 +128,11 @@ def test_encodings_and_line_ends_give_the_same_recipe(read, encoding, line_end):
     text = "steps:\t3\t\ndata:\n  system: |\n    Réponds.\n    Vite.\n".replace("\n", line_end)
     recipe = read(text.encode(encoding))
     assert (recipe.steps, recipe.data.system) == (3, "Réponds.\nVite.\n")
+
+
+def test_a_chinese_recipe_is_read_with_a_warning(read, caplog):
+    assert read("data:\n  system: 请简短回答".encode("gbk")).data.system == "请简短回答"
+    assert "Line 2 has '  system: 请简短回答'" in caplog.text
 
 
 def test_paths_start_from_the_file_or_from_the_working_directory(tmp_path, monkeypatch):

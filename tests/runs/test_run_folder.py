@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import json
 import os
 import signal
@@ -134,6 +135,26 @@ def test_a_folder_in_use_is_refused(run):
     with RunFolder(recipe_for(run), {}, 4):
         assert_refused(run, "in use", recipe_for(run))
     assert inspect_run(recipe_for(run), {}) is None
+
+
+def test_the_lock_and_that_of_the_first_release_exclude_each_other(run):
+    train(recipe_for(run))
+    with (run / ".truestep-lock").open("a") as released:
+        with RunFolder(recipe_for(run), {}, 4), pytest.raises(BlockingIOError):
+            fcntl.flock(released, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(released, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert_refused(run, "in use", recipe_for(run))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_a_run_goes_on_where_there_are_no_locks(run, monkeypatch, caplog, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    train(recipe_for(run), stop_after=2)
+    train(recipe_for(run))
+    assert len(metrics(run)) == 4 and "without locks" in caplog.text
 
 
 def test_the_lock_frees_itself_although_a_forked_child_lives_on(run):

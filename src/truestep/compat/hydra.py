@@ -1,30 +1,25 @@
-"""Reads Hydra's command line. Hydra itself pins an ANTLR runtime that math-verify's cannot stand beside."""
+"""Reads verl's command line with Hydra's parser."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote
 
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.recipes.tree import MAX_DEPTH
 
+try:
+    from hydra._internal.grammar.functions import Functions
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+except ImportError as error:
+    raise UserError(f"truestep verl needs the package hydra-core ({error}). Run: pip install hydra-core") from error
+
 _SHORT_FLAGS = {"-cn": "--config-name", "-cp": "--config-path"}
 _KEY = re.compile(r"\+{0,2}([\w$-]+(?:[./@][\w$-]+)*)")
-
-_DIGITS = "[0-9](?:_?[0-9])*"
-_WHOLE = "(?:0|[1-9](?:_?[0-9])*)"
-_POINTED = rf"(?:{_WHOLE}\.(?:{_DIGITS})?|\.{_DIGITS})"
-_INT = re.compile(rf"[-+]?{_WHOLE}")
-_FLOAT = re.compile(rf"[-+]?(?:{_POINTED}|(?:{_POINTED}|{_WHOLE})e[-+]?{_DIGITS}|inf|nan)", re.IGNORECASE)
-_WORDS = {"true": True, "false": False, "null": None}
-
-_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""", re.DOTALL)
-_BARE = re.compile(r"""(?:\\.|\$\{[^}]*\}|[^,\[\]{}()'"])*""", re.DOTALL)
-_BARE_KEY = re.compile(r"""(?:\\.|[^:,\[\]{}()'"])+""", re.DOTALL)
-_ESCAPE = re.compile(r"\\([\\()\[\]{}:=, \t])")
-
-Item = TypeVar("Item")
+# Hydra refuses `~/josé`, `x=y` and `run#1` without quotes, so such characters pass its parser percent-encoded.
+_NOT_IN_GRAMMAR = re.compile(r"""(?<!\\)=|[^-\w\s/\\+.$*@?|:,=()\[\]{}'"]""", re.ASCII)
 
 
 def read_words(words: Sequence[str]) -> dict[str, Any]:
@@ -39,13 +34,27 @@ def read_words(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_value(text: str) -> Any:
-    reader = _Reader(text)
-    value = reader.element(depth=0)
-    if reader.takes(","):
+    encoded = _NOT_IN_GRAMMAR.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%"), text.strip())
+    try:
+        override = OverridesParser(Functions()).parse_override(f"key={encoded}")
+    except RecursionError:
+        raise ValueError("values are nested too deeply; flatten them") from None
+    except HydraException:
+        raise ValueError(
+            f"{shown(text)} cannot be read. Close each bracket and quote, write a mapping as {{name:value}} with no "
+            "quotes around the names, and put text with brackets inside quotes. Quote spaces for the shell"
+        ) from None
+    if override.is_sweep_override():
         raise ValueError("commas make a sweep, which is not supported; write a list in [brackets], or quote the text")
-    if reader.rest.strip():
-        raise ValueError(f"{shown(reader.rest)} cannot be read; put text with brackets or quotes inside quotes")
-    return value
+    return _decoded(override.value())
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_decoded(str(key)): _decoded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    return unquote(value, errors="surrogatepass") if isinstance(value, str) else value
 
 
 def _pairs(words: Iterator[str]) -> Iterator[tuple[str, Any]]:
@@ -72,57 +81,3 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _leaves(f"{key}.{name}", item)
     else:
         yield key, value
-
-
-@dataclass
-class _Reader:
-    rest: str
-
-    def takes(self, mark: str) -> bool:
-        if found := self.rest.lstrip().startswith(mark):
-            self.rest = self.rest.lstrip().removeprefix(mark)
-        return found
-
-    def element(self, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise ValueError(f"values are nested more than {MAX_DEPTH} deep; flatten them")
-        if self.takes("["):
-            return self._items("]", lambda: self.element(depth + 1))
-        if self.takes("{"):
-            return dict(self._items("}", lambda: (self._key(), self.element(depth + 1))))
-        if quoted := self._match(_QUOTED):
-            return _unquoted(quoted[2], quoted[1])
-        bare = self._match(_BARE)
-        return _scalar(bare[0].strip() if bare else "")
-
-    def _items(self, closer: str, item: Callable[[], Item]) -> list[Item]:
-        items: list[Item] = []
-        while not self.takes(closer):
-            if items and not self.takes(","):
-                raise ValueError(f"a '{closer}' is missing; if the value has spaces, quote it for the shell")
-            items.append(item())
-        return items
-
-    def _key(self) -> str:
-        key = self._match(_BARE_KEY)
-        if not key or not self.takes(":"):
-            raise ValueError("write a mapping as {name:value,name:value}, with no quotes around the names")
-        return _ESCAPE.sub(r"\1", key[0].strip())
-
-    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.rest.lstrip()):
-            self.rest = found.string[found.end() :]
-        return found
-
-
-def _unquoted(text: str, quote: str) -> str:
-    """Backslashes are only special in a run that ends at a quote."""
-    return re.sub(rf"(\\+)({quote}|\Z)", lambda run: "\\" * (len(run[1]) // 2) + run[2], text)
-
-
-def _scalar(text: str) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if _INT.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else _ESCAPE.sub(r"\1", text)

@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import io
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from truestep.data.config import HubSource
 from truestep.data.json_files import read_json
 from truestep.data.row import Record
 from truestep.data.tables import read_delimited, read_workbook
-from truestep.data.text_files import as_text
+from truestep.data.text_files import find_encoding
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import import_for
@@ -102,7 +103,9 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
     elif head.startswith(b"PK\x03\x04"):
         yield from read_workbook(file, name, columns)
     else:
-        with as_text(file, name, encoding) as text:
+        encoding = find_encoding(file.read(), name, encoding)
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding) as text:
             start = text.read(4096).lstrip("\ufeff \t\n")
             text.seek(0)
             suffix = Path(name.lower().removesuffix(".gz")).suffix

@@ -1,7 +1,5 @@
 """Turns YAML into a tree. PyYAML only splits the text: its reading of values is what makes `no` false and `1:30` 90."""
 
-import json
-import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,10 +8,9 @@ from typing import Any
 
 import yaml
 
+from truestep.data.text_files import find_encoding
 from truestep.errors import UserError
 from truestep.recipes.tree import MAX_DEPTH, Node, Origin
-
-logger = logging.getLogger(__name__)
 
 MAX_BYTES = 1024 * 1024
 MAX_VALUES = 20_000
@@ -28,20 +25,13 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a recipe. Put data in data.train.")
+        return content.decode(find_encoding(content, str(path)))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Name a recipe's YAML file.") from None
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, the limit for a recipe. Put data in data.train.")
-    encoding = json.detect_encoding(content)  # YAML has JSON's rules for UTF-8, -16 and -32
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-    # Western text has its accents one or two at a time; any other script gives runs of such bytes.
-    if encoding != "utf-8" or re.search(rb"[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]", content):
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the recipe as UTF-8.")
-    logger.warning("%s, line %d: this is not UTF-8, so it is read as Windows-1252. Save it as UTF-8.", path, line)
-    return content.decode("cp1252")
+    except UnicodeError as error:
+        raise UserError(f"{path}: the text is damaged ({error}). Save it again as UTF-8.") from None
 
 
 def parse(text: str, origin_of: Callable[[int], Origin]) -> Node:

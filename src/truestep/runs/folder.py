@@ -37,7 +37,8 @@ def inspect_run(recipe: Recipe, fingerprints: Mapping[str, str], allow_change: C
     with _opening(run):
         check_allowed_keys(allow_change)
         check_place(run, recipe)
-        lock.check_free(run)
+        if (run / lock.LOCK_FILE).exists():  # locking would create it
+            lock.acquire(run).release()
         resume = survey(run, _settings(recipe, fingerprints), recipe.steps, allow_change)
     return resume.checkpoint.step if resume else None
 
@@ -70,14 +71,14 @@ class RunFolder:
                 self._resume = survey(self.path, settings, total_steps, allow_change)
                 self._begin(settings, total_steps)
             except BaseException:
-                self._lock.close()
+                self._lock.release()
                 raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.close()
+        self._lock.release()
 
     def describe(self, **facts: Any) -> None:
         """Adds `facts` to `run.json`."""

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -29,27 +28,17 @@ class _Tracker(Protocol):
 
 class _TensorBoard:
     def __init__(self, folder: Path, config: Mapping[str, Any], done_steps: int) -> None:
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from torch.utils.tensorboard import SummaryWriter
 
-        # TensorBoard reads event files in the order of their names.
-        path = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.truestep"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._writer = RecordWriter(path.open("wb"))
-        self._write(file_version="brain.Event:2")
-        # On this event, TensorBoard forgets what it has read for this step and later ones.
-        self._write(step=done_steps, session_log={"status": "START"})
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=done_steps)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in values.items()]})
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
 
     def close(self, failed: bool) -> None:
         self._writer.close()
-
-    def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._writer.flush()
 
 
 class _WeightsAndBiases:

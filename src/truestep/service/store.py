@@ -185,7 +185,7 @@ class State:
             raise UserError(f"--state: {folder} cannot be written: {error.strerror}. Give another folder.") from error
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
 
     def open_for(self, model: str) -> None:
         """Refuses another model's folder, and tidies up after a kill."""
