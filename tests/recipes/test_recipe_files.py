@@ -250,6 +250,6 @@ def test_any_file_gives_a_recipe_or_a_user_error_that_names_it(tmp_path_factory,
 
 
 def test_recipes_and_run_folders_import_nothing_slow():
-    program = "import sys, truestep.recipes.load, truestep.runs.folder; print(*sys.modules)"
+    program = "import sys, truestep.recipes.load, truestep.runs.folder, truestep.runs.displays; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "transformers", "datasets", "numpy"}.isdisjoint(loaded)

@@ -14,6 +14,7 @@ from truestep.runs import report
 from truestep.runs.logs import json_line
 from truestep.runs.report import LiveReport, verdict, write_report
 from truestep.runs.report.curves import MAX_POINTS, thin
+from truestep.warning_signs import WarningSigns
 
 
 def write_lines(path, lines):
@@ -108,7 +109,9 @@ HEALTHY = {
     [
         ({"no_signal_share": lambda s: float(s > 30)}, "100% of recent groups had no signal"),
         ({"truncated_share": 0.75}, "75% of recent completions were truncated"),
-        ({"masked_share": 0.5}, "masked by their importance weights"),
+        ({"masked_share": 0.12}, "12% of the tokens"),
+        ({"masked_sequence_share": 0.12}, "12% of the samples"),
+        ({"no_signal_share": 0.9, "reward_mean": 0.0}, "the reward never fires"),
         ({"entropy_mean": lambda s: 0.9**s}, "Entropy collapsed"),
         ({"logp_diff_choice_abs_mean": lambda s: 0.2 if s == 7 else 4e-6}, "limit for float32, at step 7"),
         ({"logp_diff_choice_abs_mean": lambda s: s * 2e-5}, "gap is growing"),
@@ -124,6 +127,12 @@ HEALTHY = {
 def test_each_trouble_adds_one_warning_to_a_healthy_run(tmp_path, change, words):
     _, warning = verdict(make_run(tmp_path, steps(**HEALTHY | change)))
     assert words in warning
+
+
+@pytest.mark.parametrize(("share", "warnings"), [(0.09, 0), (0.11, 1)])
+def test_the_log_and_the_report_warn_of_the_same_masked_share(tmp_path, caplog, share, warnings):
+    WarningSigns().watch(1, {"masked_share": share})
+    assert len(caplog.messages) == len(verdict(make_run(tmp_path, steps(masked_share=share)))[1:]) == warnings
 
 
 def test_a_run_that_peaked_earlier_is_told_so(tmp_path):
@@ -221,6 +230,20 @@ def test_a_failed_refresh_keeps_the_old_page_and_warns_once(tmp_path, monkeypatc
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     [warning] = caplog.messages
     assert "No space left" in warning
+
+
+def test_two_processes_may_write_one_report_at_once(tmp_path, monkeypatch):
+    run, write_text = make_run(tmp_path), Path.write_text
+
+    def write_while_another_does(path, text, encoding):
+        write_text(path, text, encoding)
+        monkeypatch.setattr(Path, "write_text", write_text)
+        monkeypatch.setattr(report.os, "getpid", lambda: 0)
+        write_report([run], run / "report.html")
+
+    monkeypatch.setattr(Path, "write_text", write_while_another_does)
+    write_report([run], run / "report.html")
+    assert "</html>" in (run / "report.html").read_text()
 
 
 def test_a_live_report_takes_two_percent_of_the_time(tmp_path, monkeypatch):

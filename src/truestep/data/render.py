@@ -10,7 +10,7 @@ import transformers
 from truestep.data.config import DataConfig
 from truestep.data.row import Row
 from truestep.data.targets import Exchange, demonstration_of, preference_of, question_of
-from truestep.data.template import Script, Template, lent_template
+from truestep.data.template import RenderedChat, Template, lent_template
 from truestep.data.vision import Vision
 from truestep.errors import UserError
 from truestep.modeling.config import PretrainedConfig
@@ -47,7 +47,7 @@ class Renderer:
         return cls(tokenizer, data, vision)
 
     def prompt(self, row: Row) -> Prompt:
-        return self._prompt(self._scripts(row, "prompt")[0], row)
+        return self._prompt(self._chats(row, "prompt")[0], row)
 
     def reencode(self, prompt: Prompt, row: Row) -> Prompt:
         """Another model's prompt for `row`, with this model's own image tokens and pixels."""
@@ -59,11 +59,11 @@ class Renderer:
                 f"{row.origin}: {self.tokenizer.name_or_path} marks an image with {placeholder}, and the student "
                 "does not. Set teacher.prompt=own."
             )
-        return self._prompt(Script(prompt.text), row)
+        return self._prompt(RenderedChat(prompt.text), row)
 
     def demonstration(self, row: Row) -> Example:
-        (script,) = self._scripts(row, "demonstration")
-        example = self._example(self._prompt(script, row), script)
+        (chat,) = self._chats(row, "demonstration")
+        example = self._example(self._prompt(chat, row), chat)
         if len(example.prompt.ids) == 0:  # a document with no start token: nothing predicts its first token
             first = Prompt(example.ids[:1], self.tokenizer.decode(example.ids[:1]))
             return Example(first, example.ids[1:], example.trained[1:])
@@ -71,19 +71,18 @@ class Renderer:
 
     def preference(self, row: Row) -> tuple[Example, Example]:
         """The chosen and the rejected reply, which hold the same `Prompt`."""
-        chosen, rejected = self._scripts(row, "preference")
+        chosen, rejected = self._chats(row, "preference")
         prompt = self._prompt(chosen, row)
         return self._example(prompt, chosen), self._example(prompt, rejected)
 
     def measure(self, rows: Sequence[Row], kind: Kind) -> list[int]:
         """The tokens in each row's longest sequence, as the method named `kind` would render it."""
-        by_row = [self._scripts(row, kind) for row in rows]
-        scripts = [script for scripts in by_row for script in scripts]
-        prompts, replies = self._prompt_ids(scripts), self._piece_ids(scripts)
+        by_row = [self._chats(row, kind) for row in rows]
+        chats = [chat for chats in by_row for chat in chats]
+        prompts, replies = self._prompt_ids(chats), self._piece_ids(chats)
         sizes = (len(prompt) + sum(map(len, pieces)) for prompt, pieces in zip(prompts, replies, strict=True))
         return [
-            max([next(sizes) for _ in scripts]) + self._image_tokens(row)
-            for row, scripts in zip(rows, by_row, strict=True)
+            max([next(sizes) for _ in chats]) + self._image_tokens(row) for row, chats in zip(rows, by_row, strict=True)
         ]
 
     def save(self, folder: Path) -> None:
@@ -92,14 +91,14 @@ class Renderer:
         else:
             self.tokenizer.save_pretrained(folder)
 
-    def _scripts(self, row: Row, kind: Kind) -> list[Script]:
+    def _chats(self, row: Row, kind: Kind) -> list[RenderedChat]:
         if row.images:
             self._vision_for(row)
         exchanges = _about(row, _EXCHANGES[kind], row)
-        scripts = [_about(row, self._template.write, exchange, len(row.images)) for exchange in exchanges]
-        if scripts[0].prompt != scripts[-1].prompt:
+        chats = [_about(row, self._template.write, exchange, len(row.images)) for exchange in exchanges]
+        if chats[0].prompt != chats[-1].prompt:
             raise UserError(f"{row.origin}: 'chosen' and 'rejected' follow different prompts. Give both the same one.")
-        return scripts
+        return chats
 
     def _vision_for(self, row: Row) -> Vision:
         if isinstance(self._vision, str):
@@ -109,38 +108,36 @@ class Renderer:
     def _image_tokens(self, row: Row) -> int:
         return sum(_about(row, self._vision_for(row).added_tokens, picture) for picture in row.images)
 
-    def _prompt(self, script: Script, row: Row) -> Prompt:
+    def _prompt(self, chat: RenderedChat, row: Row) -> Prompt:
         if row.images:
-            ids, vision = _about(row, self._vision_for(row).encode, script.prompt, row.images)
-            return Prompt(ids, script.prompt, vision)
-        text = script.prompt if script.templated else self._bos + script.prompt.removeprefix(self._bos)
-        return Prompt(torch.tensor(self._prompt_ids([script])[0], dtype=torch.int64), text)
+            ids, vision = _about(row, self._vision_for(row).encode, chat.prompt, row.images)
+            return Prompt(ids, chat.prompt, vision)
+        text = chat.prompt if chat.templated else self._bos + chat.prompt.removeprefix(self._bos)
+        return Prompt(torch.tensor(self._prompt_ids([chat])[0], dtype=torch.int64), text)
 
-    def _example(self, prompt: Prompt, script: Script) -> Example:
-        (pieces,) = self._piece_ids([script])
-        trained = [piece.trained for piece, ids in zip(script.pieces, pieces, strict=True) for _ in ids]
+    def _example(self, prompt: Prompt, chat: RenderedChat) -> Example:
+        (pieces,) = self._piece_ids([chat])
+        trained = [piece.trained for piece, ids in zip(chat.pieces, pieces, strict=True) for _ in ids]
         ids = torch.tensor([token for ids in pieces for token in ids], dtype=torch.int64)
         return Example(prompt, ids, torch.tensor(trained, dtype=torch.bool))
 
-    def _prompt_ids(self, scripts: Sequence[Script]) -> list[list[int]]:
+    def _prompt_ids(self, chats: Sequence[RenderedChat]) -> list[list[int]]:
         """A template writes the start token itself. Plain text gets the tokenizer's, unless it has it already."""
         bos = [self.tokenizer.bos_token_id] if self._bos else []
-        texts = [script.prompt if script.templated else script.prompt.removeprefix(self._bos) for script in scripts]
-        return [
-            ids if script.templated else bos + ids for script, ids in zip(scripts, self._encode(texts), strict=True)
-        ]
+        texts = [chat.prompt if chat.templated else chat.prompt.removeprefix(self._bos) for chat in chats]
+        return [ids if chat.templated else bos + ids for chat, ids in zip(chats, self._encode(texts), strict=True)]
 
-    def _piece_ids(self, scripts: Sequence[Script]) -> list[list[list[int]]]:
+    def _piece_ids(self, chats: Sequence[RenderedChat]) -> list[list[list[int]]]:
         """Each piece is encoded behind the one before it, as some tokenizers put a space before a text's start."""
         befores, texts = [], []
-        for script in scripts:
-            before = script.prompt
-            for piece in script.pieces:
+        for chat in chats:
+            before = chat.prompt
+            for piece in chat.pieces:
                 befores.append(before)
                 texts.append(piece.text if before else piece.text.removeprefix(self._bos))
                 before = piece.text
         continuations = iter(self._continuations(befores, texts))
-        return [[next(continuations) for _ in script.pieces] for script in scripts]
+        return [[next(continuations) for _ in chat.pieces] for chat in chats]
 
     def _continuations(self, befores: list[str], texts: list[str]) -> list[list[int]]:
         heads = self._encode(befores)

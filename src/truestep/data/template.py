@@ -25,7 +25,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Script:
+class RenderedChat:
     prompt: str
     pieces: tuple[Piece, ...] = ()  # what follows the prompt
     templated: bool = True  # if not, the tokenizer's own start token is still to be added
@@ -39,45 +39,47 @@ class Template:
         self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
         _check_template_kwargs(tokenizer, data.template_kwargs)
 
-    def write(self, exchange: Exchange, images: int) -> Script:
+    def write(self, exchange: Exchange, images: int) -> RenderedChat:
         has_template = bool(self._tokenizer.chat_template)
         is_plain = isinstance(exchange.prompt, str) and not isinstance(exchange.reply, list)
         if exchange.verbatim or (is_plain and not (has_template and self._data.chat_template)):
             if images:
                 raise UserError("images need a prompt that goes through a chat template. Check data.chat_template.")
-            script = self._write_plain(exchange)
+            chat = self._write_plain(exchange)
         elif has_template:
-            script = self._write_chat(exchange, images)
+            chat = self._write_chat(exchange, images)
         else:
             raise UserError(
                 f"the row holds messages, but {self._tokenizer.name_or_path} has no chat template. "
                 "Use an instruct model, or give prompts as plain strings."
             )
         if self._placeholder:
-            self._check_placeholders(script, self._placeholder, images)
-        return script
+            self._check_placeholders(chat, self._placeholder, images)
+        return chat
 
-    def _write_plain(self, exchange: Exchange) -> Script:
+    def _write_plain(self, exchange: Exchange) -> RenderedChat:
         prompt = str(exchange.prompt)
         if not exchange.verbatim:
             prompt = "\n\n".join(filter(None, [self._data.system, prompt])) + self._instruction()
         if not isinstance(exchange.reply, str):
-            return Script(prompt, templated=False)
+            return RenderedChat(prompt, templated=False)
         end = self._tokenizer.eos_token or ""
-        return Script(prompt, (Piece(exchange.reply.removesuffix(end) + end, trained=True),), templated=False)
+        return RenderedChat(prompt, (Piece(exchange.reply.removesuffix(end) + end, trained=True),), templated=False)
 
-    def _write_chat(self, exchange: Exchange, images: int) -> Script:
+    def _write_chat(self, exchange: Exchange, images: int) -> RenderedChat:
         prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
         messages = self._with_images(self._with_system_and_instruction(prompt + reply), images)
         if not reply:
             prefilled = messages[-1]["role"] == "assistant"
-            return Script(self._render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled))
+            return RenderedChat(
+                self._render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+            )
         if any("tool_calls" in message for message in reply):
             raise UserError("the assistant calls a tool, and tool use is not supported. Remove the row.")
         turns = [i for i in range(len(messages) - len(reply), len(messages)) if messages[i]["role"] == "assistant"]
         return self._cut_into_pieces(messages, turns)
 
-    def _cut_into_pieces(self, messages: list[Message], turns: list[int]) -> Script:
+    def _cut_into_pieces(self, messages: list[Message], turns: list[int]) -> RenderedChat:
         text = self._render(messages)
         pieces, position = [], 0
         for turn in turns:
@@ -87,7 +89,7 @@ class Template:
             end = end_token.end() if end_token else end
             pieces += [Piece(text[position:start], False), Piece(text[start:end] + unwritten_end, True)]
             position = end
-        return Script(pieces[0].text, tuple(pieces[1:]))
+        return RenderedChat(pieces[0].text, tuple(pieces[1:]))
 
     def _span(self, messages: list[Message], turn: int, text: str, earliest: int) -> tuple[int, int]:
         """Where in `text` the model would begin to write this turn, and where the turn's content ends."""
@@ -155,12 +157,12 @@ class Template:
             ) from error
 
     @staticmethod
-    def _check_placeholders(script: Script, placeholder: str, images: int) -> None:
-        if any(placeholder in piece.text for piece in script.pieces):
+    def _check_placeholders(chat: RenderedChat, placeholder: str, images: int) -> None:
+        if any(placeholder in piece.text for piece in chat.pieces):
             raise UserError(
                 "an image comes after the first assistant turn. Move it before that turn, or split the row."
             )
-        if (written := script.prompt.count(placeholder)) != images:
+        if (written := chat.prompt.count(placeholder)) != images:
             raise UserError(
                 f"the rendered prompt holds {placeholder} {written} time(s) for {images} image(s). "
                 f"Mark images with {IMAGE_MARKER} only, and in a user message."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-_DEEPEST_EXTRA = 16
+from truestep.safe_json import json_safe, native
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Logbook:
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.columns.setdefault(str(column), []).extend(_json_safe(value) for value in values)
+        self.columns.setdefault(str(column), []).extend(json_safe(value) for value in values)
 
     def log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
@@ -50,7 +50,7 @@ class Logbook:
 
 def read_batch(result: Any, count: int, logbook: Logbook) -> Answer:
     """TRL's form: one number or None for each of `count` completions."""
-    result = _native(result)
+    result = native(result)
     remedy = "Return a list with one number, or None, for each completion"
     if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | Set):
         raise WrongResult(f"returned {_describe(result)}. {remedy}")
@@ -71,13 +71,13 @@ def read_single(result: Any) -> Answer:
         return Answer([_score(result)], [{}], [])
     if "score" not in result:
         raise WrongResult(f"returned a dict without 'score', only {reprlib.repr(list(result))}. Add that entry")
-    extra = {str(key): _json_safe(value) for key, value in result.items() if key != "score"}
+    extra = {str(key): json_safe(value) for key, value in result.items() if key != "score"}
     numbers = [(key, _float(value)) for key, value in extra.items() if isinstance(value, int | float)]
     return Answer([_score(result["score"])], [extra], [pair for pair in numbers if math.isfinite(pair[1])])
 
 
 def _score(value: Any) -> float | None:
-    number = _native(value)
+    number = native(value)
     if isinstance(number, list) and len(number) == 1:  # a row of a column vector
         number = number[0]
     if number is None:
@@ -94,25 +94,5 @@ def _float(number: Any) -> float:
         return math.inf
 
 
-def _native(value: Any) -> Any:
-    """Python's own numbers and lists for those of numpy and torch."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _describe(value: Any) -> str:
     return "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
-
-
-def _json_safe(value: Any, depth: int = 0) -> Any:
-    value = _native(value)
-    if value is None or type(value) in (bool, int, str):
-        return value
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if depth == _DEEPEST_EXTRA:
-        return reprlib.repr(value)
-    if isinstance(value, Mapping):
-        return {str(key): _json_safe(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_safe(item, depth + 1) for item in value]
-    return f"{value}"

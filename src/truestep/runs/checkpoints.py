@@ -84,14 +84,14 @@ def write_checkpoint(
         paths = sorted(path for path in staging.rglob("*") if path.is_file())
         files = {path.relative_to(staging).as_posix(): _describe_file(path) for path in paths}
         body = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": checkpoint.step, **facts, "files": files}
-        (staging / MANIFEST).write_text(_sealed(body), encoding="utf-8")
+        (staging / MANIFEST).write_text(_with_checksum(body), encoding="utf-8")
         disk.sync_tree(staging)
     disk.sync(checkpoint.folder.parent)
     disk.sync(checkpoint.run)
 
 
 def update_manifest(checkpoint: Checkpoint, **facts: Any) -> None:
-    disk.write_durably(checkpoint.folder / MANIFEST, _sealed(read_manifest(checkpoint) | facts))
+    disk.write_durably(checkpoint.folder / MANIFEST, _with_checksum(read_manifest(checkpoint) | facts))
 
 
 def read_manifest(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -197,6 +197,6 @@ def _checksum(body: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
 
 
-def _sealed(body: Mapping[str, Any]) -> str:
+def _with_checksum(body: Mapping[str, Any]) -> str:
     as_read = json.loads(json.dumps(body))
     return json.dumps(as_read | {"checksum": _checksum(as_read)}, indent=1) + "\n"

@@ -35,15 +35,15 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or folder, which then takes the place of `path`."""
-    staging = path.with_name(STAGING + path.name)
+def staged(path: Path, writer: str = "") -> Iterator[Path]:
+    """Yields a place for a file or folder, which then replaces `path`. `writer` keeps unlocked writers apart."""
+    staging = path.parent / f"{STAGING}{writer}{path.name}"
     with writing(path):
         try:
             path.parent.mkdir(exist_ok=True)
             _delete(staging)
             yield staging
-            if path.is_dir():
+            if path.is_dir() and staging.is_dir():
                 _replace_folder(staging, path)
             else:
                 os.replace(staging, path)

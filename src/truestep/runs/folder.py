@@ -20,9 +20,10 @@ from truestep.runs import checkpoints, disk, lock
 from truestep.runs.changes import Settings, check_allowed_keys, is_under
 from truestep.runs.checkpoints import FORMAT, FORMAT_VERSION, checkpoint_at, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
-from truestep.runs.logs import Logs, strict
+from truestep.runs.logs import Logs
 from truestep.runs.origin import START
-from truestep.runs.survey import check_place, survey
+from truestep.runs.resume import check_place, find_resume
+from truestep.safe_json import json_safe
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def inspect_run(recipe: Recipe, fingerprints: Mapping[str, str], allow_change: C
         check_place(run, recipe)
         if (run / lock.LOCK_FILE).exists():  # locking would create it
             lock.acquire(run).release()
-        resume = survey(run, _settings(recipe, fingerprints), recipe.steps, allow_change)
+        resume = find_resume(run, _settings(recipe, fingerprints), recipe.steps, allow_change)
     return resume.checkpoint.step if resume else None
 
 
@@ -64,11 +65,11 @@ class RunFolder:
             check_allowed_keys(allow_change)
             check_place(self.path, recipe)
             if not (self.path / lock.LOCK_FILE).exists():  # a refused start must not leave even that file
-                survey(self.path, settings, total_steps, allow_change)
+                find_resume(self.path, settings, total_steps, allow_change)
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = lock.acquire(self.path)
             try:
-                self._resume = survey(self.path, settings, total_steps, allow_change)
+                self._resume = find_resume(self.path, settings, total_steps, allow_change)
                 self._begin(settings, total_steps)
             except BaseException:
                 self._lock.release()
@@ -83,7 +84,7 @@ class RunFolder:
     def describe(self, **facts: Any) -> None:
         """Adds `facts` to `run.json`."""
         ours = {"format": FORMAT, "format_version": FORMAT_VERSION, "versions": _versions()}
-        self._record = ours | self._record | strict(facts) | ours | self._settings.to_json()
+        self._record = ours | self._record | json_safe(facts) | ours | self._settings.to_json()
         disk.write_durably(self.path / "run.json", json.dumps(self._record, indent=1) + "\n")
 
     def restore(self, load: Callable[[Path], None]) -> dict[str, Any] | None:

@@ -1,7 +1,6 @@
 """A run's `metrics.jsonl` and sample files: writing them, and cutting them back to a checkpoint."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from truestep.runs import disk
+from truestep.safe_json import json_safe
 
 SAMPLE_FILE = re.compile(r"(step|eval)-([0-9]{6,})(?:-(.+))?\.jsonl", re.DOTALL)  # its kind, step and set
 _UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -77,21 +77,8 @@ def json_line(value: Mapping[str, Any]) -> str:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (ValueError, TypeError):
-        text = json.dumps(strict(value), ensure_ascii=False)
+        text = json.dumps(json_safe(value), ensure_ascii=False)
     return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
-
-
-def strict(value: Any) -> Any:
-    """What JSON can hold: null for a non-finite number, lists for arrays, and text for any other object."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(name): strict(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, int | str) else str(value)
 
 
 def _escaped(match: re.Match[str]) -> str:

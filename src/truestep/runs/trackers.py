@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
+from truestep.runs import disk
+
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
@@ -84,9 +86,7 @@ class _WeightsAndBiases:
 
     def _remember(self, step: int, keys: list[str]) -> None:
         self._step, self._keys = step, keys
-        staged = self._path.with_suffix(".partial")
-        staged.write_text(json.dumps({"id": self._id, "step": step, "keys": keys}))
-        staged.replace(self._path)
+        disk.write_durably(self._path, json.dumps({"id": self._id, "step": step, "keys": keys}))
 
 
 # Each name is also that of the module to import and of the extra that installs it.

@@ -3,11 +3,11 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from truestep.errors import UserError
+from truestep.errors import RunFailed, UserError
+from truestep.runs import disk
 from truestep.runs.report.findings import findings
 from truestep.runs.report.page import render
 from truestep.runs.report.reading import read_runs
@@ -19,16 +19,13 @@ _LIVE_TIME_SHARE = 0.02
 
 def write_report(runs: Sequence[Path], destination: Path) -> None:
     page = render(read_runs(runs))
-    staged = destination.parent / f".{destination.name}.{os.getpid()}.partial"
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        staged.write_text(page, encoding="utf-8")
-        staged.replace(destination)
-    except OSError as error:
-        raise UserError(f"cannot write {destination}: {error.strerror}; choose a file that can be written") from error
-    finally:
-        with suppress(OSError):
-            staged.unlink()
+        with disk.staged(destination, writer=f"{os.getpid()}-") as staging:
+            staging.write_text(page, encoding="utf-8")
+    except (OSError, RunFailed) as error:
+        reason = getattr(error.__cause__ or error, "strerror", error)
+        raise UserError(f"cannot write {destination}: {reason}; choose a file that can be written") from error
 
 
 def verdict(run: Path) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Literal
 from truestep.exactness import GAP_ALARM
 from truestep.measures import MEASURES, Measure
 from truestep.runs.report.reading import Run, number
+from truestep.warning_signs import recent_warnings
 
 Tone = Literal["good", "bad", "neutral", "warning"]
 
@@ -31,7 +32,9 @@ def findings(run: Run) -> list[Finding]:
         return [*outcome, Finding("neutral", "No step has finished yet.")]
     if all(len(run.points(measure.held_out)) < 2 for measure in MEASURES):
         outcome.append(_training_trend(run))
-    warnings = [*_weak_signal(run), *_entropy_collapse(run), *_logprob_gap(run), *_lost_work(run)]
+    means = {metric: fmean(_late(run.values(metric))) for metric in run.series}
+    uses_reward = run.settings.get("algorithm.name") != "distill" or bool(run.settings.get("algorithm.reward_coef"))
+    warnings = [*recent_warnings(means, uses_reward), *_entropy_collapse(run), *_logprob_gap(run), *_lost_work(run)]
     return outcome + [Finding("warning", text) for text in warnings]
 
 
@@ -92,22 +95,6 @@ def _judge(subject: str, span: str, change: float, error: float | None, measure:
         return Finding("neutral", f"{subject} shows no clear change: {span}, {size} is within noise.")
     tone: Tone = "good" if (change > 0) == measure.higher_is_better else "bad"
     return Finding(tone, f"{subject} {'rose' if change > 0 else 'fell'} {span}: {size}, beyond noise.")
-
-
-def _weak_signal(run: Run) -> Iterator[str]:
-    learns_from_reward = run.settings.get("algorithm.name") != "distill" or run.settings.get("algorithm.reward_coef")
-    if learns_from_reward and (share := _recent_mean(run, "no_signal_share")) >= 0.8:
-        yield (
-            f"{share:.0%} of recent groups had no signal: all their samples got the same reward. The task is too easy "
-            "or too hard; look at the samples, or raise rollout.samples_per_prompt."
-        )
-    if (share := _recent_mean(run, "truncated_share")) > 0.5:
-        yield f"{share:.0%} of recent completions were truncated. Raise rollout.max_new_tokens, or ask for brevity."
-    if (share := _recent_mean(run, "masked_share")) > 0.25:
-        yield (
-            f"{share:.0%} of recent tokens were masked by their importance weights. Long samples go first; widen "
-            "algorithm.importance_band, or weight by token."
-        )
 
 
 def _entropy_collapse(run: Run) -> Iterator[str]:
@@ -180,11 +167,6 @@ def _early(values: Sequence[float]) -> Sequence[float]:
 
 def _late(values: Sequence[float]) -> Sequence[float]:
     return values[-_window(values) :]
-
-
-def _recent_mean(run: Run, metric: str) -> float:
-    values = run.values(metric)
-    return fmean(_late(values)) if values else 0.0
 
 
 def _text(value: float) -> str:

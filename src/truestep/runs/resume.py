@@ -55,7 +55,7 @@ def check_place(run: Path, recipe: Recipe) -> None:
             raise UserError(f"{key}: {path} is part of this run's output, which training changes. Use a new output.")
 
 
-def survey(run: Path, settings: Settings, total_steps: int | None, allow_change: Collection[str]) -> Resume | None:
+def find_resume(run: Path, settings: Settings, total_steps: int | None, allow_change: Collection[str]) -> Resume | None:
     """None: the run starts from its beginning."""
     record = read_record(run / "run.json") or {}
     checkpoint, problems = first_intact(list_checkpoints(run, "step"))
