@@ -44,7 +44,7 @@ def _rank(rank, count, folder, function, arguments):
     gc.freeze()
     torch.set_num_threads(1)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    os.environ |= {"TRUESTEP_MEETING_PLACE": Path(folder, "meeting").as_uri()}
+    os.environ |= {"TRUESTEP_INIT_METHOD": Path(folder, "meeting").as_uri()}
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     try:
         Path(folder, f"result-{rank}").write_bytes(pickle.dumps(function(*arguments)))

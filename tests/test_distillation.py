@@ -17,7 +17,6 @@ from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.launch import devices
 from truestep.modeling import language_model
-from truestep.modeling.scoring import top_and_tail
 
 ROWS = [{"prompt": "one"}, {"prompt": "a longer question"}]
 ROLLOUT = {"max_new_tokens": 6, "temperature": 0.8, "top_k": 30, "top_p": 0.9, "stop_ids": toy.STOP_IDS}
@@ -131,7 +130,8 @@ def test_a_free_student_ends_at_the_teacher(divergence, top_k):
     top = teacher.topk(top_k).indices
 
     def outcomes(logprobs):
-        return torch.column_stack(top_and_tail(logprobs, top)) if top_k else logprobs
+        tail = logprobs.scatter(1, top, -1e30).logsumexp(1)
+        return torch.column_stack([logprobs.gather(1, top), tail]) if top_k else logprobs
 
     optimizer = torch.optim.Adam([logits], lr=0.1)
     for _ in range(300):

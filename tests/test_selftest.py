@@ -91,7 +91,7 @@ def without_moments(monkeypatch):
 
     def forgetful(self, checkpoint):
         load(self, checkpoint)
-        for tensor in self._optimizer.state().values():
+        for tensor in self.optimizer.state().values():
             tensor.zero_()
 
     monkeypatch.setattr(TorchEngine, "load", forgetful)

@@ -14,6 +14,7 @@ from truestep.engines.storage import load_tensors
 from truestep.errors import RunFailed, UserError
 from truestep.modeling.config import ModelConfig, PretrainedConfig
 from truestep.modeling.loading import build_without_weights, load_module, prepare_for_training
+from truestep.modeling.weight_files import ADAPTER_WEIGHTS, write_adapter_weights
 from truestep.runs import disk
 from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter
 from truestep.runs.origin import StartingModel
@@ -37,9 +38,9 @@ def export_weights(origin: StartingModel, saved: Path, folder: Path, merge: bool
     if as_adapter:
         weights = {name: torch.empty_like(p, device="cpu", dtype=wide) for name, p in trained.items()}
         load_tensors(weights, saved)
-        state = {f"base_model.model.{name}": weight.to(dtype) for name, weight in weights.items()}
-        adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+        adapter.active_peft_config.inference_mode = True
+        adapter.active_peft_config.save_pretrained(folder)
+        write_adapter_weights(((name, x.to(dtype)) for name, x in weights.items()), folder / ADAPTER_WEIGHTS)
     else:
         load_tensors(trained, saved)
         _save_model((_merged(adapter) if adapter else module).to(dtype), origin.end_ids, folder)
@@ -70,7 +71,7 @@ def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) ->
 
     source = Path(config.path)
     base_path = json.loads((source / "adapter_config.json").read_text()).get("base_model_name_or_path")
-    if not base_path or not (source / "adapter_model.safetensors").is_file():
+    if not base_path or not (source / ADAPTER_WEIGHTS).is_file():
         raise UserError(f"The adapter {source} needs adapter_model.safetensors, and its base's name in its config.")
     base = ModelConfig(path=base_path, trust_remote_code=config.trust_remote_code)
     try:

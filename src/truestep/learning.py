@@ -5,23 +5,21 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TypeVar
 
 import numpy as np
 
 from truestep.algorithms.config import UpdateConfig
 from truestep.algorithms.interface import Algorithm, Group, Tally
 from truestep.engines.interface import Engine
-from truestep.errors import Diverged, RunFailed
+from truestep.engines.retry import within_memory
+from truestep.errors import Diverged
 from truestep.exactness import gap_metrics
-from truestep.launch.memory import is_out_of_memory
 from truestep.launch.ranks import Ranks
 from truestep.records import Example, Needs, Scores
 
 logger = logging.getLogger(__name__)
 
 MAX_BAD_UPDATES_IN_A_ROW = 3
-T = TypeVar("T")
 
 
 class Learner:
@@ -77,7 +75,9 @@ class Learner:
         return dict(zip(lacking, self._score(lacking), strict=True)) if self._algorithm.uses_old_logprobs else {}
 
     def _score(self, examples: Sequence[Example], reference: bool = False) -> list[Scores]:
-        return self._within_memory(lambda: self._engine.score(examples, self._logprobs_only, reference))
+        return within_memory(
+            self._engine, lambda: self._engine.score(examples, self._logprobs_only, reference), self._ranks
+        )
 
     def _update(
         self, counted: list[Example], live: list[Example], lr: float, tally: Tally, before_update: Callable[[], None]
@@ -89,7 +89,7 @@ class Learner:
             return *self._engine.forward_backward(live, self._algorithm.loss(counted, notes)), notes
 
         while True:
-            loss, scores, notes = self._within_memory(attempt)
+            loss, scores, notes = within_memory(self._engine, attempt, self._ranks)
             before_update()
             norm = self._engine.step(lr)
             if not self._engine.loss_scale.overflows:
@@ -97,31 +97,6 @@ class Learner:
         for its in self._ranks.gather(notes.on_host()):  # ranks that share examples repeat them, which alters no mean
             tally.merge(its)
         return loss, scores, norm
-
-    def _within_memory(self, work: Callable[[], T]) -> T:
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self._ranks.group is not None:  # a sharded engine, whose ranks could not all start again
-                    raise RunFailed(
-                        f"Out of memory on rank {self._ranks.rank}, in passes of up to {self._engine.tokens_per_pass} "
-                        "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true (with the "
-                        "torch engine, also engine.offload=true), and the run resumes."
-                    ) from error
-            # Outside the handler, so that the failed pass's tensors have been released.
-            self._engine.discard_gradients()
-            if not self._engine.use_less_memory():
-                raise RunFailed(
-                    "Out of memory on a single sequence. Lower rollout.max_new_tokens or data.max_prompt_tokens, "
-                    "train an adapter (model.lora), or leave engine.gradient_checkpointing on auto."
-                )
-            logger.warning(
-                f"Out of memory. The update is redone with smaller passes ({self._engine.tokens_per_pass} tokens; "
-                "longer sequences recompute their activations), and the run keeps to those."
-            )
 
     def _watch(self, norm: float) -> None:
         self._bad_in_a_row = 0 if math.isfinite(norm) else self._bad_in_a_row + 1

@@ -9,7 +9,7 @@ Shapes, here and throughout the package, are written in brackets:
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +71,18 @@ class TeacherScores:
     all_logprobs: Callable[[slice], Tensor] | None = None  # some of the tokens -> [tokens, V], computed when asked
 
 
+class SampledFrom(NamedTuple):
+    temperature: float = 1.0
+    support: bytes = b""  # int32 ids; empty for the whole vocabulary
+
+
+class Targets(NamedTuple):
+    """Any ids to score at each token of an example, each token under a distribution of its own."""
+
+    ids: Tensor  # [T, K]; with a support, K is 1
+    distributions: Sequence[SampledFrom]  # [T]
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     """A sequence to learn from. Examples that hold the same `Prompt` object form a group, and compute it once."""
@@ -84,6 +96,7 @@ class Example:
     old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
     reference_logprobs: Tensor | None = None  # [T]
     teacher: TeacherScores | None = None
+    targets: Targets | None = None
 
     @classmethod
     def of(cls, prompt: Prompt, ids: Tensor) -> "Example":
@@ -111,8 +124,7 @@ class Needs:
     teacher: bool = False  # also log-probs over the vocabulary: of the token, and of the teacher's top ids
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
     whole_groups: bool = False  # the loss compares a group's examples, so no pass may part them
-    # In place of all of the above: a pass's hidden states [N, H] and its examples -> their scores.
-    scorer: "Callable[[Tensor, Sequence[Any]], list[Scores]] | None" = None
+    targets: bool = False  # in place of all of the above, log-probs [T, K] of each example's `targets`, on the CPU
 
 
 @dataclass(frozen=True, eq=False)

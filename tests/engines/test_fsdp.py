@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 
 import truestep
-from truestep.engines.replicas import deal_passes
+from truestep.engines.micro_batches import balance_micro_batches
 from truestep.records import Example, Prompt
 
 pytestmark = pytest.mark.ranks
@@ -137,8 +137,8 @@ def test_other_families_shard_too(tmp_path):
 def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_passes():
     prompts = [Prompt(torch.zeros(length)) for length in (1, 3, 9, 27, 14)]
     examples = [Example.of(prompt, torch.zeros(1)) for prompt in prompts for _ in range(2)]
-    assert deal_passes(examples, 2, 20, True, True) == [[[6, 7], []], [[8, 9], [4, 5, 2, 3, 0, 1]]]
-    assert deal_passes(examples[:2], 3, 20, True, False) == [[[0, 1]], [[]], [[]]]
+    assert balance_micro_batches(examples, 2, 20, True, True) == [[[6, 7], []], [[8, 9], [4, 5, 2, 3, 0, 1]]]
+    assert balance_micro_batches(examples[:2], 3, 20, True, False) == [[[0, 1]], [[]], [[]]]
 
 
 @pytest.mark.parametrize(

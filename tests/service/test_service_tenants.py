@@ -11,7 +11,8 @@ from serving import ANN, BOB, WAIT, datum, draw, encoded, rl_datum, scored, serv
 from tinker.proto import tinker_public_pb2 as pb
 
 from truestep.errors import UserError
-from truestep.service import sampling, training
+from truestep.modeling.scoring import LogprobHead
+from truestep.service import sampling
 from truestep.service.scheduler import Job, Scheduler
 from truestep.service.settings import ServiceConfig
 from truestep.service.tenants import Run, Tenant
@@ -76,7 +77,7 @@ def test_an_idle_adapter_leaves_the_device_with_its_gradient_and_comes_back(serv
     norm = grad_norm(trainer)
     trainer.forward_backward(supervised(1), "cross_entropy").result(WAIT)
     held = served.tenant().runs[trainer.model_id].trainer
-    tensors = [*held.optimizer.tensors(), *(weight.grad for weight in held.optimizer.masters.values())]
+    tensors = [*held.engine.optimizer.tensors(), *(weight.grad for weight in held.engine.optimizer.masters.values())]
     assert all(tensor.untyped_storage().nbytes() for tensor in tensors)
     frozen = {weight.data_ptr() for weight in held.model.module.parameters() if not weight.requires_grad}
     assert frozen == {weight.data_ptr() for weight in base.model.module.parameters()}
@@ -273,19 +274,19 @@ def test_malformed_bodies_are_refused(served):
 
 @pytest.mark.parametrize("error", [RuntimeError("in /a/private/place"), torch.OutOfMemoryError()])
 def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatch, error):
-    trainer, score, passes = served.trainer(), training._score, []
+    trainer, score, passes = served.trainer(), LogprobHead._score_targets, []
     data = [datum(text(seed, 6), weights=[1] * 5) for seed in range(4)]
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
     once = grad_norm(trainer)
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
 
-    def failing(model, hidden, pieces):
-        passes.append(len(pieces))
+    def failing(head, hidden, spans):
+        passes.append(len(spans))
         if len(passes) == 2:
             raise error
-        return score(model, hidden, pieces)
+        return score(head, hidden, spans)
 
-    monkeypatch.setattr(training, "_score", failing)
+    monkeypatch.setattr(LogprobHead, "_score_targets", failing)
     again = trainer.forward_backward(data, "cross_entropy")
     if isinstance(error, torch.OutOfMemoryError):
         assert grad_norm(trainer) == pytest.approx(2 * once) and passes == [2, 2, 1, 1, 1, 1]

@@ -74,7 +74,7 @@ def assert_same_weights(served, trainer, parts):
 
 def gradients(served, trainer):
     """Which are then dropped."""
-    optimizer = served.tenant().runs[trainer.model_id].trainer.optimizer
+    optimizer = served.tenant().runs[trainer.model_id].trainer.engine.optimizer
     found = {f"base_model.model.{name}": w.grad for name, w in optimizer.masters.items() if w.grad is not None}
     optimizer.discard_gradients()
     return found

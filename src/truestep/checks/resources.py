@@ -3,7 +3,6 @@
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,19 +12,11 @@ from truestep.errors import UserError
 from truestep.launch.devices import free_memory, total_memory
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.modeling.loading import read_architecture
+from truestep.modeling.sizes import context_length
 from truestep.modeling.vision import IMAGE_MODEL_TYPES
 from truestep.recipe import Recipe
 
 logger = logging.getLogger(__name__)
-
-_FOR_TORCH = (
-    "Train an adapter (model.lora.rank=32), use model.dtype=bf16, shard over more devices "
-    "(engine.data_parallel, engine.offload), or take a smaller model."
-)
-_FOR_MEGATRON = (
-    "Use model.dtype=bf16, shard over more devices (engine.tensor_parallel, engine.pipeline_parallel), "
-    "or take a smaller model."
-)
 
 
 def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
@@ -39,7 +30,7 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
                 f"{key}.path: the data has images, and {config.path} is a {architecture.model_type} model. "
                 f"Images work with {', '.join(IMAGE_MODEL_TYPES)}."
             )
-        if (limit := _context_length(architecture.get_text_config())) and longest > limit:
+        if (limit := context_length(architecture)) and longest > limit:
             raise UserError(
                 f"{key}.path: {config.path} takes {limit} tokens here, but a sequence may reach {longest}. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens (for sft and dpo, data.max_sequence_tokens)."
@@ -56,7 +47,7 @@ def estimate_resources(recipe: Recipe, uses_reference: bool, longest: int, resum
     tokens = max(budget, longest)
     per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
     activations = tokens * per_token * footprint.sharers
-    remedy = _FOR_TORCH if recipe.engine.name == "torch" else _FOR_MEGATRON
+    remedy = recipe.engine.memory_remedy
     lines = [_check_memory(at, footprint, activations * (at == footprint.device), remedy) for at in footprint.held]
     return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
 
@@ -94,16 +85,6 @@ def _check_disk(recipe: Recipe, weights: int, resumes: bool) -> str:
     if peak > free and not resumes:
         logger.warning(f"{line} It may not fit. Free some space, or lower checkpoint.keep_last.")
     return line
-
-
-def _context_length(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    stated = getattr(config, "max_position_embeddings", None)
-    # Past their original length, `longrope` and `dynamic` choose frequencies by the longest sequence of a call, so a
-    # sequence would change its neighbours. The other scaled kinds may state their length before scaling.
-    if rope.get("rope_type") == "longrope":
-        return rope.get("original_max_position_embeddings", stated)
-    return stated if rope.get("rope_type", "default") in ("default", "llama3", "dynamic") else None
 
 
 def _gb(size: int) -> str:

@@ -64,6 +64,22 @@ class EngineConfig(Section):
     def ranks_per_replica(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
 
+    @property
+    def needs_group(self) -> bool:
+        """Even as the only rank."""
+        return self.name != "torch" or self.offload
+
+    @property
+    def shards_weights(self) -> bool:
+        """Between replicas. Otherwise each keeps weights and gradients, and they share only the optimizer's state."""
+        return self.name == "torch"
+
+    @property
+    def memory_remedy(self) -> str:
+        adapter = "Train an adapter (model.lora.rank=32), use" if self.name == "torch" else "Use"
+        keys = "data_parallel, engine.offload" if self.shards_weights else "tensor_parallel, engine.pipeline_parallel"
+        return f"{adapter} model.dtype=bf16, shard over more devices (engine.{keys}), or take a smaller model."
+
     @model_validator(mode="after")
     def _refuse_what_torch_lacks(self) -> "EngineConfig":
         if self.name != "torch":

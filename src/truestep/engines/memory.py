@@ -13,9 +13,9 @@ _SMALLEST_PASS, _SMALLEST_EFFICIENT_PASS = 128, 1024  # tokens
 
 def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
     """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
-    if engine.name == "torch":
+    if engine.shards_weights:
         kept, movable = 0, (sizes.weights + sizes.training_state + reference) // ranks
-    else:  # Megatron's replicas each keep weights and gradients, and share the rest
+    else:
         kept = (sizes.weights + sizes.saved_weights + reference) // engine.ranks_per_replica
         movable = (sizes.training_state - sizes.saved_weights) // ranks
     return (kept, movable) if engine.offload else (kept + movable, 0)

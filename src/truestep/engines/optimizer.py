@@ -14,11 +14,8 @@ from truestep.modeling.attention import at_least_fp32
 
 
 class MasterOptimizer:
-    def __init__(
-        self, parameters: Mapping[str, Tensor], config: OptimizerConfig, scale: LossScale | None = None
-    ) -> None:
-        """The gradients are those of a loss times `scale`."""
-        self._config, self._scale = config, scale or LossScale()
+    def __init__(self, parameters: Mapping[str, Tensor], config: OptimizerConfig) -> None:
+        self._config = config
         self._narrow = {name: p for name, p in parameters.items() if p.dtype.itemsize < 4}
         self.masters: dict[str, Tensor] = {
             name: at_least_fp32(p.detach()) if name in self._narrow else p for name, p in parameters.items()
@@ -39,11 +36,11 @@ class MasterOptimizer:
         self._adamw.param_groups[0].update(betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
 
     @torch.no_grad()
-    def step(self, lr: float, norm: float | None = None) -> float:
-        """`norm` is that of the whole gradient, where the masters are only a part of the weights."""
+    def step(self, lr: float, scale: LossScale | None = None, norm: float | None = None) -> float:
+        """On a loss times `scale`. `norm` is the whole gradient's, where the masters are only a part of the weights."""
         gradients = list(self.gradients().values())
         scaled_norm = gradient_norm(gradients) if norm is None else norm
-        norm, factor = self._scale.settle(scaled_norm, self._config.max_grad_norm)
+        norm, factor = (scale or LossScale()).settle(scaled_norm, self._config.max_grad_norm)
         if norm and math.isfinite(norm):
             if factor != 1:
                 torch._foreach_mul_(gradients, factor)

@@ -1,9 +1,12 @@
 """The PyTorch engine, on one device."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +15,69 @@ from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.interface import Loss
 from truestep.engines.loss_scale import LossScale
 from truestep.engines.memory import plan_memory
+from truestep.engines.micro_batches import Results, dummy_example
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
-from truestep.engines.replicas import gather_results
-from truestep.engines.results import Results
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.launch.devices import is_cpu, repeatable
 from truestep.launch.ranks import ONE_RANK
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import pass_tokens, plan_passes, predicting_states
-from truestep.modeling.scoring import cut_for_head, score_states
+from truestep.modeling.scoring import LogprobHead, cut_for_head
 from truestep.modeling.sizes import Sizes
 from truestep.records import Example, Needs, Scores
 
 
-class TorchEngine:
+class MicroBatchLoop:
+    """The passes of the PyTorch engine, on one device or sharded. A pass without examples computes a dummy."""
+
+    _ranks, _is_replica_leader = ONE_RANK, True
+
+    def __init__(self, model: LanguageModel, reference: LanguageModel | None, config: EngineConfig, spare: int) -> None:
+        """With LoRA no `reference` is needed: it is the model with its adapter off."""
+        self._model, self._reference, self.loss_scale = model, reference, LossScale.for_dtype(model.dtype)
+        sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
+        self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare)
+
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
+        results = Results()
+        for indices in self._plan(self._model, examples, loss.needs):
+            with repeatable(self._model.device), torch.enable_grad():
+                self._backward(indices, [examples[index] for index in indices], loss, results)
+        return results.gather(self._ranks, self._is_replica_leader)
+
+    @torch.no_grad()
+    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
+        def score_pass(batch: list[Example]) -> list[Scores]:
+            hidden = predicting_states(model, batch or [dummy_example()])
+            return LogprobHead(model).score(hidden, batch, needs) if batch else []
+
+        if reference and not self._reference and not self._model.adapter:
+            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
+        model, results = self._reference if reference and self._reference else self._model, Results()
+        adapter_off = model.adapter.disable_adapter() if reference and model.adapter else contextlib.nullcontext()
+        with adapter_off, self._scoring(model) as run:
+            for indices in self._plan(model, examples, needs):
+                results.add(indices, run(partial(score_pass, [examples[index] for index in indices])))
+        return results.gather(self._ranks, self._is_replica_leader)[1]
+
+    def _forward(self, batch: list[Example]) -> Tensor:
+        model, batch = self._model, batch or [dummy_example()]
+        with model.recomputing(pass_tokens(batch, model.features.shared_prompts) > self._recompute_above):
+            return predicting_states(model, batch)
+
+    def _scoring(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        """Gives what calls each pass."""
+        return contextlib.nullcontext(operator.call)
+
+    def _plan(self, model: LanguageModel, examples: Sequence[Example], needs: Needs) -> Iterable[list[int]]:
+        raise NotImplementedError
+
+    def _backward(self, indices: list[int], batch: list[Example], loss: Loss, results: Results) -> None:
+        raise NotImplementedError
+
+
+class TorchEngine(MicroBatchLoop):
     def __init__(
         self,
         model: LanguageModel,
@@ -35,43 +86,19 @@ class TorchEngine:
         spare_memory: int,
         reference: LanguageModel | None = None,
     ) -> None:
-        """With LoRA no `reference` is needed: it is the model with its adapter off."""
-        self._model, self._reference = model, reference
+        super().__init__(model, reference, config, spare_memory)
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
             _add_gradients_by_row(model)
-        self.loss_scale = LossScale.for_dtype(model.dtype)
-        self._optimizer = MasterOptimizer(self._trained, optimizer, self.loss_scale)
-        sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
-        self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare_memory)
+        self.optimizer = MasterOptimizer(self._trained, optimizer)
         self._may_recompute = config.gradient_checkpointing is not False
         self._last_pass = (0, False)  # its tokens, and whether it could be cut
 
-    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
-        results = Results()
-        for indices, batch in self._passes(self._model, examples, loss.needs):
-            with repeatable(self._model.device), torch.enable_grad():
-                with self._model.recomputing(self._last_pass[0] > self._recompute_above):
-                    hidden = predicting_states(self._model, batch)
-                gradient = self._through_head(hidden.detach(), indices, batch, loss, results)
-                if gradient is not None and hidden.requires_grad:
-                    hidden.backward(gradient)
-                del hidden, gradient
-        return gather_results(ONE_RANK, True, results)
-
-    @torch.no_grad()
-    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
-        results = Results()
-        with as_reference(self._model, self._reference) if reference else contextlib.nullcontext(self._model) as model:
-            for indices, batch in self._passes(model, examples, needs):
-                results.add(indices, score_states(model, predicting_states(model, batch), batch, needs))
-        return gather_results(ONE_RANK, True, results)[1]
-
     def step(self, lr: float) -> float:
-        return self._optimizer.step(lr)
+        return self.optimizer.step(lr, self.loss_scale)
 
     def discard_gradients(self) -> None:
-        self._optimizer.discard_gradients()
+        self.optimizer.discard_gradients()
 
     def use_less_memory(self) -> bool:
         tokens, can_be_cut = self._last_pass
@@ -87,58 +114,52 @@ class TorchEngine:
         return ((name, parameter.detach()) for name, parameter in self._trained.items())
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, gradient / self.loss_scale.value) for name, gradient in self._optimizer.gradients().items())
+        return ((name, gradient / self.loss_scale.value) for name, gradient in self.optimizer.gradients().items())
 
     def parked(self) -> contextlib.AbstractContextManager[None]:
         models = [self._model, *([self._reference] if self._reference else [])]
-        return parked([*(p for model in models for p in model.module.parameters()), *self._optimizer.tensors()])
+        return parked([*(p for model in models for p in model.module.parameters()), *self.optimizer.tensors()])
 
     @torch.no_grad()
     def set_masters(self, weights: Mapping[str, Tensor]) -> None:
         """For a checkpoint that is more precise than the dtype of computation."""
-        for name, master in self._optimizer.masters.items():
+        for name, master in self.optimizer.masters.items():
             master.copy_(weights[name])
 
     def save_weights(self, folder: Path) -> None:
-        save_tensors(self._optimizer.masters, folder)
+        save_tensors(self.optimizer.masters, folder)
 
     def save_optimizer(self, folder: Path) -> None:
-        save_tensors(self._optimizer.state(), folder)
+        save_tensors(self.optimizer.state(), folder)
 
     def load(self, checkpoint: Path) -> None:
-        load_tensors(self._optimizer.masters, checkpoint / "weights")
-        load_tensors(self._optimizer.state(), checkpoint / "optimizer")
-        self._optimizer.publish()
+        load_tensors(self.optimizer.masters, checkpoint / "weights")
+        load_tensors(self.optimizer.state(), checkpoint / "optimizer")
+        self.optimizer.publish()
 
-    def _through_head(
-        self, hidden: Tensor, indices: list[int], batch: list[Example], loss: Loss, results: Results
-    ) -> Tensor | None:
-        """Forward and back. Returns the gradient of `hidden` [N, H], if the loss depends on it.
-
-        Examples that fit in a chunk go back at once, so that their logits need not be computed again.
-        """
-        runs, places = cut_for_head(self._model, batch, loss.needs), iter(indices)
-        parts = [part.requires_grad_() for part in hidden.split([sum(len(e.ids) for e in run) for run in runs])]
-        for examples, states in zip(runs, parts, strict=True):
-            scores = score_states(self._model, states, examples, loss.needs)
-            value = loss.total(examples, scores)
-            results.add([next(places) for _ in examples], scores, value)
-            del scores  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
-            if value.requires_grad:
-                (value * self.loss_scale.value).backward()
-        if all(part.grad is None for part in parts):
-            return None
-        return torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
-
-    def _passes(
-        self, model: LanguageModel, examples: Sequence[Example], needs: Needs
-    ) -> Iterator[tuple[list[int], list[Example]]]:
+    def _plan(self, model: LanguageModel, examples: Sequence[Example], needs: Needs) -> Iterator[list[int]]:
         shared = model.features.shared_prompts
         for indices in plan_passes(examples, self.tokens_per_pass, shared, needs.whole_groups):
             batch = [examples[index] for index in indices]
             pieces = {example.prompt for example in batch} if needs.whole_groups else batch
             self._last_pass = (pass_tokens(batch, shared), len(pieces) > 1)
-            yield indices, batch
+            yield indices
+
+    def _backward(self, indices: list[int], batch: list[Example], loss: Loss, results: Results) -> None:
+        """Examples that fit in a chunk go back through the head at once, so that their logits are computed once."""
+        hidden, runs, places = self._forward(batch), cut_for_head(self._model, batch, loss.needs), iter(indices)
+        parts = [x.requires_grad_() for x in hidden.detach().split([sum(len(e.ids) for e in run) for run in runs])]
+        for examples, states in zip(runs, parts, strict=True):
+            scores = LogprobHead(self._model).score(states, examples, loss.needs)
+            value = loss.total(examples, scores)
+            results.add([next(places) for _ in examples], scores, value)
+            del scores  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
+            if value.requires_grad:
+                (value * self.loss_scale.value).backward()
+        if hidden.requires_grad and any(part.grad is not None for part in parts):
+            gradient = torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
+            del parts, states, value
+            hidden.backward(gradient)
 
 
 def _add_gradients_by_row(model: LanguageModel) -> None:
@@ -155,14 +176,3 @@ def _add_gradients_by_row(model: LanguageModel) -> None:
     if head and head.layer.weight.requires_grad:
         model.head = replace(head, sparse=True)
         head.layer.weight.register_post_accumulate_grad_hook(make_dense)
-
-
-@contextlib.contextmanager
-def as_reference(model: LanguageModel, reference: LanguageModel | None) -> Iterator[LanguageModel]:
-    if reference:
-        yield reference
-    elif model.adapter:
-        with model.adapter.disable_adapter():
-            yield model
-    else:
-        raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")

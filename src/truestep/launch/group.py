@@ -15,7 +15,7 @@ from truestep.launch.layout import accelerators_here, is_started_as_rank, layout
 from truestep.launch.memory import outside_training_pass
 from truestep.launch.ranks import Ranks
 from truestep.launch.signals import StopSignals
-from truestep.launch.worker import MEETING_PLACE
+from truestep.launch.worker import INIT_METHOD
 from truestep.recipe import Recipe
 
 
@@ -28,7 +28,7 @@ def join_ranks(recipe: Recipe) -> Ranks:
     backend = claim_device(device, free[local_rank] if free and device.index is None else device.index or 0)
     timeout = timedelta(minutes=recipe.cluster.timeout_minutes)
     if not dist.is_initialized():
-        place = os.environ.get(MEETING_PLACE, "env://")
+        place = os.environ.get(INIT_METHOD, "env://")
         dist.init_process_group(backend, init_method=place, rank=rank, world_size=layout.ranks, timeout=timeout)
     group = _group_for_records(dist.group.WORLD, timeout)
     return Ranks(rank, layout.ranks, local_rank, layout.ranks_per_node, group, timeout)

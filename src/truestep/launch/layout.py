@@ -20,7 +20,7 @@ def is_started_as_rank() -> bool:
 
 
 def needs_group(recipe: Recipe, ranks: int) -> bool:
-    return ranks > 1 or recipe.engine.name != "torch" or recipe.engine.offload
+    return ranks > 1 or recipe.engine.needs_group
 
 
 def layout_here(recipe: Recipe) -> Layout:

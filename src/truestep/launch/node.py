@@ -13,8 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from truestep.launch.guardian import kill_group
 from truestep.launch.layout import Layout
 from truestep.launch.network import LOOPBACK_INTERFACE, free_port
+from truestep.launch.worker import INIT_METHOD
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Ending:
 
 
 class Node:
-    """A rank ends by itself when this object's process does, since it watches a pipe from here."""
+    """A rank ends by itself when this object's process does."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="truestep-")
@@ -45,20 +47,21 @@ class Node:
         defaults = {"OMP_NUM_THREADS": str(max(1, _usable_cores() // layout.ranks_per_node))}
         if layout.ranks == layout.ranks_per_node:
             defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+        environment = defaults | os.environ | {INIT_METHOD: meeting_place}
         for local_rank, rank in enumerate(range(first_rank, first_rank + layout.ranks_per_node)):
             place = {"RANK": rank, "WORLD_SIZE": layout.ranks, "LOCAL_RANK": local_rank}
             place |= {"LOCAL_WORLD_SIZE": layout.ranks_per_node}
             self._running[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "truestep.launch.worker", self._folder.name, meeting_place],
-                stdin=subprocess.PIPE,
-                env=defaults | os.environ | {name: str(value) for name, value in place.items()},
+                [sys.executable, "-P", "-m", "truestep.launch.worker", self._folder.name, str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                env=environment | {name: str(value) for name, value in place.items()},
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C, and easy to end with its children
             )
 
     def endings(self) -> list[Ending]:
         for rank, process in list(self._running.items()):
             if process.poll() is not None:
-                _end(self._running.pop(rank))
+                kill_group(self._running.pop(rank).pid)
                 self._endings.append(self._ending(rank, process.returncode))
         return list(self._endings)
 
@@ -68,7 +71,9 @@ class Node:
 
     def close(self) -> None:
         while self._running:
-            _end(self._running.popitem()[1])
+            process = self._running.popitem()[1]
+            kill_group(process.pid)
+            process.wait()
         self._folder.cleanup()
 
     def _ending(self, rank: int, status: int) -> Ending:
@@ -83,9 +88,3 @@ def _usable_cores() -> int:
     """Slurm, a container or `taskset` may allow fewer than the machine has."""
     cores = psutil.cpu_count(logical=False) or 1
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()

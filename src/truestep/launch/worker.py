@@ -5,17 +5,16 @@ import json
 import os
 import pickle
 import re
-import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import Interrupted, RunFailed, UserError
+from truestep.launch.guardian import end_with_parent
 
-MEETING_PLACE = "TRUESTEP_MEETING_PLACE"  # a `torch.distributed` init method, in place of torchrun's variables
+INIT_METHOD = "TRUESTEP_INIT_METHOD"  # for `torch.distributed`, in place of torchrun's variables
 _LOST_CONTACT = re.compile(r"gloo|[NH]CCL|Connection (closed|reset)|DistNetworkError|DistStoreError")
 
 
@@ -26,10 +25,8 @@ class Job:
     directory: str
 
 
-def main(folder: Path, meeting_place: str) -> None:
-    threading.Thread(target=_end_with_the_launcher, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.environ[MEETING_PLACE] = meeting_place
+def main(folder: Path, launcher: int) -> None:
+    end_with_parent(launcher)
     kind, message = _outcome(lambda: _run(pickle.loads((folder / "job").read_bytes())))
     (folder / f"ending-{os.environ['RANK']}").write_text(json.dumps({"kind": kind, "message": message}))
     for stream in (sys.stdout, sys.stderr):
@@ -55,10 +52,5 @@ def _outcome(work: Callable[[], None]) -> tuple[str, str]:
     return "done", ""
 
 
-def _end_with_the_launcher(pipe: int) -> None:
-    os.read(pipe, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), int(sys.argv[2]))

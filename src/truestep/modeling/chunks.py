@@ -39,7 +39,7 @@ class Supports:
 
 @dataclass(frozen=True)
 class Chunk:
-    ids: Tensor  # [N, 1] that were sampled
+    ids: Tensor  # [N, 1] that were sampled, or [N, K] targets
     supports: Supports | None  # with replay
     picks: bool  # whether only the supports' logits are to be computed
     among: Tensor | None  # for `picked_product`
@@ -88,7 +88,7 @@ def score_in_chunks(
     sizes = replace(sizes, picked_row=None) if among is None else replace(sizes, columns=len(among))
     parts = _cut(tiers[order], spans[order, 1], sizes)
 
-    ids, on_device = send(ids[order, None], device), send(torch.from_numpy(spans[order]), device)
+    ids, on_device = send(ids[order].view(len(ids), -1), device), send(torch.from_numpy(spans[order]), device)
     pool = None if pool is None else send(pool, device)
     teachers = list(map(_teacher, examples)) if needs.teacher else []
     top_ids = [teacher.top_ids for teacher in teachers if teacher.top_ids is not None]

@@ -1,30 +1,111 @@
 """Log-probs of completions, from hidden states. They stay on the device."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from truestep.launch.devices import send
 from truestep.modeling.chunks import Chunk, HeadSizes, picked_row_size, score_in_chunks
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.vocabulary import IMPOSSIBLE
-from truestep.records import Example, Needs, Scores
+from truestep.records import Example, Needs, Prompt, Scores, Support
 
 
-def score_states(model: LanguageModel, hidden: Tensor, examples: Sequence[Example], needs: Needs) -> list[Scores]:
-    """hidden: [N, H]"""
-    if needs.scorer:
-        return needs.scorer(hidden, examples)
-    size, picked_row = model.vocabulary.size, picked_row_size(hidden.shape[1]) if model.head else None
-    sizes = HeadSizes(model.tokens_per_chunk(size) * size, size, picked_row)
-    return score_in_chunks(partial(_score_chunk, model, needs), hidden, examples, needs, sizes, size)
+class LogprobHead:
+    """`score` is written in the methods after it, which a head that is split by vocabulary overrides."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._vocabulary = model, model.vocabulary
+
+    def score(self, hidden: Tensor, examples: Sequence[Example], needs: Needs) -> list[Scores]:
+        """hidden: [N, H]"""
+        if needs.targets:
+            return self._score_targets(hidden, examples)
+        sizes = self.sizes(picked_row_size(hidden.shape[1]))
+        return score_in_chunks(partial(self._score_chunk, needs), hidden, examples, needs, sizes, self._vocabulary.size)
+
+    def _score_chunk(self, needs: Needs, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
+        supports, temperature = chunk.supports, needs.temperature
+        if supports and chunk.picks:
+            sampled, logprobs = supports.replay(self.picked_logits(hidden, supports.ids(), chunk.among) / temperature)
+        elif supports:
+            logits = self.logits(hidden, temperature)
+            sampled, logprobs = supports.replay(self.pick(logits, supports.ids()))
+        else:
+            sampled = self.log_softmax(self.logits(hidden, temperature))
+            logprobs = self.pick(sampled, chunk.ids).squeeze(1)
+        scores = {"logprobs": logprobs}
+        if needs.entropy:
+            entropy = -(sampled.exp() * sampled).sum(1)
+            scores["entropy"] = entropy if supports else self.summed(entropy)  # every rank holds a whole support
+        if needs.teacher:
+            whole = self.pooled(self.log_softmax(logits) if supports else sampled)
+            scores["vocabulary_logprobs"] = self.pick(whole, self._vocabulary.pool_ids(chunk.ids))[:, 0]
+            if chunk.top_ids is not None:
+                scores["top_logprobs"] = self.pick(whole, chunk.top_ids)
+                scores["tail_logprobs"] = self.tail(whole, chunk.top_ids)
+            if needs.divergence:
+                scores["divergence"] = self.divergence(needs.divergence, whole, chunk.teacher_logprobs())
+        return scores
+
+    def _score_targets(self, hidden: Tensor, examples: Sequence[Example]) -> list[Scores]:
+        """Tokens whose distributions are of one kind are scored together, as one example."""
+        targets = [example.targets for example in examples if example.targets]
+        width = max(own.ids.shape[1] for own in targets)
+        ids = torch.cat([F.pad(own.ids, (0, width - own.ids.shape[1])) for own in targets]).squeeze(1)
+        distributions = [one for own in targets for one in own.distributions]
+        kinds, parts = defaultdict(list), []
+        for row, one in enumerate(distributions):
+            kinds[one.temperature, bool(one.support)].append(row)
+        for (temperature, replay), rows in kinds.items():
+            support = _joined([distributions[row].support for row in rows]) if replay else None
+            example = Example(Prompt(ids[:0]), ids[rows], torch.ones(len(rows), dtype=torch.bool), support)
+            states = hidden if len(kinds) == 1 else hidden[rows]
+            parts.append(self.score(states, [example], Needs(temperature, replay))[0].logprobs)
+        logprobs = torch.cat(parts).cpu()[torch.tensor([row for rows in kinds.values() for row in rows]).argsort()]
+        split = logprobs.view(-1, width).split([len(example.ids) for example in examples])
+        return [Scores(values[:, : own.ids.shape[1]]) for values, own in zip(split, targets, strict=True)]
+
+    def sizes(self, picked_row: int) -> HeadSizes:
+        size = self._vocabulary.size
+        return HeadSizes(self._model.tokens_per_chunk(size) * size, size, picked_row if self._model.head else None)
+
+    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        return self._model.logits(temperature)(hidden)
+
+    def picked_logits(self, hidden: Tensor, ids: Tensor, among: Tensor | None) -> Tensor:
+        assert self._model.head
+        return self._model.head.picked(hidden, ids, among)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
+
+    def pooled(self, logprobs: Tensor) -> Tensor:
+        return self._vocabulary.pool_logprobs(logprobs)
+
+    def pick(self, values: Tensor, ids: Tensor) -> Tensor:
+        return values.gather(1, ids)
+
+    def tail(self, logprobs: Tensor, ids: Tensor) -> Tensor:
+        """[N, V], [N, K] -> [N], of all other ids together."""
+        return logprobs.scatter(1, ids, IMPOSSIBLE).logsumexp(1)
+
+    def summed(self, over_own_ids: Tensor) -> Tensor:
+        return over_own_ids
+
+    def divergence(self, function: Callable[[Tensor, Tensor], Tensor], student: Tensor, teacher: Tensor) -> Tensor:
+        return function(student, teacher)
 
 
 def cut_for_head(model: LanguageModel, examples: Sequence[Example], needs: Needs) -> list[list[Example]]:
     """Runs of examples whose logits fit in one chunk each. Where there are no such runs, all examples in one."""
     room = model.tokens_per_chunk(model.vocabulary.size)
     is_narrow = needs.replay and not needs.teacher and model.head
-    if is_narrow or needs.scorer or needs.whole_groups or any(len(example.ids) > room for example in examples):
+    if is_narrow or needs.targets or needs.whole_groups or any(len(example.ids) > room for example in examples):
         return [list(examples)]
     runs: list[list[Example]] = [[]]
     for example in examples:
@@ -34,29 +115,28 @@ def cut_for_head(model: LanguageModel, examples: Sequence[Example], needs: Needs
     return runs
 
 
-def top_and_tail(logprobs: Tensor, top_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, V], [N, K] -> the log-probs of those ids [N, K], and of all the others together [N]."""
-    return logprobs.gather(1, top_ids), logprobs.scatter(1, top_ids, IMPOSSIBLE).logsumexp(1)
+def top_k_scores(
+    model: LanguageModel, hidden: Tensor, ids: Tensor, temperature: float, k: int, support: Support | None = None
+) -> dict[str, Tensor]:
+    """[N, H], [N] -> the fields of `TeacherScores`, with the model's own `k` likeliest ids of each support."""
+    head, size, chunks = LogprobHead(model), model.vocabulary.size, []
+    ids, room = model.vocabulary.pool_ids(send(ids[:, None], hidden.device)), model.tokens_per_chunk(size)
+    for rows in (slice(start, start + room) for start in range(0, len(ids), room)):
+        logits = head.logits(hidden[rows], temperature)
+        logprobs = head.pooled((_within(logits, support, rows) if support else logits).log_softmax(1))
+        chunks.append(chunk := {"logprobs": head.pick(logprobs, ids[rows])[:, 0]})
+        if k:
+            chunk["top_logprobs"], chunk["top_ids"] = logprobs.topk(min(k, size))
+            chunk["tail_logprobs"] = head.tail(logprobs, chunk["top_ids"])
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def _score_chunk(model: LanguageModel, needs: Needs, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
-    vocabulary, supports = model.vocabulary, chunk.supports
-    if supports and chunk.picks and model.head:
-        sampled, logprobs = supports.replay(model.head.picked(hidden, supports.ids(), chunk.among) / needs.temperature)
-    elif supports:
-        logits = model.logits(needs.temperature)(hidden)
-        sampled, logprobs = supports.replay(logits.gather(1, supports.ids()))
-    else:
-        sampled = model.logits(needs.temperature)(hidden).log_softmax(1)
-        logprobs = sampled.gather(1, chunk.ids)[:, 0]
-    scores = {"logprobs": logprobs}
-    if needs.entropy:
-        scores["entropy"] = -(sampled.exp() * sampled).sum(1)
-    if needs.teacher:
-        whole = vocabulary.pool_logprobs(logits.log_softmax(1) if supports else sampled)
-        scores["vocabulary_logprobs"] = whole.gather(1, vocabulary.pool_ids(chunk.ids))[:, 0]
-        if chunk.top_ids is not None:
-            scores["top_logprobs"], scores["tail_logprobs"] = top_and_tail(whole, chunk.top_ids)
-        if needs.divergence:
-            scores["divergence"] = needs.divergence(whole, chunk.teacher_logprobs())
-    return scores
+def _within(logits: Tensor, support: Support, rows: slice) -> Tensor:
+    offsets, allowed = support.offsets[rows.start : rows.stop + 1], torch.zeros(logits.shape, dtype=torch.bool)
+    allowed[torch.repeat_interleave(offsets.diff()), support.ids[offsets[0] : offsets[-1]]] = True
+    return torch.where(send(allowed, logits.device), logits, IMPOSSIBLE)
+
+
+def _joined(supports: list[bytes]) -> Support:
+    ids = torch.frombuffer(bytearray().join(supports), dtype=torch.int32)
+    return Support(ids, torch.tensor([0, *map(len, supports)]).cumsum(0) // ids.itemsize)

@@ -45,6 +45,17 @@ class Sizes:
         )
 
 
+def context_length(architecture: Any) -> int | None:
+    config = architecture.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    stated = getattr(config, "max_position_embeddings", None)
+    # Past their original length, `longrope` and `dynamic` choose frequencies by the longest sequence of a call, so a
+    # sequence would change its neighbours. The other scaled kinds may state their length before scaling.
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings", stated)
+    return stated if rope.get("rope_type", "default") in ("default", "llama3", "dynamic") else None
+
+
 def _largest(config: Any, name: str) -> int:
     """Of a size that may differ between layers. 0 where the model has no such size."""
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]

@@ -14,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from truestep.errors import UserError
+from truestep.launch.guardian import exit_status, kill_group, wait_for_parent
 from truestep.rewards.calls import Caller
 from truestep.rewards.parcels import IN_PROCESS_REMEDY, Parcel
 
@@ -23,23 +24,15 @@ def main(channel_fd: int, trainer: int) -> None:
     worker = os.fork()  # safe here: the interpreter is fresh, with one thread and none of the user's code
     if worker:
         os.close(channel_fd)
-        os._exit(_guard(worker, trainer))
+        wait_for_parent(trainer, lambda: select.select([0], [], [], 1.0)[0], pause=0)  # or for a byte that says stop
+        os.kill(worker, signal.SIGKILL)  # it may have no group of its own yet
+        kill_group(worker)
+        os._exit(exit_status(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])))
     os.setpgid(0, 0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(channel_fd, False)
     with suppress(EOFError, ConnectionError):
         _serve(Connection(os.dup(channel_fd)))  # the original stays open, so that the channel's end means our exit
-
-
-def _guard(worker: int, trainer: int) -> int:
-    """Waits for a byte on standard input or for the trainer's death, then ends the worker and all that it started."""
-    while os.getppid() == trainer and not select.select([0], [], [], 1.0)[0]:
-        pass
-    for kill in (os.kill, os.killpg):
-        with suppress(ProcessLookupError, PermissionError):
-            kill(worker, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-    return status if status >= 0 else 128 - status
 
 
 def _serve(channel: Connection) -> None:

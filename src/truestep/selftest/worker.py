@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truestep.errors import UserError
+from truestep.launch.guardian import end_with_parent
 
 SECONDS = 900  # for one check, which may compile on a slow host
 _LOG_TAIL = 3000
@@ -93,7 +94,7 @@ class Worker:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._channel, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._log))
+        self._process = context.Process(target=_serve, args=(theirs, self._log, os.getpid()))
         self._process.start()
         theirs.close()
 
@@ -108,9 +109,9 @@ class Worker:
         return self._log.read_text(errors="replace")[-_LOG_TAIL:] if self._log.exists() else ""
 
 
-def _serve(channel: Connection, log: Path) -> None:
+def _serve(channel: Connection, log: Path, caller: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller ends its workers
-    threading.Thread(target=_end_with_the_caller, daemon=True).start()
+    end_with_parent(caller)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     faulthandler.enable(sys.stderr, all_threads=False)
@@ -121,13 +122,6 @@ def _serve(channel: Connection, log: Path) -> None:
             with tempfile.TemporaryDirectory(dir=log.parent, ignore_cleanup_errors=True) as folder:
                 setting = Setting(task.device, task.dtype, Path(folder))
                 channel.send((*_outcome(task.function, setting), setting.facts))
-
-
-def _end_with_the_caller() -> None:
-    caller = multiprocessing.parent_process()
-    assert caller
-    caller.join()
-    os._exit(1)
 
 
 def _outcome(function: str, setting: Setting) -> tuple[str, str]:

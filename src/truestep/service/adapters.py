@@ -7,21 +7,20 @@ import contextlib
 import copy
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import load_file
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from truestep.data.render import Renderer
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.memory import spare_memory
-from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.parking import parked
 from truestep.engines.torch_engine import TorchEngine
 from truestep.errors import Unsavable, UserError
@@ -31,6 +30,7 @@ from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.loading import load_frozen, prepare_for_training
 from truestep.modeling.sizes import Sizes
 from truestep.modeling.vision import tower_modules
+from truestep.modeling.weight_files import peft_name
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
 from truestep.service.settings import Settings
@@ -48,14 +48,12 @@ class Trainer:
     shape: Shape
     model: LanguageModel
     engine: TorchEngine
-    optimizer: MasterOptimizer
     away: contextlib.ExitStack | None = None  # while it is off the device
     lost: bool = False
 
     def leave(self) -> None:
-        gradients = [weight.grad for weight in self.optimizer.masters.values() if weight.grad is not None]
-        away = contextlib.ExitStack()
-        away.enter_context(parked([*self.optimizer.tensors(), *gradients]))
+        optimizer, away = self.engine.optimizer, contextlib.ExitStack()  # the base model stays
+        away.enter_context(parked([*optimizer.tensors(), *optimizer.gradients().values()]))
         self.away = away
 
     def arrive(self) -> None:
@@ -91,10 +89,9 @@ class Base:
 
     def new_trainer(self, shape: Shape, seed: int) -> Trainer:
         self._make_room()
-        model, config = self._adapted(shape, seed), OptimizerConfig()
-        engine = TorchEngine(model, self._recipe.engine, config, self._spare_memory(model))
-        # The engine's own optimizer stays unused: its settings are fixed, and it cannot leave without the base model.
-        return self.use(Trainer(shape, model, engine, MasterOptimizer(trained_weights(model), config)))
+        model = self._adapted(shape, seed)
+        engine = TorchEngine(model, self._recipe.engine, OptimizerConfig(), self._spare_memory(model))
+        return self.use(Trainer(shape, model, engine))
 
     def use(self, trainer: Trainer) -> Trainer:
         with self._on_device(trainer):
@@ -159,33 +156,13 @@ class Base:
         return model
 
 
-def trained_weights(model: LanguageModel) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in model.module.named_parameters() if weight.requires_grad}
-
-
-def write_weights(model: LanguageModel, file: Path) -> None:
-    """As `peft` stores an adapter."""
-    weights = {
-        _stored_name(name): weight.detach().to("cpu", copy=True) for name, weight in trained_weights(model).items()
-    }
-    save_file(weights, file, metadata={"format": "pt"})
-
-
 @torch.no_grad()
 def read_weights(model: LanguageModel, file: Path) -> None:
-    stored, weights = load_file(file), {_stored_name(name): w for name, w in trained_weights(model).items()}
-    if _shapes(stored) != _shapes(weights):
+    stored, weights = load_file(file), {peft_name(n): w for n, w in model.module.named_parameters() if w.requires_grad}
+    if {name: x.shape for name, x in stored.items()} != {name: x.shape for name, x in weights.items()}:
         raise ValueError("its tensors are not those of this model's adapter")
     for name, weight in weights.items():
         weight.copy_(stored[name])
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def _stored_name(name: str) -> str:
-    return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 def _targets(module: Any, shape: Shape) -> str:

@@ -1,6 +1,5 @@
 """Reads and checks what a client sends, before any of it is queued."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from truestep.engines.config import OptimizerConfig
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.modeling.language_model import LanguageModel
+from truestep.modeling.sizes import context_length
 from truestep.service.losses import TinkerLoss
 from truestep.service.refusals import TooLarge
 from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, ServiceConfig
@@ -39,10 +39,10 @@ class Bounds:
 
     @classmethod
     def of(cls, model: LanguageModel, limits: ServiceConfig) -> "Bounds":
-        own = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        own = context_length(model.module.config) or limits.max_sequence_tokens
         known = np.ones(model.vocabulary.size, dtype=bool)
         known[list(model.vocabulary.banned)] = False
-        return cls(limits, int(min(own, limits.max_sequence_tokens)), known)
+        return cls(limits, min(own, limits.max_sequence_tokens), known)
 
     def sequence(self, ids: np.ndarray, name: str) -> Tensor:
         if not len(ids):

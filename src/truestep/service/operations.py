@@ -16,9 +16,10 @@ from truestep.engines.storage import load_tensors, save_tensors
 from truestep.errors import UserError
 from truestep.launch.devices import appetite
 from truestep.messages import shown
+from truestep.modeling.weight_files import write_adapter_weights
 from truestep.runs import disk
 from truestep.service import sampling, training
-from truestep.service.adapters import Base, Seat, Trainer, read_weights, write_weights
+from truestep.service.adapters import Base, Seat, Trainer, read_weights
 from truestep.service.inputs import Batch, Bounds, read_adam
 from truestep.service.scheduler import Job, Result, Scheduler
 from truestep.service.settings import Settings
@@ -68,7 +69,7 @@ class Service:
                     with _readable(address):
                         read_weights(trainer.model, folder / WEIGHTS)
                         if sent.optimizer:
-                            load_tensors(trainer.optimizer.state(), folder / "optimizer")
+                            load_tensors(trainer.engine.optimizer.state(), folder / "optimizer")
                 except Exception:
                     self.base.drop(trainer)
                     raise
@@ -105,7 +106,7 @@ class Service:
         def save(trainer: Trainer) -> Result:
             assert snapshot.file is not None
             with told_of_disk_problems(), disk.staged(snapshot.file) as staging:
-                write_weights(trainer.model, staging)
+                write_adapter_weights(trainer.engine.weights(), staging)
             return {"sampling_session_id": sampler_id}
 
         is_new = _request_id(sent.model_id, sent.seq_id) not in tenant.futures
@@ -216,9 +217,9 @@ class Service:
             manifest = Manifest(shape=trainer.shape, time=now, expires_at=expiry, user_metadata=sent.user_metadata)
             with tenant.shelf.writing(address, manifest, overwrite) as folder:
                 trainer.model.adapter.active_peft_config.save_pretrained(folder)
-                write_weights(trainer.model, folder / WEIGHTS)
+                write_adapter_weights(trainer.engine.weights(), folder / WEIGHTS)
                 if kind == "weights":
-                    save_tensors(trainer.optimizer.state(), folder / "optimizer")
+                    save_tensors(trainer.engine.optimizer.state(), folder / "optimizer")
             return {"path": str(address)}
 
         return self._in_order(tenant, sent.model_id, sent.seq_id, save, len(str(sent.user_metadata)))

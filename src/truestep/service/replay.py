@@ -2,21 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_128
 
-from truestep.records import Rollout
+from truestep.records import Rollout, SampledFrom
 
 BYTES_PER_TOKEN = 300  # of the key, the record and the table, beside the support's ids
-
-
-class Drawn(NamedTuple):
-    temperature: float
-    support: bytes  # int32 ids; empty for the whole vocabulary
 
 
 class ReplayMemory:
@@ -24,19 +18,19 @@ class ReplayMemory:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._tokens: OrderedDict[bytes, Drawn] = OrderedDict()
+        self._tokens: OrderedDict[bytes, SampledFrom] = OrderedDict()
         self.bytes = 0
 
     def remember(self, rollout: Rollout, temperature: float) -> None:
         inputs = torch.cat([rollout.prompt.ids, rollout.ids[:-1]])
-        for key, support in zip(_keys(inputs, rollout.ids, rollout.logprobs), supports_of(rollout), strict=True):
+        for key, support in zip(_keys(inputs, rollout.ids, rollout.logprobs), _supports_of(rollout), strict=True):
             self._forget(key)
-            self._tokens[key] = Drawn(temperature, support)
+            self._tokens[key] = SampledFrom(temperature, support)
             self.bytes += BYTES_PER_TOKEN + len(support)
             while self.bytes > self._max_bytes:
                 self._forget(next(iter(self._tokens)))
 
-    def recall(self, inputs: Tensor, targets: Tensor, logprobs: Tensor) -> list[Drawn | None]:
+    def recall(self, inputs: Tensor, targets: Tensor, logprobs: Tensor) -> list[SampledFrom | None]:
         """All [N]. A position matches if its target was sampled after the same tokens, with that very log-prob."""
         found = []
         for key in _keys(inputs, targets, logprobs):
@@ -50,7 +44,7 @@ class ReplayMemory:
             self.bytes -= BYTES_PER_TOKEN + len(drawn.support)
 
 
-def supports_of(rollout: Rollout) -> list[bytes]:
+def _supports_of(rollout: Rollout) -> list[bytes]:
     if rollout.support is None:
         return [b""] * len(rollout.ids)
     return [ids.tobytes() for ids in np.split(rollout.support.ids.numpy(), rollout.support.offsets[1:-1].numpy())]

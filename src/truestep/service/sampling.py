@@ -15,8 +15,9 @@ from torch import Tensor
 from truestep.errors import Diverged, UserError
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import predicting_states
+from truestep.modeling.scoring import top_k_scores
 from truestep.modeling.vocabulary import IMPOSSIBLE
-from truestep.records import Example, Prompt, Request, Rollout, Support
+from truestep.records import Example, Prompt, Request, Rollout
 from truestep.samplers.config import Sampling
 from truestep.service.adapters import Seat
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
@@ -138,46 +139,29 @@ def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temp
             logprobs=_packed(rollout.logprobs.float()),
         )
         if order.sample_top_k:
-            _, top_ids, top = _rescore(model, Example.from_rollout(rollout), temperature, order.sample_top_k)
-            sequence.topk_sampled_logprobs.CopyFrom(_top_k(top_ids, top, unscored=0))
+            scores = _rescore(model, Example.from_rollout(rollout), temperature, order.sample_top_k)
+            sequence.topk_sampled_logprobs.CopyFrom(_top_k(scores, unscored=0))
     if order.scored is not None:
         ids = order.request.prompt.ids
         unscored = len(ids) - order.scored
-        logprobs, top_ids, top = _rescore(
-            model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, order.prompt_top_k
-        )
-        response.prompt_logprobs = _packed(F.pad(logprobs, (unscored, 0), value=torch.nan))
+        scores = _rescore(model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, order.prompt_top_k)
+        response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
         if order.prompt_top_k:
-            response.topk_prompt_logprobs.CopyFrom(_top_k(top_ids, top, unscored=unscored))
+            response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))
     return response.SerializeToString()
 
 
 @torch.no_grad()
-def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's log-prob [T], and the likeliest ids [T, K] with theirs. They are over its support, if it has one."""
-    length, k = len(example.ids), min(k, model.vocabulary.size)
-    own, top_ids, top = torch.zeros(length), torch.zeros(length, k, dtype=torch.int32), torch.zeros(length, k)
-    if not length:
-        return own, top_ids, top
-    hidden, logits = predicting_states(model, [example]), model.logits(temperature)
-    for rows in torch.arange(length).split(model.tokens_per_chunk(model.vocabulary.size)):
-        values = logits(hidden[rows])
-        logprobs = (_within(values, example.support, rows) if example.support else values).log_softmax(1)
-        own[rows] = logprobs.gather(1, example.ids[rows, None].to(model.device))[:, 0].cpu().float()
-        best = logprobs.topk(k)
-        top_ids[rows], top[rows] = best.indices.cpu().int(), best.values.cpu().float()
-    return own, top_ids, top
+def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> dict[str, Tensor]:
+    if not len(example.ids):
+        nothing = torch.zeros(0, min(k, model.vocabulary.size))
+        return {"logprobs": torch.zeros(0), "top_ids": nothing, "top_logprobs": nothing}
+    return top_k_scores(model, predicting_states(model, [example]), example.ids, temperature, k, example.support)
 
 
-def _within(logits: Tensor, support: Support, rows: Tensor) -> Tensor:
-    ids = support.ids[support.offsets[rows[0]] : support.offsets[rows[-1] + 1]]
-    allowed = torch.zeros(logits.shape, dtype=torch.bool)
-    allowed[torch.repeat_interleave(support.sizes[rows]), ids] = True
-    return torch.where(allowed.to(logits.device), logits, IMPOSSIBLE)
-
-
-def _top_k(ids: Tensor, logprobs: Tensor, unscored: int) -> pb.TopkLogprobs:
-    ids, logprobs = F.pad(ids, (0, 0, unscored, 0)), F.pad(logprobs, (0, 0, unscored, 0), value=IMPOSSIBLE)
+def _top_k(scores: dict[str, Tensor], unscored: int) -> pb.TopkLogprobs:
+    ids = F.pad(scores["top_ids"].int(), (0, 0, unscored, 0))
+    logprobs = F.pad(scores["top_logprobs"].float(), (0, 0, unscored, 0), value=IMPOSSIBLE)
     empty = logprobs < IMPOSSIBLE / 2
     return pb.TopkLogprobs(
         token_ids=_packed(ids.masked_fill(empty, 0)),
@@ -188,4 +172,4 @@ def _top_k(ids: Tensor, logprobs: Tensor, unscored: int) -> pb.TopkLogprobs:
 
 
 def _packed(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()
+    return tensor.cpu().numpy().tobytes()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from truestep.engines.retry import SequenceDoesNotFit
 from truestep.errors import UserError
 from truestep.launch.memory import is_out_of_memory
 
@@ -119,6 +120,6 @@ def _failure(error: Exception) -> Result:
         return {"error": str(error), "category": "user"}
     logger.error("A request failed.", exc_info=error)
     # The error's own text may hold paths of this machine.
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or isinstance(error, SequenceDoesNotFit):
         return {"error": "The service ran out of memory. Send fewer or shorter sequences.", "category": "server"}
     return {"error": f"The service failed with {type(error).__name__}. Its log has the details.", "category": "server"}

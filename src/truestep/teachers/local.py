@@ -12,7 +12,7 @@ from truestep.launch.devices import appetite, fetch, send
 from truestep.launch.ranks import Ranks
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import plan_passes, predicting_states
-from truestep.modeling.scoring import top_and_tail
+from truestep.modeling.scoring import top_k_scores
 from truestep.records import Example, Rollout, TeacherScores
 from truestep.teachers.config import TeacherConfig
 
@@ -49,24 +49,14 @@ class LocalTeacher:
 
     def _score_pass(self, examples: list[Example]) -> list[Fields]:
         hidden = predicting_states(self._model, examples)
-        ids = self._model.vocabulary.pool_ids(send(torch.cat([example.ids for example in examples]), hidden.device))
-        tokens = self._model.tokens_per_chunk(self._model.vocabulary.size)
-        chunks = list(map(self._score_chunk, hidden.split(tokens), ids.split(tokens)))
+        ids, config = torch.cat([example.ids for example in examples]), self._config
+        scores = top_k_scores(self._model, hidden, ids, config.temperature, config.top_k)
+        if not config.top_k:  # an exact divergence needs whole distributions; their hidden states are far smaller
+            scores["states"] = hidden
         lengths = [len(example.ids) for example in examples]
-        on_host = fetch([torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]])
-        fields = {name: values.split(lengths) for name, values in zip(chunks[0], on_host, strict=True)}
+        fields = {name: x.split(lengths) for name, x in zip(scores, fetch(list(scores.values())), strict=True)}
         # Copies, since a view that is sent to another rank would carry its whole pass along.
         return [{name: parts[index].clone() for name, parts in fields.items()} for index in range(len(examples))]
-
-    def _score_chunk(self, hidden: Tensor, ids: Tensor) -> Fields:
-        logprobs = self._logprobs(hidden, slice(None))
-        scores = {"logprobs": logprobs.gather(1, ids[:, None])[:, 0]}
-        if self._config.top_k:
-            scores["top_ids"] = logprobs.topk(min(self._config.top_k, logprobs.shape[1])).indices
-            scores["top_logprobs"], scores["tail_logprobs"] = top_and_tail(logprobs, scores["top_ids"])
-        else:  # an exact divergence needs whole distributions; their hidden states are kept, being far smaller
-            scores["states"] = hidden
-        return scores
 
     @torch.no_grad()
     def _logprobs(self, hidden: Tensor, tokens: slice) -> Tensor:

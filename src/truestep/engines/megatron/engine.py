@@ -17,14 +17,13 @@ from truestep.engines.interface import EngineSetup, Loss
 from truestep.engines.loss_scale import LossScale
 from truestep.engines.megatron import saving
 from truestep.engines.megatron.gpt import Blueprint
-from truestep.engines.megatron.head import score_split
+from truestep.engines.megatron.head import VocabParallelHead
 from truestep.engines.megatron.optimizer import ShardedOptimizer
 from truestep.engines.megatron.placement import assemble, fill
 from truestep.engines.megatron.stage import Stage
 from truestep.engines.memory import plan_memory
+from truestep.engines.micro_batches import Results, balance_micro_batches
 from truestep.engines.parking import parked
-from truestep.engines.replicas import deal_passes, gather_results
-from truestep.engines.results import Results
 from truestep.launch.cpu_shim import cuda_calls_redirected
 from truestep.launch.devices import repeatable
 from truestep.modeling.loading import load_mapped
@@ -108,9 +107,9 @@ class MegatronEngine:
     ) -> tuple[float, list[Scores]]:
         ranks = self._setup.ranks
         replicas = ranks.size // self._setup.engine.ranks_per_replica
-        dealt = deal_passes(examples, replicas, self.tokens_per_pass, True, needs.whole_groups)
+        planned = balance_micro_batches(examples, replicas, self.tokens_per_pass, True, needs.whole_groups)
         # Replicas only meet at the step, so they need not keep in time with empty passes.
-        passes = [indices for indices in dealt[parallel_state.get_data_parallel_rank()] if indices]
+        passes = [indices for indices in planned[parallel_state.get_data_parallel_rank()] if indices]
         results = Results()
 
         def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
@@ -120,7 +119,7 @@ class MegatronEngine:
             return stage.run(batch, recompute), partial(finish, indices, batch)
 
         def finish(indices: list[int], batch: list[Example], hidden: Tensor) -> tuple[Tensor, int, None]:
-            batch_scores = score_split(stage.head_weight, self._setup.like.vocabulary, hidden, batch, needs)
+            batch_scores = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(hidden, batch, needs)
             value = total(batch, batch_scores) if total else torch.zeros(())
             results.add(indices, batch_scores, value)
             # Earlier stages wait for a gradient, even if the loss has none.
@@ -137,8 +136,8 @@ class MegatronEngine:
                     micro_batch_size=1,
                     forward_only=total is None,
                 )
-        speaks = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
-        return gather_results(ranks, speaks, results)
+        is_replica_leader = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
+        return results.gather(ranks, is_replica_leader)
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:

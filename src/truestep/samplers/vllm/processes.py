@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from truestep.launch import guardian
 from truestep.launch.network import free_port
 from truestep.samplers.vllm.command import HOST, Command
 
@@ -30,12 +31,12 @@ class OwnServer:
         self.url = f"http://{HOST}:{port}"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_RANKS)}
         inherited["PATH"] = os.pathsep.join([os.path.dirname(self._command.words[0]), os.environ.get("PATH", "")])
-        guardian = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py")), str(os.getpid())]
+        guard = [sys.executable, "-I", "-S", guardian.__file__, str(os.getpid())]
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             self._guardian = subprocess.Popen(
-                [*guardian, *self._command.words, f"--host={HOST}", f"--port={port}"],
+                [*guard, *self._command.words, f"--host={HOST}", f"--port={port}"],
                 env=inherited | self._command.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -38,8 +38,10 @@ class _ThroughFolder:
     def stage(self, weights: Weights, label: str) -> None:
         def write(stream: Weights) -> None:
             with disk.writing(self._folder):
-                (self._folder / label).mkdir(parents=True)
-                self._write(stream, self._folder / label)
+                (folder := self._folder / label).mkdir(parents=True)
+                self._write(stream, folder)
+                for file in folder.glob("*.safetensors"):  # written for their owner, and a server may be another's
+                    file.chmod(folder.stat().st_mode & 0o666)
 
         consume(weights, write, self._fleet, self._fleet.ranks.leads)
 

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from truestep.modeling.config import LoraConfig
+from truestep.modeling.weight_files import ADAPTER_WEIGHTS, write_adapter_weights, write_tensors
 
 Weights = Iterable[tuple[str, Tensor]]
 
 _BYTES_AT_ONCE = 2**29
-_PEFT = "base_model.model."
 
 
 def checkpoint_chunks(trained: Weights, module: Any, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
@@ -37,23 +36,14 @@ def checkpoint_chunks(trained: Weights, module: Any, dtype: torch.dtype) -> Iter
 
 def write_model(chunks: Iterable[dict[str, Tensor]], folder: Path) -> None:
     for number, chunk in enumerate(chunks, 1):
-        _write(chunk, folder / f"model-{number:05}.safetensors")
+        write_tensors(chunk, folder / f"model-{number:05}.safetensors")
 
 
 def write_adapter(weights: Weights, config: LoraConfig, folder: Path) -> None:
-    """As peft would."""
-    tensors = {_PEFT + name.replace(".default", ""): weight for name, weight in weights}
-    targets = sorted({name.rpartition(".lora_")[0].removeprefix(_PEFT) for name in tensors})
+    write_adapter_weights((tensors := dict(weights)).items(), folder / ADAPTER_WEIGHTS)
+    targets = sorted({name.rpartition(".lora_")[0] for name in tensors})
     settings = {"peft_type": "LORA", "r": config.rank, "lora_alpha": config.alpha, "target_modules": targets}
-    _write(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(settings | {"bias": "none", "task_type": "CAUSAL_LM"}))
-
-
-def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    # Copies, since safetensors refuses tensors that share memory, as the parts of a fused weight do.
-    copies = {name: torch.empty(t.shape, dtype=t.dtype).copy_(t) for name, t in tensors.items()}
-    save_file(copies, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # it is written for its owner alone, and a server may be another's
 
 
 def _with_frozen(trained: Weights, module: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
