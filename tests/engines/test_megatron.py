@@ -16,6 +16,7 @@ from safetensors import safe_open
 import truestep
 from truestep.engines.interface import Loss
 from truestep.launch import devices
+from truestep.records import Needs, SampledFrom, Targets
 
 pytestmark = pytest.mark.ranks
 
@@ -167,6 +168,19 @@ def in_bf16(models, engine, folder):
     return gradient, flat(parts.engine.weights())
 
 
+def scored_targets(models, engine):
+    """Three ids at each token, every other token at a temperature of its own. Also what the plain model gives."""
+    parts, examples, _ = learner(models, engine)
+    module, given, expected = naive.load(models["qwen3"]), [], []
+    for example in examples:
+        ids = (example.ids[:, None] + torch.tensor([0, 90, 180])) % 250 + 5
+        temperatures = torch.tensor([0.5 + index % 2 for index in range(len(ids))])
+        given.append(replace(example, targets=Targets(ids, list(map(SampledFrom, temperatures.tolist())))))
+        logits = naive.logits(module, example.prompt, example.ids.tolist()).detach()
+        expected.append((logits / temperatures[:, None]).log_softmax(1).gather(1, ids).float())
+    return torch.cat([one.logprobs for one in parts.engine.score(given, Needs(targets=True))]), torch.cat(expected)
+
+
 def failed_load(models, engine, checkpoint):
     parts, _, _ = learner(models, engine, CASES[TIED])
     try:
@@ -198,6 +212,7 @@ def try_the_rest(models, checkpoints, folder):
         "useless": after_useless_updates(models, replicas),
         "passes": sizes_of_passes(models, replicas),
         "bf16": in_bf16(models, replicas, folder),
+        "targets": scored_targets(models, both),
         "fp16": contract.overflow_then_update(models, both),
         "flex": contract.observe_with_flex_attention(models, "grpo", both),
         "failed load": failed_load(models, replicas, checkpoints / TIED),
@@ -233,6 +248,11 @@ def test_the_contract_fails_when_per_head_norms_are_not_summed(models, rest):
 def test_calls_add_up_and_discarded_ones_do_not(models, rest):
     expected = flat(contract.expected(models, CASES["grpo"]).gradients[0].items())
     assert (rest["accumulated"][0] - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_targets_are_scored_over_the_split_vocabulary(rest):
+    for actual, expected in rest["targets"]:
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def test_an_update_with_no_gradient_or_a_nan_changes_nothing(rest):

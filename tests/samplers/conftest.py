@@ -4,7 +4,7 @@ import naive
 import pytest
 from fake_vllm import FakeVllm
 
-from truestep.samplers.vllm import client, fleet
+from truestep.samplers.vllm import client, pool
 
 pytest.register_assert_rewrite("sampler_contract")
 
@@ -18,7 +18,7 @@ def closing():
 @pytest.fixture
 def serve(closing, monkeypatch):
     monkeypatch.setattr(client, "_PAUSES", (0, 0))
-    monkeypatch.setattr(fleet, "_SECONDS_BETWEEN_POLLS", 0.02)
+    monkeypatch.setattr(pool, "_SECONDS_BETWEEN_POLLS", 0.02)
     return lambda path, **behaviour: closing(FakeVllm(path, **behaviour))
 
 

@@ -22,7 +22,7 @@ from truestep.data.load import load_data
 from truestep.recipes.load import load_recipe
 from truestep.records import Example
 from truestep.samplers.vllm.command import sampler_commands
-from truestep.samplers.vllm.processes import OwnServer
+from truestep.samplers.vllm.processes import ServerProcess
 
 INSTALL = os.environ.get("TRUESTEP_VLLM")
 OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
@@ -38,11 +38,11 @@ def started(path, folder, *words, **sections):
     """A server as a user would start it: from what `truestep check` prints."""
     recipe = load_recipe(toy.recipe(path, folder, sampler=OWN, **sections))
     (command,) = sampler_commands(recipe, recipe.sampler, 1, trains=True)
-    server = OwnServer(replace(command, words=[*command.words, *words]), folder / "server.log")
+    server = ServerProcess(replace(command, words=[*command.words, *words]), folder / "server.log")
     server.start()
     try:
         while not is_up(server.url):
-            assert server.is_running, server.last_words()
+            assert server.is_running, server.log_tail()
             time.sleep(0.5)
         yield server
     finally:

@@ -17,7 +17,7 @@ from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.runs.checkpoints import list_checkpoints
-from truestep.samplers.vllm import fleet, sampler
+from truestep.samplers.vllm import pool, sampler
 
 TRUNCATED = {"top_k": 20, "max_new_tokens": 4}
 UNTRUNCATED = {"top_k": 0, "top_p": 1.0}
@@ -147,7 +147,7 @@ def test_a_lasting_fault_ends_the_run_with_its_last_step_saved(
 
     def strike():
         """Time then races, so that waiting for a server costs none, and a slow machine fails nothing."""
-        monkeypatch.setattr(fleet, "time", clock)
+        monkeypatch.setattr(pool, "time", clock)
         fault()
 
     rewards = from_step(server, 2, strike, route)

@@ -71,9 +71,9 @@ def test_a_server_ends_when_its_trainer_is_killed(serve, tiny_llama, tmp_path):
     server = serve(tiny_llama)
     script = f"""if True:
         import pathlib, time
-        from truestep.samplers.vllm.processes import Command, OwnServer
+        from truestep.samplers.vllm.processes import Command, ServerProcess
         command = Command(words=["{server.program(tmp_path)}/bin/vllm"], environment={{}})
-        OwnServer(command, pathlib.Path("{tmp_path}/log")).start()
+        ServerProcess(command, pathlib.Path("{tmp_path}/log")).start()
         time.sleep(600)
     """
     with subprocess.Popen([sys.executable, "-c", script]) as trainer:

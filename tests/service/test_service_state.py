@@ -197,7 +197,7 @@ def test_a_kill_at_any_rename_of_an_overwrite_leaves_the_old_or_the_new(tiny_lla
     for folder in copies:
         with contextlib.closing(State(folder)) as state:
             state.open_for(tiny_llama)
-            found += [one.manifest.user_metadata["is"] for one in state.shelf(ANN).checkpoints()]
+            found += [one.manifest.user_metadata["is"] for one in state.store_for(ANN).checkpoints()]
         assert not list(folder.rglob(".staging*"))
     assert found == ["old", "new", "new", "new"]
 

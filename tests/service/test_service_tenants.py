@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import tinker
+import tiny
 import torch
 from serving import ANN, BOB, WAIT, datum, draw, encoded, rl_datum, scored, serving, snapshot, step, supervised, text
 from tinker.proto import tinker_public_pb2 as pb
@@ -120,11 +121,11 @@ def test_the_tenant_with_the_least_time_goes_next_and_time_away_earns_nothing():
 def test_unseeded_samples_are_decoded_together_and_one_at_fault_fails_alone(served, monkeypatch):
     sampler, batches, sample = snapshot(served.trainer()), [], sampling.sample
 
-    def watched(seat, orders, memory):
-        batches.append([len(order.request.prompt.ids) for order in orders])
+    def watched(slot, requests, memory):
+        batches.append([len(request.rollouts.prompt.ids) for request in requests])
         if 4 in batches[-1]:
             raise UserError("At fault.")
-        return sample(seat, orders, memory)
+        return sample(slot, requests, memory)
 
     def submit(length, seed=None):
         prompt, params = (
@@ -294,6 +295,25 @@ def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatc
         assert grad_norm(trainer) == once
         with pytest.raises(tinker.RequestFailedError, match=r"failed with RuntimeError\. Its log"):
             again.result(WAIT)
+
+
+def test_a_sequence_that_never_fits_fails_alone_and_keeps_the_earlier_gradient(served, monkeypatch):
+    trainer, data = served.trainer(), [datum(text(0, 6), weights=[1] * 5)]
+    trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    once = grad_norm(trainer)
+    trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    monkeypatch.setattr(LogprobHead, "_score_targets", lambda *_: torch.empty(2**50))
+    with pytest.raises(tinker.RequestFailedError, match="The service ran out of memory"):
+        trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    assert grad_norm(trainer) == once
+
+
+def test_the_context_of_a_longrope_model_is_its_original_length(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    with serving(tiny.save_model(tmp_path / "model", rope_parameters=rope), tmp_path / "state") as served:
+        reply = served.http.get("get_server_capabilities", headers={"X-API-Key": ANN}).json()
+    assert reply["supported_models"][0]["max_context_length"] == 64
 
 
 def test_what_is_unsupported_or_past_a_limit_is_shown_at_once(served):

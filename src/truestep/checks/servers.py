@@ -11,7 +11,7 @@ from truestep.recipe import Recipe
 from truestep.samplers.vllm.client import Client
 from truestep.samplers.vllm.command import HOST, Command, sampler_commands
 from truestep.samplers.vllm.config import ServerConfig
-from truestep.samplers.vllm.fleet import check_reachable
+from truestep.samplers.vllm.pool import check_reachable
 from truestep.teachers.config import VllmTeacherConfig
 from truestep.teachers.vllm import teacher_commands
 

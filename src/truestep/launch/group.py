@@ -36,7 +36,7 @@ def join_ranks(recipe: Recipe) -> Ranks:
 
 @contextlib.contextmanager
 def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
-    """For the length of a run: only rank 0 speaks, and a stop signal takes effect where all ranks can stop."""
+    """For the length of a run: only rank 0 logs, and a stop signal takes effect where all ranks can stop."""
     ranks, logger = join_ranks(recipe), logging.getLogger("truestep")
     level = logger.level
     signals.hold()  # a single rank too, which may get a scheduler's signal and then the launcher's copy of it

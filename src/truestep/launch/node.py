@@ -20,7 +20,7 @@ from truestep.launch.worker import INIT_METHOD
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     """How a rank ended."""
 
     rank: int
@@ -34,20 +34,20 @@ class Node:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="truestep-")
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._endings: list[Ending] = []
+        self._exits: list[ExitStatus] = []
 
-    def meeting_place(self, address: str | None = None) -> str:
+    def init_method(self, address: str | None = None) -> str:
         """For ranks on this machine alone, a file, so that nothing listens for them. Else a free port on `address`."""
         if address is None:
-            return Path(self._folder.name, "meeting").as_uri()
+            return Path(self._folder.name, "rendezvous").as_uri()
         return f"tcp://{f'[{address}]' if ':' in address else address}:{free_port(address)}"
 
-    def start(self, job: bytes, layout: Layout, first_rank: int, meeting_place: str) -> None:
-        Path(self._folder.name, "job").write_bytes(job)
+    def start(self, entrypoint: bytes, layout: Layout, first_rank: int, init_method: str) -> None:
+        Path(self._folder.name, "entrypoint").write_bytes(entrypoint)
         defaults = {"OMP_NUM_THREADS": str(max(1, _usable_cores() // layout.ranks_per_node))}
         if layout.ranks == layout.ranks_per_node:
             defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-        environment = defaults | os.environ | {INIT_METHOD: meeting_place}
+        environment = defaults | os.environ | {INIT_METHOD: init_method}
         for local_rank, rank in enumerate(range(first_rank, first_rank + layout.ranks_per_node)):
             place = {"RANK": rank, "WORLD_SIZE": layout.ranks, "LOCAL_RANK": local_rank}
             place |= {"LOCAL_WORLD_SIZE": layout.ranks_per_node}
@@ -58,12 +58,12 @@ class Node:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C, and easy to end with its children
             )
 
-    def endings(self) -> list[Ending]:
+    def exits(self) -> list[ExitStatus]:
         for rank, process in list(self._running.items()):
             if process.poll() is not None:
                 kill_group(self._running.pop(rank).pid)
-                self._endings.append(self._ending(rank, process.returncode))
-        return list(self._endings)
+                self._exits.append(self._exit_status(rank, process.returncode))
+        return list(self._exits)
 
     def ask_to_stop(self) -> None:
         for process in self._running.values():
@@ -76,12 +76,12 @@ class Node:
             process.wait()
         self._folder.cleanup()
 
-    def _ending(self, rank: int, status: int) -> Ending:
+    def _exit_status(self, rank: int, code: int) -> ExitStatus:
         with contextlib.suppress(OSError, ValueError):
-            return Ending(rank, **json.loads(Path(self._folder.name, f"ending-{rank}").read_text()))
-        how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-        hint = ", which is often the kernel's answer to a lack of memory" if status == -signal.SIGKILL else ""
-        return Ending(rank, "died", f"on {socket.gethostname()} {how}{hint}")
+            return ExitStatus(rank, **json.loads(Path(self._folder.name, f"status-{rank}").read_text()))
+        how = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        hint = ", which is often the kernel's answer to a lack of memory" if code == -signal.SIGKILL else ""
+        return ExitStatus(rank, "died", f"on {socket.gethostname()} {how}{hint}")
 
 
 def _usable_cores() -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from truestep.errors import UserError
 from truestep.launch.devices import ray_resource
 from truestep.launch.layout import Layout, plan_layout, trainer_accelerators
-from truestep.launch.node import Ending, Node
+from truestep.launch.node import ExitStatus, Node
 from truestep.recipe import Recipe
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -35,12 +35,12 @@ class _RemoteNode:
     def __init__(self, actor: Any, first_rank: int) -> None:
         self._actor, self._first_rank = actor, first_rank
 
-    def endings(self) -> list[Ending]:
+    def exits(self) -> list[ExitStatus]:
         try:
-            return ray.get(self._actor.endings.remote(), timeout=_SECONDS_TO_ANSWER)
+            return ray.get(self._actor.exits.remote(), timeout=_SECONDS_TO_ANSWER)
         except ray.exceptions.RayError as error:
             cause = " ".join(str(error).split())[-300:].rstrip(".")
-            return [Ending(self._first_rank, "died", f"was lost with its Ray worker or node ({cause})")]
+            return [ExitStatus(self._first_rank, "died", f"was lost with its Ray worker or node ({cause})")]
 
     def ask_to_stop(self) -> None:
         self._actor.ask_to_stop.remote()
@@ -52,7 +52,7 @@ class _RemoteNode:
 
 
 @contextlib.contextmanager
-def started_on_ray(job: bytes, recipe: Recipe) -> Iterator[tuple[list[_RemoteNode], Layout]]:
+def started_on_ray(entrypoint: bytes, recipe: Recipe) -> Iterator[tuple[list[_RemoteNode], Layout]]:
     with contextlib.ExitStack() as cleanup:
         if not ray.is_initialized():
             _connect(recipe.cluster.address)
@@ -69,7 +69,7 @@ def started_on_ray(job: bytes, recipe: Recipe) -> Iterator[tuple[list[_RemoteNod
         nodes = [_RemoteNode(actor, index * layout.ranks_per_node) for index, actor in enumerate(actors)]
         for node in nodes:
             cleanup.callback(node.close)
-        _start(actors, job, layout, _address_of_first(place))
+        _start(actors, entrypoint, layout, _address_of_first(place))
         yield nodes, layout
 
 
@@ -118,10 +118,11 @@ def _address_of_first(place: Any) -> str:
     return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id)
 
 
-def _start(actors: list[Any], job: bytes, layout: Layout, address: str) -> None:
+def _start(actors: list[Any], entrypoint: bytes, layout: Layout, address: str) -> None:
     try:
-        meeting_place = ray.get(actors[0].meeting_place.remote(address if len(actors) > 1 else None))
-        ray.get([a.start.remote(job, layout, i * layout.ranks_per_node, meeting_place) for i, a in enumerate(actors)])
+        init_method = ray.get(actors[0].init_method.remote(address if len(actors) > 1 else None))
+        first_ranks = range(0, layout.ranks, layout.ranks_per_node)
+        ray.get([a.start.remote(entrypoint, layout, r, init_method) for a, r in zip(actors, first_ranks, strict=True)])
     except ray.exceptions.RayError as error:
         raise UserError(
             f"cluster: a node could not start its ranks. Install this release of truestep on every node.\n{error}"

@@ -6,16 +6,15 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import cloudpickle
 
 from truestep.errors import Interrupted, RunFailed, UserError
-from truestep.launch.layout import Layout, layout_here
-from truestep.launch.node import Ending, Node
-from truestep.launch.worker import Job
+from truestep.launch.layout import layout_here
+from truestep.launch.node import ExitStatus, Node
+from truestep.launch.worker import Entrypoint
 from truestep.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -27,73 +26,64 @@ _LIKELIEST_CAUSE_FIRST = ("died", "bug", "RunFailed", "UserError", "Interrupted"
 
 
 class Supervised(Protocol):
-    def endings(self) -> list[Ending]: ...
+    def exits(self) -> list[ExitStatus]: ...
 
     def ask_to_stop(self) -> None: ...
 
 
 def launch(work: Callable[[], None], recipe: Recipe) -> None:
     """Returns when all ranks are done. Raises what ended the first that failed."""
-    with _started(_pickled(work), recipe) as (nodes, layout):
-        _supervise(nodes, layout.ranks)
+    entrypoint = _pickled(work)
+    if recipe.cluster.address:
+        from truestep.launch.ray_nodes import started_on_ray
 
-
-def _started(job: bytes, recipe: Recipe) -> AbstractContextManager[tuple[Sequence[Supervised], Layout]]:
-    if not recipe.cluster.address:
-        return _started_here(job, recipe)
-    from truestep.launch.ray_nodes import started_on_ray
-
-    return started_on_ray(job, recipe)
-
-
-@contextlib.contextmanager
-def _started_here(job: bytes, recipe: Recipe) -> Iterator[tuple[Sequence[Supervised], Layout]]:
-    layout = layout_here(recipe)
+        with started_on_ray(entrypoint, recipe) as (nodes, layout):
+            return _supervise(nodes, layout.ranks)
     with contextlib.closing(Node()) as node:
-        node.start(job, layout, 0, node.meeting_place())
-        yield [node], layout
+        node.start(entrypoint, layout := layout_here(recipe), 0, node.init_method())
+        return _supervise([node], layout.ranks)
 
 
 def _supervise(nodes: Sequence[Supervised], ranks: int) -> None:
     stop: Interrupted | None = None
     try:
-        endings = _wait(nodes, ranks)
+        exits = _wait(nodes, ranks)
     except Interrupted as first:  # a second one leaves at once, and the ranks are killed
         stop = first
         logger.warning("%s: the ranks stop at the next safe point. Send it again to stop at once.", first)
         for node in nodes:
             node.ask_to_stop()
-        endings = _wait(nodes, ranks)
-    if failures := [ending for ending in endings if ending.kind != "done"]:
-        cause = min(failures, key=lambda ending: (_LIKELIEST_CAUSE_FIRST.index(ending.kind), ending.rank))
+        exits = _wait(nodes, ranks)
+    if failures := [status for status in exits if status.kind != "done"]:
+        cause = min(failures, key=lambda status: (_LIKELIEST_CAUSE_FIRST.index(status.kind), status.rank))
         raise stop if stop and cause.kind in ("died", "Interrupted", "lost contact") else _as_error(cause)
 
 
-def _wait(nodes: Sequence[Supervised], ranks: int) -> list[Ending]:
+def _wait(nodes: Sequence[Supervised], ranks: int) -> list[ExitStatus]:
     deadline = None
-    while len(endings := [ending for node in nodes for ending in node.endings()]) < ranks:
-        if deadline is None and any(ending.kind != "done" for ending in endings):
+    while len(exits := [status for node in nodes for status in node.exits()]) < ranks:
+        if deadline is None and any(status.kind != "done" for status in exits):
             deadline = time.monotonic() + _SECONDS_FOR_OTHER_CAUSES
         if deadline is not None and time.monotonic() > deadline:
             break
         time.sleep(_POLL_SECONDS)
-    return endings
+    return exits
 
 
-def _as_error(ending: Ending) -> BaseException:
+def _as_error(status: ExitStatus) -> BaseException:
     resume = "The other ranks were ended. Run the same command to resume from the last checkpoint."
-    if ending.kind in _ERRORS:
-        return _ERRORS[ending.kind](ending.message)
-    if ending.kind == "died":
-        return RunFailed(f"Rank {ending.rank} {ending.message}. {resume}")
-    if ending.kind == "lost contact":
+    if status.kind in _ERRORS:
+        return _ERRORS[status.kind](status.message)
+    if status.kind == "died":
+        return RunFailed(f"Rank {status.rank} {status.message}. {resume}")
+    if status.kind == "lost contact":
         resume += " If a rank was only slow, raise cluster.timeout_minutes."
-    return RunFailed(f"Rank {ending.rank} failed:\n{ending.message}{resume}")
+    return RunFailed(f"Rank {status.rank} failed:\n{status.message}{resume}")
 
 
 def _pickled(work: Callable[[], None]) -> bytes:
     try:
-        return pickle.dumps(Job(cloudpickle.dumps(work), [os.path.abspath(entry) for entry in sys.path], os.getcwd()))
+        return pickle.dumps(Entrypoint(cloudpickle.dumps(work), list(map(os.path.abspath, sys.path)), os.getcwd()))
     except Exception as error:
         raise UserError(
             f"The rewards and rows cannot be pickled for the ranks ({error}). Name the rewards as file.py:fn and keep "

@@ -1,4 +1,4 @@
-"""The program of a rank that a `Node` started: runs the job, and leaves word of how it ended."""
+"""The program of a rank that a `Node` started: runs the entrypoint, and leaves word of how it ended."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _LOST_CONTACT = re.compile(r"gloo|[NH]CCL|Connection (closed|reset)|DistNetworkE
 
 
 @dataclass(frozen=True)
-class Job:
+class Entrypoint:
     work: bytes  # a pickled function, read only once the launcher's modules can be imported
     module_path: list[str]
     directory: str
@@ -27,19 +27,19 @@ class Job:
 
 def main(folder: Path, launcher: int) -> None:
     end_with_parent(launcher)
-    kind, message = _outcome(lambda: _run(pickle.loads((folder / "job").read_bytes())))
-    (folder / f"ending-{os.environ['RANK']}").write_text(json.dumps({"kind": kind, "message": message}))
+    kind, message = _outcome(lambda: _run(pickle.loads((folder / "entrypoint").read_bytes())))
+    (folder / f"status-{os.environ['RANK']}").write_text(json.dumps({"kind": kind, "message": message}))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(kind != "done")  # an orderly exit may wait for a collective that no other rank will join
 
 
-def _run(job: Job) -> None:
-    sys.path += [entry for entry in job.module_path if entry not in sys.path]
+def _run(entrypoint: Entrypoint) -> None:
+    sys.path += [entry for entry in entrypoint.module_path if entry not in sys.path]
     with contextlib.suppress(OSError):  # another node may lack it
-        os.chdir(job.directory)
-    pickle.loads(job.work)()
+        os.chdir(entrypoint.directory)
+    pickle.loads(entrypoint.work)()
 
 
 def _outcome(work: Callable[[], None]) -> tuple[str, str]:

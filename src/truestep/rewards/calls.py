@@ -38,7 +38,7 @@ class Call:
     seed: int
 
 
-Job = Sequence[Call]
+CallBatch = Sequence[Call]
 """Calls of one reward that run at the same time. Only an async reward has more than one."""
 
 
@@ -47,10 +47,10 @@ class Caller:
         self._functions = functions
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def run(self, job: Job, report: Callable[[int, Outcome], None]) -> None:
-        """Reports each call's outcome, by its place in the job, as soon as there is one."""
+    def run(self, batch: CallBatch, report: Callable[[int, Outcome], None]) -> None:
+        """Reports each call's outcome, by its place in the batch, as soon as there is one."""
         waiting = []
-        for index, call in enumerate(job):
+        for index, call in enumerate(batch):
             logbook = Logbook()
             loggers = {name: getattr(logbook, name) for name in call.loggers}
             try:

@@ -13,20 +13,20 @@ from dataclasses import dataclass, field
 from itertools import groupby, zip_longest
 
 from truestep.launch.ranks import ONE_RANK, Ranks
-from truestep.rewards.calls import Call, Job, TrainerState
+from truestep.rewards.calls import Call, CallBatch, TrainerState
 from truestep.rewards.conventions import Reward
 from truestep.rewards.records import Sample
 from truestep.rewards.results import Answer, Failure, Outcome
 from truestep.rewards.runners import Runner
 
 _MOST_CONCURRENT_CALLS = 64  # in one worker
-_WITNESSES = 4  # a reward that times out on so many prompts, and answers nothing, is taken to hang on all
+_HANGING_PROMPTS = 4  # a reward that times out on so many prompts, and answers nothing, is taken to hang on all
 
 Positions = tuple[int, ...]
 
 
 @dataclass
-class Sheet:
+class RewardResults:
     """What one reward has said so far, by the samples' positions."""
 
     answers: dict[Positions, Answer] = field(default_factory=dict)
@@ -64,37 +64,37 @@ class Grading:
         on_failure: Callable[[Reward, Sample, Failure, int], None],
         ranks: Ranks = ONE_RANK,
     ) -> None:
-        self.sheets = [Sheet() for _ in rewards]
+        self.by_reward = [RewardResults() for _ in rewards]
         self.failed: set[int] = set()
         self._rewards, self._samples, self._columns, self._state = rewards, samples, columns, state
         self._on_failure, self._ranks = on_failure, ranks
         self._groups = list(ranks.share_of(_groups_far_apart_first(samples)))
         self._searches: dict[tuple[int, int], _Search] = {}
-        self._queue: deque[Job] = deque()
+        self._queue: deque[CallBatch] = deque()
 
     def run(self, runner: Runner) -> None:
-        """Each rank grades its share of the groups, and all end with whole sheets."""
+        """Each rank grades its share of the groups, and all end with all results."""
         self._ranks.locally(lambda: self._grade_share(runner))
-        for rank, sheets in enumerate(self._ranks.gather(self.sheets)):
-            for index, sheet in enumerate(sheets if rank != self._ranks.rank else ()):
-                self.sheets[index].answers |= sheet.answers
-                self.sheets[index].failures |= sheet.failures
+        for rank, theirs in enumerate(self._ranks.gather(self.by_reward)):
+            for index, results in enumerate(theirs if rank != self._ranks.rank else ()):
+                self.by_reward[index].answers |= results.answers
+                self.by_reward[index].failures |= results.failures
         self._ranks.each(self._count_all_failures)
 
     def _count_all_failures(self) -> None:
-        for reward, sheet in zip(self._rewards, self.sheets, strict=True):
-            for position in sorted(sheet.failures.keys() - self.failed):
+        for reward, results in zip(self._rewards, self.by_reward, strict=True):
+            for position in sorted(results.failures.keys() - self.failed):
                 self.failed.add(position)
-                self._on_failure(reward, self._samples[position], sheet.failures[position], len(self.failed))
+                self._on_failure(reward, self._samples[position], results.failures[position], len(self.failed))
 
     def _grade_share(self, runner: Runner) -> None:
         for index in range(len(self._rewards)):
-            self._queue += self._first_jobs(index, runner.size)
+            self._queue += self._first_batches(index, runner.size)
         with closing(runner.run(self._queue)) as outcomes:
             for call, outcome in outcomes:
                 self._take(call.reward, call.positions, outcome)
 
-    def _first_jobs(self, index: int, workers: int) -> list[Job]:
+    def _first_batches(self, index: int, workers: int) -> list[CallBatch]:
         reward = self._rewards[index]
         parts = self._groups
         if reward.per_sample:
@@ -113,10 +113,10 @@ class Grading:
         return Call(index, positions, arguments, reward.per_sample, reward.loggers, seed)
 
     def _take(self, index: int, positions: Positions, outcome: Outcome) -> None:
-        sheet = self.sheets[index]
-        if sheet.abandoned:
+        results = self.by_reward[index]
+        if results.abandoned:
             return
-        sheet.has_answered |= isinstance(outcome, Answer)
+        results.has_answered |= isinstance(outcome, Answer)
         search = self._searches.get((index, positions[0]))
         if search and len(positions) == 1:
             self._continue_search(index, search, positions[0], outcome)
@@ -126,17 +126,17 @@ class Grading:
             self._fail(index, positions, outcome)
         else:
             self._start_search(index, positions, outcome)
-        if isinstance(outcome, Failure) and self._hangs_on_everything(sheet):
+        if isinstance(outcome, Failure) and self._hangs_on_everything(results):
             self._abandon(index, outcome)
 
     def _accept(self, index: int, positions: Positions, answer: Answer) -> None:
-        self.sheets[index].answers[positions] = answer
+        self.by_reward[index].answers[positions] = answer
         for position, score in zip(positions, answer.scores, strict=True):
             if score is not None and not math.isfinite(score):
                 self._fail(index, (position,), Failure("not finite", f"gave {score}"))
 
     def _fail(self, index: int, positions: Positions, failure: Failure) -> None:
-        self.sheets[index].failures |= dict.fromkeys(positions, failure)
+        self.by_reward[index].failures |= dict.fromkeys(positions, failure)
         self.failed.update(positions)
         self._on_failure(self._rewards[index], self._samples[positions[0]], failure, len(self.failed))
 
@@ -154,32 +154,32 @@ class Grading:
             self._fail(index, (position,), search.failure if outcome.kind == "misuse" else outcome)
         if len(search.alone) < len(search.positions):
             return
-        innocent = {place: each for place, each in sorted(search.alone.items()) if isinstance(each, Answer)}
-        if len(innocent) == len(search.positions):
+        answered = {place: each for place, each in sorted(search.alone.items()) if isinstance(each, Answer)}
+        if len(answered) == len(search.positions):
             self._on_failure(self._rewards[index], self._samples[position], search.failure, len(self.failed))
-        if len(innocent) > 1:
-            self._queue.appendleft([self._call(index, tuple(innocent))])
-        elif innocent:
-            self._accept(index, tuple(innocent), *innocent.values())
+        if len(answered) > 1:
+            self._queue.appendleft([self._call(index, tuple(answered))])
+        elif answered:
+            self._accept(index, tuple(answered), *answered.values())
 
-    def _hangs_on_everything(self, sheet: Sheet) -> bool:
-        if sheet.has_answered or any(failure.kind != "timeout" for failure in sheet.failures.values()):
+    def _hangs_on_everything(self, results: RewardResults) -> bool:
+        if results.has_answered or any(failure.kind != "timeout" for failure in results.failures.values()):
             return False
-        prompts = {id(self._samples[position].row) for position in sheet.failures}
-        return len(sheet.failures) >= _WITNESSES and len(prompts) >= min(_WITNESSES, len(self._groups))
+        prompts = {id(self._samples[position].row) for position in results.failures}
+        return len(results.failures) >= _HANGING_PROMPTS and len(prompts) >= min(_HANGING_PROMPTS, len(self._groups))
 
     def _abandon(self, index: int, failure: Failure) -> None:
-        sheet = self.sheets[index]
-        sheet.abandoned = True
-        others = [job for job in self._queue if job[0].reward != index]
+        results = self.by_reward[index]
+        results.abandoned = True
+        others = [batch for batch in self._queue if batch[0].reward != index]
         self._queue.clear()
         self._queue += others
-        untried = [position for position in range(len(self._samples)) if position not in sheet.failures]
-        self._fail(index, (*sheet.failures, *untried), failure)
+        untried = [position for position in range(len(self._samples)) if position not in results.failures]
+        self._fail(index, (*results.failures, *untried), failure)
 
 
 def _groups_far_apart_first(samples: Sequence[Sample]) -> list[Positions]:
     """So that a stretch of bad rows at the start is not mistaken for a reward that always hangs."""
     groups = [tuple(run) for _, run in groupby(range(len(samples)), lambda position: id(samples[position].row))]
-    stride = max(len(groups) // _WITNESSES, 1)
+    stride = max(len(groups) // _HANGING_PROMPTS, 1)
     return [group for offset in range(stride) for group in groups[offset::stride]]

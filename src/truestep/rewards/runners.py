@@ -17,9 +17,9 @@ import cloudpickle
 
 from truestep.errors import RunFailed, UserError
 from truestep.launch.signals import LONGEST_WAIT_SECONDS
-from truestep.rewards.calls import Call, Caller, Job
+from truestep.rewards.calls import Call, CallBatch, Caller
 from truestep.rewards.conventions import Reward
-from truestep.rewards.parcels import Parcel, pack
+from truestep.rewards.pickling import pickle_reward
 from truestep.rewards.results import Failure, Outcome
 
 _MOST_WORKERS = 8
@@ -35,9 +35,9 @@ Outcomes = Generator[tuple[Call, Outcome], None, None]
 
 class Runner(Protocol):
     size: int
-    """How many jobs run at a time."""
+    """How many batches run at a time."""
 
-    def run(self, queue: deque[Job]) -> Outcomes:
+    def run(self, queue: deque[CallBatch]) -> Outcomes:
         """Empties the queue, to which the consumer may add on the way. Closing the generator abandons the rest."""
 
     def close(self) -> None: ...
@@ -49,12 +49,12 @@ class InProcess:
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._caller = Caller([partial(reward.function, **reward.config.kwargs) for reward in rewards])
 
-    def run(self, queue: deque[Job]) -> Outcomes:
+    def run(self, queue: deque[CallBatch]) -> Outcomes:
         while queue:
-            job = queue.popleft()
+            batch = queue.popleft()
             outcomes: dict[int, Outcome] = {}
-            self._caller.run(deepcopy(job), outcomes.__setitem__)  # a copy, as a reward may alter its arguments
-            yield from ((call, outcomes[index]) for index, call in enumerate(job))
+            self._caller.run(deepcopy(batch), outcomes.__setitem__)  # a copy, as a reward may alter its arguments
+            yield from ((call, outcomes[index]) for index, call in enumerate(batch))
 
     def close(self) -> None:
         self._caller.close()
@@ -64,7 +64,7 @@ class Worker:
     def __init__(self) -> None:
         self.channel, far_end = Pipe()
         self.ready = False
-        self.job: Job = ()
+        self.batch: CallBatch = ()
         self.unanswered: dict[int, Call] = {}
         self.deadline = time.monotonic() + _START_SECONDS
         with far_end:
@@ -80,7 +80,7 @@ class Worker:
 
     @property
     def idle(self) -> bool:
-        return self.ready and not self.job
+        return self.ready and not self.batch
 
     def send(self, message: bytes) -> None:
         with suppress(ConnectionError):  # its death is noticed when its channel is read
@@ -103,25 +103,25 @@ class Pool:
         self.size = workers or min(_usable_cores(), _MOST_WORKERS)
         self._size_while_hanging = workers or _MOST_WORKERS
         self._rewards = rewards
-        self._parcels: list[Parcel] = [pack(each.label, each.config.fn, each.config.kwargs) for each in rewards]
+        self._pickled = [pickle_reward(each.label, each.config.fn, each.config.kwargs) for each in rewards]
         self._workers: list[Worker] = []
         self._limit = self.size
 
-    def run(self, queue: deque[Job]) -> Outcomes:
+    def run(self, queue: deque[CallBatch]) -> Outcomes:
         self._limit = self.size
         try:
-            while queue or any(worker.job for worker in self._workers):
+            while queue or any(worker.batch for worker in self._workers):
                 self._dispatch(queue)
                 yield from self._collect(queue)
         finally:
             # In this order a worker that is ready is kept in preference to one that is still starting.
-            spare = sorted((each for each in self._workers if not each.job), key=lambda each: not each.ready)
+            spare = sorted((each for each in self._workers if not each.batch), key=lambda each: not each.ready)
             self._dismiss([worker for worker in self._workers if worker not in spare[: self.size]])
 
     def close(self) -> None:
         self._dismiss(list(self._workers))
 
-    def _dispatch(self, queue: deque[Job]) -> None:
+    def _dispatch(self, queue: deque[CallBatch]) -> None:
         for worker in [worker for worker in self._workers if worker.idle]:
             if worker.channel.poll():  # it died between calls, which is no sample's fault
                 self._remove(worker)
@@ -131,22 +131,22 @@ class Pool:
         newcomers = [Worker() for _ in range(min(len(queue) - starting, self._limit - len(self._workers)))]
         self._workers += newcomers
         for worker in newcomers:
-            worker.send(cloudpickle.dumps(self._parcels))
+            worker.send(cloudpickle.dumps(self._pickled))
 
-    def _assign(self, worker: Worker, job: Job) -> None:
-        reward = self._rewards[job[0].reward]
+    def _assign(self, worker: Worker, batch: CallBatch) -> None:
+        reward = self._rewards[batch[0].reward]
         try:
-            message = cloudpickle.dumps(job)
+            message = cloudpickle.dumps(batch)
         except Exception as error:
             raise UserError(
                 f"{reward.label} takes a column that cannot be pickled for a worker process ({error}). "
                 "Keep plain data in the rows, or set scoring.in_process=true."
             ) from error
-        worker.job, worker.unanswered = job, dict(enumerate(job))
+        worker.batch, worker.unanswered = batch, dict(enumerate(batch))
         worker.send(message)
         worker.deadline = time.monotonic() + reward.config.timeout
 
-    def _collect(self, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+    def _collect(self, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:
         active = [worker for worker in self._workers if not worker.idle]
         patience = min(worker.deadline for worker in active) - time.monotonic()
         readable = wait([worker.channel for worker in active], min(max(patience, 0), LONGEST_WAIT_SECONDS))
@@ -157,7 +157,7 @@ class Pool:
             elif worker.deadline <= now:
                 yield from self._time_out(worker, queue)
 
-    def _receive(self, worker: Worker, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+    def _receive(self, worker: Worker, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:
         try:
             message = worker.channel.recv()
         except (EOFError, OSError):
@@ -179,10 +179,10 @@ class Pool:
         call = worker.unanswered.pop(index)
         worker.deadline = time.monotonic() + self._rewards[call.reward].config.timeout
         if not worker.unanswered:
-            worker.job = ()
+            worker.batch = ()
         yield call, outcome
 
-    def _time_out(self, worker: Worker, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+    def _time_out(self, worker: Worker, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:
         self._remove(worker)
         if not worker.ready:
             raise RunFailed(
@@ -190,7 +190,7 @@ class Pool:
                 "when their files are imported, or set scoring.in_process=true."
             )
         self._limit = self._size_while_hanging  # so that further deadlines pass side by side
-        seconds = self._rewards[worker.job[0].reward].config.timeout
+        seconds = self._rewards[worker.batch[0].reward].config.timeout
         yield from _blame(worker, Failure("timeout", f"timed out after {seconds:g} s"), queue)
 
     def _remove(self, worker: Worker) -> str:
@@ -211,10 +211,10 @@ class Pool:
                 self._remove(worker)
 
 
-def _blame(worker: Worker, failure: Failure, queue: deque[Job]) -> Iterator[tuple[Call, Outcome]]:
+def _blame(worker: Worker, failure: Failure, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:
     """One of several concurrent calls can take the others down with it, so each is tried again alone."""
-    if len(worker.job) == 1:
-        yield worker.job[0], failure
+    if len(worker.batch) == 1:
+        yield worker.batch[0], failure
     else:
         queue.extendleft([call] for call in reversed(worker.unanswered.values()))
 

@@ -14,7 +14,7 @@ from truestep.rewards.answers import reference_in, spellings
 from truestep.rewards.calls import TrainerState
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.conventions import Reward, resolve
-from truestep.rewards.grading import Grading, Sheet
+from truestep.rewards.grading import Grading, RewardResults
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
 from truestep.rewards.runners import InProcess, Pool, Runner
@@ -83,7 +83,7 @@ class Scorer:
         samples = [_own_answer(row) for row in rows[:_TRIAL_ROWS]]
         grading = Grading(self._rewards, samples, self._columns, TrainerState(0, 1), on_failure=lambda *_: None)
         grading.run(self._runner)
-        return [_trial_line(*pair, samples) for pair in zip(self._rewards, grading.sheets, strict=True)]
+        return [_trial_line(*pair, samples) for pair in zip(self._rewards, grading.by_reward, strict=True)]
 
     def _note_failure(self, count: int, reward: Reward, sample: Sample, failure: Failure, failed: int) -> None:
         what = _failure_line(reward, sample, failure)
@@ -119,14 +119,14 @@ def _summarise(rewards: Sequence[Reward], grading: Grading, count: int) -> Score
     logged: dict[str, list[float]] = {}
     extras: list[dict[str, Any]] = [{} for _ in range(count)]
     timed_out = set()
-    for reward, sheet in zip(rewards, grading.sheets, strict=True):
-        by_reward[reward.name] = sheet.scores(count)
-        for positions, answer in sorted(sheet.answers.items()):
+    for reward, results in zip(rewards, grading.by_reward, strict=True):
+        by_reward[reward.name] = results.scores(count)
+        for positions, answer in sorted(results.answers.items()):
             for key, value in answer.metrics:
                 logged.setdefault(f"{reward.name}/{key}", []).append(value)
             for position, extra in zip(positions, answer.extras, strict=True):
                 extras[position] |= {f"{reward.name}/{key}": entry for key, entry in extra.items()}
-        for position, failure in sheet.failures.items():
+        for position, failure in results.failures.items():
             extras[position][f"{reward.name}/error"] = failure.summary
             if failure.kind == "timeout":
                 timed_out.add(position)
@@ -156,9 +156,9 @@ def _own_answer(row: Row) -> Sample:
     return Sample(row, text, list(text.encode(errors="replace")))
 
 
-def _trial_line(reward: Reward, sheet: Sheet, samples: Sequence[Sample]) -> str:
-    scores = sheet.scores(len(samples))
-    shown = ["failed" if at in sheet.failures else "None" if s is None else f"{s:g}" for at, s in enumerate(scores)]
+def _trial_line(reward: Reward, results: RewardResults, samples: Sequence[Sample]) -> str:
+    scores = results.scores(len(samples))
+    shown = ["failed" if at in results.failures else "None" if s is None else f"{s:g}" for at, s in enumerate(scores)]
     has_answers = any(sample.text != _TRIAL_TEXT for sample in samples)
     line = f"{reward.name}: {', '.join(shown)} on {'reference answers' if has_answers else 'a stand-in text'}"
     given = [score for score in scores if score is not None]
@@ -166,9 +166,9 @@ def _trial_line(reward: Reward, sheet: Sheet, samples: Sequence[Sample]) -> str:
     expects_credit = reads_reference and (
         reward.is_one_of(_ACCEPT_BARE_ANSWERS) or not reward.is_one_of(built_in.GRADERS)
     )
-    if sheet.failures:
-        position = min(sheet.failures)
-        failure = sheet.failures[position]
+    if results.failures:
+        position = min(results.failures)
+        failure = results.failures[position]
         trouble = f"{_failure_line(reward, samples[position], failure)}\n{failure.traceback}".rstrip()
         logger.warning("In a trial before training: %s", trouble)
     elif not given and reward.is_one_of(built_in.GRADERS):

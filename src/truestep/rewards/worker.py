@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from truestep.errors import UserError
 from truestep.launch.guardian import exit_status, kill_group, wait_for_parent
 from truestep.rewards.calls import Caller
-from truestep.rewards.parcels import IN_PROCESS_REMEDY, Parcel
+from truestep.rewards.pickling import IN_PROCESS_REMEDY, PickledReward
 
 
 def main(channel_fd: int, trainer: int) -> None:
@@ -36,24 +36,24 @@ def main(channel_fd: int, trainer: int) -> None:
 
 
 def _serve(channel: Connection) -> None:
-    parcels: list[Parcel] = channel.recv()
+    pickled: list[PickledReward] = channel.recv()
     functions = []
-    for parcel in parcels:
+    for reward in pickled:
         try:
-            functions.append(parcel.open())
+            functions.append(reward.load())
         except UserError as error:
-            channel.send(f"{parcel.label} cannot be loaded. {error}")
+            channel.send(f"{reward.label} cannot be loaded. {error}")
             return
         except (Exception, SystemExit) as error:
             cause = traceback.format_exception_only(error)[0].strip()
-            channel.send(f"{parcel.label} cannot be loaded in a worker process ({cause}). {IN_PROCESS_REMEDY}")
+            channel.send(f"{reward.label} cannot be loaded in a worker process ({cause}). {IN_PROCESS_REMEDY}")
             return
     channel.send(None)
     caller = Caller(functions)
     while message := channel.recv_bytes():
-        job = pickle.loads(message)
-        _seed(job[0].seed)
-        caller.run(job, lambda index, outcome: channel.send((index, outcome)))
+        batch = pickle.loads(message)
+        _seed(batch[0].seed)
+        caller.run(batch, lambda index, outcome: channel.send((index, outcome)))
     caller.close()
 
 

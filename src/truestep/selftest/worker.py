@@ -76,10 +76,10 @@ class Worker:
             if self._channel.poll(SECONDS):
                 status, detail, facts = self._channel.recv()
             else:
-                status, detail, facts = "failed", f"It did not end in {SECONDS} s.\n{self._last_words()}", {}
+                status, detail, facts = "failed", f"It did not end in {SECONDS} s.\n{self._log_tail()}", {}
         except (EOFError, ConnectionError):
             process.join(5)
-            status, detail, facts = "failed", f"Its process ended ({process.exitcode}).\n{self._last_words()}", {}
+            status, detail, facts = "failed", f"Its process ended ({process.exitcode}).\n{self._log_tail()}", {}
         if self._is_closed:  # which ended its process, through no fault of the check
             raise RuntimeError("the self-test was stopped")
         if status == "failed":
@@ -105,7 +105,7 @@ class Worker:
             process.kill()
             process.join(30)
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         return self._log.read_text(errors="replace")[-_LOG_TAIL:] if self._log.exists() else ""
 
 

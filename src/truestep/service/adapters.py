@@ -34,7 +34,7 @@ from truestep.modeling.weight_files import peft_name
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
 from truestep.service.settings import Settings
-from truestep.service.store import Shape
+from truestep.service.store import LoraSpec
 
 _IN_LAYER = re.compile(r".*?\.\d+\.(.+)")
 _ATTENTION = re.compile(r"attn|attention|mixer")
@@ -45,18 +45,18 @@ _FUSED_EXPERTS = r"\w+\.experts\.(gate_proj|up_proj|down_proj|w1|w2|w3)"  # the 
 class Trainer:
     """An adapter in training, with its gradients and its optimizer."""
 
-    shape: Shape
+    spec: LoraSpec
     model: LanguageModel
     engine: TorchEngine
     away: contextlib.ExitStack | None = None  # while it is off the device
     lost: bool = False
 
-    def leave(self) -> None:
+    def offload(self) -> None:
         optimizer, away = self.engine.optimizer, contextlib.ExitStack()  # the base model stays
         away.enter_context(parked([*optimizer.tensors(), *optimizer.gradients().values()]))
         self.away = away
 
-    def arrive(self) -> None:
+    def restore(self) -> None:
         if away := self.away:
             self.away, self.lost = None, True  # a failure from here on leaves some of its tensors empty
             with contextlib.suppress(Unsavable):
@@ -67,15 +67,15 @@ class Trainer:
 
 
 @dataclass(eq=False)
-class Seat:
-    """Where snapshots of one shape take turns to be sampled from."""
+class AdapterSlot:
+    """Where snapshots with one `LoraSpec` take turns to be sampled from."""
 
     model: LanguageModel
     sampler: BuiltinSampler
     holds: object = None  # the snapshot whose weights are in it
 
 
-class Base:
+class SharedBase:
     """The frozen model, and which adapters are on its device."""
 
     def __init__(self, settings: Settings) -> None:
@@ -83,40 +83,40 @@ class Base:
         tokenizer = Renderer.load(self._recipe.model, self._recipe.data).tokenizer
         # Without compiled layers, for which each new rank or choice of layers would keep all tenants waiting.
         self.model = load_frozen(self._recipe.model, tokenizer, cuda_paths=("flex_attention", *FOR_DECODING))
-        self._own_seat = self._seat_for(self.model)
-        self._seats: dict[Shape, Seat] = {}
-        self._last_used: dict[Trainer | Shape, float] = {}  # of all that is on the device, the oldest first
+        self._base_slot = self._slot_for(self.model)
+        self._slots: dict[LoraSpec, AdapterSlot] = {}
+        self._last_used: dict[Trainer | LoraSpec, float] = {}  # of all that is on the device, the oldest first
 
-    def new_trainer(self, shape: Shape, seed: int) -> Trainer:
+    def new_trainer(self, spec: LoraSpec, seed: int) -> Trainer:
         self._make_room()
-        model = self._adapted(shape, seed)
+        model = self._adapted(spec, seed)
         engine = TorchEngine(model, self._recipe.engine, OptimizerConfig(), self._spare_memory(model))
-        return self.use(Trainer(shape, model, engine))
+        return self.use(Trainer(spec, model, engine))
 
     def use(self, trainer: Trainer) -> Trainer:
         with self._on_device(trainer):
-            trainer.arrive()
+            trainer.restore()
         return trainer
 
     def drop(self, trainer: Trainer) -> None:
         self._last_used.pop(trainer, None)
 
-    def seat(self, shape: Shape | None) -> Seat:
+    def slot(self, spec: LoraSpec | None) -> AdapterSlot:
         """None: the base model's own."""
-        if shape is None:
-            return self._own_seat
-        with self._on_device(shape):
-            if shape not in self._seats:
-                self._seats[shape] = self._seat_for(self._adapted(shape, seed=0))
-        return self._seats[shape]
+        if spec is None:
+            return self._base_slot
+        with self._on_device(spec):
+            if spec not in self._slots:
+                self._slots[spec] = self._slot_for(self._adapted(spec, seed=0))
+        return self._slots[spec]
 
-    def move_idle_adapters_away(self) -> None:
+    def offload_idle_adapters(self) -> None:
         for resident, used in list(self._last_used.items()):
             if monotonic() - used > self._limits.idle_seconds:
-                self._move_away(resident)
+                self._evict(resident)
 
     @contextlib.contextmanager
-    def _on_device(self, resident: Trainer | Shape) -> Iterator[None]:
+    def _on_device(self, resident: Trainer | LoraSpec) -> Iterator[None]:
         self._last_used.pop(resident, None)
         self._make_room()
         yield
@@ -124,19 +124,19 @@ class Base:
 
     def _make_room(self) -> None:
         while len(self._last_used) >= self._limits.adapters_on_device:
-            self._move_away(next(iter(self._last_used)))
+            self._evict(next(iter(self._last_used)))
 
-    def _move_away(self, resident: Trainer | Shape) -> None:
+    def _evict(self, resident: Trainer | LoraSpec) -> None:
         del self._last_used[resident]
         if isinstance(resident, Trainer):
-            resident.leave()
+            resident.offload()
         else:
-            del self._seats[resident]  # its snapshots are on disk
+            del self._slots[resident]  # its snapshots are on disk
 
-    def _seat_for(self, model: LanguageModel) -> Seat:
+    def _slot_for(self, model: LanguageModel) -> AdapterSlot:
         config = self._recipe.sampler
         assert isinstance(config, SamplerConfig)  # the service has no key that picks another
-        return Seat(model, BuiltinSampler(model, config, self._spare_memory(model)))
+        return AdapterSlot(model, BuiltinSampler(model, config, self._spare_memory(model)))
 
     def _spare_memory(self, model: LanguageModel) -> int:
         """As if the device were full of adapters like this one. Who is really there must not change its rounding."""
@@ -144,10 +144,10 @@ class Base:
         others = (self._limits.adapters_on_device - 1) * (sizes.saved_weights + sizes.training_state)
         return spare_memory(model.device, sizes.weights + sizes.training_state + others)
 
-    def _adapted(self, shape: Shape, seed: int) -> LanguageModel:
+    def _adapted(self, spec: LoraSpec, seed: int) -> LanguageModel:
         base = self.model.module
         module = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
-        lora = LoraConfig(rank=shape.rank, alpha=shape.alpha, targets=_targets(base, shape))
+        lora = LoraConfig(rank=spec.rank, alpha=spec.alpha, targets=_targets(base, spec))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # about merging, which is not done here
             adapter = prepare_for_training(module, self._recipe.model.model_copy(update={"lora": lora}), seed)
@@ -165,17 +165,17 @@ def read_weights(model: LanguageModel, file: Path) -> None:
         weight.copy_(stored[name])
 
 
-def _targets(module: Any, shape: Shape) -> str:
+def _targets(module: Any, spec: LoraSpec) -> str:
     """A regular expression for the layers that Tinker's three switches mean."""
     in_towers = {part for tower in tower_modules(module) for part in tower.modules()}
     names = {part: name for name, part in module.named_modules() if part not in in_towers}
     linear = [_IN_LAYER.fullmatch(name) for part, name in names.items() if isinstance(part, nn.Linear | Conv1D)]
     inner = sorted({match[1] for match in linear if match})
-    chosen = [re.escape(name) for name in inner if (shape.attention if _ATTENTION.search(name) else shape.mlp)]
-    if shape.mlp and any(name.endswith(".experts") for name in names.values()):
+    chosen = [re.escape(name) for name in inner if (spec.attention if _ATTENTION.search(name) else spec.mlp)]
+    if spec.mlp and any(name.endswith(".experts") for name in names.values()):
         chosen.append(_FUSED_EXPERTS)
     patterns = [rf".*\.\d+\.({'|'.join(chosen)})"] if chosen else []
-    if shape.unembedding:
+    if spec.unembedding:
         patterns.append(re.escape(names[module.get_output_embeddings()]))
     if not patterns:
         raise UserError("This model has none of the layers that were asked for. Set train_attn and train_mlp.")

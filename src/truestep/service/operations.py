@@ -19,11 +19,11 @@ from truestep.messages import shown
 from truestep.modeling.weight_files import write_adapter_weights
 from truestep.runs import disk
 from truestep.service import sampling, training
-from truestep.service.adapters import Base, Seat, Trainer, read_weights
+from truestep.service.adapters import AdapterSlot, SharedBase, Trainer, read_weights
 from truestep.service.inputs import Batch, Bounds, read_adam
 from truestep.service.scheduler import Job, Result, Scheduler
 from truestep.service.settings import Settings
-from truestep.service.store import WEIGHTS, Address, Manifest, Shape, State, tenant_name, told_of_disk_problems
+from truestep.service.store import WEIGHTS, CheckpointPath, LoraSpec, Manifest, State, disk_errors_reported, tenant_name
 from truestep.service.tenants import Run, Snapshot, Tenant
 
 Reply = dict[str, Any]
@@ -35,11 +35,13 @@ _HOUR, _TEN_YEARS = 3600, 3653 * 86400
 class Service:
     def __init__(self, settings: Settings, keys: list[str], state: State) -> None:
         self.settings, self._scratch = settings, state.scratch
-        self.base = Base(settings)
+        self.base = SharedBase(settings)
         self.bounds = Bounds.of(self.base.model, settings.service)
-        self.scheduler = Scheduler(tidy=self.base.move_idle_adapters_away)
+        self.scheduler = Scheduler(tidy=self.base.offload_idle_adapters)
         replay = settings.recipe.rollout.replay
-        self.tenants = {tenant_name(k): Tenant(state.shelf(k), settings.service, replay, self._release) for k in keys}
+        self.tenants = {
+            tenant_name(k): Tenant(state.store_for(k), settings.service, replay, self._release) for k in keys
+        }
 
     def create_model(self, tenant: Tenant, sent: types.CreateModelRequest) -> Reply:
         self.check_base_model(sent.base_model)
@@ -51,19 +53,19 @@ class Service:
             raise UserError(f"The rank is {lora.rank}. Keep it between 1 and {most} (service.max_rank).")
         assert own is not None
         switches = {"attention": lora.train_attn, "mlp": lora.train_mlp, "unembedding": lora.train_unembed}
-        shape = Shape(rank=lora.rank, alpha=own.alpha, **switches)
+        spec = LoraSpec(rank=lora.rank, alpha=own.alpha, **switches)
         seed = secrets.randbits(64) if lora.seed is None else lora.seed % 2**64
-        return self._open_run(tenant, sent, lambda: self.base.new_trainer(shape, seed))
+        return self._open_run(tenant, sent, lambda: self.base.new_trainer(spec, seed))
 
     def load_weights(self, tenant: Tenant, sent: types.LoadWeightsRequest) -> Reply:
         self.check_base_model(sent.base_model)
         _check_optimizer(sent.optimizer_config)
-        address = Address.parse(sent.path)
+        address = CheckpointPath.parse(sent.path)
         if sent.optimizer and address.kind != "weights":
             raise UserError(f"{address} has no optimizer state. Use create_training_client_from_state.")
 
         def load() -> Trainer:
-            with tenant.shelf.reading(address) as (folder, manifest):
+            with tenant.store.reading(address) as (folder, manifest):
                 trainer = self.base.new_trainer(manifest.shape, seed=0)
                 try:
                     with _readable(address):
@@ -78,7 +80,7 @@ class Service:
         return self._open_run(tenant, sent, load)
 
     def get_info(self, tenant: Tenant, sent: types.GetInfoRequest) -> Reply:
-        name, rank = self.settings.name, _created(tenant.run(sent.model_id)).shape.rank
+        name, rank = self.settings.name, _created(tenant.run(sent.model_id)).spec.rank
         data = {"model_name": self.settings.source, "tokenizer_id": self.settings.recipe.model.path}
         return {"model_id": sent.model_id, "model_data": data, "model_name": name, "is_lora": True, "lora_rank": rank}
 
@@ -100,12 +102,12 @@ class Service:
             return self._save(tenant, sent, "sampler_weights", overwrite=False)
         run, file = tenant.run(sent.model_id), self._scratch / f"{secrets.token_hex(12)}.safetensors"
         sampler_id = f"{sent.model_id}:snapshot:{sent.seq_id}"
-        snapshot = Snapshot(run.session, _created(run).shape, file=file)
+        snapshot = Snapshot(run.session, _created(run).spec, file=file)
         weakref.finalize(snapshot, file.unlink, missing_ok=True)  # when no table and no waiting job holds it
 
         def save(trainer: Trainer) -> Result:
             assert snapshot.file is not None
-            with told_of_disk_problems(), disk.staged(snapshot.file) as staging:
+            with disk_errors_reported(), disk.staged(snapshot.file) as staging:
                 write_adapter_weights(trainer.engine.weights(), staging)
             return {"sampling_session_id": sampler_id}
 
@@ -116,39 +118,37 @@ class Service:
         return reply
 
     def create_sampling_session(
-        self, tenant: Tenant, sent: types.CreateSamplingSessionRequest, checkpoint: tuple[Address, Manifest] | None
+        self, tenant: Tenant, sent: types.CreateSamplingSessionRequest, saved: tuple[CheckpointPath, Manifest] | None
     ) -> Reply:
         self.check_base_model(sent.base_model)
         tenant.hear_from(sent.session_id)
         sampler_id = f"{sent.session_id}:sample:{sent.sampling_session_seq_id}"
-        tenant.add_snapshot(
-            sampler_id, Snapshot(sent.session_id, checkpoint[1].shape if checkpoint else None, checkpoint)
-        )
+        tenant.add_snapshot(sampler_id, Snapshot(sent.session_id, saved[1].shape if saved else None, saved))
         return {"sampling_session_id": sampler_id}
 
-    def sample(self, tenant: Tenant, sent: types.SampleRequest, order: sampling.Order) -> Reply:
+    def sample(self, tenant: Tenant, sent: types.SampleRequest, request: sampling.SampleRequest) -> Reply:
         if sent.sampling_session_id is None:
             raise UserError("Sampling needs a sampling_session_id. Use create_sampling_client.")
         snapshot = tenant.snapshot(sent.sampling_session_id)
 
-        def run(orders: list[sampling.Order]) -> list[Result]:
+        def run(requests: list[sampling.SampleRequest]) -> list[Result]:
             if not tenant.is_open(snapshot.session):
                 raise UserError("Its session ended before this request's turn came. Make a new ServiceClient.")
-            return [*sampling.sample(self._seated(tenant, snapshot), orders, tenant.memory)]
+            return [*sampling.sample(self._loaded_slot(tenant, snapshot), requests, tenant.memory)]
 
         # Rounding depends on what is decoded together, and that on timing. So whoever gives a seed is served alone.
         seeded = sent.sampling_params.seed is not None
-        batch = None if seeded else (snapshot, order.sampling.model_dump_json(), order.ignores_ends)
+        batch = None if seeded else (snapshot, request.sampling.model_dump_json(), request.ignores_ends)
         rows = appetite(self.base.model.device).decoding_rows
-        limits, tokens = self.settings.service, len(order.request.prompt.ids) + order.new_tokens
+        limits, tokens = self.settings.service, len(request.rollouts.prompt.ids) + request.new_tokens
         share = max(
-            order.request.samples / rows,
+            request.rollouts.samples / rows,
             tokens / limits.max_request_tokens,
-            order.new_tokens / limits.max_sampled_tokens,
+            request.new_tokens / limits.max_sampled_tokens,
         )
         request_id = _request_id(sent.sampling_session_id, sent.seq_id)
         if request_id not in tenant.futures:
-            self._submit(tenant, request_id, Job(run, order, batch, share), order.nbytes, for_sampling=True)
+            self._submit(tenant, request_id, Job(run, request, batch, share), request.nbytes, for_sampling=True)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{i}" for i in range(sent.num_samples)]}
 
     def check_base_model(self, name: str | None) -> None:
@@ -207,15 +207,15 @@ class Service:
 
     def _save(self, tenant: Tenant, sent: Save, kind: str, overwrite: bool) -> Reply:
         tenant.run(sent.model_id)
-        address, ttl = Address.named(sent.model_id, kind, sent.path), sent.ttl_seconds
+        address, ttl = CheckpointPath.named(sent.model_id, kind, sent.path), sent.ttl_seconds
         if ttl is not None and not _HOUR <= ttl <= _TEN_YEARS:
             raise UserError(f"ttl_seconds is {ttl}. Keep it between an hour and ten years, or leave it out.")
 
         def save(trainer: Trainer) -> Result:
             now = datetime.now(UTC)
             expiry = None if ttl is None else now + timedelta(seconds=ttl)
-            manifest = Manifest(shape=trainer.shape, time=now, expires_at=expiry, user_metadata=sent.user_metadata)
-            with tenant.shelf.writing(address, manifest, overwrite) as folder:
+            manifest = Manifest(shape=trainer.spec, time=now, expires_at=expiry, user_metadata=sent.user_metadata)
+            with tenant.store.writing(address, manifest, overwrite) as folder:
                 trainer.model.adapter.active_peft_config.save_pretrained(folder)
                 write_adapter_weights(trainer.engine.weights(), folder / WEIGHTS)
                 if kind == "weights":
@@ -224,15 +224,15 @@ class Service:
 
         return self._in_order(tenant, sent.model_id, sent.seq_id, save, len(str(sent.user_metadata)))
 
-    def _seated(self, tenant: Tenant, snapshot: Snapshot) -> Seat:
-        seat = self.base.seat(snapshot.shape)
-        if snapshot.shape:
+    def _loaded_slot(self, tenant: Tenant, snapshot: Snapshot) -> AdapterSlot:
+        slot = self.base.slot(snapshot.spec)
+        if snapshot.spec:
             with _weights_of(tenant, snapshot) as file:
-                if seat.holds != weakref.ref(snapshot):
-                    seat.holds = None
-                    read_weights(seat.model, file)
-                    seat.holds = weakref.ref(snapshot)
-        return seat
+                if slot.holds != weakref.ref(snapshot):
+                    slot.holds = None
+                    read_weights(slot.model, file)
+                    slot.holds = weakref.ref(snapshot)
+        return slot
 
 
 @contextlib.contextmanager
@@ -243,7 +243,7 @@ def _weights_of(tenant: Tenant, snapshot: Snapshot) -> Iterator[Path]:
             yield snapshot.file
         return
     address, as_opened = snapshot.checkpoint
-    with tenant.shelf.reading(address) as (folder, manifest):
+    with tenant.store.reading(address) as (folder, manifest):
         if manifest != as_opened:
             raise UserError(f"{address} was replaced after this sampling client was made. Make a new one.")
         with _readable(address):

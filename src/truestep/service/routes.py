@@ -18,8 +18,8 @@ from truestep.messages import shown
 from truestep.service.inputs import described, read_batch
 from truestep.service.operations import Reply, Service
 from truestep.service.refusals import Gone, NotFound, TooLarge, Unauthorized
-from truestep.service.sampling import read_order
-from truestep.service.store import PEFT_FILES, Address, Listed, tenant_name
+from truestep.service.sampling import read_sample_request
+from truestep.service.store import PEFT_FILES, CheckpointPath, StoredCheckpoint, tenant_name
 from truestep.service.tenants import Tenant
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -195,8 +195,8 @@ async def forward_backward(service: Served, tenant: Caller, body: Body) -> Reply
 async def create_sampling_session(service: Served, tenant: Caller, body: Body) -> Reply:
     sent, checkpoint = _parsed(types.CreateSamplingSessionRequest, body), None
     if sent.model_path is not None:
-        address = Address.parse(sent.model_path)
-        checkpoint = (address, await run_in_threadpool(tenant.shelf.manifest, address))
+        address = CheckpointPath.parse(sent.model_path)
+        checkpoint = (address, await run_in_threadpool(tenant.store.manifest, address))
     return service.create_sampling_session(tenant, sent, checkpoint)
 
 
@@ -213,7 +213,7 @@ async def get_sampler(sampler_id: str, service: Served, tenant: Caller) -> Reply
 @router.post("/asample")
 async def sample(service: Served, tenant: Caller, body: Body) -> Reply:
     sent = _parsed(types.SampleRequest, body)
-    return service.sample(tenant, sent, await run_in_threadpool(read_order, sent, service.bounds))
+    return service.sample(tenant, sent, await run_in_threadpool(read_sample_request, sent, service.bounds))
 
 
 @router.post("/retrieve_future")
@@ -233,7 +233,7 @@ async def retrieve_future(tenant: Caller, body: Body) -> Response:
 def list_checkpoints(
     service: Served, tenant: Caller, limit: Annotated[int, Query(ge=0)] = 100, offset: Annotated[int, Query(ge=0)] = 0
 ) -> Reply:
-    found = tenant.shelf.checkpoints()
+    found = tenant.store.checkpoints()
     return {
         "checkpoints": [_checkpoint(service, listed) for listed in found[offset : offset + limit]],
         "cursor": {"offset": offset, "limit": limit, "total_count": len(found)},
@@ -242,14 +242,14 @@ def list_checkpoints(
 
 @router.get("/training_runs/{run}/checkpoints")
 def list_checkpoints_of_run(run: str, service: Served, tenant: Caller) -> Reply:
-    if run not in tenant.runs and not tenant.shelf.has_run(run):
+    if run not in tenant.runs and not tenant.store.has_run(run):
         raise NotFound(f"There is no training run {shown(run)}. `list_user_checkpoints` shows all of this key's.")
-    return {"checkpoints": [_checkpoint(service, one) for one in tenant.shelf.checkpoints() if one.address.run == run]}
+    return {"checkpoints": [_checkpoint(service, one) for one in tenant.store.checkpoints() if one.address.run == run]}
 
 
 @router.delete(_CHECKPOINT, status_code=204)
 def delete_checkpoint(run: str, kind: str, name: str, tenant: Caller) -> None:
-    tenant.shelf.delete(Address.parse(f"tinker://{run}/{kind}/{name}"))
+    tenant.store.delete(CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"))
 
 
 @router.delete("/training_runs/{run}/checkpoints/{name}")
@@ -261,18 +261,18 @@ def delete_checkpoint_of_no_kind(name: str) -> None:
 def download(run: str, kind: str, name: str, file: str, tenant: Caller) -> Response:
     if file not in PEFT_FILES:
         raise NotFound(f"Fetching {shown(file)} is not supported. A checkpoint has {' and '.join(PEFT_FILES)}.")
-    with tenant.shelf.reading(Address.parse(f"tinker://{run}/{kind}/{name}")) as (folder, _):
+    with tenant.store.reading(CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")) as (folder, _):
         return FileResponse(folder / file)
 
 
 @router.post("/weights_info")
 def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
-    shape = tenant.shelf.manifest(Address.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
+    shape = tenant.store.manifest(CheckpointPath.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
     switches = {"train_attn": shape.attention, "train_mlp": shape.mlp, "train_unembed": shape.unembedding}
     return {"base_model": service.settings.name, "is_lora": True, "lora_rank": shape.rank} | switches
 
 
-def _checkpoint(service: Service, listed: Listed) -> dict[str, Any]:
+def _checkpoint(service: Service, listed: StoredCheckpoint) -> dict[str, Any]:
     address = listed.address
     return listed.manifest.model_dump(mode="json", include={"time", "expires_at", "user_metadata"}) | {
         "checkpoint_id": f"{address.kind}/{address.name}",

@@ -19,7 +19,7 @@ from truestep.modeling.scoring import top_k_scores
 from truestep.modeling.vocabulary import IMPOSSIBLE
 from truestep.records import Example, Prompt, Request, Rollout
 from truestep.samplers.config import Sampling
-from truestep.service.adapters import Seat
+from truestep.service.adapters import AdapterSlot
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
 from truestep.service.refusals import TooLarge
 from truestep.service.replay import ReplayMemory
@@ -31,8 +31,8 @@ _UNSUPPORTED = ("target_prompt_logprobs", "prompt_alt_tokens_k", "record_stabili
 
 
 @dataclass(frozen=True)
-class Order:
-    request: Request
+class SampleRequest:
+    rollouts: Request
     sampling: Sampling
     ignores_ends: bool
     scored: int | None  # how many of the prompt's last tokens
@@ -41,15 +41,15 @@ class Order:
 
     @property
     def new_tokens(self) -> int:
-        return self.request.samples * self.sampling.max_new_tokens
+        return self.rollouts.samples * self.sampling.max_new_tokens
 
     @property
     def nbytes(self) -> int:
         """Of the prompt, and of the longest result: an id and a log-prob for each token and each top-k entry."""
-        return 8 * (len(self.request.prompt.ids) * (1 + self.prompt_top_k) + self.new_tokens * (1 + self.sample_top_k))
+        return 8 * (len(self.rollouts.prompt.ids) * (1 + self.prompt_top_k) + self.new_tokens * (1 + self.sample_top_k))
 
 
-def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
+def read_sample_request(sent: types.SampleRequest, bounds: Bounds) -> SampleRequest:
     if unsupported := [name for name in _UNSUPPORTED if getattr(sent, name)]:
         raise UserError(f"{unsupported[0]} is not supported. Remove it.")
     if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in sent.prompt.chunks):
@@ -66,28 +66,28 @@ def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
 
     params = sent.sampling_params
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-    order = Order(
-        request=Request(Prompt(prompt), sent.num_samples, (seed,)),
+    request = SampleRequest(
+        rollouts=Request(Prompt(prompt), sent.num_samples, (seed,)),
         sampling=_read_sampling(params, len(prompt), sent.num_samples, bounds),
         ignores_ends=params.stop is not None and len(params.stop) == 0,
         scored=(last or len(prompt) - 1) if sent.prompt_logprobs or sent.topk_prompt_logprobs else None,
         prompt_top_k=sent.topk_prompt_logprobs,
         sample_top_k=sent.topk_sample_logprobs,
     )
-    bounds.check_totals(sent.num_samples, len(prompt) + order.new_tokens, order.nbytes)
-    if order.new_tokens > (most := bounds.limits.max_sampled_tokens):
+    bounds.check_totals(sent.num_samples, len(prompt) + request.new_tokens, request.nbytes)
+    if request.new_tokens > (most := bounds.limits.max_sampled_tokens):
         raise TooLarge(
             f"num_samples x max_tokens is more than {most:,} (service.max_sampled_tokens). Split it into several calls."
         )
-    return order
+    return request
 
 
-def sample(seat: Seat, orders: Sequence[Order], memory: ReplayMemory | None) -> list[bytes]:
-    """The orders agree in `sampling` and `ignores_ends`."""
-    model, sampling, vocabulary = seat.model, orders[0].sampling, seat.model.vocabulary
-    model.vocabulary = replace(vocabulary, end_ids=()) if orders[0].ignores_ends else vocabulary
+def sample(slot: AdapterSlot, requests: Sequence[SampleRequest], memory: ReplayMemory | None) -> list[bytes]:
+    """The requests agree in `sampling` and `ignores_ends`."""
+    model, sampling, vocabulary = slot.model, requests[0].sampling, slot.model.vocabulary
+    model.vocabulary = replace(vocabulary, end_ids=()) if requests[0].ignores_ends else vocabulary
     try:
-        groups = seat.sampler.collect(seat.sampler.submit([order.request for order in orders], sampling))
+        groups = slot.sampler.collect(slot.sampler.submit([request.rollouts for request in requests], sampling))
     except Diverged:
         raise UserError(
             "The logits are not finite. Raise a tiny temperature; if training diverged, resume from a checkpoint "
@@ -96,7 +96,7 @@ def sample(seat: Seat, orders: Sequence[Order], memory: ReplayMemory | None) -> 
     finally:
         model.vocabulary = vocabulary
     temperature = sampling.temperature or 1.0
-    responses = [_response(model, order, group, temperature) for order, group in zip(orders, groups, strict=True)]
+    responses = [_response(model, request, group, temperature) for request, group in zip(requests, groups, strict=True)]
     if memory is not None:
         for group in groups:
             for rollout in group:
@@ -130,7 +130,7 @@ def _read_sampling(params: types.SamplingParams, prompt_tokens: int, samples: in
         raise described(failure, "SamplingParams", {"max_new_tokens": "max_tokens"}) from None
 
 
-def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temperature: float) -> bytes:
+def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Rollout], temperature: float) -> bytes:
     response = pb.SampleResponse()
     for rollout in group:
         sequence = response.sequences.add(
@@ -138,15 +138,15 @@ def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temp
             tokens=_packed(rollout.ids.int()),
             logprobs=_packed(rollout.logprobs.float()),
         )
-        if order.sample_top_k:
-            scores = _rescore(model, Example.from_rollout(rollout), temperature, order.sample_top_k)
+        if request.sample_top_k:
+            scores = _rescore(model, Example.from_rollout(rollout), temperature, request.sample_top_k)
             sequence.topk_sampled_logprobs.CopyFrom(_top_k(scores, unscored=0))
-    if order.scored is not None:
-        ids = order.request.prompt.ids
-        unscored = len(ids) - order.scored
-        scores = _rescore(model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, order.prompt_top_k)
+    if request.scored is not None:
+        ids = request.rollouts.prompt.ids
+        unscored = len(ids) - request.scored
+        scores = _rescore(model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
         response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
-        if order.prompt_top_k:
+        if request.prompt_top_k:
             response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))
     return response.SerializeToString()
 

@@ -22,8 +22,8 @@ _SECONDS_TO_END_A_JOB = 10
 
 @dataclass(eq=False)
 class Job:
-    run: Callable[[list[Any]], list[Result]]  # from the orders of one or more jobs to their results
-    order: Any = None
+    run: Callable[[list[Any]], list[Result]]  # from the requests of one or more jobs to their results
+    request: Any = None
     batch: Hashable = None  # a tenant's jobs with the same one may run together, and ahead of their turn
     share: float = 1  # of a full batch
     future: Future[Result] = field(default_factory=Future)
@@ -104,7 +104,7 @@ def _next_batch(queue: list[Job]) -> list[Job]:
 def _run(jobs: list[Job]) -> None:
     results: list[Result] | None = None
     try:
-        results = jobs[0].run([job.order for job in jobs])
+        results = jobs[0].run([job.request for job in jobs])
     except Exception as error:
         if len(jobs) == 1:
             results = [_failure(error)]

@@ -34,7 +34,7 @@ _NAME = re.compile(r"\w[\w.=+-]{0,127}", re.ASCII)
 _PATH = re.compile(rf"tinker://([0-9a-f]+:train:\d{{1,20}})/(weights|sampler_weights)/({_NAME.pattern})", re.ASCII)
 
 
-class Shape(Section):
+class LoraSpec(Section):
     rank: PositiveInt
     alpha: PositiveFloat
     attention: bool
@@ -44,7 +44,7 @@ class Shape(Section):
 
 class Manifest(Section):
     format: Literal[1] = 1
-    shape: Shape
+    shape: LoraSpec
     time: AwareDatetime
     expires_at: AwareDatetime | None = None
     user_metadata: dict[str, str] | None = None
@@ -55,7 +55,7 @@ class Manifest(Section):
 
 
 @dataclass(frozen=True)
-class Address:
+class CheckpointPath:
     """Only `parse` makes one from a client's text, so none can point out of its tenant's folder."""
 
     run: str
@@ -63,7 +63,7 @@ class Address:
     name: str
 
     @classmethod
-    def parse(cls, path: str) -> "Address":
+    def parse(cls, path: str) -> "CheckpointPath":
         if not (match := _PATH.fullmatch(path)):
             raise UserError(
                 f"{shown(path)} is not a checkpoint's path. Give the path that saving returned, such as "
@@ -72,7 +72,7 @@ class Address:
         return cls(*match.groups())
 
     @classmethod
-    def named(cls, run: str, kind: str, name: str | None) -> "Address":
+    def named(cls, run: str, kind: str, name: str | None) -> "CheckpointPath":
         if not _NAME.fullmatch(name or ""):
             raise UserError(
                 f"{shown(name)} cannot name a checkpoint. Use up to 128 ASCII letters, digits and the signs _ . = + - "
@@ -85,13 +85,13 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Listed:
-    address: Address
+class StoredCheckpoint:
+    address: CheckpointPath
     manifest: Manifest
     size: int
 
 
-class Shelf:
+class CheckpointStore:
     """One tenant's checkpoints. Any thread may call it."""
 
     def __init__(self, folder: Path) -> None:
@@ -99,10 +99,10 @@ class Shelf:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def writing(self, address: Address, manifest: Manifest, overwrite: bool) -> Iterator[Path]:
+    def writing(self, address: CheckpointPath, manifest: Manifest, overwrite: bool) -> Iterator[Path]:
         """Yields an empty folder. Once this has ended, what was put there survives a kill or a power cut."""
         folder = self._folder_of(address)
-        with self._lock, told_of_disk_problems():
+        with self._lock, disk_errors_reported():
             self.delete_expired()
             if folder.exists() and not overwrite:
                 remedy = "pass overwrite=True" if address.kind == "weights" else "delete that checkpoint first"
@@ -118,32 +118,32 @@ class Shelf:
                 disk.sync(parent)
 
     @contextlib.contextmanager
-    def reading(self, address: Address) -> Iterator[tuple[Path, Manifest]]:
+    def reading(self, address: CheckpointPath) -> Iterator[tuple[Path, Manifest]]:
         with self._lock:
             yield self._folder_of(address), self.manifest(address)
 
-    def manifest(self, address: Address) -> Manifest:
+    def manifest(self, address: CheckpointPath) -> Manifest:
         with self._lock:
             folder = self._folder_of(address)
             if not folder.is_dir() or (manifest := _read_manifest(folder, address)).expired:
                 raise _missing(address)
             return manifest
 
-    def checkpoints(self) -> list[Listed]:
+    def checkpoints(self) -> list[StoredCheckpoint]:
         """The newest first."""
         found = []
         with self._lock:
             for address in self._addresses():
                 with contextlib.suppress(UserError):  # one that is damaged must not hide the others
-                    files = [file for file in self._folder_of(address).rglob("*") if file.is_file()]
-                    found.append(Listed(address, self.manifest(address), sum(file.stat().st_size for file in files)))
+                    size = sum(file.stat().st_size for file in self._folder_of(address).rglob("*") if file.is_file())
+                    found.append(StoredCheckpoint(address, self.manifest(address), size))
         return sorted(found, key=lambda listed: listed.manifest.time, reverse=True)
 
     def has_run(self, run: str) -> bool:
         return run.replace(":", "-") in {folder.name for folder in self._folder.glob("*")}
 
-    def delete(self, address: Address) -> None:
-        with self._lock, told_of_disk_problems():
+    def delete(self, address: CheckpointPath) -> None:
+        with self._lock, disk_errors_reported():
             if not (folder := self._folder_of(address)).is_dir():
                 raise _missing(address)
             disk.discard(folder)
@@ -156,12 +156,12 @@ class Shelf:
                     if _read_manifest(self._folder_of(address), address).expired:
                         self.delete(address)
 
-    def _addresses(self) -> list[Address]:
+    def _addresses(self) -> list[CheckpointPath]:
         parts = (folder.parts[-3:] for folder in self._folder.glob("*/*/*"))
         paths = (f"tinker://{run.replace('-', ':')}/{kind}/{name}" for run, kind, name in parts)
-        return [Address.parse(path) for path in paths if _PATH.fullmatch(path)]
+        return [CheckpointPath.parse(path) for path in paths if _PATH.fullmatch(path)]
 
-    def _folder_of(self, address: Address) -> Path:
+    def _folder_of(self, address: CheckpointPath) -> Path:
         return self._folder / address.run.replace(":", "-") / address.kind / address.name
 
 
@@ -214,10 +214,10 @@ class State:
                 disk.sync(staging)
         return file.read_text().strip()
 
-    def shelf(self, key: str) -> Shelf:
-        shelf = Shelf(self._folder / "tenants" / tenant_name(key))
-        shelf.delete_expired()
-        return shelf
+    def store_for(self, key: str) -> CheckpointStore:
+        store = CheckpointStore(self._folder / "tenants" / tenant_name(key))
+        store.delete_expired()
+        return store
 
     def _read_record(self) -> dict[str, Any] | None:
         if not self._record.exists():
@@ -236,7 +236,7 @@ def tenant_name(key: str) -> str:
 
 
 @contextlib.contextmanager
-def told_of_disk_problems() -> Iterator[None]:
+def disk_errors_reported() -> Iterator[None]:
     try:
         yield
     except RunFailed as error:
@@ -246,11 +246,11 @@ def told_of_disk_problems() -> Iterator[None]:
         ) from error
 
 
-def _missing(address: Address) -> NotFound:
+def _missing(address: CheckpointPath) -> NotFound:
     return NotFound(f"There is no checkpoint {address}. `list_user_checkpoints` shows those of this key.")
 
 
-def _read_manifest(folder: Path, address: Address) -> Manifest:
+def _read_manifest(folder: Path, address: CheckpointPath) -> Manifest:
     try:
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError) as error:

@@ -14,7 +14,7 @@ from truestep.service.refusals import Busy, NotFound
 from truestep.service.replay import ReplayMemory
 from truestep.service.scheduler import Result
 from truestep.service.settings import MEGABYTE, ServiceConfig
-from truestep.service.store import Address, Manifest, Shape, Shelf
+from truestep.service.store import CheckpointPath, CheckpointStore, LoraSpec, Manifest
 
 _MAX_SESSIONS = _MAX_SAMPLERS = _KEPT_RESULTS = 4096
 _REQUESTS_OF_FULL_SIZE = 8  # as many bytes may wait in the queue, and as many again are kept as results
@@ -38,8 +38,8 @@ class Snapshot:
     """A sampling client: on the base model, on a checkpoint, or on an unnamed file."""
 
     session: str
-    shape: Shape | None = None
-    checkpoint: tuple[Address, Manifest] | None = None
+    spec: LoraSpec | None = None
+    checkpoint: tuple[CheckpointPath, Manifest] | None = None
     file: Path | None = None
 
 
@@ -86,14 +86,10 @@ class Futures:
 
 class Tenant:
     def __init__(
-        self,
-        shelf: Shelf,
-        limits: ServiceConfig,
-        replay: bool,
-        release: Callable[["Tenant", Run], None],
+        self, store: CheckpointStore, limits: ServiceConfig, replay: bool, release: Callable[["Tenant", Run], None]
     ) -> None:
         """`release` frees a run's adapter, after the jobs that still wait for it."""
-        self.shelf, self.futures = shelf, Futures(limits)
+        self.store, self.futures = store, Futures(limits)
         self.memory = ReplayMemory(int(limits.replay_megabytes * MEGABYTE)) if replay else None
         self.runs: dict[str, Run] = {}
         self.snapshots: dict[str, Snapshot] = {}  # the one that has gone unused longest first

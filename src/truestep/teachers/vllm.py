@@ -27,7 +27,7 @@ from truestep.samplers.interface import with_pictures
 from truestep.samplers.vllm import probe
 from truestep.samplers.vllm.client import ServerFault
 from truestep.samplers.vllm.command import Command, server_commands
-from truestep.samplers.vllm.fleet import Fleet
+from truestep.samplers.vllm.pool import ServerPool
 from truestep.samplers.vllm.wire import Context
 from truestep.teachers.config import VllmTeacherConfig
 
@@ -43,8 +43,8 @@ _SPECIAL_IDS = 16  # the most that a teacher is asked about, beside its top k
 class VllmTeacher:
     """A server normalises over all rows of its head, so ids that cannot be drawn are taken out again here."""
 
-    def __init__(self, fleet: Fleet, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary) -> None:
-        self._fleet, self._renderer, self._config, self._vocabulary = fleet, renderer, config, vocabulary
+    def __init__(self, pool: ServerPool, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary) -> None:
+        self._pool, self._renderer, self._config, self._vocabulary = pool, renderer, config, vocabulary
         self._pooled = vocabulary.end_ids[1:] if vocabulary.pools_ends else ()
         self._special = [*(vocabulary.end_ids if self._pooled else ()), *vocabulary.banned][:_SPECIAL_IDS]
         self._banned = frozenset(vocabulary.banned)
@@ -52,9 +52,9 @@ class VllmTeacher:
         self._top_k = min(config.top_k, self._outcomes)
 
     def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
-        contexts = self._fleet.ranks.locally(lambda: list(map(self._context, rows, groups)))
-        jobs = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
-        results = iter(self._fleet.results(self._fleet.post(jobs)))
+        contexts = self._pool.ranks.locally(lambda: list(map(self._context, rows, groups)))
+        calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
+        results = iter(self._pool.results(self._pool.post(calls)))
         return [[_as_scores(next(results)) for _ in group] for group in groups]
 
     async def ask(self, prompt: Context, ids: list[int], url: str) -> Fields:
@@ -64,7 +64,7 @@ class VllmTeacher:
         parameters["prompt_logprob_start"] = len(prompt.expanded) - 1
         if self._special:
             parameters["prompt_logprob_token_ids"] = [self._special] * len(ids)
-        reply = await self._fleet.client.generate(url, await context.body() | {"sampling_params": parameters})
+        reply = await self._pool.client.generate(url, await context.body() | {"sampling_params": parameters})
         context.check_expansion(reply, "teacher", url)
         try:
             return await asyncio.to_thread(self._read, reply, ids)
@@ -127,17 +127,17 @@ def start_teacher(
     closing: contextlib.ExitStack,
 ) -> VllmTeacher:
     commands = [] if config.urls else ranks.locally(lambda: teacher_commands(config))
-    fleet = Fleet(config, "teacher", commands, logs, ranks)
-    closing.callback(fleet.close)
-    fleet.start()
-    teacher, text = VllmTeacher(fleet, renderer, config, vocabulary), probe.text_prompt(renderer.tokenizer)
+    pool = ServerPool(config, "teacher", commands, logs, ranks)
+    closing.callback(pool.close)
+    pool.start()
+    teacher, text = VllmTeacher(pool, renderer, config, vocabulary), probe.text_prompt(renderer.tokenizer)
     ids = text.ids.tolist()
-    for url, facts in probe.survey(fleet, ids).items():
-        if probe.is_ours(facts):
-            fleet.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
-        if Path(facts.model).name != Path(config.path).name:
-            logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {facts.model}.")
-    probe.answers(fleet, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
+    for url, info in probe.survey(pool, ids).items():
+        if probe.is_ours(info):
+            pool.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
+        if Path(info.model).name != Path(config.path).name:
+            logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {info.model}.")
+    probe.answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
     return teacher
 
 

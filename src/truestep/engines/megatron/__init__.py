@@ -1,17 +1,13 @@
 """The Megatron-Core engine. Megatron is imported only when one is built, so that MindSpeed can patch it first."""
 
 import warnings
-from typing import TYPE_CHECKING
 
-from truestep.engines.interface import EngineSetup
+from truestep.engines.interface import Engine, EngineSetup
 from truestep.errors import UserError
 from truestep.launch.cpu_shim import megatron_runs_on
 
-if TYPE_CHECKING:
-    from truestep.engines.megatron.engine import MegatronEngine
 
-
-def build_engine(setup: EngineSetup) -> "MegatronEngine":
+def build_engine(setup: EngineSetup) -> Engine:
     if not megatron_runs_on(setup.device):
         raise UserError(
             f"engine.name: Megatron does not run on {setup.device}. Use torch, or on Ascend devices mindspeed_llm."

@@ -52,12 +52,8 @@ class Stage:
 
     @property
     def head_weight(self) -> Tensor:
-        gpt = self.gpt
-        return (
-            gpt.shared_embedding_or_output_weight()
-            if gpt.share_embeddings_and_output_weights
-            else gpt.output_layer.weight
-        )
+        tied = self.gpt.share_embeddings_and_output_weights
+        return self.gpt.shared_embedding_or_output_weight() if tied else self.gpt.output_layer.weight
 
     def run(self, examples: Sequence[Example], recompute: bool) -> Tensor:
         """What the next stage takes, or on the last stage the states that predict each completion token, [N, H]."""

@@ -1,18 +1,13 @@
 """The MindSpeed-LLM engine, for Ascend: the Megatron engine, on a Megatron that MindSpeed-LLM has patched."""
 
-from typing import TYPE_CHECKING
-
-from truestep.engines.interface import EngineSetup
+from truestep.engines.interface import Engine, EngineSetup
 from truestep.engines.megatron.settings import has_tied_head
 from truestep.engines.mindspeed_llm.options import translate
 from truestep.engines.mindspeed_llm.patching import patch_megatron
 from truestep.launch.cpu_shim import cuda_calls_redirected
 
-if TYPE_CHECKING:
-    from truestep.engines.megatron.engine import MegatronEngine
 
-
-def build_engine(setup: EngineSetup) -> "MegatronEngine":
+def build_engine(setup: EngineSetup) -> Engine:
     module = setup.like.module
     options = translate(module.config, setup.engine, setup.dtype, has_tied_head(module))
     with cuda_calls_redirected(setup.device):

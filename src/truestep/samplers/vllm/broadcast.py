@@ -1,4 +1,4 @@
-"""Weights by NCCL or HCCL: each keeper of servers forms a group with their workers, and sends one chunk at a time."""
+"""Weights by NCCL or HCCL: each owner of servers forms a group with their workers, and sends one chunk at a time."""
 
 import importlib.util
 import socket
@@ -16,8 +16,8 @@ from truestep.launch.devices import dtype_name
 from truestep.launch.network import free_port
 from truestep.launch.signals import result_of
 from truestep.samplers.vllm.client import ServerFault
-from truestep.samplers.vllm.fleet import Fault, Fleet, Job
-from truestep.samplers.vllm.transfers import consume, get_label, set_label
+from truestep.samplers.vllm.pool import Fault, ServerCall, ServerPool
+from truestep.samplers.vllm.transfers import Transfer, consume, get_label, set_label
 from truestep.samplers.vllm.weights import Weights
 
 Chunks = Callable[[Weights], Iterator[dict[str, Tensor]]]
@@ -27,11 +27,11 @@ class _Failed(Exception):
     pass
 
 
-class BroadcastTransfer:
+class BroadcastTransfer(Transfer):
     """Nothing is kept, so `current` streams the engine's weights again for a server that has restarted."""
 
-    def __init__(self, fleet: Fleet, chunks: Chunks, current: Callable[[], Weights], device: torch.device) -> None:
-        self._fleet, self._chunks, self._current, self._device = fleet, chunks, current, device
+    def __init__(self, pool: ServerPool, chunks: Chunks, current: Callable[[], Weights], device: torch.device) -> None:
+        self._pool, self._chunks, self._current, self._device = pool, chunks, current, device
         self._staged: Weights | None = None
         self._group: Any = None
         self._members: list[tuple[str, str | None]] = []  # each with the label that it was left with
@@ -41,14 +41,8 @@ class BroadcastTransfer:
 
     def deliver(self, label: str) -> list[Fault]:
         weights, self._staged = self._current() if self._staged is None else self._staged, None
-        results = consume(weights, partial(self._try_to_send, label), self._fleet, self._fleet.keeps)
+        results = consume(weights, partial(self._try_to_send, label), self._pool, self._pool.is_owner)
         return [fault for faults in results for fault in faults or ()]
-
-    def keep_only(self, label: str) -> None:
-        pass
-
-    def request_keys(self, label: str) -> dict[str, str]:
-        return {}
 
     def _try_to_send(self, label: str, weights: Weights) -> list[Fault]:
         try:
@@ -68,7 +62,7 @@ class BroadcastTransfer:
             group.destroy()
 
     def _send(self, label: str, weights: Weights) -> None:
-        client = self._fleet.client
+        client = self._pool.client
         if self._present() != self._members:
             self._form_group()
         _wait(self._on_each(lambda url: client.post(url, "/start_weight_update", {})))
@@ -91,11 +85,11 @@ class BroadcastTransfer:
         self._members = self._present()
 
     def _present(self) -> list[tuple[str, str | None]]:
-        return list(zip(self._fleet.urls, _wait(self._on_each(partial(get_label, self._fleet.client))), strict=True))
+        return list(zip(self._pool.urls, _wait(self._on_each(partial(get_label, self._pool.client))), strict=True))
 
     def _form_group(self) -> None:
         self._leave_group()
-        client, urls = self._fleet.client, self._fleet.urls
+        client, urls = self._pool.client, self._pool.urls
 
         async def count_workers(url: str) -> int:
             if not isinstance(size := (await client.get(url, "/get_world_size")).get("world_size"), int):
@@ -116,8 +110,8 @@ class BroadcastTransfer:
         finally:
             _wait(joining)  # a server's reason says more than the time-out that it caused here
 
-    def _on_each(self, job: Job) -> list[Future[Any]]:
-        return [self._fleet.begin(job, url) for url in self._fleet.urls]
+    def _on_each(self, call: ServerCall) -> list[Future[Any]]:
+        return [self._pool.begin(call, url) for url in self._pool.urls]
 
 
 def open_group(host: str, port: int, size: int, device: torch.device) -> Any:

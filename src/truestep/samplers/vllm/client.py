@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import httpx
 
+from truestep.launch.signals import result_of
+
 T = TypeVar("T")
 
 _REQUESTS_PER_SERVER = 256
@@ -82,7 +84,11 @@ class Client:
                 response = await self._send("POST", url, route, body)
         return _content(response, route)
 
-    async def is_healthy(self, url: str) -> bool:
+    def healthy(self, urls: list[str]) -> list[str]:
+        futures = [self.start(self._is_healthy(url)) for url in urls]
+        return [url for url, future in zip(urls, futures, strict=True) if result_of(future)]
+
+    async def _is_healthy(self, url: str) -> bool:
         try:
             return (await self._http.get(f"{url}/health", timeout=_SECONDS_FOR_HEALTH)).is_success
         except httpx.HTTPError:

@@ -102,9 +102,7 @@ def server_commands(
     words = [find_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
     size = config.tensor_parallel
     shares = [config.devices[first : first + size] for first in range(0, len(config.devices), size)]
-    return [Command(showing_only(device, share) | environment, words) for share in shares] or [
-        Command(environment, words)
-    ]
+    return [Command(shown | environment, words) for shown in [showing_only(device, share) for share in shares] or [{}]]
 
 
 def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:

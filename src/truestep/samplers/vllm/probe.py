@@ -26,8 +26,8 @@ from truestep.records import Example, Needs, Prompt, Request
 from truestep.samplers.config import RolloutConfig, Sampling
 from truestep.samplers.interface import with_pictures
 from truestep.samplers.vllm.client import Client, ServerFault
-from truestep.samplers.vllm.fleet import Fault, Fleet, Job
-from truestep.samplers.vllm.sampler import Traits, VllmSampler
+from truestep.samplers.vllm.pool import Fault, ServerCall, ServerPool
+from truestep.samplers.vllm.sampler import Capabilities, VllmSampler
 from truestep.samplers.vllm.transfers import get_label
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Facts:
+class ServerInfo:
     """Of one server."""
 
     model: str  # as it was named to the server
@@ -53,40 +53,40 @@ class Facts:
     has_raw_logprobs: bool
 
 
-def survey(fleet: Fleet, ids: list[int]) -> dict[str, Facts]:
-    return dict(answers(fleet, partial(_facts, fleet.client, ids)))
+def survey(pool: ServerPool, ids: list[int]) -> dict[str, ServerInfo]:
+    return dict(answers(pool, partial(_server_info, pool.client, ids)))
 
 
-def answers(fleet: Fleet, job: Job) -> list[tuple[str, Any]]:
+def answers(pool: ServerPool, call: ServerCall) -> list[tuple[str, Any]]:
     """At the start, a fault is a wrong set-up more often than bad luck."""
-    answered = fleet.ask_each(job)
+    answered = pool.ask_each(call)
     for _, answer in answered:
         if isinstance(answer, Fault):
-            fleet.fail(UserError(f"{answer} when it was first tried. Look at its log, and start it afresh."))
+            pool.fail(UserError(f"{answer} when it was first tried. Look at its log, and start it afresh."))
     return answered
 
 
-def check_traits(facts: dict[str, Facts], rollout: RolloutConfig | None) -> Traits:
+def capabilities_of(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> Capabilities:
     """`rollout` is how training samples, if anything is trained."""
-    for url, its in facts.items():
-        if its.has_masks != next(iter(facts.values())).has_masks:
+    for url, its in infos.items():
+        if its.has_masks != next(iter(infos.values())).has_masks:
             raise UserError(
-                f"sampler.url: {url} and {next(iter(facts))} differ in --return-sampling-mask. Start all alike."
+                f"sampler.url: {url} and {next(iter(infos))} differ in --return-sampling-mask. Start all alike."
             )
         if rollout:
             _check_fit_for_training(url, its, rollout)
-    return Traits(all(its.has_masks for its in facts.values()), min(its.context for its in facts.values()))
+    return Capabilities(all(its.has_masks for its in infos.values()), min(its.context for its in infos.values()))
 
 
 class Probe:
     """The engine must still have the weights that the run starts from."""
 
-    def __init__(self, sampler: VllmSampler, fleet: Fleet, engine: Engine, has_masks: bool, dtype: torch.dtype) -> None:
-        self._sampler, self._fleet, self._engine = sampler, fleet, engine
-        self._sampling = Sampling(max_new_tokens=12, top_k=50 if has_masks else 0)
+    def __init__(self, sampler: VllmSampler, pool: ServerPool, engine: Engine, masks: bool, dtype: torch.dtype) -> None:
+        self._sampler, self._pool, self._engine = sampler, pool, engine
+        self._sampling = Sampling(max_new_tokens=12, top_k=50 if masks else 0)
         self._dtype = dtype_name(dtype)
 
-    def check_model(self, prompt: Prompt, facts: dict[str, Facts], path: str) -> float:
+    def check_model(self, prompt: Prompt, infos: dict[str, ServerInfo], path: str) -> float:
         url, gap = max(self._gaps(prompt), key=lambda pair: pair[1])
         found = f"The vLLM server at {url} gives log-probs that differ from the trainer's by {gap:.2g} on average"
         if gap > _MOST_ROUNDING and prompt.vision:
@@ -94,8 +94,8 @@ class Probe:
                 f"{found}, but only with an image. Give it model.processor_kwargs as --mm-processor-kwargs."
             )
         if gap > _MOST_ROUNDING:
-            held = f"it was started with {facts[url].model}" if url in facts else "it has restarted"
-            held += ", and has since been sent an earlier run's weights" if url in facts and is_ours(facts[url]) else ""
+            held = f"it was started with {infos[url].model}" if url in infos else "it has restarted"
+            held += ", and has since been sent an earlier run's weights" if url in infos and is_ours(infos[url]) else ""
             raise UserError(f"{found}, so it has another model than {path}: {held}. Start it afresh, with {path}.")
         if gap > GAP_ALARM[self._dtype]:
             logger.warning(
@@ -117,7 +117,8 @@ class Probe:
                 continue
             self._sampler.load_weights(weights.items(), 0)
             rounding = max(gap for _, gap in self._gaps(prompt))
-            self._sampler.load_weights([(n, _loud(w, lora) if parts[n] == part else w) for n, w in weights.items()], 0)
+            amplified = {name: _amplified(weight, lora) for name, weight in weights.items() if parts[name] == part}
+            self._sampler.load_weights((weights | amplified).items(), 0)
             url, gap = min(self._gaps(prompt), key=lambda pair: pair[1])
             if gap <= max(3 * rounding, 1e-4):
                 raise UserError(
@@ -134,33 +135,31 @@ class Probe:
         return True
 
     def _draw(self, prompt: Prompt) -> list[tuple[str, Any]]:
-        (job,) = self._sampler.jobs(Request(prompt, samples=4, seed=(0,)), self._sampling)
+        (call,) = self._sampler.calls(Request(prompt, samples=4, seed=(0,)), self._sampling)
         with self._sampler.awake():
-            return answers(self._fleet, job)
+            return answers(self._pool, call)
 
     def _gaps(self, prompt: Prompt) -> list[tuple[str, float]]:
-        gaps = []
+        gaps, needs = [], Needs(replay=self._sampling.truncates)
         for url, drawn in self._draw(prompt):
             rollouts = [one.rollout(prompt) for one in drawn]
-            scores = self._engine.score(
-                list(map(Example.from_rollout, rollouts)), Needs(replay=self._sampling.truncates)
-            )
+            scores = self._engine.score(list(map(Example.from_rollout, rollouts)), needs)
             gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(scores, rollouts, strict=True)])
             gaps.append((url, gap.abs().mean().item()))
         return gaps
 
 
-def check_untouched(facts: dict[str, Facts], path: str) -> None:
+def check_untouched(infos: dict[str, ServerInfo], path: str) -> None:
     """For a run that sends no full weights. What a few small updates changed would pass for rounding."""
-    for url in (url for url, its in facts.items() if is_ours(its)):
+    for url in (url for url, its in infos.items() if is_ours(its)):
         raise UserError(
             f"The vLLM server at {url} holds an earlier run's weights, and this run would not replace them. "
             f"Start it afresh, with {path}."
         )
 
 
-def is_ours(facts: Facts, prefix: str = "truestep-") -> bool:
-    return (facts.label or "").startswith(prefix)
+def is_ours(info: ServerInfo, prefix: str = "truestep-") -> bool:
+    return (info.label or "").startswith(prefix)
 
 
 def text_prompt(tokenizer: Any) -> Prompt:
@@ -178,7 +177,7 @@ def image_prompt(renderer: Renderer, module: Any) -> Prompt | None:
         return None
 
 
-async def _facts(client: Client, ids: list[int], url: str) -> Facts:
+async def _server_info(client: Client, ids: list[int], url: str) -> ServerInfo:
     """With one id to draw from, processed log-probs are 0, but for a rare tie."""
     parameters = {"temperature": 1.0, "top_k": 1, "max_tokens": 7, "ignore_eos": True, "logprobs": 0}
     try:
@@ -188,24 +187,24 @@ async def _facts(client: Client, ids: list[int], url: str) -> Facts:
         model, context = card.get("root") or card["id"], card["max_model_len"]
     except (LookupError, TypeError, ValueError) as error:
         raise ServerFault(f"does not answer as vLLM does ({error!r})") from error
-    return Facts(model, await get_label(client, url), context, choice.get("sampling_mask") is not None, is_raw)
+    return ServerInfo(model, await get_label(client, url), context, choice.get("sampling_mask") is not None, is_raw)
 
 
-def _check_fit_for_training(url: str, facts: Facts, rollout: RolloutConfig) -> None:
-    if rollout.truncates and rollout.replay and not facts.has_masks:
-        at_one = ", at rollout.temperature=1" if facts.has_raw_logprobs and rollout.temperature != 1 else ""
+def _check_fit_for_training(url: str, info: ServerInfo, rollout: RolloutConfig) -> None:
+    if rollout.truncates and rollout.replay and not info.has_masks:
+        at_one = ", at rollout.temperature=1" if info.has_raw_logprobs and rollout.temperature != 1 else ""
         raise UserError(
             f"The vLLM server at {url} returns no sampling masks, which replay needs. Start it with "
             "--return-sampling-mask --logprobs-mode processed_logprobs. If it lacks those, as vLLM-Ascend 0.23 does, "
             f"{_UNTRUNCATED}{at_one}."
         )
-    if facts.has_raw_logprobs and rollout.temperature != 1:
+    if info.has_raw_logprobs and rollout.temperature != 1:
         raise UserError(
             f"The vLLM server at {url} returns raw log-probs, from before the temperature. Start it with "
             "--logprobs-mode processed_logprobs. If it ignores that, as vLLM-Ascend 0.23 does, set "
             "rollout.temperature=1."
         )
-    if facts.has_masks and not rollout.truncates:
+    if info.has_masks and not rollout.truncates:
         logger.warning(
             f"The vLLM server at {url} sends the whole vocabulary as the mask of every token, which is slow. "
             "Start it without --return-sampling-mask, or set rollout.top_k."
@@ -222,7 +221,7 @@ def _part_of(name: str, module: Any) -> str:
     return "head or embedding" if name.startswith(ends) else "layers"
 
 
-def _loud(weight: Tensor, lora: LoraConfig) -> Tensor:
+def _amplified(weight: Tensor, lora: LoraConfig) -> Tensor:
     """In place of the factor that starts at 0: one that adds about as much as a layer's input is large."""
     if weight.any():
         return weight

@@ -14,7 +14,7 @@ _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "
 _LINES_OF_LOG = 12
 
 
-class OwnServer:
+class ServerProcess:
     def __init__(self, command: Command, log: Path) -> None:
         self._command, self.log = command, log
         self._guardian: subprocess.Popen[bytes] | None = None
@@ -53,7 +53,7 @@ class OwnServer:
         if self._guardian:
             self._guardian.wait()
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """vLLM ends on a traceback that only points to an earlier one, so lines that name an error come first."""
         lines = self.log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error: " in line or "error: " in line]

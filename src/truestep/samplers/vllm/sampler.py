@@ -15,16 +15,16 @@ from truestep.errors import UserError
 from truestep.records import Request, Rollout
 from truestep.samplers.config import Sampling
 from truestep.samplers.vllm.client import Refused, ServerFault
-from truestep.samplers.vllm.fleet import Fault, Fleet, Job, Posted
+from truestep.samplers.vllm.pool import Fault, PendingCalls, ServerCall, ServerPool
 from truestep.samplers.vllm.transfers import Transfer
-from truestep.samplers.vllm.wire import Context, Dialect, Drawn, seed_of
+from truestep.samplers.vllm.wire import Context, Drawn, VllmCodec, seed_of
 
 _SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
 _SECONDS_TO_SLEEP_AT_A_STOP = 20  # a scheduler leaves little time between its signal and its kill
 
 
 @dataclass(frozen=True)
-class Traits:
+class Capabilities:
     """What a server was found to be like."""
 
     has_masks: bool
@@ -49,8 +49,8 @@ class _Held:
 @dataclass(frozen=True)
 class _Submitted:
     requests: Sequence[Request]
-    jobs: list[Job]
-    posted: Posted | None
+    calls: list[ServerCall]
+    pending: PendingCalls | None
 
 
 class VllmSampler:
@@ -58,31 +58,31 @@ class VllmSampler:
 
     def __init__(
         self,
-        fleet: Fleet,
+        pool: ServerPool,
         transfer: Transfer,
-        dialect: Dialect,
+        codec: VllmCodec,
         tokenizer: Any,
-        traits: Traits,
+        capabilities: Capabilities,
         run_label: str,
         colocation: Colocation | None,
     ) -> None:
-        self._fleet, self._transfer, self._dialect, self._tokenizer = fleet, transfer, dialect, tokenizer
-        self._traits, self._colocation = traits, colocation
+        self._pool, self._transfer, self._codec, self._tokenizer = pool, transfer, codec, tokenizer
+        self._capabilities, self._colocation = capabilities, colocation
         self._labels = (f"{run_label}-{serial}" for serial in count())
         self._held = _Held()
         self._tickets = count()
         self._submitted: dict[int, _Submitted] = {}
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
-        jobs = [job for request in requests for job in self.jobs(request, sampling)]
+        calls = [call for request in requests for call in self.calls(request, sampling)]
         ticket = next(self._tickets)
-        self._submitted[ticket] = _Submitted(requests, jobs, None if self._colocation else self._fleet.post(jobs))
+        self._submitted[ticket] = _Submitted(requests, calls, None if self._colocation else self._pool.post(calls))
         return ticket
 
     def collect(self, ticket: int) -> list[list[Rollout]]:
         submitted = self._submitted.pop(ticket)
         with self.awake():
-            results = self._fleet.results(submitted.posted or self._fleet.post(submitted.jobs), self._equip)
+            results = self._pool.results(submitted.pending or self._pool.post(submitted.calls), self._sync_weights)
         drawn = (one for result in results for one in result)
         return [[one.rollout(r.prompt) for one in islice(drawn, r.samples)] for r in submitted.requests]
 
@@ -90,13 +90,13 @@ class VllmSampler:
         """Requests that are under way end on the weights that they began with."""
         label = next(self._labels)
         self._transfer.stage(weights, label)
-        self._fleet.settle()
+        self._pool.settle()
         self._held = _Held(version, label, self._transfer.request_keys(label))
         if not self._colocation:
-            self._fleet.renew(self._equip)
+            self._pool.renew(self._sync_weights)
         self._transfer.keep_only(label)
 
-    def jobs(self, request: Request, sampling: Sampling) -> list[Job]:
+    def calls(self, request: Request, sampling: Sampling) -> list[ServerCall]:
         """Each gives some of the request's samples, as a list of `Drawn`."""
         context, seed = Context.of(request.prompt, self._tokenizer), seed_of(request.seed)
         return [
@@ -112,10 +112,10 @@ class VllmSampler:
             return
         with self._colocation.park_engine():
             try:
-                self._fleet.renew(self._equip)
+                self._pool.renew(self._sync_weights)
                 yield
             except BaseException as error:
-                if self._fleet.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
+                if self._pool.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
                     self.sleep(_SECONDS_TO_SLEEP_AT_A_STOP)
                 raise
             self.sleep()
@@ -125,13 +125,13 @@ class VllmSampler:
 
         async def put_to_sleep(url: str) -> None:
             try:
-                await asyncio.wait_for(self._fleet.client.post(url, f"/sleep?level={level}"), seconds)
+                await asyncio.wait_for(self._pool.client.post(url, f"/sleep?level={level}"), seconds)
             except TimeoutError:
                 raise ServerFault(f"did not go to sleep within {seconds:g} s") from None
 
-        self._fleet.stop_own(self._fleet.control(put_to_sleep, interruptible=False))
+        self._pool.stop_own(self._pool.control(put_to_sleep, interruptible=False))
 
-    def _equip(self) -> list[Fault]:
+    def _sync_weights(self) -> list[Fault]:
         """Both pausing and sleeping clear the caches of prefixes and of images, which loading weights does not."""
         if self._colocation:
             before, after = "/wake_up?tags=weights", "/wake_up?tags=kv_cache"
@@ -139,32 +139,32 @@ class VllmSampler:
             before, after = "/pause?mode=abort&clear_cache=true", "/resume"
         else:
             return []
-        post = self._fleet.client.post
-        faults = self._fleet.control(partial(post, route=before))
+        post = self._pool.client.post
+        faults = self._pool.control(partial(post, route=before))
         if not faults and self._held.label:
             faults = self._transfer.deliver(self._held.label)
-        return faults or self._fleet.control(partial(post, route=after))
+        return faults or self._pool.control(partial(post, route=after))
 
     async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Drawn]:
         held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
-        if tokens > self._traits.context:  # the server would stop early, and call that `length`
+        if tokens > self._capabilities.context:  # the server would stop early, and call that `length`
             raise UserError(
                 f"A prompt and its completion may reach {tokens} tokens, and the vLLM server takes "
-                f"{self._traits.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
+                f"{self._capabilities.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
             )
-        parameters = self._dialect.parameters(sampling, self._traits.has_masks) | {"n": samples, "seed": seed}
+        parameters = self._codec.parameters(sampling, self._capabilities.has_masks) | {"n": samples, "seed": seed}
         body = await context.body() | held.request_keys | {"sampling_params": parameters, "cache_salt": held.label}
         try:
-            reply = await self._fleet.client.generate(url, body)
+            reply = await self._pool.client.generate(url, body)
         except Refused as refusal:
             if refusal.status == 404 and held.request_keys:
                 raise ServerFault("has lost the adapter, as after a restart") from refusal
             raise
-        drawn = self._dialect.read(reply, samples, sampling, held.version)
+        drawn = self._codec.read(reply, samples, sampling, held.version)
         context.check_expansion(reply, "model", url)
         labels = {span["version"] for choice in reply["choices"] for span in choice.get("weight_versions") or ()}
         if held.label and not held.request_keys and labels - {held.label}:
             raise ServerFault("sampled with other weights than it was sent, as after a restart")
-        if self._traits.has_masks and sampling.truncates and any(one.support is None for one in drawn):
+        if self._capabilities.has_masks and sampling.truncates and any(one.support is None for one in drawn):
             raise ServerFault("no longer sends sampling masks")
         return drawn

@@ -23,11 +23,11 @@ from truestep.samplers.vllm.broadcast import BroadcastTransfer
 from truestep.samplers.vllm.client import Client, Refused
 from truestep.samplers.vllm.command import needs_extension, sampler_commands
 from truestep.samplers.vllm.config import VllmSamplerConfig
-from truestep.samplers.vllm.fleet import Fleet
+from truestep.samplers.vllm.pool import ServerPool
 from truestep.samplers.vllm.sampler import Colocation, VllmSampler
 from truestep.samplers.vllm.transfers import AdapterTransfer, FolderTransfer, Transfer, our_adapters, unload
 from truestep.samplers.vllm.weights import checkpoint_chunks, write_adapter, write_model
-from truestep.samplers.vllm.wire import Dialect
+from truestep.samplers.vllm.wire import VllmCodec
 
 logger = logging.getLogger(__name__)
 
@@ -58,35 +58,35 @@ def start_sampler(
     """`place` is a folder for logs, and for weights unless the config names another. `closing` ends it all."""
     recipe, model = student.recipe, student.model
     commands = ranks.locally(lambda: sampler_commands(recipe, config, ranks.local_size, student.trains))
-    fleet = Fleet(config, "sampler", [] if config.urls else commands, place, ranks)
-    closing.callback(fleet.close)
+    pool = ServerPool(config, "sampler", [] if config.urls else commands, place, ranks)
+    closing.callback(pool.close)
     kind, run = f"truestep-{_digest(_shapes(model.module))}-", ranks.gather(secrets.token_hex(4))[0]
     folder = ranks.gather(Path(config.folder, f"weights-{_digest(place)}") if config.folder else place / "weights")[0]
     if ranks.leads:
-        closing.callback(_tidy, fleet, config, folder, f"{kind}{run}-" if student.trains else None)
+        closing.callback(_tidy, pool, config, folder, f"{kind}{run}-" if student.trains else None)
 
     text = probe.text_prompt(model.tokenizer)
     forgets = not config.urls and not student.has_adapter  # a server of the user's must be left with weights
     colocation = Colocation(student.engine.parked, forgets) if config.colocate else None
     with student.engine.parked() if colocation else contextlib.nullcontext():
-        fleet.start()
+        pool.start()
         if config.urls:
-            probe.answers(fleet, partial(_rouse, fleet.client))
-        facts = probe.survey(fleet, text.ids.tolist())
-        traits = ranks.locally(lambda: probe.check_traits(facts, recipe.rollout if student.trains else None))
+            probe.answers(pool, partial(_wake, pool.client))
+        infos = probe.survey(pool, text.ids.tolist())
+        capabilities = ranks.locally(lambda: probe.capabilities_of(infos, recipe.rollout if student.trains else None))
         if student.has_adapter or not student.trains:
-            ranks.locally(lambda: probe.check_untouched(facts, recipe.model.path))
-        dialect = Dialect(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
-        transfer = _transfer(config, student, fleet, folder)
-        sampler = VllmSampler(fleet, transfer, dialect, model.tokenizer, traits, kind + run, colocation)
+            ranks.locally(lambda: probe.check_untouched(infos, recipe.model.path))
+        codec = VllmCodec(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
+        transfer = _transfer(config, student, pool, folder)
+        sampler = VllmSampler(pool, transfer, codec, model.tokenizer, capabilities, kind + run, colocation)
         if colocation:
             sampler.sleep()
 
-    prober = probe.Probe(sampler, fleet, student.engine, traits.has_masks, student.dtype)
-    check_model = partial(prober.check_model, facts=facts, path=recipe.model.path)
+    prober = probe.Probe(sampler, pool, student.engine, capabilities.has_masks, student.dtype)
+    check_model = partial(prober.check_model, infos=infos, path=recipe.model.path)
     if student.trains:
         # Weights of another shape would wreck a server, while an earlier run's are simply replaced.
-        if not all(its.model == recipe.model.path or probe.is_ours(its, kind) for its in facts.values()):
+        if not all(its.model == recipe.model.path or probe.is_ours(its, kind) for its in infos.values()):
             check_model(text)
         sampler.load_weights(student.engine.weights(), version=0)
     gap = check_model(text)
@@ -99,17 +99,17 @@ def start_sampler(
     return sampler
 
 
-def _transfer(config: VllmSamplerConfig, student: Student, fleet: Fleet, folder: Path) -> Transfer:
+def _transfer(config: VllmSamplerConfig, student: Student, pool: ServerPool, folder: Path) -> Transfer:
     if lora := student.recipe.model.lora:
-        return AdapterTransfer(fleet, folder, lambda weights, path: write_adapter(weights, lora, path))
+        return AdapterTransfer(pool, folder, lambda weights, path: write_adapter(weights, lora, path))
     chunks = partial(checkpoint_chunks, module=student.model.module, dtype=student.dtype)
     if config.transfer == "broadcast":
-        return BroadcastTransfer(fleet, chunks, student.engine.weights, student.device)
+        return BroadcastTransfer(pool, chunks, student.engine.weights, student.device)
     method = "reload_from_folder" if needs_extension(config, student.device) else "reload_weights"
-    return FolderTransfer(fleet, folder, lambda weights, path: write_model(chunks(weights), path), method)
+    return FolderTransfer(pool, folder, lambda weights, path: write_model(chunks(weights), path), method)
 
 
-async def _rouse(client: Client, url: str) -> None:
+async def _wake(client: Client, url: str) -> None:
     """An earlier run may have left it asleep or paused, and it would then hold requests for ever."""
     with contextlib.suppress(Refused):
         if (await client.get(url, "/is_sleeping")).get("is_sleeping"):
@@ -118,19 +118,19 @@ async def _rouse(client: Client, url: str) -> None:
         await client.post(url, "/resume")
 
 
-def _tidy(fleet: Fleet, config: VllmSamplerConfig, folder: Path, label: str | None) -> None:
+def _tidy(pool: ServerPool, config: VllmSamplerConfig, folder: Path, label: str | None) -> None:
     """A server at `url` outlives the run, so it must not lose files that it is loading, nor stay paused."""
 
     async def release(label: str, url: str) -> None:
         with contextlib.suppress(Refused):
-            await fleet.client.post(url, "/resume")
-        await unload(fleet.client, url, await our_adapters(fleet.client, url, label))
+            await pool.client.post(url, "/resume")
+        await unload(pool.client, url, await our_adapters(pool.client, url, label))
 
     if config.urls and label:
-        if not fleet.wait_for_answers(_SECONDS_TO_END_LOADING):
+        if not pool.wait_for_answers(_SECONDS_TO_END_LOADING):
             logger.warning(f"A server may still be loading from {folder}, which is left. Remove it later.")
             return
-        wait([fleet.begin(partial(release, label), url) for url in fleet.urls], _SECONDS_TO_TIDY)
+        wait([pool.begin(partial(release, label), url) for url in pool.urls], _SECONDS_TO_TIDY)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.runs import disk
 from truestep.samplers.vllm.client import Client, Refused, ServerFault
-from truestep.samplers.vllm.fleet import Fault, Fleet
+from truestep.samplers.vllm.pool import Fault, ServerPool
 from truestep.samplers.vllm.weights import Weights
 
 Write = Callable[[Weights, Path], None]
@@ -25,15 +25,17 @@ class Transfer(Protocol):
     def deliver(self, label: str) -> list[Fault]:
         """To each server in use. It is called again for servers that have restarted or slept."""
 
-    def keep_only(self, label: str) -> None: ...
+    def keep_only(self, label: str) -> None:
+        return None
 
     def request_keys(self, label: str) -> dict[str, str]:
         """What a request needs in order to be answered with these weights."""
+        return {}
 
 
-class _ThroughFolder:
-    def __init__(self, fleet: Fleet, folder: Path, write: Write) -> None:
-        self._fleet, self._folder, self._write = fleet, folder, write
+class _ThroughFolder(Transfer):
+    def __init__(self, pool: ServerPool, folder: Path, write: Write) -> None:
+        self._pool, self._folder, self._write = pool, folder, write
 
     def stage(self, weights: Weights, label: str) -> None:
         def write(stream: Weights) -> None:
@@ -43,42 +45,38 @@ class _ThroughFolder:
                 for file in folder.glob("*.safetensors"):  # written for their owner, and a server may be another's
                     file.chmod(folder.stat().st_mode & 0o666)
 
-        consume(weights, write, self._fleet, self._fleet.ranks.leads)
+        consume(weights, write, self._pool, self._pool.ranks.leads)
 
     def keep_only(self, label: str) -> None:
-        for old in self._folder.glob("truestep-*") if self._fleet.ranks.leads else ():
+        for old in self._folder.glob("truestep-*") if self._pool.ranks.leads else ():
             if old.name != label:
                 shutil.rmtree(old, ignore_errors=True)
 
 
 class FolderTransfer(_ThroughFolder):
-    def __init__(self, fleet: Fleet, folder: Path, write: Write, method: str) -> None:
-        super().__init__(fleet, folder, write)
+    def __init__(self, pool: ServerPool, folder: Path, write: Write, method: str) -> None:
+        super().__init__(pool, folder, write)
         self._method = method
 
     def deliver(self, label: str) -> list[Fault]:
-        client, path = self._fleet.client, self._folder / label
+        client, path = self._pool.client, self._folder / label
+        body = {"method": self._method, "kwargs": {"weights_path": str(path)}}
 
         async def reload(url: str) -> None:
             try:
-                await client.post(
-                    url, "/collective_rpc", {"method": self._method, "kwargs": {"weights_path": str(path)}}
-                )
+                await client.post(url, "/collective_rpc", body)
             except ServerFault as fault:
                 raise ServerFault(f"{fault} when it was to load {path} (does it see sampler.folder?)") from fault
             await set_label(client, url, label)
 
-        return self._fleet.control(reload)
-
-    def request_keys(self, label: str) -> dict[str, str]:
-        return {}
+        return self._pool.control(reload)
 
 
 class AdapterTransfer(_ThroughFolder):
     """Each version has a name and a path of its own, since those are what vLLM's caches go by."""
 
     def deliver(self, label: str) -> list[Fault]:
-        client, path = self._fleet.client, self._folder / label
+        client, path = self._pool.client, self._folder / label
 
         async def load(url: str) -> None:
             loaded = await our_adapters(client, url, label)
@@ -86,13 +84,13 @@ class AdapterTransfer(_ThroughFolder):
                 await client.post(url, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path)})
             await unload(client, url, [name for name in loaded if name != label])
 
-        return self._fleet.control(load)
+        return self._pool.control(load)
 
     def request_keys(self, label: str) -> dict[str, str]:
         return {"model": label}
 
 
-def consume(weights: Weights, use: Callable[[Weights], Any], fleet: Fleet, is_user: bool) -> list[Any]:
+def consume(weights: Weights, use: Callable[[Weights], Any], pool: ServerPool, is_user: bool) -> list[Any]:
     """Every rank's result of `use`, or None. The stream is collective, so all read it to its end, whatever happens."""
     stream: Iterator[tuple[str, Tensor]] = iter(weights)
 
@@ -102,7 +100,7 @@ def consume(weights: Weights, use: Callable[[Weights], Any], fleet: Fleet, is_us
         finally:
             deque(stream, maxlen=0)
 
-    return fleet.ranks.each(work)
+    return pool.ranks.each(work)
 
 
 async def set_label(client: Client, url: str, label: str) -> None:

@@ -79,7 +79,7 @@ class Drawn:
         return Rollout(prompt, ids, logprobs, support, self.finish_reason, self.version)
 
 
-class Dialect:
+class VllmCodec:
     """Says our sampling in vLLM's terms, for one model."""
 
     def __init__(self, vocabulary: Vocabulary, head_rows: int) -> None:

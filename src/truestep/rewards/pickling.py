@@ -25,23 +25,23 @@ IN_PROCESS_REMEDY = (
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledReward:
     label: str
-    opener: bytes
+    loader: bytes
     """A pickled function that returns the reward function."""
     kwargs: bytes
 
-    def open(self) -> Callable[..., Any]:
-        function = pickle.loads(self.opener)()
+    def load(self) -> Callable[..., Any]:
+        function = pickle.loads(self.loader)()
         if any(function is each for each in (built_in.math, built_in.geo3k, built_in.by_data_source)):
             symbolic.warm_up()
         return partial(function, **pickle.loads(self.kwargs))
 
 
-def pack(label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any]) -> Parcel:
+def pickle_reward(label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any]) -> PickledReward:
     """`spec` has been loaded in this process already, so it is known to be good."""
     try:
-        return Parcel(label, _pickled_opener(spec), _dumps(kwargs))
+        return PickledReward(label, _pickled_loader(spec), _dumps(kwargs))
     except Exception as error:
         raise UserError(
             f"{label} cannot be sent to a worker process, as it holds something that cannot be pickled "
@@ -64,7 +64,7 @@ def _dumps(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _pickled_opener(spec: str | Callable[..., Any]) -> bytes:
+def _pickled_loader(spec: str | Callable[..., Any]) -> bytes:
     if callable(spec):
         return pickle.dumps(partial(pickle.loads, _pickled_function(spec)))
     place, _, name = spec.rpartition(":")

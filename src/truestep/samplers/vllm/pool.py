@@ -1,6 +1,6 @@
-"""The servers that a run's ranks use: who looks after them, how jobs are dealt out, and what follows a fault.
+"""The servers that a run's ranks use: who looks after them, how calls are dealt out, and what follows a fault.
 
-Servers at `url` serve all ranks, and rank 0 keeps them. The run's own serve their node, whose first rank keeps them.
+Servers at `url` serve all ranks, and rank 0 owns them. The run's own serve their node, whose first rank owns them.
 """
 
 import logging
@@ -18,20 +18,20 @@ from truestep.launch.signals import result_of, wait_for_all
 from truestep.samplers.vllm.client import Client, Refused, ServerFault
 from truestep.samplers.vllm.command import Command
 from truestep.samplers.vllm.config import ServerConfig
-from truestep.samplers.vllm.processes import OwnServer
+from truestep.samplers.vllm.processes import ServerProcess
 
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 _SECONDS_BETWEEN_POLLS = 0.25
 
-Job = Callable[[str], Awaitable[Any]]
+ServerCall = Callable[[str], Awaitable[Any]]
 """Is given a server's address. Its result is sent to all ranks."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    keeper: int
+    owner: int
     url: str
     reason: str
 
@@ -40,30 +40,30 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Posted:
-    jobs: Sequence[Job]
+class PendingCalls:
+    calls: Sequence[ServerCall]
     futures: list[Future[Any]]  # of this rank's share
 
 
-class Fleet:
+class ServerPool:
     """But for `post`, `begin`, `wait_for_answers` and `close`, its methods are collective."""
 
     def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
         self.ranks, self.client = ranks, Client(config.timeout)
-        self.keeper = 0 if config.urls else ranks.rank - ranks.local_rank
+        self.owner = 0 if config.urls else ranks.rank - ranks.local_rank
         self.urls: list[str] = []  # those in use
         self._config, self._key = config, key
-        node = ranks.rank // ranks.local_size
-        self._own = [OwnServer(c, logs / f"node-{node}-server-{i}.log") for i, c in enumerate(commands) if self.keeps]
-        self._strikes = dict.fromkeys(config.urls, 0)
-        self._rests = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
+        node, commands = ranks.rank // ranks.local_size, commands if self.is_owner else ()
+        self._own = [ServerProcess(c, logs / f"node-{node}-server-{i}.log") for i, c in enumerate(commands)]
+        self._failures = dict.fromkeys(config.urls, 0)
+        self._backoff = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
         self._turns = count(ranks.rank)
         self._under_way: list[Future[Any]] = []
         self._last_asked: list[Future[Any]] = []
 
     @property
-    def keeps(self) -> bool:
-        return self.ranks.rank == self.keeper
+    def is_owner(self) -> bool:
+        return self.ranks.rank == self.owner
 
     def start(self) -> None:
         def first_contact() -> list[str]:
@@ -72,7 +72,7 @@ class Fleet:
             check_reachable(self.client, self._config.urls, self._key)
             return self._config.urls
 
-        self.urls = self._from_keeper(first_contact)
+        self.urls = self._from_owner(first_contact)
 
     def close(self) -> None:
         for server in self._own:
@@ -81,23 +81,23 @@ class Fleet:
             server.stop()
         self.client.close()
 
-    def post(self, jobs: Sequence[Job]) -> Posted:
-        share = self.ranks.share_of(jobs)
-        futures = [self.begin(job, self.urls[next(self._turns) % len(self.urls)]) for job in share]
+    def post(self, calls: Sequence[ServerCall]) -> PendingCalls:
+        share = self.ranks.share_of(calls)
+        futures = [self.begin(call, self.urls[next(self._turns) % len(self.urls)]) for call in share]
         self._under_way = [future for future in self._under_way if not future.done()] + futures
-        return Posted(jobs, futures)
+        return PendingCalls(calls, futures)
 
-    def begin(self, job: Job, url: str) -> Future[Any]:
-        """Its result is the job's, or a `Fault`."""
-        return self.client.start(self._guarded(job, url))
+    def begin(self, call: ServerCall, url: str) -> Future[Any]:
+        """Its result is the call's, or a `Fault`."""
+        return self.client.start(self._guarded(call, url))
 
     def settle(self) -> None:
-        """Waits until every job that was posted has ended, well or not."""
+        """Waits until every call that was posted has ended, well or not."""
         self.ranks.locally(lambda: wait_for_all(self._under_way))
 
-    def results(self, posted: Posted, equip: Callable[[], list[Fault]] = list) -> list[Any]:
-        """Jobs that met a fault are done again, once the servers are back and `equip` has prepared them."""
-        jobs, results = posted.jobs, self._outcomes(posted)
+    def results(self, pending: PendingCalls, sync_weights: Callable[[], list[Fault]] = list) -> list[Any]:
+        """Calls that met a fault are done again, once the servers are back and `sync_weights` has prepared them."""
+        calls, results = pending.calls, self._outcomes(pending)
         for attempt in count(1):
             failed = [index for index, result in enumerate(results) if isinstance(result, Fault)]
             if not failed:
@@ -105,30 +105,30 @@ class Fleet:
             faults = [results[index] for index in failed]
             if attempt == ATTEMPTS:
                 self._give_up(faults[0])
-            self.renew(equip, faults)
-            for index, result in zip(failed, self._outcomes(self.post([jobs[i] for i in failed])), strict=True):
+            self.renew(sync_weights, faults)
+            for index, result in zip(failed, self._outcomes(self.post([calls[i] for i in failed])), strict=True):
                 results[index] = result
         return results
 
-    def renew(self, equip: Callable[[], list[Fault]], faults: Sequence[Fault] = ()) -> None:
-        """Restarts servers, waits for them or leaves them out, until `equip` succeeds on all that are in use."""
+    def renew(self, sync_weights: Callable[[], list[Fault]], faults: Sequence[Fault] = ()) -> None:
+        """Restarts servers, waits for them or leaves them out, until `sync_weights` succeeds on all that are in use."""
         self.settle()
         for _ in range(ATTEMPTS):
             _log(faults)
-            self._revive({fault.url for fault in faults if fault.keeper == self.keeper})
-            if not (faults := equip()):
+            self._revive({fault.url for fault in faults if fault.owner == self.owner})
+            if not (faults := sync_weights()):
                 return
         self._give_up(faults[0])
 
-    def control(self, job: Job, interruptible: bool = True) -> list[Fault]:
-        """Runs `job` once on each server in use."""
-        return [outcome for _, outcome in self.ask_each(job, interruptible) if isinstance(outcome, Fault)]
+    def control(self, call: ServerCall, interruptible: bool = True) -> list[Fault]:
+        """Runs `call` once on each server in use."""
+        return [outcome for _, outcome in self.ask_each(call, interruptible) if isinstance(outcome, Fault)]
 
-    def ask_each(self, job: Job, interruptible: bool = True) -> list[tuple[str, Any]]:
-        """For each server in use, of all nodes: its address, and the result of `job` or a `Fault`."""
+    def ask_each(self, call: ServerCall, interruptible: bool = True) -> list[tuple[str, Any]]:
+        """For each server in use, of all nodes: its address, and the result of `call` or a `Fault`."""
 
         def ask() -> list[tuple[str, Any]]:
-            futures = {url: self.begin(job, url) for url in self.urls if self.keeps}
+            futures = {url: self.begin(call, url) for url in self.urls if self.is_owner}
             self._last_asked = list(futures.values())
             return [(url, result_of(future)) for url, future in futures.items()]
 
@@ -142,7 +142,7 @@ class Fleet:
     def stop_own(self, faults: Sequence[Fault]) -> None:
         """The next `renew` starts them again."""
         _log(faults)
-        blamed = {fault.url for fault in faults if fault.keeper == self.keeper}
+        blamed = {fault.url for fault in faults if fault.owner == self.owner}
 
         def stop() -> None:
             for server in self._own:
@@ -160,27 +160,27 @@ class Fleet:
         self.ranks.each(throw)
         raise error
 
-    async def _guarded(self, job: Job, url: str) -> Any:
+    async def _guarded(self, call: ServerCall, url: str) -> Any:
         try:
-            return await job(url)
+            return await call(url)
         except ServerFault as fault:
-            return Fault(self.keeper, url, str(fault))
+            return Fault(self.owner, url, str(fault))
         except Refused as refusal:
             raise UserError(f"{self._key}: the vLLM server at {url} {refusal}. {_remedy(refusal.status)}") from None
 
-    def _outcomes(self, posted: Posted) -> list[Any]:
+    def _outcomes(self, pending: PendingCalls) -> list[Any]:
         try:
-            return self.ranks.joined(lambda: [result_of(future) for future in posted.futures])
+            return self.ranks.joined(lambda: [result_of(future) for future in pending.futures])
         finally:
-            for future in posted.futures:
+            for future in pending.futures:
                 future.cancel()
 
-    def _from_keeper(self, work: Callable[[], list[str]]) -> list[str]:
-        return self.ranks.gather(self.ranks.locally(work if self.keeps else list))[self.keeper]
+    def _from_owner(self, work: Callable[[], list[str]]) -> list[str]:
+        return self.ranks.gather(self.ranks.locally(work if self.is_owner else list))[self.owner]
 
     def _revive(self, blamed: set[str]) -> None:
         revive = self._find_healthy if self._config.urls else lambda urls: self._revive_own(urls, RunFailed)
-        self.urls = self._from_keeper(lambda: revive(blamed))
+        self.urls = self._from_owner(lambda: revive(blamed))
 
     def _revive_own(self, blamed: set[str], error: type[Exception]) -> list[str]:
         starting = [server for server in self._own if server.url in blamed or not server.is_running]
@@ -190,11 +190,11 @@ class Fleet:
             logger.info(f"Starting a vLLM server{again} for the {self._key}. Its log is {server.log}.")
         deadline = time.monotonic() + self._config.timeout
         for server in starting:
-            while not self._healthy([server.url]):
+            while not self.client.healthy([server.url]):
                 if not server.is_running or time.monotonic() > deadline:
                     how = f"was not ready within {self._key}.timeout" if server.is_running else "ended as it started"
                     raise error(
-                        f"The {self._key}'s vLLM server {how}. From {server.log}:\n{server.last_words()}\n"
+                        f"The {self._key}'s vLLM server {how}. From {server.log}:\n{server.log_tail()}\n"
                         f"Correct that, with {self._key}.args or {self._key}.memory_share, and run the command again."
                     )
                 time.sleep(_SECONDS_BETWEEN_POLLS)
@@ -204,9 +204,9 @@ class Fleet:
         """A server that keeps failing is left out for ever longer, since each try may cost a whole time-out."""
         everyone = self._config.urls
         for url in everyone:
-            self._strikes[url] += url in blamed
-            self._rests[url] = 2 ** self._strikes[url] - 1 if url in blamed else max(0, self._rests[url] - 1)
-        urls = self._healthy([url for url in everyone if not self._rests[url]]) or self._healthy(everyone)
+            self._failures[url] += url in blamed
+            self._backoff[url] = 2 ** self._failures[url] - 1 if url in blamed else max(0, self._backoff[url] - 1)
+        urls = self.client.healthy([url for url in everyone if not self._backoff[url]]) or self.client.healthy(everyone)
         if not urls:
             logger.warning(f"No server of {self._key}.url answers. Waiting up to {self._config.timeout:g} s for one.")
         deadline = time.monotonic() + self._config.timeout
@@ -217,13 +217,10 @@ class Fleet:
                     "and the same command resumes the run."
                 )
             time.sleep(_SECONDS_BETWEEN_POLLS)
-            urls = self._healthy(everyone)
+            urls = self.client.healthy(everyone)
         if lost := [url for url in self.urls if url not in urls]:
             logger.warning(f"Going on without {', '.join(lost)}, which will be tried again later.")
         return urls
-
-    def _healthy(self, urls: list[str]) -> list[str]:
-        return _healthy(self.client, urls)
 
     def _give_up(self, fault: Fault) -> NoReturn:
         where = "its log, and start it afresh" if self._config.urls else "its log, in the run folder's vllm/"
@@ -231,7 +228,7 @@ class Fleet:
 
 
 def check_reachable(client: Client, urls: list[str], key: str) -> None:
-    healthy = _healthy(client, urls)
+    healthy = client.healthy(urls)
     if silent := [url for url in urls if url not in healthy]:
         raise UserError(
             f"{key}.url: no vLLM server answers at {silent[0]}/health. Wait until it is ready, correct the address, "
@@ -239,13 +236,8 @@ def check_reachable(client: Client, urls: list[str], key: str) -> None:
         )
 
 
-def _healthy(client: Client, urls: list[str]) -> list[str]:
-    futures = [client.start(client.is_healthy(url)) for url in urls]
-    return [url for url, future in zip(urls, futures, strict=True) if result_of(future)]
-
-
 def _log(faults: Sequence[Fault]) -> None:
-    for fault in {(fault.keeper, fault.url): fault for fault in faults}.values():
+    for fault in {(fault.owner, fault.url): fault for fault in faults}.values():
         logger.warning(f"{fault}.")
 
 
