@@ -162,7 +162,7 @@ def test_a_lasting_fault_ends_the_run_with_its_last_step_saved(
 def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):
     server = serve(tiny_llama)
     parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
-    parts.sampler._fleet.client._timeout = 0.2  # only now, so that a slow machine still gets through the probe
+    parts.sampler._pool.client._timeout = 0.2  # only now, so that a slow machine still gets through the probe
     server.before = lambda route, _: route not in ("/health", "/metrics") and server.hang()
     with pytest.raises(truestep.RunFailed, match=r"answered nothing for 0\.2 s"):
         naive.sample(parts, ["hi"])
@@ -171,7 +171,7 @@ def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):
 def test_a_server_that_computes_tokens_may_take_longer_than_the_time_out(serve, build, tiny_llama):
     server = serve(tiny_llama)
     parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
-    parts.sampler._fleet.client._timeout, server.tokens = 2, count().__next__
+    parts.sampler._pool.client._timeout, server.tokens = 2, count().__next__
     server.before = lambda route, _: route == GENERATE and time.sleep(3)
     assert naive.sample(parts, ["hi"], 1)
 
