@@ -6,12 +6,14 @@ from functools import partial
 
 import pytest
 import tinker
+import tiny
 import torch
 from serving import ANN, BOB, WAIT, datum, draw, encoded, rl_datum, scored, serving, snapshot, step, supervised, text
 from tinker.proto import tinker_public_pb2 as pb
 
 from truestep.errors import UserError
-from truestep.service import sampling, training
+from truestep.modeling.scoring import LogprobHead
+from truestep.service import sampling
 from truestep.service.scheduler import Job, Scheduler
 from truestep.service.settings import ServiceConfig
 from truestep.service.tenants import Run, Tenant
@@ -76,7 +78,7 @@ def test_an_idle_adapter_leaves_the_device_with_its_gradient_and_comes_back(serv
     norm = grad_norm(trainer)
     trainer.forward_backward(supervised(1), "cross_entropy").result(WAIT)
     held = served.tenant().runs[trainer.model_id].trainer
-    tensors = [*held.optimizer.tensors(), *(weight.grad for weight in held.optimizer.masters.values())]
+    tensors = [*held.engine.optimizer.tensors(), *(weight.grad for weight in held.engine.optimizer.masters.values())]
     assert all(tensor.untyped_storage().nbytes() for tensor in tensors)
     frozen = {weight.data_ptr() for weight in held.model.module.parameters() if not weight.requires_grad}
     assert frozen == {weight.data_ptr() for weight in base.model.module.parameters()}
@@ -119,11 +121,11 @@ def test_the_tenant_with_the_least_time_goes_next_and_time_away_earns_nothing():
 def test_unseeded_samples_are_decoded_together_and_one_at_fault_fails_alone(served, monkeypatch):
     sampler, batches, sample = snapshot(served.trainer()), [], sampling.sample
 
-    def watched(seat, orders, memory):
-        batches.append([len(order.request.prompt.ids) for order in orders])
+    def watched(slot, requests, memory):
+        batches.append([len(request.rollouts.prompt.ids) for request in requests])
         if 4 in batches[-1]:
             raise UserError("At fault.")
-        return sample(seat, orders, memory)
+        return sample(slot, requests, memory)
 
     def submit(length, seed=None):
         prompt, params = (
@@ -273,19 +275,19 @@ def test_malformed_bodies_are_refused(served):
 
 @pytest.mark.parametrize("error", [RuntimeError("in /a/private/place"), torch.OutOfMemoryError()])
 def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatch, error):
-    trainer, score, passes = served.trainer(), training._score, []
+    trainer, score, passes = served.trainer(), LogprobHead._score_targets, []
     data = [datum(text(seed, 6), weights=[1] * 5) for seed in range(4)]
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
     once = grad_norm(trainer)
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
 
-    def failing(model, hidden, pieces):
-        passes.append(len(pieces))
+    def failing(head, hidden, spans):
+        passes.append(len(spans))
         if len(passes) == 2:
             raise error
-        return score(model, hidden, pieces)
+        return score(head, hidden, spans)
 
-    monkeypatch.setattr(training, "_score", failing)
+    monkeypatch.setattr(LogprobHead, "_score_targets", failing)
     again = trainer.forward_backward(data, "cross_entropy")
     if isinstance(error, torch.OutOfMemoryError):
         assert grad_norm(trainer) == pytest.approx(2 * once) and passes == [2, 2, 1, 1, 1, 1]
@@ -293,6 +295,25 @@ def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatc
         assert grad_norm(trainer) == once
         with pytest.raises(tinker.RequestFailedError, match=r"failed with RuntimeError\. Its log"):
             again.result(WAIT)
+
+
+def test_a_sequence_that_never_fits_fails_alone_and_keeps_the_earlier_gradient(served, monkeypatch):
+    trainer, data = served.trainer(), [datum(text(0, 6), weights=[1] * 5)]
+    trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    once = grad_norm(trainer)
+    trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    monkeypatch.setattr(LogprobHead, "_score_targets", lambda *_: torch.empty(2**50))
+    with pytest.raises(tinker.RequestFailedError, match="The service ran out of memory"):
+        trainer.forward_backward(data, "cross_entropy").result(WAIT)
+    assert grad_norm(trainer) == once
+
+
+def test_the_context_of_a_longrope_model_is_its_original_length(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    with serving(tiny.save_model(tmp_path / "model", rope_parameters=rope), tmp_path / "state") as served:
+        reply = served.http.get("get_server_capabilities", headers={"X-API-Key": ANN}).json()
+    assert reply["supported_models"][0]["max_context_length"] == 64
 
 
 def test_what_is_unsupported_or_past_a_limit_is_shown_at_once(served):

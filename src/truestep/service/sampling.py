@@ -15,10 +15,11 @@ from torch import Tensor
 from truestep.errors import Diverged, UserError
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import predicting_states
+from truestep.modeling.scoring import top_k_scores
 from truestep.modeling.vocabulary import IMPOSSIBLE
-from truestep.records import Example, Prompt, Request, Rollout, Support
+from truestep.records import Example, Prompt, Request, Rollout
 from truestep.samplers.config import Sampling
-from truestep.service.adapters import Seat
+from truestep.service.adapters import AdapterSlot
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
 from truestep.service.refusals import TooLarge
 from truestep.service.replay import ReplayMemory
@@ -30,8 +31,8 @@ _UNSUPPORTED = ("target_prompt_logprobs", "prompt_alt_tokens_k", "record_stabili
 
 
 @dataclass(frozen=True)
-class Order:
-    request: Request
+class SampleRequest:
+    rollouts: Request
     sampling: Sampling
     ignores_ends: bool
     scored: int | None  # how many of the prompt's last tokens
@@ -40,15 +41,15 @@ class Order:
 
     @property
     def new_tokens(self) -> int:
-        return self.request.samples * self.sampling.max_new_tokens
+        return self.rollouts.samples * self.sampling.max_new_tokens
 
     @property
     def nbytes(self) -> int:
         """Of the prompt, and of the longest result: an id and a log-prob for each token and each top-k entry."""
-        return 8 * (len(self.request.prompt.ids) * (1 + self.prompt_top_k) + self.new_tokens * (1 + self.sample_top_k))
+        return 8 * (len(self.rollouts.prompt.ids) * (1 + self.prompt_top_k) + self.new_tokens * (1 + self.sample_top_k))
 
 
-def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
+def read_sample_request(sent: types.SampleRequest, bounds: Bounds) -> SampleRequest:
     if unsupported := [name for name in _UNSUPPORTED if getattr(sent, name)]:
         raise UserError(f"{unsupported[0]} is not supported. Remove it.")
     if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in sent.prompt.chunks):
@@ -65,28 +66,28 @@ def read_order(sent: types.SampleRequest, bounds: Bounds) -> Order:
 
     params = sent.sampling_params
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-    order = Order(
-        request=Request(Prompt(prompt), sent.num_samples, (seed,)),
+    request = SampleRequest(
+        rollouts=Request(Prompt(prompt), sent.num_samples, (seed,)),
         sampling=_read_sampling(params, len(prompt), sent.num_samples, bounds),
         ignores_ends=params.stop is not None and len(params.stop) == 0,
         scored=(last or len(prompt) - 1) if sent.prompt_logprobs or sent.topk_prompt_logprobs else None,
         prompt_top_k=sent.topk_prompt_logprobs,
         sample_top_k=sent.topk_sample_logprobs,
     )
-    bounds.check_totals(sent.num_samples, len(prompt) + order.new_tokens, order.nbytes)
-    if order.new_tokens > (most := bounds.limits.max_sampled_tokens):
+    bounds.check_totals(sent.num_samples, len(prompt) + request.new_tokens, request.nbytes)
+    if request.new_tokens > (most := bounds.limits.max_sampled_tokens):
         raise TooLarge(
             f"num_samples x max_tokens is more than {most:,} (service.max_sampled_tokens). Split it into several calls."
         )
-    return order
+    return request
 
 
-def sample(seat: Seat, orders: Sequence[Order], memory: ReplayMemory | None) -> list[bytes]:
-    """The orders agree in `sampling` and `ignores_ends`."""
-    model, sampling, vocabulary = seat.model, orders[0].sampling, seat.model.vocabulary
-    model.vocabulary = replace(vocabulary, end_ids=()) if orders[0].ignores_ends else vocabulary
+def sample(slot: AdapterSlot, requests: Sequence[SampleRequest], memory: ReplayMemory | None) -> list[bytes]:
+    """The requests agree in `sampling` and `ignores_ends`."""
+    model, sampling, vocabulary = slot.model, requests[0].sampling, slot.model.vocabulary
+    model.vocabulary = replace(vocabulary, end_ids=()) if requests[0].ignores_ends else vocabulary
     try:
-        groups = seat.sampler.collect(seat.sampler.submit([order.request for order in orders], sampling))
+        groups = slot.sampler.collect(slot.sampler.submit([request.rollouts for request in requests], sampling))
     except Diverged:
         raise UserError(
             "The logits are not finite. Raise a tiny temperature; if training diverged, resume from a checkpoint "
@@ -95,7 +96,7 @@ def sample(seat: Seat, orders: Sequence[Order], memory: ReplayMemory | None) -> 
     finally:
         model.vocabulary = vocabulary
     temperature = sampling.temperature or 1.0
-    responses = [_response(model, order, group, temperature) for order, group in zip(orders, groups, strict=True)]
+    responses = [_response(model, request, group, temperature) for request, group in zip(requests, groups, strict=True)]
     if memory is not None:
         for group in groups:
             for rollout in group:
@@ -129,7 +130,7 @@ def _read_sampling(params: types.SamplingParams, prompt_tokens: int, samples: in
         raise described(failure, "SamplingParams", {"max_new_tokens": "max_tokens"}) from None
 
 
-def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temperature: float) -> bytes:
+def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Rollout], temperature: float) -> bytes:
     response = pb.SampleResponse()
     for rollout in group:
         sequence = response.sequences.add(
@@ -137,47 +138,30 @@ def _response(model: LanguageModel, order: Order, group: Sequence[Rollout], temp
             tokens=_packed(rollout.ids.int()),
             logprobs=_packed(rollout.logprobs.float()),
         )
-        if order.sample_top_k:
-            _, top_ids, top = _rescore(model, Example.from_rollout(rollout), temperature, order.sample_top_k)
-            sequence.topk_sampled_logprobs.CopyFrom(_top_k(top_ids, top, unscored=0))
-    if order.scored is not None:
-        ids = order.request.prompt.ids
-        unscored = len(ids) - order.scored
-        logprobs, top_ids, top = _rescore(
-            model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, order.prompt_top_k
-        )
-        response.prompt_logprobs = _packed(F.pad(logprobs, (unscored, 0), value=torch.nan))
-        if order.prompt_top_k:
-            response.topk_prompt_logprobs.CopyFrom(_top_k(top_ids, top, unscored=unscored))
+        if request.sample_top_k:
+            scores = _rescore(model, Example.from_rollout(rollout), temperature, request.sample_top_k)
+            sequence.topk_sampled_logprobs.CopyFrom(_top_k(scores, unscored=0))
+    if request.scored is not None:
+        ids = request.rollouts.prompt.ids
+        unscored = len(ids) - request.scored
+        scores = _rescore(model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
+        response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
+        if request.prompt_top_k:
+            response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))
     return response.SerializeToString()
 
 
 @torch.no_grad()
-def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's log-prob [T], and the likeliest ids [T, K] with theirs. They are over its support, if it has one."""
-    length, k = len(example.ids), min(k, model.vocabulary.size)
-    own, top_ids, top = torch.zeros(length), torch.zeros(length, k, dtype=torch.int32), torch.zeros(length, k)
-    if not length:
-        return own, top_ids, top
-    hidden, logits = predicting_states(model, [example]), model.logits(temperature)
-    for rows in torch.arange(length).split(model.tokens_per_chunk(model.vocabulary.size)):
-        values = logits(hidden[rows])
-        logprobs = (_within(values, example.support, rows) if example.support else values).log_softmax(1)
-        own[rows] = logprobs.gather(1, example.ids[rows, None].to(model.device))[:, 0].cpu().float()
-        best = logprobs.topk(k)
-        top_ids[rows], top[rows] = best.indices.cpu().int(), best.values.cpu().float()
-    return own, top_ids, top
+def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> dict[str, Tensor]:
+    if not len(example.ids):
+        nothing = torch.zeros(0, min(k, model.vocabulary.size))
+        return {"logprobs": torch.zeros(0), "top_ids": nothing, "top_logprobs": nothing}
+    return top_k_scores(model, predicting_states(model, [example]), example.ids, temperature, k, example.support)
 
 
-def _within(logits: Tensor, support: Support, rows: Tensor) -> Tensor:
-    ids = support.ids[support.offsets[rows[0]] : support.offsets[rows[-1] + 1]]
-    allowed = torch.zeros(logits.shape, dtype=torch.bool)
-    allowed[torch.repeat_interleave(support.sizes[rows]), ids] = True
-    return torch.where(allowed.to(logits.device), logits, IMPOSSIBLE)
-
-
-def _top_k(ids: Tensor, logprobs: Tensor, unscored: int) -> pb.TopkLogprobs:
-    ids, logprobs = F.pad(ids, (0, 0, unscored, 0)), F.pad(logprobs, (0, 0, unscored, 0), value=IMPOSSIBLE)
+def _top_k(scores: dict[str, Tensor], unscored: int) -> pb.TopkLogprobs:
+    ids = F.pad(scores["top_ids"].int(), (0, 0, unscored, 0))
+    logprobs = F.pad(scores["top_logprobs"].float(), (0, 0, unscored, 0), value=IMPOSSIBLE)
     empty = logprobs < IMPOSSIBLE / 2
     return pb.TopkLogprobs(
         token_ids=_packed(ids.masked_fill(empty, 0)),
@@ -188,4 +172,4 @@ def _top_k(ids: Tensor, logprobs: Tensor, unscored: int) -> pb.TopkLogprobs:
 
 
 def _packed(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()
+    return tensor.cpu().numpy().tobytes()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from truestep.engines.retry import SequenceDoesNotFit
 from truestep.errors import UserError
 from truestep.launch.memory import is_out_of_memory
 
@@ -21,8 +22,8 @@ _SECONDS_TO_END_A_JOB = 10
 
 @dataclass(eq=False)
 class Job:
-    run: Callable[[list[Any]], list[Result]]  # from the orders of one or more jobs to their results
-    order: Any = None
+    run: Callable[[list[Any]], list[Result]]  # from the requests of one or more jobs to their results
+    request: Any = None
     batch: Hashable = None  # a tenant's jobs with the same one may run together, and ahead of their turn
     share: float = 1  # of a full batch
     future: Future[Result] = field(default_factory=Future)
@@ -103,7 +104,7 @@ def _next_batch(queue: list[Job]) -> list[Job]:
 def _run(jobs: list[Job]) -> None:
     results: list[Result] | None = None
     try:
-        results = jobs[0].run([job.order for job in jobs])
+        results = jobs[0].run([job.request for job in jobs])
     except Exception as error:
         if len(jobs) == 1:
             results = [_failure(error)]
@@ -119,6 +120,6 @@ def _failure(error: Exception) -> Result:
         return {"error": str(error), "category": "user"}
     logger.error("A request failed.", exc_info=error)
     # The error's own text may hold paths of this machine.
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or isinstance(error, SequenceDoesNotFit):
         return {"error": "The service ran out of memory. Send fewer or shorter sequences.", "category": "server"}
     return {"error": f"The service failed with {type(error).__name__}. Its log has the details.", "category": "server"}
