@@ -29,7 +29,7 @@ def measure(path: Path, model: str) -> str:
     from truestep.data.config import DataConfig
     from truestep.data.lengths import drop_overlong
     from truestep.data.load import load_data
-    from truestep.data.order import row_indices
+    from truestep.data.order import DataIterator
     from truestep.data.render import Renderer
     from truestep.modeling.config import PretrainedConfig
 
@@ -39,7 +39,7 @@ def measure(path: Path, model: str) -> str:
     data = load_data(config, seed=0)
     loaded = time.process_time()
     rows, _ = drop_overlong(data.train, renderer, config.max_prompt_tokens, "prompt")
-    row_indices(len(rows), start=0, size=8, seed=0, shuffle=True)
+    DataIterator(rows, seed=0, shuffle=True).take(8)
     end, peak = time.process_time(), peak_megabytes()
     seconds = f"{loaded - start:.1f} | {end - loaded:.1f} | {(end - start) / len(rows) * 1e6:.0f}"
     return f"| {len(rows):,} | {seconds} | {peak:.0f} | {peak - before:.0f} |"

@@ -10,15 +10,13 @@ import runpy
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from workloads import WORKLOADS
 
 import truestep
-from truestep.data.row import Row
-from truestep.records import Prompt
+from truestep.records import Prompt, flat
 
 TESTS = Path(__file__).parent.parent / "tests"
 SHAPE = {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 16, "initializer_range": 0.02}
@@ -44,12 +42,11 @@ def count(path: str, workload: str = "gpu", *overrides: str) -> None:
         with gpu.counting() as counts:
             groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
         show("Sampling, for each token", counts, work.new_tokens)
-        examples = [e for group in parts.algorithm.examples(groups, [range(work.samples)] * len(groups)) for e in group]
         if parts.teacher:
             with gpu.counting() as counts:
-                scores = [one for group in parts.teacher.score([Row("")] * len(groups), groups) for one in group]
+                groups = parts.teacher.score(groups)
             show("The teacher", counts)
-            examples = [replace(example, teacher=one) for example, one in zip(examples, scores, strict=True)]
+        examples = flat(parts.algorithm.examples(groups, [range(work.samples)] * len(groups)))
         with gpu.counting() as counts:
             parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
         show(f"Forward and backward, in passes of {parts.engine.tokens_per_pass} tokens", counts)

@@ -73,7 +73,9 @@ def answers(recipe: Recipe, model: str, problems: int, file: Path) -> list[Answe
         with closing(truestep.build(recipe.model_dump(exclude_unset=True), {"model.path": model})) as parts:
             for start in range(0, len(rows), SAVED_EVERY):
                 batch = rows[start : start + SAVED_EVERY]
-                ticket = parts.sampler.submit([truestep.Request(parts.prompt(row), 1, ()) for row in batch], greedy)
+                ticket = parts.sampler.submit(
+                    [truestep.Request(parts.renderer.prompt(row), 1, ()) for row in batch], greedy
+                )
                 for row, (rollout,) in zip(batch, parts.sampler.collect(ticket), strict=True):
                     found.append([parts.text(rollout), row.columns["answer"], rollout.finish_reason == "stop"])
                 file.write_text(json.dumps(found))

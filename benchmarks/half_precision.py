@@ -13,7 +13,6 @@ from pathlib import Path
 
 import truestep
 from truestep.exactness import gap_metrics
-from truestep.records import Example
 
 RECIPE = {"rollout": {"prompts_per_step": 8, "samples_per_prompt": 4, "max_new_tokens": 96, "top_k": 64, "top_p": 0.95}}
 
@@ -24,7 +23,7 @@ def measure(data: Path, dtype: str, overrides: list[str]) -> dict[str, float]:
         rows = [{"question": json.loads(line)["question"]} for line in islice(lines, rollout.prompts_per_step)]
         requests = [truestep.Request(p, rollout.samples_per_prompt, (i,)) for i, p in enumerate(parts.prompts(rows))]
         groups = parts.sampler.collect(parts.sampler.submit(requests, rollout))
-        examples = [Example.from_rollout(one) for group in groups for one in group]
+        examples = [one for group in groups for one in group]
         return gap_metrics(
             examples, [scores.logprobs for scores in parts.engine.score(examples, parts.algorithm.needs)]
         )

@@ -10,7 +10,6 @@ import resource
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 
 VOCABULARY, LENGTH = 152_000, 200
@@ -20,8 +19,7 @@ def peak_bytes(model: str, tokens: int, loss: str, top_k: int) -> int:
     import torch
 
     import truestep
-    from truestep.data.row import Row
-    from truestep.records import Prompt, Rollout
+    from truestep.records import Prompt, Rollout, flat, numbered
 
     parts = truestep.build(
         {
@@ -33,9 +31,7 @@ def peak_bytes(model: str, tokens: int, loss: str, top_k: int) -> int:
     )
     completions = torch.randint(VOCABULARY, (tokens // LENGTH, LENGTH), generator=torch.Generator().manual_seed(0))
     groups = [[Rollout(Prompt(ids[:4]), ids, torch.zeros(LENGTH), None, "length")] for ids in completions]
-    scores = parts.teacher.score([Row("")] * len(groups), groups)
-    examples = parts.algorithm.examples(groups, [[None]] * len(groups))
-    examples = [replace(example, teacher=teacher) for (example,), (teacher,) in zip(examples, scores, strict=True)]
+    examples = flat(parts.algorithm.advantages(parts.teacher.score(numbered(groups))))
     parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
     assert parts.engine.step(1e-6) > 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -133,7 +133,9 @@ def compare_supervised(model: str, name: str) -> dict[str, float]:
     examples, prompts = [], {}
     for index in [0, 1] if name == "sft" else [0, 2, 1, 3]:  # TRL has all chosen replies, then all rejected ones
         ids, start = inputs["input_ids"][index], int(is_trained[index].int().argmax())
-        examples.append(Example.of(prompts.setdefault(index % 2, Prompt(ids[:start])), ids[is_trained[index]]))
+        examples.append(
+            Example(prompts.setdefault(index % 2, Prompt(ids[:start])), ids[is_trained[index]], group=index % 2)
+        )
     parts = build(model, {"name": name})
     scores = parts.engine.score(examples, parts.algorithm.needs)
     examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, scores, strict=True)]

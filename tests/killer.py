@@ -14,7 +14,8 @@ from pathlib import Path
 import toy
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import truestep.training
+import truestep.training.assembly
+import truestep.training.loop
 
 KILLS, STEPS = 24, 60
 model, folder = sys.argv[1], Path(sys.argv[2])

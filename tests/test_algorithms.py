@@ -23,7 +23,8 @@ def tensor(values):
 
 def algorithm(name="grpo", max_new_tokens=10, **settings):
     recipe = {"algorithm": {"name": name} | settings, "rollout": {"max_new_tokens": max_new_tokens}}
-    return build_algorithm(load_recipe(recipe))
+    settings = load_recipe(recipe)
+    return build_algorithm(settings.algorithm, settings.rollout)
 
 
 def rollout(length=1, reason="stop"):
@@ -38,7 +39,7 @@ def advantages_of(algorithm, rewards, lengths=None):
 def loss_and_gradient(algorithm, ratios, advantage, tally=None, **fields):
     """Of one sequence whose old log-probs are all -1."""
     logprobs = (tensor(ratios).log() - 1).requires_grad_()
-    example = Example.of(PROMPT, torch.ones(len(ratios)).long())
+    example = Example(PROMPT, torch.ones(len(ratios)).long())
     fields = {"advantages": tensor(advantage), "old_logprobs": -torch.ones(len(ratios))} | fields
     example = replace(example, **fields)
     loss = algorithm.loss([example], tally).total([example], [Scores(logprobs)])
@@ -80,7 +81,8 @@ def test_an_unscored_sample_leaves_the_baseline():
 def test_dapo_penalises_the_last_tokens_before_the_limit():
     dapo = algorithm("dapo", max_new_tokens=20, advantage="reward", overlong_penalty=2.0)
     assert advantages_of(dapo, [[1, 1, 1, 1]], [[3, 16, 17, 20]]) == pytest.approx([1, 1, 0.5, -1])
-    assert [dapo.keeps(rewards) for rewards in ([1, 1], [1, None], [1, 0])] == [False, False, True]
+    groups = [[replace(rollout(), reward=reward) for reward in rewards] for rewards in ([1, 1], [1, None], [1, 0])]
+    assert list(map(dapo.keeps, groups)) == [False, False, True]
 
 
 RATIOS, SIGNS = [0.5, 1.1, 1.25, 0.5, 1.1, 12.0], [1, 1, 1, -1, -1, -1]
@@ -152,7 +154,7 @@ def test_kl_estimators(name, value, slope):
 )
 def test_importance_weights_are_old_over_sampler_and_truncated(settings, weights):
     tally, sampler = Tally(), -1 - tensor([0.5, 1, 3]).log()
-    loss, gradient = loss_and_gradient(algorithm(**settings), [1.1] * 3, [1] * 3, tally, sampler_logprobs=sampler)
+    loss, gradient = loss_and_gradient(algorithm(**settings), [1.1] * 3, [1] * 3, tally, logprobs=sampler)
     assert gradient == pytest.approx([-1.1 * weight / 3 for weight in weights])
     assert loss == pytest.approx(sum(gradient))
     assert tally.means()["masked_share"] == pytest.approx(weights.count(0) / 3)
@@ -168,7 +170,7 @@ def test_overflowing_ratios_leave_the_gradient_finite(name, trained):
         trained=torch.tensor(trained),
         old_logprobs=tensor([-1, -101, -1e4]),
         reference_logprobs=tensor([-1, -math.inf, 99]),
-        sampler_logprobs=tensor([-1, -1e6, -1]),
+        logprobs=tensor([-1, -1e6, -1]),
     )
     assert all(map(math.isfinite, [loss, *gradient]))
     assert all(value == 0 for value, on in zip(gradient, trained, strict=True) if not on)
@@ -188,7 +190,7 @@ def test_sequences_in_one_pass_get_the_losses_and_metrics_that_they_get_alone(na
                 ones.long(),
                 trained=torch.arange(len(ratios)) != 2,
                 advantages=ones * (index - 0.5),
-                sampler_logprobs=-ones - gap,
+                logprobs=-ones - gap,
                 old_logprobs=None if index == 2 else -ones,
                 reference_logprobs=-2 * ones,
             )
@@ -206,14 +208,14 @@ def test_a_users_loss_may_change_what_it_is_given():
         return -tokens.advantages.clamp_(-1, 1) * (tokens.logprobs - tokens.old_logprobs.add_(0)).exp()
 
     mine, logprobs = algorithm(loss=clamping), [tensor([-1, -1]).requires_grad_() for _ in range(2)]
-    examples = [replace(Example.of(PROMPT, torch.ones(2).long()), advantages=tensor([a, a])) for a in (3, -0.5)]
+    examples = [replace(Example(PROMPT, torch.ones(2).long()), advantages=tensor([a, a])) for a in (3, -0.5)]
     mine.loss(examples).total(examples, list(map(Scores, logprobs))).backward()
     assert [one.grad.tolist() for one in logprobs] == [[-0.25] * 2, [0.125] * 2] and examples[0].advantages[0] == 3
 
 
 def test_sfts_held_out_loss_is_each_rows_mean_over_its_trained_tokens():
     rows = [([True, False, True], [-1, -50, -3]), ([True], [-7])]
-    groups = [[Example(PROMPT, torch.ones(len(trained)).long(), torch.tensor(trained))] for trained, _ in rows]
+    groups = [[Example(PROMPT, torch.ones(len(trained)).long(), trained=torch.tensor(trained))] for trained, _ in rows]
     engine = SimpleNamespace(score=lambda *_: [Scores(tensor(logprobs)) for _, logprobs in rows])
     assert algorithm("sft").held_out(engine, groups) == {"loss": [2, 7]}
 
@@ -222,8 +224,8 @@ def test_truncated_completions_can_be_left_untrained():
     masking = algorithm(mask_truncated=True)
     (group,) = masking.examples([[rollout(2, "length"), rollout(2)]], [[1, 0]])
     assert [example.trained.tolist() for example in group] == [[False, False], [True, True]]
-    assert masking.has_signal(group)
-    assert not masking.has_signal(masking.examples([[rollout(2, "length")] * 2], [[1, 0]])[0])
+    assert masking.has_gradient(group)
+    assert not masking.has_gradient(masking.examples([[rollout(2, "length")] * 2], [[1, 0]])[0])
 
 
 def test_sft_is_the_mean_over_trained_tokens():
@@ -234,7 +236,7 @@ def test_sft_is_the_mean_over_trained_tokens():
 
 
 def test_dpo_is_the_logistic_loss_of_the_margin_over_the_reference():
-    examples = [replace(Example.of(PROMPT, torch.ones(n).long()), reference_logprobs=-torch.ones(n)) for n in (2, 1)]
+    examples = [replace(Example(PROMPT, torch.ones(n).long()), reference_logprobs=-torch.ones(n)) for n in (2, 1)]
     chosen, rejected = tensor([-1 + math.log(3), -1]).requires_grad_(), tensor([-1 - math.log(3)]).requires_grad_()
     loss = algorithm("dpo", beta=0.5).loss(examples * 2).total(examples, [Scores(chosen), Scores(rejected)])
     loss.backward()

@@ -66,7 +66,7 @@ def sampled(parts, prompts=2, samples=3, **sampling):
 def assert_exact(parts, path):
     module, examples = naive.load(path), sampled(parts)
     for example in examples:
-        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=5e-5)
+        assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=5e-5)
     naive_loss(module, examples).backward()
     gradients = {name: gradient.cpu() for name, gradient in naive.backward(parts, examples)[1].items()}
     naive.assert_same_gradients(gradients, naive.gradients(module))

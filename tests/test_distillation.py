@@ -13,8 +13,6 @@ import transformers
 
 import truestep
 from truestep.algorithms import divergences
-from truestep.data.config import DataConfig
-from truestep.data.load import load_data
 from truestep.launch import devices
 from truestep.modeling import language_model
 
@@ -45,10 +43,8 @@ def distilling(student, teacher, rollout=ROLLOUT, **algorithm):
 
 
 def taught(parts, rows=ROWS, rewards=None, samples=2):
-    groups = naive.sample(parts, rows, samples)
-    scores = parts.teacher.score(load_data(DataConfig(), 0, rows).train, groups)
-    examples = parts.algorithm.examples(groups, rewards or [[None] * samples] * len(rows))
-    return [replace(e, teacher=s) for e, s in zip(naive.flat(examples), naive.flat(scores), strict=True)]
+    groups = parts.teacher.score(naive.sample(parts, rows, samples))
+    return naive.flat(parts.algorithm.examples(groups, rewards or [[None] * samples] * len(rows)))
 
 
 def kl(p, q):

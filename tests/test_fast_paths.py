@@ -14,10 +14,10 @@ ROLLOUT = {"max_new_tokens": 5, "top_k": 20}
 
 
 def assert_exact(parts, module):
-    examples = [Example.from_rollout(r) for r in naive.flat(naive.sample(parts, ["hi", "a longer question"], 2))]
+    examples = naive.flat(naive.sample(parts, ["hi", "a longer question"], 2))
     for example, scores in zip(examples, parts.engine.score(examples, Needs(replay=True)), strict=True):
         expected = naive.logprobs(module, example)
-        assert torch.allclose(example.sampler_logprobs, expected, atol=1e-4)
+        assert torch.allclose(example.logprobs, expected, atol=1e-4)
         assert torch.allclose(scores.logprobs.double(), expected, atol=1e-4)
 
 
@@ -103,9 +103,9 @@ def test_a_model_whose_cache_fails_is_decoded_without_one(tmp_path, monkeypatch)
 def test_a_sequence_does_not_see_its_neighbours_in_a_pass(tmp_path, family):
     engine = naive.build(tiny.save_model(tmp_path, family)).engine
     shared, other = Prompt(torch.tensor([9, 8, 7])), Prompt(torch.tensor([30, 31]))
-    last = [Example.of(shared, torch.tensor([40, 41, 42])), Example.of(other, torch.tensor([50, 51]))]
+    last = [Example(shared, torch.tensor([40, 41, 42])), Example(other, torch.tensor([50, 51]))]
     before, after = (
-        engine.score([Example.of(shared, torch.tensor(ids)), *last], Needs()) for ids in ([10, 11, 12], [20, 21, 22])
+        engine.score([Example(shared, torch.tensor(ids)), *last], Needs()) for ids in ([10, 11, 12], [20, 21, 22])
     )
     assert not torch.equal(before[0].logprobs, after[0].logprobs)
     assert all(torch.equal(a.logprobs, b.logprobs) for a, b in zip(before[1:], after[1:], strict=True))
@@ -118,7 +118,7 @@ def test_dropout_is_off(tmp_path):
     for example, scores in zip(
         examples, parts.engine.forward_backward(examples, parts.algorithm.loss(examples))[1], strict=True
     ):
-        assert torch.allclose(scores.logprobs.double(), example.sampler_logprobs, atol=5e-5)
+        assert torch.allclose(scores.logprobs.double(), example.logprobs, atol=5e-5)
 
 
 def test_a_model_whose_layers_differ_in_size_takes_the_fast_path(tmp_path):

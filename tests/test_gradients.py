@@ -16,7 +16,7 @@ from truestep.errors import UserError
 from truestep.launch import devices
 from truestep.modeling import language_model
 from truestep.modeling.packing import pass_tokens, plan_passes
-from truestep.records import Example, Needs, Prompt, Request, Support
+from truestep.records import Example, Needs, Prompt, Request, Support, numbered
 
 QUESTIONS = ["one", "a rather longer question"]
 REWARDS = [[0.0, 1.0, 0.3], [2.0, -1.0, 0.5]]
@@ -52,7 +52,7 @@ def test_every_family_samples_and_learns_as_its_own_forward_would(family, tmp_pa
     assert min(len(example.prompt.ids) for example in examples) > tiny.WINDOW
     assert len({len(example.ids) for example in examples}) > 1
     for example in examples:
-        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=5e-5)
+        assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=5e-5)
     expected = naive_loss(module, examples)
     expected.backward()
     for budget in (1, 50, 70, 10_000):
@@ -102,7 +102,7 @@ def test_what_sequences_begin_with_alike_is_computed_once(tiny_llama, prompts, d
     for rollout in rollouts:
         assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
 
-    examples = [Example.from_rollout(rollout, advantage=1.0 + index) for index, rollout in enumerate(rollouts)]
+    examples = [replace(r, advantages=torch.full_like(r.logprobs, 1 + index)) for index, r in enumerate(rollouts)]
     naive_loss(module, examples, temperature=1.0).backward()
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
     inputs = [(*e.prompt.ids.tolist(), *e.ids[:-1].tolist()) for e in examples]
@@ -116,8 +116,7 @@ def test_the_head_runs_again_only_for_completions_longer_than_a_chunk(tiny_llama
     parts.model.module.lm_head.register_forward_hook(lambda _, inputs, __: chunks.append(inputs[0].shape[-2]))
     prompt = Prompt(torch.tensor([7, 8]))
     examples = [
-        replace(Example.of(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), 0.5 * n))
-        for n in (4, 1, 3, 4)
+        replace(Example(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), 0.5 * n)) for n in (4, 1, 3, 4)
     ]
     naive_loss(module, examples, temperature=1.0).backward()
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
@@ -166,7 +165,7 @@ def test_the_cut_into_passes_never_changes_the_normalisation(tiny_llama, mode, w
     parts = naive.build(tiny_llama, rollout={"max_new_tokens": 32}, algorithm={"aggregation": mode})
     module, prompt = naive.load(tiny_llama), Prompt(torch.tensor([7, 8]))
     examples = [
-        replace(Example.of(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), advantage))
+        replace(Example(prompt, torch.arange(10, 10 + n)), advantages=torch.full((n,), advantage))
         for n, advantage in zip((1, 3, 9, 27), (1.0, -2.0, 0.5, 1.5), strict=True)
     ]
     sum(-weight(len(e.ids)) * (e.advantages * naive.logprobs(module, e)).sum() for e in examples).backward()
@@ -182,7 +181,7 @@ def test_supports_of_any_mix_of_sizes_give_the_models_own_gradient(tiny_llama, s
     generator = torch.Generator().manual_seed(0)
     supports = [torch.randperm(262, generator=generator)[:size] for size in sizes]
     example = replace(
-        Example.of(Prompt(torch.tensor([7, 8])), torch.stack([support[len(support) // 2] for support in supports])),
+        Example(Prompt(torch.tensor([7, 8])), torch.stack([support[len(support) // 2] for support in supports])),
         support=Support(torch.cat(supports).int(), torch.tensor([0, *sizes]).cumsum(0)),
         advantages=torch.arange(1.0, len(sizes) + 1),
     )
@@ -208,7 +207,7 @@ def test_head_rows_outside_the_supports_get_no_gradient(tiny_llama):
     ],
 )
 def test_a_missing_or_wrong_support_is_an_error(tiny_llama, support, message):
-    example = replace(Example.of(Prompt(torch.tensor([9])), torch.tensor([5, 6])), support=support)
+    example = replace(Example(Prompt(torch.tensor([9])), torch.tensor([5, 6])), support=support)
     with pytest.raises(ValueError, match=message):
         naive.build(tiny_llama).engine.score([example], Needs(replay=True))
 
@@ -226,7 +225,9 @@ def test_an_own_loop_with_a_reference_kl_is_told_what_to_do(tiny_llama):
 )
 def test_passes_hold_every_example_once_and_cut_only_groups_over_the_budget(shapes, budget, shared):
     prompts = [Prompt(torch.zeros(length)) for length, _ in shapes]
-    groups = [[Example.of(p, torch.zeros(n)) for n in lengths] for p, (_, lengths) in zip(prompts, shapes, strict=True)]
+    groups = numbered(
+        [Example(p, torch.zeros(n)) for n in lengths] for p, (_, lengths) in zip(prompts, shapes, strict=True)
+    )
     examples = naive.flat(groups)
     passes = [[examples[index] for index in indices] for indices in plan_passes(examples, budget, shared)]
     assert naive.flat(passes) == examples

@@ -56,7 +56,7 @@ def test_an_adapters_gradients_are_those_of_peft_and_its_reference_is_the_base(t
     examples = grpo_examples(parts)
     references = parts.engine.score(examples, Needs(0.7, replay=True), reference=True)
     for example, reference in zip(examples, references, strict=True):
-        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
+        assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
         assert torch.allclose(reference.logprobs.double(), naive.logprobs(naive.load(path), example, 0.7), atol=1e-4)
     naive_loss(module, examples).backward()
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(module))
@@ -183,7 +183,7 @@ def test_the_parts_of_an_own_loop_save_what_they_sample_from(tiny_llama, tmp_pat
         parts.save(start := str(tmp_path / name))
         assert (tmp_path / name / "adapter_config.json").exists() == is_adapter
         module, example = transformers.AutoModelForCausalLM.from_pretrained(start), grpo_examples(parts)[0]
-        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
+        assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
     with pytest.raises(truestep.UserError, match="exists already"):
         parts.save(start)
 

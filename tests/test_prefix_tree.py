@@ -86,7 +86,7 @@ def deep_examples(scale=1):
     )
     first, second = Prompt(torch.cat([system, short])), Prompt(torch.cat([system, long]))
     completions = [turn, *(torch.cat([turn, answer]) for answer in answers), torch.cat([other, answers[0]])]
-    return [Example.of(prompt, ids) for ids in completions for prompt in (first, second)]
+    return [Example(prompt, ids) for ids in completions for prompt in (first, second)]
 
 
 def assert_as_own(model, module, examples, gradients=True):

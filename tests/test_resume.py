@@ -17,8 +17,8 @@ from test_training import weights
 
 import truestep
 from truestep.engines.torch_engine import TorchEngine
+from truestep.rollouts.generation import Rollouts
 from truestep.runs.report import verdict
-from truestep.sources.rollouts import Rollouts
 
 STORED = Path(__file__).parent / "stored"
 SETTINGS = {
@@ -68,10 +68,10 @@ def test_two_dozen_kills_leave_the_unbroken_runs_files(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "kept"),
     [
-        (Rollouts, "collect", 3, 2),  # at the edge of an epoch
+        (Rollouts, "generate", 3, 2),  # at the edge of an epoch
         (TorchEngine, "forward_backward", 3, 1),  # before the step's first update, in the middle of an epoch
         (TorchEngine, "forward_backward", 4, 2),  # between its updates, so the step is finished first
-        (Rollouts, "evaluate", 2, 3),
+        (Rollouts, "held_out", 2, 3),
         (TorchEngine, "save_optimizer", 1, 6),
     ],
 )
@@ -207,10 +207,8 @@ def test_a_change_needs_steps_to_affect_and_starts_a_new_era_of_scores(tiny_llam
 
 
 def test_running_out_of_memory_while_sampling_keeps_the_last_step(tiny_llama, tmp_path, monkeypatch):
-    collect = Rollouts.collect
-    monkeypatch.setattr(
-        Rollouts, "collect", lambda s, step, *rest: collect(s, step, *rest) if step < 3 else torch.empty(2**50)
-    )
+    generate = Rollouts.generate
+    monkeypatch.setattr(Rollouts, "generate", lambda *given: generate(*given) if given[2] < 3 else torch.empty(2**50))
     with pytest.raises(truestep.RunFailed, match=r"sampler\.max_rows"):
         toy.train(tiny_llama, tmp_path, steps=5)
     assert (tmp_path / "checkpoints/step-000002").is_dir()

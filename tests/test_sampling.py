@@ -18,7 +18,7 @@ import truestep
 from truestep.errors import Diverged
 from truestep.modeling import paged_decoder
 from truestep.modeling.distribution import draw
-from truestep.records import Example, Needs
+from truestep.records import Needs
 from truestep.samplers import builtin
 from truestep.samplers.config import Sampling
 
@@ -199,10 +199,10 @@ def test_the_generation_config_does_not_decide_sampling(tmp_path):
 def test_ids_without_a_token_are_banned_on_both_sides(tmp_path, sampling):
     path = tiny.save_model(tmp_path, "phi", vocab_size=300, edit=lambda model: model.lm_head.bias[280].fill_(20))
     parts, module = naive.build(path, rollout={"max_new_tokens": 6} | sampling), naive.load(path)
-    examples = [Example.from_rollout(rollout) for rollout in naive.sample(parts, ["hi"], 4)[0]]
+    examples = naive.sample(parts, ["hi"], 4)[0]
     for example, scores in zip(examples, parts.engine.score(examples, parts.algorithm.needs), strict=True):
         expected = naive.logprobs(module, example, replay=False, allowed=list(range(262)))
-        assert torch.allclose(example.sampler_logprobs, expected, atol=5e-5)
+        assert torch.allclose(example.logprobs, expected, atol=5e-5)
         assert torch.allclose(scores.logprobs.double(), expected, atol=5e-5)
 
 
@@ -247,11 +247,11 @@ def test_an_end_token_that_is_also_padding_is_trained_and_stays_in_the_prompt(tm
 
 def test_without_replay_each_ratio_is_the_mass_of_its_support(tiny_llama):
     parts = naive.build(tiny_llama, rollout={"max_new_tokens": 8, "top_p": 0.8, "replay": False})
-    examples = [Example.from_rollout(rollout) for rollout in naive.sample(parts, ["hi"])[0]]
+    examples = naive.sample(parts, ["hi"])[0]
     for example, scores in zip(examples, parts.engine.score(examples, parts.algorithm.needs), strict=True):
         whole = naive.distribution(naive.load(tiny_llama), example, replay=False).exp()
         mass = torch.stack([row[support].sum() for row, support in zip(whole, example.support.tolist(), strict=True)])
-        assert torch.allclose((scores.logprobs - example.sampler_logprobs).exp(), mass, atol=1e-5)
+        assert torch.allclose((scores.logprobs - example.logprobs).exp(), mass, atol=1e-5)
         assert ((mass >= 0.8) & (mass < 0.9)).all()
 
 
@@ -262,7 +262,7 @@ def test_top_p_alone_works_on_a_flat_distribution_of_152k_ids(tmp_path, monkeypa
     examples = naive.flat(parts.algorithm.examples(naive.sample(parts, ["hi"], 2), [[0, 1]]))
     assert all(((e.support.sizes - 0.95 * 152_000).abs() < 50).all() for e in examples)
     for example, scores in zip(examples, parts.engine.score(examples, Needs(replay=True)), strict=True):
-        assert torch.allclose(scores.logprobs.double(), example.sampler_logprobs, atol=5e-5)
+        assert torch.allclose(scores.logprobs.double(), example.logprobs, atol=5e-5)
 
     monkeypatch.setattr(builtin, "MAX_SUPPORT_IDS", 500_000)
     with pytest.raises(truestep.UserError, match=r"more than 500,000 ids.*rollout.top_k"):

@@ -60,7 +60,7 @@ def test_rows_with_none_one_and_two_images_sample_and_learn_as_they_would_alone(
     assert parts.model.features.support_head and parts.model.features.cached_decoding
     examples = grpo_examples(parts)
     for example in examples:
-        assert torch.allclose(example.sampler_logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
+        assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
     naive_loss(module, examples).backward()
     assert any("vis" in name and gradient.any() for name, gradient in naive.gradients(module).items())
     for budget in (1, 10_000):
@@ -92,7 +92,7 @@ def test_positions_are_right_after_records_are_serialised_and_split(student):
     parts, module = naive.build(student), naive.load(student)
     prompts = [*parts.prompts(ROWS), Prompt(torch.tensor([40, 41, 42])), Prompt(torch.tensor([40, 41, 42, 43]))]
     # Lengths of 3 and 4, the numbers of rotary axes without and with the text's.
-    examples = [Example.of(prompt, torch.arange(50, 50 + n)) for prompt in prompts for n in (1, 3, 4, 5)]
+    examples = [Example(prompt, torch.arange(50, 50 + n)) for prompt in prompts for n in (1, 3, 4, 5)]
     copies = pickle.loads(pickle.dumps(examples))
     allowed = [i for i in range(parts.model.vocabulary.size) if i not in parts.model.vocabulary.banned]
     for part in (slice(None), slice(0, None, 2), slice(1, None, 3), slice(12, 13), slice(16, 17)):
@@ -112,7 +112,7 @@ def test_an_image_placeholder_is_never_sampled(family, tmp_path):
     assert naive.logits(module, examples[0].prompt, examples[0].ids)[0].argmax() == module.config.image_token_id
     for example, scores in zip(examples, parts.engine.score(examples, Needs()), strict=True):
         assert module.config.image_token_id not in example.ids
-        assert torch.allclose(scores.logprobs.double(), example.sampler_logprobs, atol=1e-4)
+        assert torch.allclose(scores.logprobs.double(), example.logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize("prompt", ["same", "own"])
@@ -128,8 +128,8 @@ def test_a_teacher_expands_images_in_its_own_way_and_sees_them(family, tmp_path,
     assert torch.allclose(example.teacher.logprobs.double(), expected, atol=1e-4)
 
     swapped = truestep.data.load.load_data(parts.recipe.data, 0, [ROWS[2] | {"image": picture(40, 40, 9)}]).train
-    ((scores,),) = parts.teacher.score(swapped, [[example]])
-    assert (scores.logprobs - example.teacher.logprobs).abs().max() > 0.01
+    ((other,),) = parts.teacher.score([[replace(example, prompt=replace(example.prompt, row=swapped[0]))]])
+    assert (other.teacher.logprobs - example.teacher.logprobs).abs().max() > 0.01
 
 
 def test_a_run_with_images_stays_exact_and_leaves_a_model_that_loads(student, tmp_path):

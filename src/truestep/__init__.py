@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from truestep.errors import Interrupted, RunFailed, UserError
 
 if TYPE_CHECKING:
-    from truestep.api import build, evaluate, train
     from truestep.records import Request
+    from truestep.training.api import build, evaluate, train
 
 __all__ = ["Interrupted", "Request", "RunFailed", "UserError", "build", "evaluate", "train"]
 
-_HOMES = {"build": "api", "evaluate": "api", "train": "api", "Request": "records"}
+_HOMES = {"build": "training.api", "evaluate": "training.api", "train": "training.api", "Request": "records"}
 
 
 def __getattr__(name: str) -> Any:

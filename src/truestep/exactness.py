@@ -23,8 +23,8 @@ def gap_metrics(examples: Sequence[Example], trainer_logprobs: Sequence[Tensor])
 
     gaps, had_choice = [], []
     for example, logprobs in zip(examples, trainer_logprobs, strict=True):
-        if example.sampler_logprobs is not None:
-            gaps.append(logprobs.double() - example.sampler_logprobs.double())
+        if len(example.logprobs):
+            gaps.append(logprobs.double() - example.logprobs.double())
             had_choice.append(example.support.sizes > 1 if example.support else torch.ones_like(example.trained))
     if not gaps:
         return {}

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from truestep.algorithms.config import AlgorithmConfig, DistillConfig, OnPolicyConfig, PolicyConfig
+from truestep.algorithms.config import AlgorithmConfig, PolicyConfig, config_class
 from truestep.config import Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
@@ -46,11 +46,11 @@ class Recipe(Section):
 
     @property
     def samples(self) -> bool:
-        return isinstance(self.algorithm, OnPolicyConfig)
+        return self.algorithm.samples
 
     @property
     def samples_in_process(self) -> bool:
-        return self.samples and self.sampler.name == "builtin"
+        return self.samples and not self.vllm_sampler
 
     @property
     def vllm_sampler(self) -> VllmSamplerConfig | None:
@@ -77,7 +77,7 @@ class Recipe(Section):
         if not isinstance(value, dict):
             return value
         algorithm, rollout = value.get("algorithm"), value.get("rollout", {})
-        if isinstance(algorithm, dict) and algorithm.get("name") == "distill" and isinstance(rollout, dict):
+        if config_class(algorithm or {}).uses_teacher and isinstance(rollout, dict):
             value = value | {"rollout": {"samples_per_prompt": 1} | rollout}
         if _is_stale_and_uncorrected(value):
             value = value | {"algorithm": (algorithm or {}) | {"importance_weights": "token"}}
@@ -87,16 +87,16 @@ class Recipe(Section):
     def _check_sections_against_each_other(self) -> "Recipe":
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either steps or epochs, and not both")
-        if isinstance(self.algorithm, DistillConfig) and not self.teachers:
-            raise ValueError("algorithm.name is distill, which needs a teacher; set teacher.path")
-        if self.teachers and not isinstance(self.algorithm, DistillConfig):
+        if self.algorithm.uses_teacher and not self.teachers:
+            raise ValueError(f"algorithm.name is {self.algorithm.name}, which needs a teacher; set teacher.path")
+        if self.teachers and not self.algorithm.uses_teacher:
             raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
         return self
 
 
 def _is_stale_and_uncorrected(recipe: dict[str, Any]) -> bool:
     sampler, algorithm = recipe.get("sampler"), recipe.get("algorithm", {})
-    if not isinstance(sampler, dict) or not isinstance(algorithm, dict) or algorithm.get("name") in ("sft", "dpo"):
+    if not isinstance(sampler, dict) or not isinstance(algorithm, dict) or config_class(algorithm).row_kind != "prompt":
         return False
     is_corrected = algorithm.get("importance_weights") or algorithm.get("old_logprobs") == "sampler"
     return bool(sampler.get("max_staleness")) and not is_corrected

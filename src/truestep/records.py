@@ -1,4 +1,4 @@
-"""The records that flow through a step: Prompt -> Rollout -> Example -> Scores. Their tensors are flat and on the CPU.
+"""The records that flow through a step: Row -> Prompt -> Rollout -> Scores. Their tensors are flat and on the CPU.
 
 Shapes, here and throughout the package, are written in brackets:
     P  tokens of a prompt          T  tokens of a completion      N  tokens of a pass or a chunk
@@ -7,14 +7,17 @@ Shapes, here and throughout the package, are written in brackets:
     G  prompts being decoded       B  sequences                   A  axes of a position
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
+from truestep.data.row import Row
+
 FinishReason = Literal["stop", "length"]
+_DERIVED: Any = None  # a default that follows from other fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class Prompt:
     ids: Tensor  # [P] int64, with image placeholders expanded
     text: str = ""  # as rendered, with special tokens and one placeholder per image
     vision: Mapping[str, Tensor] = field(default_factory=dict)  # the image processor's outputs; none is per token
+    row: Row = field(default_factory=lambda: Row(""))  # what it was rendered from, with the images
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,6 @@ class Support:
 
 
 @dataclass(frozen=True, eq=False)
-class Rollout:
-    prompt: Prompt
-    ids: Tensor  # [T] int64, with the stop id if one ended it
-    logprobs: Tensor  # [T] under the distribution that was sampled: after temperature, over the support
-    support: Support | None  # None when sampling did not truncate
-    finish_reason: FinishReason
-    weight_version: int = 0
-
-
-@dataclass(frozen=True, eq=False)
 class TeacherScores:
     """What a teacher makes of one completion. Log-probs are over the whole vocabulary."""
 
@@ -84,34 +78,53 @@ class Targets(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
-    """A sequence to learn from. Examples that hold the same `Prompt` object form a group, and compute it once."""
+class Rollout:
+    """A sequence to learn from: a sample, or a reply that stands in the data. Each stage of a step fills its fields."""
 
     prompt: Prompt
-    ids: Tensor  # [T] int64
-    trained: Tensor  # [T] bool; the other tokens are context only
-    support: Support | None = None
+    ids: Tensor  # [T] int64, with the stop id if one ended it
+
+    logprobs: Tensor = _DERIVED  # [T] the sampler's, after temperature and over the support; empty if not sampled
+    support: Support | None = None  # None when sampling did not truncate
+    finish_reason: FinishReason = "stop"
+    weight_version: int = 0
+    group: int = 0  # a group's rollouts are compared with each other, and computed together
+    trained: Tensor = _DERIVED  # [T] bool, by default all; the other tokens are context only
+
+    text: str = ""  # as rewards read it
+    reward: float | None = None  # the weighted sum. None: unscored
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # by name, unweighted
+    extras: Mapping[str, Any] = field(default_factory=dict)  # what the rewards logged
+    teacher: TeacherScores | None = None
+
     advantages: Tensor | None = None  # [T]
-    sampler_logprobs: Tensor | None = None  # [T]
     old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
     reference_logprobs: Tensor | None = None  # [T]
-    teacher: TeacherScores | None = None
     targets: Targets | None = None
 
-    @classmethod
-    def of(cls, prompt: Prompt, ids: Tensor) -> "Example":
-        return cls(prompt, ids, trained=torch.ones_like(ids, dtype=torch.bool))
+    def __post_init__(self) -> None:
+        if self.logprobs is _DERIVED:
+            object.__setattr__(self, "logprobs", self.ids[:0].double())
+        if self.trained is _DERIVED:
+            object.__setattr__(self, "trained", self.ids >= 0)
 
-    @classmethod
-    def from_rollout(cls, rollout: Rollout, advantage: float = 0.0) -> "Example":
-        return cls(
-            prompt=rollout.prompt,
-            ids=rollout.ids,
-            trained=torch.ones_like(rollout.ids, dtype=torch.bool),
-            support=rollout.support,
-            advantages=torch.full_like(rollout.logprobs, advantage),
-            sampler_logprobs=rollout.logprobs,
-        )
+
+Group = list[Rollout]
+Example = Rollout
+
+
+def flat(groups: Iterable[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group]
+
+
+def regrouped(rollouts: Iterable[Rollout], like: Iterable[Group]) -> list[Group]:
+    """Undoes `flat`."""
+    remaining = iter(rollouts)
+    return [list(islice(remaining, len(group))) for group in like]
+
+
+def numbered(groups: Iterable[Group], first: int = 0) -> list[Group]:
+    return [[replace(rollout, group=number) for rollout in group] for number, group in enumerate(groups, first)]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from PIL import Image, ImageColor
 from truestep.data.config import DataConfig
 from truestep.data.images import open_image
 from truestep.data.load import load_data, shared_rows
-from truestep.data.order import row_indices
+from truestep.data.order import DataIterator
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe
 
@@ -212,6 +212,10 @@ def test_the_shapes_task_draws_what_its_answers_say():
             filled = inked.sum() / (inked.any(axis=0).sum() * inked.any(axis=1).sum())
             share_of_box = {"square": 1, "circle": np.pi / 4, "triangle": 0.5}[(words - {colour}).pop()]
             assert filled == pytest.approx(share_of_box, abs=0.05)
+
+
+def row_indices(count, start, size, seed, shuffle):
+    return DataIterator(range(count), seed, shuffle, start).take(size)
 
 
 @given(st.integers(1, 12), st.integers(1, 9), st.integers(0, 2**70), st.booleans())

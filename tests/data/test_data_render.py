@@ -142,9 +142,9 @@ def test_a_folder_without_a_model_or_its_tokenizer_is_a_user_error(tmp_path):
 @pytest.mark.parametrize(("template", "thought"), [(CHATML, ""), (EMPTY_THOUGHT, "<think></think>")])
 def test_only_assistant_turns_and_their_end_tokens_are_trained(text_renderer, template, thought):
     renderer = text_renderer(make_tokenizer(template))
-    example = renderer.demonstration(
-        row(messages=[user("Hi"), assistant("Hi"), user("Hi"), assistant("ab"), user("?")])
-    )
+    example = renderer.replies(
+        row(messages=[user("Hi"), assistant("Hi"), user("Hi"), assistant("ab"), user("?")]), "demonstration"
+    )[0]
     assert example.prompt.text == HI
     assert shown(renderer, example) == f"{HI}[Hi{END}]\n{HI}{thought}[ab{END}]"
 
@@ -163,7 +163,7 @@ def test_only_assistant_turns_and_their_end_tokens_are_trained(text_renderer, te
 )
 def test_each_demonstration_shape_trains_its_reply_and_is_measured_exactly(text_renderer, columns, expected):
     renderer = text_renderer()
-    example = renderer.demonstration(row(**columns))
+    example = renderer.replies(row(**columns), "demonstration")[0]
     assert shown(renderer, example) == expected
     assert renderer.measure([row(**columns)], "demonstration") == [len(example.prompt.ids) + len(example.ids)]
 
@@ -171,12 +171,12 @@ def test_each_demonstration_shape_trains_its_reply_and_is_measured_exactly(text_
 def test_a_document_follows_the_tokenizers_bos(text_renderer):
     renderer = text_renderer(make_tokenizer(adds_bos=True))
     for text in ("Once", f"<|bos|>Once{END}"):
-        assert shown(renderer, renderer.demonstration(row(text=text))) == f"<|bos|>[Once{END}]"
+        assert shown(renderer, renderer.replies(row(text=text), "demonstration")[0]) == f"<|bos|>[Once{END}]"
 
 
 def test_no_token_spans_the_prompt_and_the_reply(text_renderer):
     renderer = text_renderer(chat_template=False)
-    example = renderer.demonstration(row(prompt="a", completion="bab"))
+    example = renderer.replies(row(prompt="a", completion="bab"), "demonstration")[0]
     assert renderer.tokenizer.convert_ids_to_tokens([*example.prompt.ids, *example.ids]) == ["a", "b", "ab", END]
 
 
@@ -184,18 +184,20 @@ def test_a_reply_gets_no_space_from_a_tokenizer_that_puts_one_before_a_text(text
     core = Tokenizer(models.BPE({"</s>": 0, "▁": 1, "a": 2, "b": 3}, []))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     renderer = text_renderer(transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>"))
-    example = renderer.demonstration(row(prompt="a", completion="b"))
+    example = renderer.replies(row(prompt="a", completion="b"), "demonstration")[0]
     assert (example.prompt.ids.tolist(), example.ids.tolist()) == ([1, 2], [3, 0])
 
 
 def test_a_template_that_writes_no_end_token_still_teaches_the_model_to_stop(text_renderer):
     renderer = text_renderer(make_tokenizer("{% for m in messages %}{{ m.content }}\n{% endfor %}"))
-    assert renderer.demonstration(row(prompt="Hi", completion="Yo")).ids[-1] == EOS
+    assert renderer.replies(row(prompt="Hi", completion="Yo"), "demonstration")[0].ids[-1] == EOS
 
 
 def test_a_template_that_garbles_the_finished_turn_is_refused(text_renderer):
     with pytest.raises(UserError, match=r"row 1: .*<think>.*template_kwargs"):
-        text_renderer(make_tokenizer(OPENS_THINKING)).demonstration(row(prompt="Hi", completion="hm</think>Yo"))
+        text_renderer(make_tokenizer(OPENS_THINKING)).replies(
+            row(prompt="Hi", completion="hm</think>Yo"), "demonstration"
+        )[0]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +212,7 @@ def test_a_template_that_garbles_the_finished_turn_is_refused(text_renderer):
 )
 def test_chosen_and_rejected_share_one_prompt(text_renderer, columns, prompt):
     renderer = text_renderer()
-    chosen, rejected = renderer.preference(row(**columns))
+    chosen, rejected = renderer.replies(row(**columns), "preference")
     assert chosen.prompt is rejected.prompt
     assert [shown(renderer, chosen), shown(renderer, rejected)] == [f"{prompt}[ yes{END}]", f"{prompt}[ yuck{END}]"]
     assert renderer.measure([row(**columns)], "preference") == [len(rejected.prompt.ids) + len(rejected.ids)]
@@ -272,7 +274,9 @@ def test_images_go_first_without_markers_and_markers_must_match_them(vision_mode
         with pytest.raises(UserError, match=f"row 1: the prompt has 2 <image> .* {len(images)} image"):
             renderer.prompt(row(question="<image><image>", images=images))
     with pytest.raises(UserError, match="after the first assistant turn"):
-        renderer.demonstration(row(messages=[user("a"), assistant("b"), user("<image>"), assistant("c")], image=image))
+        renderer.replies(
+            row(messages=[user("a"), assistant("b"), user("<image>"), assistant("c")], image=image), "demonstration"
+        )[0]
 
 
 def test_lengths_count_each_images_expansion_exactly(vision_model):
@@ -303,11 +307,11 @@ def test_a_teacher_expands_the_students_prompt_in_its_own_way(tmp_path, family):
     image_id = transformers.AutoConfig.from_pretrained(tmp_path / "2").image_token_id
     pictured, plain = row(question="Hi", image=picture(40, 40)), row(question="Hi")
     own = student.prompt(pictured)
-    again = teacher.reencode(own, pictured)
+    again = teacher.reencode(own)
     assert [int((prompt.ids == image_id).sum()) for prompt in (own, again)] == [4, 9]
     assert torch.equal(own.ids[own.ids != image_id], again.ids[again.ids != image_id])
     text_only = student.prompt(plain)
-    assert teacher.reencode(text_only, plain) is text_only
+    assert teacher.reencode(text_only) is text_only
 
 
 def test_processor_options_take_effect_and_are_saved(vision_model, tmp_path):

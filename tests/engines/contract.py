@@ -19,8 +19,6 @@ import torch
 import toy
 from tiny_vision import picture, save_vision_model
 
-from truestep.data.config import DataConfig
-from truestep.data.load import load_data
 from truestep.modeling import compiling, loading
 from truestep.modeling.language_model import LanguageModel
 from truestep.records import Needs
@@ -105,12 +103,10 @@ def build(models, case, engine):
 
 def examples_for(parts, rows):
     groups = naive.sample(parts, rows)
+    groups = parts.teacher.score(groups) if parts.teacher else groups
     examples = naive.flat(parts.algorithm.examples(groups, [[index, -1.0, 0.5] for index in range(len(groups))]))
     assert len({len(example.ids) for example in examples}) > 1
-    if parts.teacher:
-        scores = naive.flat(parts.teacher.score(load_data(DataConfig(), 0, rows).train, groups))
-        examples = [replace(example, teacher=one) for example, one in zip(examples, scores, strict=True)]
-    return [replace(example, old_logprobs=example.sampler_logprobs) for example in examples]
+    return [replace(example, old_logprobs=example.logprobs) for example in examples]
 
 
 def observe(models, case, engine, save_to=None, resume_from=None):
@@ -123,7 +119,7 @@ def observe(models, case, engine, save_to=None, resume_from=None):
     if resume_from:
         parts.ranks.each(lambda: engine.load(Path(resume_from)))
     for examples in updates[1:] if resume_from else updates:
-        if parts.algorithm.uses_reference:
+        if parts.recipe.algorithm.uses_reference:
             reference = engine.score(examples, needs, reference=True)
             examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, reference, strict=True)]
         seen.logprobs.append(torch.cat([scores.logprobs for scores in engine.score(examples, needs)]))

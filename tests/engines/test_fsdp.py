@@ -136,7 +136,9 @@ def test_other_families_shard_too(tmp_path):
 
 def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_passes():
     prompts = [Prompt(torch.zeros(length)) for length in (1, 3, 9, 27, 14)]
-    examples = [Example.of(prompt, torch.zeros(1)) for prompt in prompts for _ in range(2)]
+    examples = [
+        Example(prompt, torch.zeros(1), group=number) for number, prompt in enumerate(prompts) for _ in range(2)
+    ]
     assert balance_micro_batches(examples, 2, 20, True, True) == [[[6, 7], []], [[8, 9], [4, 5, 2, 3, 0, 1]]]
     assert balance_micro_batches(examples[:2], 3, 20, True, False) == [[[0, 1]], [[]], [[]]]
 

@@ -10,10 +10,10 @@ import toy
 from safetensors.torch import load_file
 
 import truestep
-from truestep import parts
 from truestep.engines.fsdp import engine as fsdp_engine
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.samplers.builtin import BuiltinSampler
+from truestep.training import assembly
 
 TWO = {"data_parallel": 2}
 SETTINGS = {
@@ -96,7 +96,7 @@ def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_
 
 
 def train_without_a_sampler(path, runs):
-    BuiltinSampler.load_weights = parts.load_trainable = None
+    BuiltinSampler.load_weights = assembly.load_trainable = None
     return train_each(path, runs)
 
 

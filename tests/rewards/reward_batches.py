@@ -8,7 +8,9 @@ def batch(*groups, **columns):
     """A group is a string of its completions, such as "1 2 3". The rows' origins are "line 1" and so on."""
     rows = [Row("Q", columns, f"line {number}") for number in range(1, len(groups) + 1)]
     return [
-        Sample(row, text, [7] * len(text)) for row, group in zip(rows, groups, strict=True) for text in group.split()
+        Sample(rows[number], text, [7] * len(text), number)
+        for number, group in enumerate(groups)
+        for text in group.split()
     ]
 
 

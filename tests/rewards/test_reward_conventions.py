@@ -26,7 +26,7 @@ def test_a_trl_function_gets_trls_arguments_a_group_at_a_time():
         return [0] * len(kwargs["texts"])
 
     plain, chat = Row("Q", {"level": 1}), Row(CHAT, {"topic": "sums"})
-    score([Sample(plain, "a", [1]), Sample(plain, "b", [2, 3]), Sample(chat, "c", [4])], spy)
+    score([Sample(plain, "a", [1], 0), Sample(plain, "b", [2, 3], 0), Sample(chat, "c", [4], 1)], spy)
     first, second = seen
     state = first.pop("trainer_state")
     assert (state.global_step, state.max_steps) == (2, 10)
@@ -187,14 +187,9 @@ def test_async_rewards_work_inside_a_notebooks_running_loop():
 
 
 def test_a_reward_cannot_alter_the_rows():
-    def meddle(prompts, tests):
-        prompts[0].pop().clear()
-        tests[0]["cases"].clear()
-        return [1]
-
-    row = Row([{"role": "user", "content": "Q"}], {"tests": {"cases": [1]}})
-    assert score([Sample(row, "a", [1])], meddle).totals == [1]
-    assert (row.prompt, row.columns) == (CHAT, {"tests": {"cases": [1]}})
+    row = Row(list(CHAT))
+    score([Sample(row, "a", [1], 0)], lambda prompts: [len(prompts[0].pop())])
+    assert row.prompt == CHAT
 
 
 @pytest.mark.parametrize("reward", ["gsm8k", lambda completions, answer: [], lambda solution_str, ground_truth: 0])

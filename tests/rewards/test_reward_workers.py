@@ -280,7 +280,7 @@ def runaway(solution_str):
     pathlib.Path("hanging").touch()
     re.match("(a+)+b", "a" * 100)
 
-Scorer([RewardConfig(fn=runaway)], ScoringConfig()).score([Sample(Row("Q"), "a", [1])], 1, 1)
+Scorer([RewardConfig(fn=runaway)], ScoringConfig()).score([Sample(Row("Q"), "a", [1], 0)], 1, 1)
 """
 
 

@@ -17,10 +17,7 @@ from vllm_helpers import at, worst_gap
 import truestep
 from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.distill import Distillation
-from truestep.data.config import DataConfig
-from truestep.data.load import load_data
 from truestep.recipes.load import load_recipe
-from truestep.records import Example
 from truestep.samplers.vllm.command import sampler_commands
 from truestep.samplers.vllm.processes import ServerProcess
 
@@ -75,13 +72,9 @@ def assert_same_losses(student, teacher, server_keys, rows, **model):
     """On the same samples, with every kind of loss that a served teacher allows."""
     settings = {"algorithm": {"name": "distill"}, "model": model, "rollout": {"max_new_tokens": 12}}
     local = naive.build(student, teacher=teacher, **settings)
-    groups, data = naive.sample(local, rows, 2), load_data(DataConfig(), 0, train_rows=rows).train
+    groups = naive.sample(local, rows, 2)
     with closing(naive.build(student, teacher=teacher | server_keys, **settings)) as served:
-        scores = [naive.flat(parts.teacher.score(data, groups)) for parts in (served, local)]
-    sides = [
-        [replace(Example.from_rollout(r), teacher=s) for r, s in zip(naive.flat(groups), side, strict=True)]
-        for side in scores
-    ]
+        sides = [naive.flat(parts.teacher.score(groups)) for parts in (served, local)]
     for name in ("forward_kl_topk", "reverse_kl", "k3"):
         algorithm = Distillation(DistillConfig(loss=name), local.recipe.rollout, 64)
         losses = [algorithm.loss(side).total(side, local.engine.score(side, algorithm.needs)).item() for side in sides]

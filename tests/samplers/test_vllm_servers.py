@@ -14,10 +14,10 @@ from fake_vllm import GENERATE, Answer
 from vllm_helpers import at, worst_gap
 
 import truestep
-from truestep import api
 from truestep.launch.layout import trainer_accelerators
 from truestep.recipes.load import load_recipe
 from truestep.samplers.vllm import command
+from truestep.training import api
 
 DISTILL = ["algorithm.name=distill", "teacher.path=org/big", "teacher.name=vllm"]
 

@@ -54,7 +54,7 @@ def test_padding_rows_never_enter_its_top_k(serve, build, tiny_llama, tmp_path):
     path = tiny.save_model(tmp_path, vocab_size=400, seed=1)
     parts = build(tiny_llama, algorithm={"name": "distill"}, teacher={"path": path, "top_k": 16} | at(serve(path)))
     groups = naive.sample(parts, ["hi"], 1, max_new_tokens=5)
-    ((scores,),) = parts.teacher.score([truestep.data.row.Row("hi")], groups)
+    scores = parts.teacher.score(groups)[0][0].teacher
     assert scores.top_ids.max() < 262 and all(len(set(row)) == 16 for row in scores.top_ids.tolist())
     assert torch.allclose(scores.top_logprobs.exp().sum(1) + scores.tail_logprobs.exp(), torch.ones(()).double())
 

@@ -92,7 +92,7 @@ def test_a_supervised_loop_equals_the_python_api(served):
     trainer, parts = served.trainer(seed=7), python_api(served, algorithm={"name": "sft"})
     for number in range(3):
         texts = [text(10 * number + index) for index in range(4)]
-        examples = [Example.of(Prompt(torch.tensor(tokens[:5])), torch.tensor(tokens[5:])) for tokens in texts]
+        examples = [Example(Prompt(torch.tensor(tokens[:5])), torch.tensor(tokens[5:])) for tokens in texts]
         loss, _ = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
         norm = parts.engine.step(1e-2)
 

@@ -1,20 +1,20 @@
-"""From a recipe to its algorithm."""
+"""From the `algorithm` section to its algorithm."""
 
-from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
+from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, UpdateConfig
 from truestep.algorithms.distill import Distillation
 from truestep.algorithms.policy import PolicyGradient
 from truestep.algorithms.supervised import Dpo, Sft
-from truestep.recipe import Recipe
+from truestep.samplers.config import RolloutConfig
 
 AnyAlgorithm = PolicyGradient | Distillation | Sft | Dpo
 
 
-def build_algorithm(recipe: Recipe) -> AnyAlgorithm:
-    match recipe.algorithm:
-        case PolicyConfig() as config:
-            return PolicyGradient(config, recipe.rollout)
-        case DistillConfig() as config:
-            return Distillation(config, recipe.rollout, recipe.teachers[0].top_k)
-        case DpoConfig() as config:
+def build_algorithm(config: UpdateConfig, rollout: RolloutConfig, teacher_top_k: int = 0) -> AnyAlgorithm:
+    match config:
+        case PolicyConfig():
+            return PolicyGradient(config, rollout)
+        case DistillConfig():
+            return Distillation(config, rollout, teacher_top_k)
+        case DpoConfig():
             return Dpo(config)
     return Sft()

@@ -1,6 +1,6 @@
 """The `algorithm` section. A name chooses a config class and, within the GRPO family, a set of defaults."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Discriminator,
@@ -31,10 +31,27 @@ FAMILY: dict[str, dict[str, Any]] = {
 
 
 class UpdateConfig(Section):
+    """Its properties say what an algorithm needs, so that nothing else has to know its name."""
+
+    row_kind: ClassVar[Literal["prompt", "demonstration", "preference"]] = "prompt"
+    uses_teacher: ClassVar[bool] = False
+
     updates_per_step: PositiveInt = 1
     """The step's groups are split into this many mini-batches, one optimizer update each."""
     epochs_per_step: PositiveInt = 1
     """How often those mini-batches are gone through."""
+
+    @property
+    def samples(self) -> bool:
+        return self.row_kind == "prompt"
+
+    @property
+    def uses_reference(self) -> bool:
+        return False
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return False
 
 
 class OnPolicyConfig(UpdateConfig):
@@ -66,6 +83,19 @@ class OnPolicyConfig(UpdateConfig):
     mask_truncated: bool = False
     """True: completions that reached `max_new_tokens` are not trained."""
 
+    @property
+    def uses_reference(self) -> bool:
+        return self.kl_coef > 0
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return True
+
+    @property
+    def learns_through_sampled_tokens(self) -> bool:
+        """And not from whole distributions."""
+        return True
+
 
 class PolicyConfig(OnPolicyConfig):
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"] = "grpo"
@@ -90,6 +120,8 @@ class PolicyConfig(OnPolicyConfig):
 
 
 class DistillConfig(OnPolicyConfig):
+    uses_teacher = True
+
     name: Literal["distill"] = "distill"
     loss: Literal["forward_kl_topk", "k1", "k2", "k3", "abs", "forward_kl", "reverse_kl", "jsd"] = "forward_kl_topk"
     """`forward_kl_topk`, `forward_kl`, `reverse_kl`, `jsd`, `k1`, `k2`, `k3` or `abs`."""
@@ -106,6 +138,14 @@ class DistillConfig(OnPolicyConfig):
     reward_coef: NonNegativeFloat = 0.0
     """Of a GRPO loss on the task reward. 0: rewards are only reported."""
 
+    @property
+    def learns_from_rewards(self) -> bool:
+        return self.reward_coef > 0
+
+    @property
+    def learns_through_sampled_tokens(self) -> bool:
+        return self.policy_gradient
+
     @model_validator(mode="after")
     def _refuse_direct_k1(self) -> "DistillConfig":
         if self.loss == "k1" and not self.policy_gradient:
@@ -114,23 +154,33 @@ class DistillConfig(OnPolicyConfig):
 
 
 class SftConfig(UpdateConfig):
+    row_kind = "demonstration"
+
     name: Literal["sft"] = "sft"
 
 
 class DpoConfig(UpdateConfig):
+    row_kind = "preference"
+
     name: Literal["dpo"] = "dpo"
     beta: PositiveFloat = 0.1
 
+    @property
+    def uses_reference(self) -> bool:
+        return True
 
-def _kind(value: Any) -> str:
-    name = value.get("name", "grpo") if isinstance(value, dict) else getattr(value, "name", None)
-    return name if name in ("distill", "sft", "dpo") else "policy"
+
+def config_class(section: Any) -> type[UpdateConfig]:
+    """Also of a section that is still to be validated."""
+    name = section.get("name") if isinstance(section, dict) else getattr(section, "name", None)
+    by_name: dict[str, type[UpdateConfig]] = {"distill": DistillConfig, "sft": SftConfig, "dpo": DpoConfig}
+    return by_name.get(str(name), PolicyConfig)
 
 
 AlgorithmConfig = Annotated[
-    Annotated[PolicyConfig, Tag("policy")]
-    | Annotated[DistillConfig, Tag("distill")]
-    | Annotated[SftConfig, Tag("sft")]
-    | Annotated[DpoConfig, Tag("dpo")],
-    Discriminator(_kind),
+    Annotated[PolicyConfig, Tag("PolicyConfig")]
+    | Annotated[DistillConfig, Tag("DistillConfig")]
+    | Annotated[SftConfig, Tag("SftConfig")]
+    | Annotated[DpoConfig, Tag("DpoConfig")],
+    Discriminator(lambda section: config_class(section).__name__),
 ]

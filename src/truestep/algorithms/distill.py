@@ -10,12 +10,12 @@ from torch import Tensor
 
 from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.divergences import estimate_kl, forward_kl, forward_kl_topk, jsd, reverse_kl
-from truestep.algorithms.interface import Group, Tally
+from truestep.algorithms.interface import Tally
 from truestep.algorithms.policy import OnPolicy
 from truestep.algorithms.policy_losses import PassTokens, ppo
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine
-from truestep.records import Needs
+from truestep.records import Group, Needs, flat
 from truestep.samplers.config import RolloutConfig
 
 ESTIMATORS = ("k1", "k2", "k3", "abs")
@@ -37,11 +37,10 @@ class Distillation(OnPolicy):
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         # An estimator is only unbiased on untruncated samples, so evaluation reports what it estimates.
         name = "reverse_kl" if self._config.loss in ESTIMATORS else self._config.loss
-        whole = [[replace(example, trained=torch.ones_like(example.trained)) for example in g] for g in groups]
         needs = self._with_teacher(Needs(self._rollout.temperature), name)
-        examples = [example for group in whole for example in group]
+        examples = flat(groups)
         divergence = self._divergence(name, TrainedTokens(examples, engine.score(examples, needs)))
-        by_group = divergence.split([sum(len(example.ids) for example in group) for group in whole])
+        by_group = divergence.split([sum(len(example.ids) for example in group) for group in groups])
         return {"divergence": [values.mean().item() for values in by_group]}
 
     def _with_teacher(self, needs: Needs, name: str) -> Needs:

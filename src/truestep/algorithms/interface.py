@@ -8,9 +8,7 @@ from torch import Tensor
 
 from truestep.engines.interface import Engine, Loss
 from truestep.launch.devices import fetch, widest_float
-from truestep.records import Example, Needs
-
-Group = list[Example]
+from truestep.records import Example, Group, Needs
 
 
 class Tally:
@@ -41,10 +39,8 @@ class Tally:
 
 class Algorithm(Protocol):
     needs: Needs
-    uses_reference: bool
-    uses_old_logprobs: bool
 
-    def has_signal(self, group: Group) -> bool:
+    def has_gradient(self, group: Group) -> bool:
         """False if the group's gradient is known to be 0."""
 
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:

@@ -12,52 +12,48 @@ from truestep.algorithms.advantages import ADVANTAGES, are_equal, group_advantag
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
 from truestep.algorithms.divergences import estimate_kl
-from truestep.algorithms.interface import Group, Tally
+from truestep.algorithms.interface import Tally
 from truestep.algorithms.policy_losses import POLICY_LOSSES, PassTokens, Tokens, importance_weights, sequence_ratio
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine, Loss
 from truestep.errors import UserError
 from truestep.plugins import check_takes, load_function
-from truestep.records import Example, Needs, Rollout, Scores
+from truestep.records import Example, Group, Needs, Rollout, Scores, flat, numbered, regrouped
 from truestep.samplers.config import RolloutConfig
-
-Rewards = Sequence[float | None]  # of one group; None: unscored
 
 
 class OnPolicy(ABC):
     """What all algorithms that learn from samples share. A subclass gives the objective."""
 
-    uses_old_logprobs = True
     resample_attempts = 0
 
     def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
         self._config, self._rollout = config, rollout
         self._advantage = load_function(config.advantage, "algorithm.advantage", ADVANTAGES)
         check_takes(self._advantage, "algorithm.advantage", "rewards")
-        self.uses_reference = config.kl_coef > 0
         self.needs = Needs(rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0)
 
-    def examples(self, groups: Sequence[Sequence[Rollout]], rewards: Sequence[Rewards]) -> list[Group]:
-        shaped = [list(map(self._shaped, group, values)) for group, values in zip(groups, rewards, strict=True)]
-        advantages = [group_advantages(self._advantage, values) for values in shaped]
-        if self._config.whiten and groups:
-            tokens = [
-                len(rollout.ids) if value is not None and self._is_trained(rollout) else 0
-                for group, values in zip(groups, rewards, strict=True)
-                for rollout, value in zip(group, values, strict=True)
-            ]
-            advantages = list(whiten(torch.cat(advantages), torch.tensor(tokens)).split(list(map(len, groups))))
-        return [
-            [self._example(rollout, advantage) for rollout, advantage in zip(group, values.tolist(), strict=True)]
-            for group, values in zip(groups, advantages, strict=True)
-        ]
+    def advantages(self, groups: Sequence[Group]) -> list[Group]:
+        """From the rollouts' rewards. It also marks what is trained."""
+        if not (rollouts := flat(groups)):
+            return []
+        values = torch.cat([group_advantages(self._advantage, list(map(self._shaped, group))) for group in groups])
+        if self._config.whiten:
+            tokens = [len(r.ids) if r.reward is not None and self._is_trained(r) else 0 for r in rollouts]
+            values = whiten(values, torch.tensor(tokens))
+        return regrouped(map(self._with_advantage, rollouts, values.tolist()), groups)
 
-    def keeps(self, rewards: Rewards) -> bool:
+    def examples(self, groups: Sequence[Group], rewards: Sequence[Sequence[float | None]]) -> list[Group]:
+        """As `advantages`, for rewards of one's own."""
+        pairs = (zip(group, values, strict=True) for group, values in zip(groups, rewards, strict=True))
+        return self.advantages(numbered([replace(rollout, reward=value) for rollout, value in its] for its in pairs))
+
+    def keeps(self, group: Group) -> bool:
         """Dynamic sampling replaces a group that this refuses."""
-        scored = torch.tensor([reward for reward in rewards if reward is not None], dtype=torch.float64)
+        scored = torch.tensor([r.reward for r in group if r.reward is not None], dtype=torch.float64)
         return not (self.resample_attempts and are_equal(scored))
 
-    def has_signal(self, group: Group) -> bool:
+    def has_gradient(self, group: Group) -> bool:
         return any(example.trained.any() for example in group)
 
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
@@ -80,17 +76,17 @@ class OnPolicy(ABC):
     def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
         """A loss for each trained token."""
 
-    def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
-        return reward
+    def _shaped(self, rollout: Rollout) -> float | None:
+        return rollout.reward
 
     def _is_trained(self, rollout: Rollout) -> bool:
         return not (self._config.mask_truncated and rollout.finish_reason == "length")
 
-    def _example(self, rollout: Rollout, advantage: float) -> Example:
-        example = Example.from_rollout(rollout, advantage)
+    def _with_advantage(self, rollout: Rollout, advantage: float) -> Rollout:
         return replace(
-            example,
-            trained=example.trained & self._is_trained(rollout),
+            rollout,
+            advantages=torch.full_like(rollout.logprobs, advantage),
+            trained=rollout.trained & self._is_trained(rollout),
             old_logprobs=rollout.logprobs if self._config.old_logprobs == "sampler" else None,
         )
 
@@ -124,17 +120,17 @@ class PolicyGradient(OnPolicy):
         check_takes(self._loss, "algorithm.loss", "tokens", "config")
         self.resample_attempts = config.resample_attempts
 
-    def has_signal(self, group: Group) -> bool:
+    def has_gradient(self, group: Group) -> bool:
         # A user's loss may have a term that no advantage multiplies.
         if self._config.kl_coef or self._config.entropy_coef or self._loss not in POLICY_LOSSES.values():
-            return super().has_signal(group)
-        return any(e.advantages is None or e.advantages[e.trained].any() for e in group)
+            return super().has_gradient(group)
+        return has_signal(group)
 
-    def _shaped(self, rollout: Rollout, reward: float | None) -> float | None:
+    def _shaped(self, rollout: Rollout) -> float | None:
         limit = self._rollout.max_new_tokens
         buffer = self._config.overlong_buffer or max(1, limit // 5)
         penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
-        return None if reward is None else reward - penalty
+        return None if rollout.reward is None else rollout.reward - penalty
 
     def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
         config = self._config
@@ -156,6 +152,11 @@ class PolicyGradient(OnPolicy):
                     "algorithm.loss must return a tensor with one loss per token, shaped like tokens.logprobs."
                 )
         return torch.cat(losses).to(tokens.logprobs.dtype).to(tokens.logprobs.device)
+
+
+def has_signal(group: Group) -> bool:
+    """Whether the rewards tell its rollouts apart. Other terms of a loss can give a gradient without that."""
+    return any(rollout.advantages is None or rollout.advantages[rollout.trained].any() for rollout in group)
 
 
 def _old_logprobs(batch: TrainedTokens, logprobs: Tensor) -> Tensor:

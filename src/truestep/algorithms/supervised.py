@@ -9,19 +9,24 @@ from torch import Tensor
 
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import DpoConfig
-from truestep.algorithms.interface import Group, Tally
+from truestep.algorithms.interface import Tally
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.engines.interface import Engine, Loss
-from truestep.records import Example, Needs, Scores
+from truestep.records import Example, Group, Needs, Scores, flat
 
 
-class Sft:
+class Supervised:
     needs = Needs()
-    uses_reference = uses_old_logprobs = False
 
-    def has_signal(self, group: Group) -> bool:
+    def advantages(self, groups: Sequence[Group]) -> list[Group]:
+        """It needs none."""
+        return list(groups)
+
+    def has_gradient(self, group: Group) -> bool:
         return any(example.trained.any() for example in group)
 
+
+class Sft(Supervised):
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
         share = aggregator("token-mean", examples, 1)
 
@@ -32,21 +37,20 @@ class Sft:
         return Loss(self.needs, total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
-        examples = [example for (example,) in groups]
+        examples = flat(groups)
         batch = TrainedTokens(examples, engine.score(examples, self.needs))
         return {"loss": (-batch.sums(batch.scored(_logprobs)) / torch.tensor(batch.lengths)).tolist()}
 
 
-class Dpo:
+class Dpo(Supervised):
     """A group is a chosen example followed by a rejected one."""
 
     needs = Needs(whole_groups=True)
-    uses_reference, uses_old_logprobs = True, False
 
     def __init__(self, config: DpoConfig) -> None:
         self._beta = config.beta
 
-    def has_signal(self, group: Group) -> bool:
+    def has_gradient(self, group: Group) -> bool:
         return True
 
     def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
@@ -58,7 +62,7 @@ class Dpo:
         return Loss(self.needs, total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
-        examples = [example for group in groups for example in group]
+        examples = flat(groups)
         reference = engine.score(examples, self.needs, reference=True)
         examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, reference, strict=True)]
         margins = self._margins(examples, engine.score(examples, self.needs))

@@ -54,8 +54,8 @@ class TrainedTokens:
         present = [part for part in parts if part is not None]
         if len(present) < len(parts):
             raise UserError(
-                "An example lacks what this loss needs: advantages, or log-probs of a reference or a teacher. A loop "
-                "of your own serves the GRPO family with algorithm.kl_coef=0; for the rest, use truestep.train."
+                "A rollout lacks what this loss needs. In a loop of your own, `parts.algorithm.advantages` adds "
+                "advantages, `parts.teacher.score` a teacher's log-probs, and `parts.update` the reference's."
             )
         values = send(torch.cat(present).to(widest_float(self.device)), self.device)
         return values if self._index is None else values.index_select(0, self._index)

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from truestep.algorithms.choice import build_algorithm
-from truestep.algorithms.config import DpoConfig, SftConfig
 from truestep.checks.renderers import Renderers
 from truestep.checks.resources import check_models_take, estimate_resources
 from truestep.checks.servers import describe_servers
 from truestep.data.lengths import drop_overlong
 from truestep.data.load import Data, shared_rows
-from truestep.data.render import Kind
 from truestep.data.rowset import RowSet
 from truestep.engines.choice import check_supported
 from truestep.exporting import as_plain_model
@@ -33,6 +31,7 @@ class Plan:
     recipe: Recipe  # its models are plain Hugging Face ones
     data: Data  # without what is too long
     renderers: Renderers
+    scorer: Scorer
     longest: int  # tokens in a sequence
     findings: list[str]
 
@@ -46,17 +45,17 @@ class Plan:
 
     def first_row(self) -> str:
         """With its special tokens, and for `sft` and `dpo` with what is trained."""
-        renderer, row, kind = self.renderers.student, self.data.train[0], row_kind(self.recipe)
+        renderer, row, kind = self.renderers.student, self.data.train[0], self.recipe.algorithm.row_kind
         if kind == "prompt":
             return renderer.prompt(row).text
-        example = renderer.demonstration(row) if kind == "demonstration" else renderer.preference(row)[0]
+        example = renderer.replies(row, kind)[0]
         trained = renderer.tokenizer.decode(example.ids[example.trained])
         return f"{example.prompt.text}{renderer.tokenizer.decode(example.ids)}\nOf that, this is trained:\n{trained}"
 
 
 def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
-    renderers, kind = Renderers.load(recipe), row_kind(recipe)
+    renderers, kind = Renderers.load(recipe), recipe.algorithm.row_kind
     limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
     findings, longest = [], 0
 
@@ -89,16 +88,16 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     scorer.check_every_row(row for rows in everything for row in rows)
     tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
     findings += [f"Reward {line}." for line in scorer.try_on(tried)]
-    return Plan(recipe, data, renderers, longest, findings)
+    return Plan(recipe, data, renderers, scorer, longest, findings)
 
 
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
-    uses_reference = build_algorithm(recipe).uses_reference
+    build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
     check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
     plan = plan_data(recipe, data, scorer)
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)
-    resources = estimate_resources(recipe, uses_reference, plan.longest, resumes)
+    resources = estimate_resources(recipe, recipe.algorithm.uses_reference, plan.longest, resumes)
     return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
 
 
@@ -110,11 +109,6 @@ def with_plain_models(recipe: Recipe, scratch: Path, resumes: bool = False) -> R
         model = as_plain_model(recipe.model, scratch / START)
     teachers = [as_plain_model(teacher, scratch / f"teacher-{index}") for index, teacher in enumerate(recipe.teachers)]
     return recipe.model_copy(update={"model": model, "teacher": teachers or None})
-
-
-def row_kind(recipe: Recipe) -> Kind:
-    kinds: dict[type, Kind] = {SftConfig: "demonstration", DpoConfig: "preference"}
-    return kinds.get(type(recipe.algorithm), "prompt")
 
 
 def _stride(rows: RowSet) -> int:

@@ -4,9 +4,10 @@ import logging
 from itertools import combinations
 from urllib.parse import urlsplit
 
-from truestep.algorithms.config import DistillConfig, OnPolicyConfig, PolicyConfig
+from truestep.algorithms.config import OnPolicyConfig
 from truestep.errors import UserError
 from truestep.recipe import Recipe
+from truestep.samplers.vllm.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         if recipe.rewards:
             raise UserError(f"rewards: {algorithm.name} samples nothing, so no reward would be used. Set rewards=[].")
         return
-    if isinstance(algorithm, PolicyConfig) or (isinstance(algorithm, DistillConfig) and algorithm.reward_coef):
+    if algorithm.learns_from_rewards:
         _check_reward_signal(recipe, algorithm)
     if 0 < recipe.log.max_samples < rollout.samples_per_prompt:
         logger.warning("log.max_samples is less than one group (rollout.samples_per_prompt), so no samples are kept.")
@@ -42,9 +43,21 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         raise UserError("algorithm.importance_band would drop exact samples. Give [low, high] with 1 between them.")
     if algorithm.importance_weights and algorithm.old_logprobs == "sampler":
         raise UserError("algorithm.importance_weights would all be 1. Set algorithm.old_logprobs=trainer.")
-    direct = isinstance(algorithm, DistillConfig) and not algorithm.policy_gradient
-    if rollout.replay and (rollout.top_k == 1 or rollout.min_p == 1) and not direct:
+    if rollout.replay and (rollout.top_k == 1 or rollout.min_p == 1) and algorithm.learns_through_sampled_tokens:
         raise UserError("rollout: with top_k 1 or min_p 1 no token has a choice, so none has a gradient. Widen it.")
+
+
+def check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
+    check_teachers(recipe)
+    if not has_eval:
+        raise UserError("data.eval is not set, so there is nothing to score. Give a file: data.eval=test.jsonl.")
+    if not recipe.samples and recipe.algorithm.uses_reference:
+        raise UserError(
+            "DPO's held-out loss compares a model with the one it started from, so only `train` reports it. "
+            "To score this model's samples, name rewards, such as rewards=[gsm8k]."
+        )
+    if recipe.samples and not recipe.rewards and not recipe.teachers:
+        raise UserError("rewards is empty, so there is nothing to score by. Name one, such as rewards=[gsm8k].")
 
 
 def check_teachers(recipe: Recipe) -> None:
@@ -79,7 +92,7 @@ def _check_servers(recipe: Recipe) -> None:
                 f"teacher.devices: two servers would each take all of device {min(shared)}. Give them other devices, "
                 "or each a memory_share."
             )
-    if any(teacher.name != "local" and ":" in teacher.device for teacher in recipe.teachers):
+    if any(isinstance(teacher, ServerConfig) and ":" in teacher.device for teacher in recipe.teachers):
         raise UserError("teacher.device: a vLLM teacher's accelerators are listed in teacher.devices. Set it to auto.")
 
 

@@ -21,9 +21,9 @@ def command(
     allow_change: AllowChange = None,
 ) -> None:
     """Train with verl's own arguments, in place of `python -m verl.trainer.main_ppo`."""
-    from truestep.api import train
     from truestep.compat.verl import translate
     from truestep.recipes.load import dump_recipe, recipe_values
+    from truestep.training.api import train
 
     with_vllm = has_vllm()
     # A recipe is often printed on a cluster's login node, so it keeps the script's devices.

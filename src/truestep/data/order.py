@@ -1,14 +1,30 @@
-"""The order of the training rows: a pure function of the position, so that a resumed run needs no saved cursor."""
+"""The order of the training rows: a pure function of the position, so that a resumed run needs no other state."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from truestep.data.row import Row
+from truestep.errors import UserError
 
-def row_indices(count: int, start: int, size: int, seed: int, shuffle: bool) -> list[int]:
-    """Positions `start` to `start + size` of the endless stream of epochs over `count` rows."""
-    places = (divmod(position, count) for position in range(start, start + size))
-    return [int(permutation(count, seed, epoch)[index]) if shuffle else index for epoch, index in places]
+
+@dataclass
+class DataIterator:
+    """A place in the endless stream of epochs over the training rows."""
+
+    rows: Sequence[Row]
+    seed: int
+    shuffle: bool
+    position: int = 0
+
+    def take(self, count: int) -> list[Row]:
+        if not (size := len(self.rows)):
+            raise UserError("There are no rows to take. Set data.train, or give `build` train_rows.")
+        places = [divmod(self.position + ahead, size) for ahead in range(count)]
+        self.position += count
+        return [self.rows[int(permutation(size, self.seed, epoch)[i]) if self.shuffle else i] for epoch, i in places]
 
 
 @lru_cache(maxsize=2)

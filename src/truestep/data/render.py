@@ -49,9 +49,9 @@ class Renderer:
     def prompt(self, row: Row) -> Prompt:
         return self._prompt(self._chats(row, "prompt")[0], row)
 
-    def reencode(self, prompt: Prompt, row: Row) -> Prompt:
-        """Another model's prompt for `row`, with this model's own image tokens and pixels."""
-        if not row.images:
+    def reencode(self, prompt: Prompt) -> Prompt:
+        """Another model's prompt, with this model's own image tokens and pixels."""
+        if not (row := prompt.row).images:
             return prompt
         placeholder = self._vision_for(row).placeholder
         if prompt.text.count(placeholder) != len(row.images):
@@ -61,22 +61,18 @@ class Renderer:
             )
         return self._prompt(RenderedChat(prompt.text), row)
 
-    def demonstration(self, row: Row) -> Example:
-        (chat,) = self._chats(row, "demonstration")
-        example = self._example(self._prompt(chat, row), chat)
-        if len(example.prompt.ids) == 0:  # a document with no start token: nothing predicts its first token
-            first = Prompt(example.ids[:1], self.tokenizer.decode(example.ids[:1]))
-            return Example(first, example.ids[1:], example.trained[1:])
-        return example
-
-    def preference(self, row: Row) -> tuple[Example, Example]:
-        """The chosen and the rejected reply, which hold the same `Prompt`."""
-        chosen, rejected = self._chats(row, "preference")
-        prompt = self._prompt(chosen, row)
-        return self._example(prompt, chosen), self._example(prompt, rejected)
+    def replies(self, row: Row, kind: Kind) -> list[Example]:
+        """The reply that a demonstration has, or the chosen and the rejected one, which hold the same `Prompt`."""
+        chats = self._chats(row, kind)
+        prompt = self._prompt(chats[0], row)
+        first, *others = (self._example(prompt, chat) for chat in chats)
+        if not others and not len(prompt.ids):  # a document with no start token: nothing predicts its first token
+            prompt = Prompt(first.ids[:1], self.tokenizer.decode(first.ids[:1]), row=row)
+            return [Example(prompt, first.ids[1:], trained=first.trained[1:])]
+        return [first, *others]
 
     def measure(self, rows: Sequence[Row], kind: Kind) -> list[int]:
-        """The tokens in each row's longest sequence, as the method named `kind` would render it."""
+        """The tokens in each row's longest sequence, as `prompt` or `replies` would render it."""
         by_row = [self._chats(row, kind) for row in rows]
         chats = [chat for chats in by_row for chat in chats]
         prompts, replies = self._prompt_ids(chats), self._piece_ids(chats)
@@ -111,15 +107,15 @@ class Renderer:
     def _prompt(self, chat: RenderedChat, row: Row) -> Prompt:
         if row.images:
             ids, vision = _about(row, self._vision_for(row).encode, chat.prompt, row.images)
-            return Prompt(ids, chat.prompt, vision)
+            return Prompt(ids, chat.prompt, vision, row)
         text = chat.prompt if chat.templated else self._bos + chat.prompt.removeprefix(self._bos)
-        return Prompt(torch.tensor(self._prompt_ids([chat])[0], dtype=torch.int64), text)
+        return Prompt(torch.tensor(self._prompt_ids([chat])[0], dtype=torch.int64), text, row=row)
 
     def _example(self, prompt: Prompt, chat: RenderedChat) -> Example:
         (pieces,) = self._piece_ids([chat])
         trained = [piece.trained for piece, ids in zip(chat.pieces, pieces, strict=True) for _ in ids]
         ids = torch.tensor([token for ids in pieces for token in ids], dtype=torch.int64)
-        return Example(prompt, ids, torch.tensor(trained, dtype=torch.bool))
+        return Example(prompt, ids, trained=torch.tensor(trained, dtype=torch.bool))
 
     def _prompt_ids(self, chats: Sequence[RenderedChat]) -> list[list[int]]:
         """A template writes the start token itself. Plain text gets the tokenizer's, unless it has it already."""

@@ -28,11 +28,11 @@ class OptimizerConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     """What a schedule decays towards."""
 
-    def lr_at(self, step: int) -> float:
+    def lr_at(self, step: int, total_steps: int = 0) -> float:
         """Steps count from 1. No step has a rate of 0, which would waste its samples."""
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        decay_steps = (self.schedule_steps or 0) - self.warmup_steps
+        decay_steps = (self.schedule_steps or total_steps) - self.warmup_steps
         if self.schedule == "constant" or decay_steps <= 0:
             return self.lr
         done = (min(step - self.warmup_steps, decay_steps) - 1) / decay_steps

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from truestep.launch.devices import fetch
 from truestep.launch.ranks import Ranks
-from truestep.modeling.packing import by_prompt, pass_tokens, plan_passes
+from truestep.modeling.packing import by_group, pass_tokens, plan_passes
 from truestep.records import Example, Prompt, Scores
 
 
@@ -18,7 +18,7 @@ def balance_micro_batches(
 
     Groups stay whole, and go to the replica with the fewest tokens so far, the largest first.
     """
-    sized = [(pass_tokens([examples[index] for index in group], shared), group) for group in by_prompt(examples)]
+    sized = [(pass_tokens([examples[index] for index in group], shared), group) for group in by_group(examples)]
     shares: list[list[int]] = [[] for _ in range(replicas)]
     loads = [0] * replicas
     for tokens, group in sorted(sized, key=lambda pair: -pair[0]):
@@ -35,7 +35,7 @@ def balance_micro_batches(
 
 def dummy_example() -> Example:
     """What an empty pass computes, so that its rank joins every collective."""
-    return Example.of(Prompt(torch.zeros(2, dtype=torch.long)), torch.zeros(1, dtype=torch.long))
+    return Example(Prompt(torch.zeros(2, dtype=torch.long)), torch.zeros(1, dtype=torch.long))
 
 
 class Results:

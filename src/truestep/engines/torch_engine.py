@@ -141,7 +141,7 @@ class TorchEngine(MicroBatchLoop):
         shared = model.features.shared_prompts
         for indices in plan_passes(examples, self.tokens_per_pass, shared, needs.whole_groups):
             batch = [examples[index] for index in indices]
-            pieces = {example.prompt for example in batch} if needs.whole_groups else batch
+            pieces = {example.group for example in batch} if needs.whole_groups else batch
             self._last_pass = (pass_tokens(batch, shared), len(pieces) > 1)
             yield indices
 

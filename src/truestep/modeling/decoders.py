@@ -116,6 +116,6 @@ class UncachedDecoder:
 
     def _states(self, rows: list[tuple[Prompt, list[int]]]) -> Tensor:
         # The last id only asks for the state that predicts it, and is never read.
-        examples = [Example.of(prompt, torch.tensor([*completion, 0])) for prompt, completion in rows]
+        examples = [Example(prompt, torch.tensor([*completion, 0])) for prompt, completion in rows]
         ends = torch.tensor([len(example.ids) for example in examples]).cumsum(0) - 1
         return predicting_states(self._model, examples)[ends]

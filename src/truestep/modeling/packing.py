@@ -12,7 +12,7 @@ from truestep.launch.devices import send
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.prefix_tree import PrefixTree, pack
 from truestep.modeling.vision import continued_positions, has_multi_axis_positions, prompt_positions
-from truestep.records import Example, Prompt
+from truestep.records import Example
 
 
 def plan_passes(examples: Sequence[Example], budget: int, shared: bool, whole_groups: bool = False) -> list[list[int]]:
@@ -22,7 +22,7 @@ def plan_passes(examples: Sequence[Example], budget: int, shared: bool, whole_gr
         return pass_tokens([examples[i] for i in indices], shared) <= budget
 
     passes: list[list[int]] = []
-    for group in by_prompt(examples):
+    for group in by_group(examples):
         for piece in [group] if whole_groups or fits(group) else [[index] for index in group]:
             if passes and fits(passes[-1] + piece):
                 passes[-1] += piece
@@ -31,11 +31,11 @@ def plan_passes(examples: Sequence[Example], budget: int, shared: bool, whole_gr
     return passes
 
 
-def by_prompt(examples: Sequence[Example]) -> list[list[int]]:
+def by_group(examples: Sequence[Example]) -> list[list[int]]:
     """Indices of the examples in each group."""
-    groups: dict[Prompt, list[int]] = {}
+    groups: dict[int, list[int]] = {}
     for index, example in enumerate(examples):
-        groups.setdefault(example.prompt, []).append(index)
+        groups.setdefault(example.group, []).append(index)
     return list(groups.values())
 
 

@@ -81,7 +81,7 @@ def probe_examples(model: LanguageModel, prompt_lengths: Sequence[int], opening:
 
     shared = ids(opening)
     prompts = [Prompt(torch.cat([shared, ids(length - opening)])) for length in prompt_lengths]
-    return [Example.of(prompt, ids(tokens)) for prompt in prompts for _ in range(_SAMPLES)]
+    return [Example(prompt, ids(tokens)) for prompt in prompts for _ in range(_SAMPLES)]
 
 
 @contextlib.contextmanager

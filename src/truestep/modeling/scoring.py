@@ -63,7 +63,7 @@ class LogprobHead:
             kinds[one.temperature, bool(one.support)].append(row)
         for (temperature, replay), rows in kinds.items():
             support = _joined([distributions[row].support for row in rows]) if replay else None
-            example = Example(Prompt(ids[:0]), ids[rows], torch.ones(len(rows), dtype=torch.bool), support)
+            example = Example(Prompt(ids[:0]), ids[rows], support=support)
             states = hidden if len(kinds) == 1 else hidden[rows]
             parts.append(self.score(states, [example], Needs(temperature, replay))[0].logprobs)
         logprobs = torch.cat(parts).cpu()[torch.tensor([row for rows in kinds.values() for row in rows]).argsort()]

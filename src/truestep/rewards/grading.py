@@ -165,7 +165,7 @@ class Grading:
     def _hangs_on_everything(self, results: RewardResults) -> bool:
         if results.has_answered or any(failure.kind != "timeout" for failure in results.failures.values()):
             return False
-        prompts = {id(self._samples[position].row) for position in results.failures}
+        prompts = {self._samples[position].group for position in results.failures}
         return len(results.failures) >= _HANGING_PROMPTS and len(prompts) >= min(_HANGING_PROMPTS, len(self._groups))
 
     def _abandon(self, index: int, failure: Failure) -> None:
@@ -180,6 +180,6 @@ class Grading:
 
 def _groups_far_apart_first(samples: Sequence[Sample]) -> list[Positions]:
     """So that a stretch of bad rows at the start is not mistaken for a reward that always hangs."""
-    groups = [tuple(run) for _, run in groupby(range(len(samples)), lambda position: id(samples[position].row))]
+    groups = [tuple(run) for _, run in groupby(range(len(samples)), lambda position: samples[position].group)]
     stride = max(len(groups) // _HANGING_PROMPTS, 1)
     return [group for offset in range(stride) for group in groups[offset::stride]]

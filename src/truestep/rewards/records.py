@@ -8,11 +8,13 @@ from truestep.data.row import Row
 
 @dataclass(frozen=True)
 class Sample:
+    """A rollout as the workers get it, without torch."""
+
     row: Row
-    """Consecutive samples with the same `row` object are a group."""
     text: str
     """The completion, without special tokens."""
     ids: list[int]
+    group: int
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,6 @@ class Scored:
     """Means of the numbers that rewards logged, as `<reward name>/<key>`."""
     extras: list[dict[str, Any]]
     """For each sample, what rewards logged, as `<reward name>/<key>`, and `<reward name>/error`. JSON-safe."""
+
+    def of(self, index: int) -> dict[str, float | None]:
+        return {name: values[index] for name, values in self.by_reward.items()}

@@ -80,7 +80,7 @@ class Scorer:
         self._columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-        samples = [_own_answer(row) for row in rows[:_TRIAL_ROWS]]
+        samples = [_own_answer(row, group) for group, row in enumerate(rows[:_TRIAL_ROWS])]
         grading = Grading(self._rewards, samples, self._columns, TrainerState(0, 1), on_failure=lambda *_: None)
         grading.run(self._runner)
         return [_trial_line(*pair, samples) for pair in zip(self._rewards, grading.by_reward, strict=True)]
@@ -148,12 +148,12 @@ def _check_data_sources(rows: Iterable[Row]) -> None:
             raise UserError(f"{row.origin}: {error}") from None
 
 
-def _own_answer(row: Row) -> Sample:
+def _own_answer(row: Row, group: int) -> Sample:
     """verl's rows keep the worked solution in `extra_info`. There is no tokenizer yet, so bytes stand in for ids."""
     extra_info = row.columns.get("extra_info")
     worked = spellings(extra_info.get("answer")) if isinstance(extra_info, Mapping) else []
     text = (worked or spellings(reference_in(row.columns)) or [_TRIAL_TEXT])[0]
-    return Sample(row, text, list(text.encode(errors="replace")))
+    return Sample(row, text, list(text.encode(errors="replace")), group)
 
 
 def _trial_line(reward: Reward, results: RewardResults, samples: Sequence[Sample]) -> str:

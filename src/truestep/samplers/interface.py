@@ -1,25 +1,16 @@
 """What the loop asks of a sampler."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from truestep.data.row import Picture
-from truestep.records import Prompt, Request, Rollout
+from truestep.records import Group, Prompt, Request
 from truestep.samplers.config import Sampling
 
-
-@dataclass(frozen=True, eq=False)
-class PromptWithPictures(Prompt):
-    """A server makes its own pixels, so it needs what they were made from."""
-
-    pictures: Sequence[Picture] = ()
-
-
-def with_pictures(prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
-    return PromptWithPictures(prompt.ids, prompt.text, prompt.vision, pictures) if pictures else prompt
+NO_PROMPT = Prompt(torch.empty(0))
 
 
 class Sampler(Protocol):
@@ -28,8 +19,14 @@ class Sampler(Protocol):
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
         """Returns a ticket for `collect`."""
 
-    def collect(self, ticket: int) -> list[list[Rollout]]:
-        """One group per request, in order."""
+    def collect(self, ticket: int) -> list[Group]:
+        """One group per request, numbered in order."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Takes an engine's `weights()`. Rollouts that are drawn with them carry `version`."""
+
+
+def answering(requests: Sequence[Request], groups: Iterable[Group]) -> list[Group]:
+    """Rollouts travel without their prompts, which every rank has already, and whose pixels are large."""
+    pairs = enumerate(zip(requests, groups, strict=True))
+    return [[replace(r, prompt=request.prompt, group=number) for r in group] for number, (request, group) in pairs]

@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from truestep.launch.ranks import Ranks
-from truestep.records import Prompt, Request, Rollout
+from truestep.records import Group, Request
 from truestep.samplers.config import Sampling
-from truestep.samplers.interface import Sampler
-
-_NO_PROMPT = Prompt(torch.empty(0))  # every rank has the prompts already, and their pixels are large
+from truestep.samplers.interface import NO_PROMPT, Sampler, answering
 
 
 class SpreadSampler:
@@ -24,13 +21,11 @@ class SpreadSampler:
         self._requests[ticket] = requests
         return ticket
 
-    def collect(self, ticket: int) -> list[list[Rollout]]:
-        groups = self._ranks.joined(lambda: [_with(_NO_PROMPT, group) for group in self._sampler.collect(ticket)])
-        return [_with(request.prompt, group) for request, group in zip(self._requests.pop(ticket), groups, strict=True)]
+    def collect(self, ticket: int) -> list[Group]:
+        def own_share() -> list[Group]:
+            return [[replace(r, prompt=NO_PROMPT) for r in group] for group in self._sampler.collect(ticket)]
+
+        return answering(self._requests.pop(ticket), self._ranks.joined(own_share))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         self._sampler.load_weights(weights, version)
-
-
-def _with(prompt: Prompt, group: list[Rollout]) -> list[Rollout]:
-    return [replace(rollout, prompt=prompt) for rollout in group]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from truestep.api import Result, build, train
 from truestep.launch.devices import describe, has_bf16_units, is_cuda, pick_device
 from truestep.modeling.cuda_probe import enable_cuda_paths, suits
 from truestep.modeling.language_model import Features
 from truestep.modeling.loading import prepare_for_training
-from truestep.parts import Parts
-from truestep.records import Example, Prompt, Request
+from truestep.records import Prompt, Request
 from truestep.selftest.models import save_text_model, save_vision_model
 from truestep.selftest.reference import (
     compare_logprobs,
@@ -28,6 +27,8 @@ from truestep.selftest.reference import (
     own_logprobs,
 )
 from truestep.selftest.worker import Failed, Setting, Skipped
+from truestep.training.api import Result, build, train
+from truestep.training.components import Components
 
 # Three queries to a key, since kernels favour powers of two. The weights are large enough for a wrong mask to show.
 _SIZES: dict[str, Any] = {
@@ -206,11 +207,11 @@ def _cuda_path(setting: Setting, *features: str) -> str:
     return _against_own(setting, parts, load_own(path))
 
 
-def _against_own(setting: Setting, parts: Parts, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS) -> str:
+def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS) -> str:
     requests = [Request(prompt, 3, (index,)) for index, prompt in enumerate(parts.prompts(rows))]
     groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
     rollouts = [rollout for group in groups for rollout in group]
-    examples = [Example.from_rollout(rollout, advantage=index - 2.0) for index, rollout in enumerate(rollouts)]
+    examples = [replace(r, advantages=torch.full_like(r.logprobs, index - 2)) for index, r in enumerate(rollouts)]
     parts.engine.loss_scale.value = min(parts.engine.loss_scale.value, 64)  # no step follows that could lower it
     _, scores = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
     for feature, reason in parts.model.declined.items():

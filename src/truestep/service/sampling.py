@@ -139,12 +139,12 @@ def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Roll
             logprobs=_packed(rollout.logprobs.float()),
         )
         if request.sample_top_k:
-            scores = _rescore(model, Example.from_rollout(rollout), temperature, request.sample_top_k)
+            scores = _rescore(model, rollout, temperature, request.sample_top_k)
             sequence.topk_sampled_logprobs.CopyFrom(_top_k(scores, unscored=0))
     if request.scored is not None:
         ids = request.rollouts.prompt.ids
         unscored = len(ids) - request.scored
-        scores = _rescore(model, Example.of(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
+        scores = _rescore(model, Example(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
         response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
         if request.prompt_top_k:
             response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))

@@ -51,11 +51,13 @@ class _Span(Example):
     rows: slice
 
     @classmethod
-    def cut(cls, datum: Datum, recalled: Recalled, prompt: Prompt, stop: int) -> "_Span":
+    def cut(cls, datum: Datum, recalled: Recalled, prompt: Prompt, stop: int, group: int) -> "_Span":
         rows = slice(len(prompt.ids) - 1, stop)
         ids = F.pad(datum.inputs[rows][1:], (0, 1))  # the last one is never read
         targets = Targets(datum.targets[rows], [one or _PLAIN for one in recalled[rows]])
-        return cls(prompt, ids, datum.coefficients[rows].any(1), targets=targets, datum=datum, rows=rows)
+        return cls(
+            prompt, ids, group=group, trained=datum.coefficients[rows].any(1), targets=targets, datum=datum, rows=rows
+        )
 
 
 def forward_backward(trainer: Trainer, batch: Batch, memory: ReplayMemory | None) -> bytes:
@@ -99,13 +101,13 @@ def _cut(data: Sequence[Datum], recalled: Sequence[Recalled], shares_prompts: bo
         for datum, start in zip(data, starts, strict=True)
     ]
     sizes, groups, spans = Counter(keys), {}, []
-    for datum, drawn, start, key in zip(data, recalled, starts, keys, strict=True):
+    for number, (datum, drawn, start, key) in enumerate(zip(data, recalled, starts, keys, strict=True)):
         cut, prompt, before = partial(_Span.cut, datum, drawn), Prompt(datum.inputs[:1]), list[_Span]()
         if shares_prompts and start and sizes[key] > 1:
             if key not in groups:  # the client is owed the prompt's own log-probs too, which need no gradient
-                groups[key] = [cut(prompt, start)], Prompt(datum.inputs[: start + 1])
-            before, prompt = groups[key]
-        spans.append([*before, cut(prompt, len(datum.inputs))])
+                groups[key] = [cut(prompt, start, len(data) + number)], Prompt(datum.inputs[: start + 1]), number
+            before, prompt, number = groups[key]
+        spans.append([*before, cut(prompt, len(datum.inputs), number)])
     return spans
 
 
@@ -172,7 +174,7 @@ def _metrics(batch: Batch, logprobs: Sequence[Tensor], recalled: Sequence[Recall
         return metrics
     trainer, sampler = torch.cat(pairs).T
     ids = torch.zeros(len(sampler), dtype=torch.long)
-    gap = gap_metrics([Example(Prompt(ids[:0]), ids, ids == 0, sampler_logprobs=sampler)], [trainer])
+    gap = gap_metrics([Example(Prompt(ids[:0]), ids, sampler)], [trainer])
     metrics["replayed_share:mean"] = sum(one is not None for drawn in recalled for one in drawn) / len(sampler)
     return metrics | {f"{name}:{reduction}": gap[name] for name, reduction in _GAP_REDUCTIONS.items()}
 

@@ -1,28 +1,28 @@
 """What the loop asks of a teacher, and the routing of rows between several."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
-from truestep.data.row import Row
-from truestep.records import Rollout, TeacherScores
+from truestep.records import Group, TeacherScores
 from truestep.teachers.config import TeacherConfig
 from truestep.teachers.pairing import teacher_of
 
 
 class Teacher(Protocol):
-    def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
-        """Scores the very ids that the student sampled. Each group was sampled for the row beside it."""
+    def score(self, groups: Sequence[Group]) -> list[list[TeacherScores]]:
+        """Scores the very ids that the student sampled."""
 
 
 class RoutedTeachers:
     def __init__(self, teachers: Sequence[Teacher], configs: Sequence[TeacherConfig]) -> None:
         self._teachers, self._configs = teachers, configs
 
-    def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
-        routes = [teacher_of(row, self._configs) for row in rows]
-        scores: dict[int, list[TeacherScores]] = {}
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """With the log-probs of the teacher that serves each one's row."""
+        routes, scored = [teacher_of(group[0].prompt.row, self._configs) for group in groups], list(groups)
         for route, teacher in enumerate(self._teachers):
-            served = [index for index in range(len(rows)) if routes[index] == route]
-            results = teacher.score([rows[i] for i in served], [groups[i] for i in served])
-            scores.update(zip(served, results, strict=True))
-        return [scores[index] for index in range(len(rows))]
+            served = [index for index in range(len(groups)) if routes[index] == route]
+            for index, results in zip(served, teacher.score([groups[i] for i in served]), strict=True):
+                scored[index] = [replace(r, teacher=its) for r, its in zip(groups[index], results, strict=True)]
+        return scored

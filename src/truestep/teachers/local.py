@@ -1,20 +1,21 @@
 """A teacher that is a model in this process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from truestep.data.render import Renderer
-from truestep.data.row import Row
 from truestep.launch.devices import appetite, fetch, send
 from truestep.launch.ranks import Ranks
 from truestep.modeling.language_model import LanguageModel
 from truestep.modeling.packing import plan_passes, predicting_states
 from truestep.modeling.scoring import top_k_scores
-from truestep.records import Example, Rollout, TeacherScores
+from truestep.records import Example, Group, TeacherScores
 from truestep.teachers.config import TeacherConfig
+from truestep.teachers.pairing import teachers_prompt
 
 Fields = dict[str, Tensor]  # of one completion's scores, on the CPU
 
@@ -24,9 +25,8 @@ class LocalTeacher:
         self._model, self._renderer, self._config, self._ranks = model, renderer, config, ranks
         self._logits = model.logits(config.temperature)
 
-    def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
-        ranks = self._ranks
-        computed = ranks.joined(lambda: self._compute(ranks.share_of(rows), ranks.share_of(groups)))
+    def score(self, groups: Sequence[Group]) -> list[list[TeacherScores]]:
+        computed = self._ranks.joined(lambda: self._compute(self._ranks.share_of(groups)))
         return [list(map(self._as_scores, group)) for group in computed]
 
     def _as_scores(self, fields: Fields) -> TeacherScores:
@@ -34,12 +34,9 @@ class LocalTeacher:
         return TeacherScores(**fields, all_logprobs=None if states is None else partial(self._logprobs, states))
 
     @torch.no_grad()
-    def _compute(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[Fields]]:
-        examples = []
-        for row, group in zip(rows, groups, strict=True):
-            own = self._config.prompt == "own"
-            prompt = self._renderer.prompt(row) if own else self._renderer.reencode(group[0].prompt, row)
-            examples += [Example.of(prompt, rollout.ids) for rollout in group]
+    def _compute(self, groups: Sequence[Group]) -> list[list[Fields]]:
+        prompts = [teachers_prompt(group[0].prompt, self._renderer, self._config) for group in groups]
+        examples = [replace(r, prompt=prompt) for prompt, group in zip(prompts, groups, strict=True) for r in group]
         scores: dict[int, Fields] = {}
         budget = appetite(self._model.device).tokens_per_pass
         for indices in plan_passes(examples, budget, self._model.features.shared_prompts):

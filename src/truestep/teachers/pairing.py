@@ -1,9 +1,11 @@
-"""Whether a teacher fits its student, and which teacher a row goes to."""
+"""Whether a teacher fits its student, which teacher a row goes to, and the prompt that it reads."""
 
 from collections.abc import Mapping, Sequence
 
+from truestep.data.render import Renderer
 from truestep.data.row import Row
 from truestep.errors import UserError
+from truestep.records import Prompt
 from truestep.teachers.config import TeacherConfig
 
 
@@ -27,3 +29,7 @@ def teacher_of(row: Row, teachers: Sequence[TeacherConfig]) -> int:
     if row.columns.get(column) is None:
         raise UserError(f"{row.origin} has no '{column}' to choose a teacher by. Add it, or set each teacher's column.")
     raise UserError(f"{row.origin}: no teacher serves {column} {row.columns[column]!r}. Add it to one's `serves`.")
+
+
+def teachers_prompt(students: Prompt, renderer: Renderer, config: TeacherConfig) -> Prompt:
+    return renderer.prompt(students.row) if config.prompt == "own" else renderer.reencode(students)

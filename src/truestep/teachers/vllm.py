@@ -16,20 +16,19 @@ import torch
 import transformers
 
 from truestep.data.render import Renderer
-from truestep.data.row import Row
 from truestep.errors import UserError
 from truestep.launch.devices import pick_device
 from truestep.launch.ranks import Ranks
 from truestep.modeling.loading import build_without_weights
 from truestep.modeling.vocabulary import Vocabulary
-from truestep.records import Rollout, TeacherScores
-from truestep.samplers.interface import with_pictures
+from truestep.records import Group, TeacherScores
 from truestep.samplers.vllm import probe
 from truestep.samplers.vllm.client import ServerFault
 from truestep.samplers.vllm.command import Command, server_commands
 from truestep.samplers.vllm.pool import ServerPool
 from truestep.samplers.vllm.wire import Context
 from truestep.teachers.config import VllmTeacherConfig
+from truestep.teachers.pairing import teachers_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +50,8 @@ class VllmTeacher:
         self._outcomes = vocabulary.size - len(vocabulary.banned) - len(self._pooled)
         self._top_k = min(config.top_k, self._outcomes)
 
-    def score(self, rows: Sequence[Row], groups: Sequence[Sequence[Rollout]]) -> list[list[TeacherScores]]:
-        contexts = self._pool.ranks.locally(lambda: list(map(self._context, rows, groups)))
+    def score(self, groups: Sequence[Group]) -> list[list[TeacherScores]]:
+        contexts = self._pool.ranks.locally(lambda: list(map(self._context, groups)))
         calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
         results = iter(self._pool.results(self._pool.post(calls)))
         return [[_as_scores(next(results)) for _ in group] for group in groups]
@@ -71,10 +70,8 @@ class VllmTeacher:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ServerFault(f"sent scores that cannot be read ({error!r})") from error
 
-    def _context(self, row: Row, group: Sequence[Rollout]) -> Context:
-        renderer = self._renderer
-        prompt = renderer.prompt(row) if self._config.prompt == "own" else renderer.reencode(group[0].prompt, row)
-        return Context.of(with_pictures(prompt, row.images), renderer.tokenizer)
+    def _context(self, group: Group) -> Context:
+        return Context.of(teachers_prompt(group[0].prompt, self._renderer, self._config), self._renderer.tokenizer)
 
     def _read(self, reply: dict[str, Any], ids: list[int]) -> Fields:
         rows = [{int(i): entry["logprob"] for i, entry in row.items()} for row in reply["prompt_logprobs"][-len(ids) :]]

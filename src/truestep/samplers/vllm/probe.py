@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,8 @@ from truestep.exactness import GAP_ALARM
 from truestep.launch.devices import dtype_name
 from truestep.modeling.config import LoraConfig
 from truestep.modeling.vision import IMAGE_MODEL_TYPES, tower_modules
-from truestep.records import Example, Needs, Prompt, Request
+from truestep.records import Needs, Prompt, Request
 from truestep.samplers.config import RolloutConfig, Sampling
-from truestep.samplers.interface import with_pictures
 from truestep.samplers.vllm.client import Client, ServerFault
 from truestep.samplers.vllm.pool import Fault, ServerCall, ServerPool
 from truestep.samplers.vllm.sampler import Capabilities, VllmSampler
@@ -142,8 +141,8 @@ class Probe:
     def _gaps(self, prompt: Prompt) -> list[tuple[str, float]]:
         gaps, needs = [], Needs(replay=self._sampling.truncates)
         for url, drawn in self._draw(prompt):
-            rollouts = [one.rollout(prompt) for one in drawn]
-            scores = self._engine.score(list(map(Example.from_rollout, rollouts)), needs)
+            rollouts = [replace(rollout, prompt=prompt) for rollout in drawn]
+            scores = self._engine.score(rollouts, needs)
             gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(scores, rollouts, strict=True)])
             gaps.append((url, gap.abs().mean().item()))
         return gaps
@@ -172,7 +171,7 @@ def image_prompt(renderer: Renderer, module: Any) -> Prompt | None:
     grey = Image.radial_gradient("L"), Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90)
     row = Row([{"role": "user", "content": TEXT}], images=(to_picture(Image.merge("RGB", grey), Path()),))
     try:
-        return with_pictures(renderer.prompt(row), row.images)
+        return renderer.prompt(row)
     except UserError:  # without a processor it is trained on text
         return None
 

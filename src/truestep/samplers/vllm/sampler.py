@@ -14,10 +14,11 @@ from torch import Tensor
 from truestep.errors import UserError
 from truestep.records import Request, Rollout
 from truestep.samplers.config import Sampling
+from truestep.samplers.interface import answering
 from truestep.samplers.vllm.client import Refused, ServerFault
 from truestep.samplers.vllm.pool import Fault, PendingCalls, ServerCall, ServerPool
 from truestep.samplers.vllm.transfers import Transfer
-from truestep.samplers.vllm.wire import Context, Drawn, VllmCodec, seed_of
+from truestep.samplers.vllm.wire import Context, VllmCodec, seed_of
 
 _SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
 _SECONDS_TO_SLEEP_AT_A_STOP = 20  # a scheduler leaves little time between its signal and its kill
@@ -84,7 +85,7 @@ class VllmSampler:
         with self.awake():
             results = self._pool.results(submitted.pending or self._pool.post(submitted.calls), self._sync_weights)
         drawn = (one for result in results for one in result)
-        return [[one.rollout(r.prompt) for one in islice(drawn, r.samples)] for r in submitted.requests]
+        return answering(submitted.requests, [list(islice(drawn, r.samples)) for r in submitted.requests])
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Requests that are under way end on the weights that they began with."""
@@ -97,7 +98,7 @@ class VllmSampler:
         self._transfer.keep_only(label)
 
     def calls(self, request: Request, sampling: Sampling) -> list[ServerCall]:
-        """Each gives some of the request's samples, as a list of `Drawn`."""
+        """Each gives some of the request's samples."""
         context, seed = Context.of(request.prompt, self._tokenizer), seed_of(request.seed)
         return [
             partial(self._draw, context, sampling, seed + first, min(_SAMPLES_PER_REQUEST, request.samples - first))
@@ -145,7 +146,7 @@ class VllmSampler:
             faults = self._transfer.deliver(self._held.label)
         return faults or self._pool.control(partial(post, route=after))
 
-    async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Drawn]:
+    async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Rollout]:
         held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
         if tokens > self._capabilities.context:  # the server would stop early, and call that `length`
             raise UserError(

@@ -15,9 +15,9 @@ from truestep.data.images import open_image
 from truestep.data.row import Picture
 from truestep.errors import UserError
 from truestep.modeling.vocabulary import Vocabulary
-from truestep.records import FinishReason, Prompt, Rollout, Support
+from truestep.records import Prompt, Rollout, Support
 from truestep.samplers.config import Sampling
-from truestep.samplers.interface import PromptWithPictures
+from truestep.samplers.interface import NO_PROMPT
 from truestep.samplers.vllm.client import ServerFault
 
 _BAN = -100  # the lowest bias that vLLM takes
@@ -37,9 +37,9 @@ class Context:
         expanded = prompt.ids.tolist()
         if not prompt.vision:
             return cls(expanded, (), expanded)
-        if not isinstance(prompt, PromptWithPictures):
+        if not prompt.row.images:
             raise ValueError("a server needs a prompt's pictures, and not only their pixels; use `parts.prompts`")
-        return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.pictures, expanded)
+        return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.row.images, expanded)
 
     def followed_by(self, ids: list[int]) -> "Context":
         return Context(self.ids + ids, self.pictures, self.expanded + ids)
@@ -61,22 +61,6 @@ class Context:
                 f"The vLLM server at {url} expands images differently: {len(theirs)} tokens where {key} has "
                 f"{len(self.expanded)}, or other ids. Give it {key}.processor_kwargs as --mm-processor-kwargs."
             )
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """A rollout without its prompt, which every rank has already."""
-
-    ids: np.ndarray
-    logprobs: np.ndarray
-    support: tuple[np.ndarray, np.ndarray] | None  # ids and offsets
-    finish_reason: FinishReason
-    version: int
-
-    def rollout(self, prompt: Prompt) -> Rollout:
-        support = Support(*map(torch.from_numpy, self.support)) if self.support else None
-        ids, logprobs = torch.from_numpy(self.ids), torch.from_numpy(self.logprobs)
-        return Rollout(prompt, ids, logprobs, support, self.finish_reason, self.version)
 
 
 class VllmCodec:
@@ -109,7 +93,7 @@ class VllmCodec:
             "spaces_between_special_tokens": False,
         }
 
-    def read(self, reply: Any, samples: int, sampling: Sampling, version: int) -> list[Drawn]:
+    def read(self, reply: Any, samples: int, sampling: Sampling, version: int) -> list[Rollout]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             if len(choices) != samples:
@@ -118,7 +102,7 @@ class VllmCodec:
         except (LookupError, TypeError, ValueError) as error:
             raise ServerFault(f"sent a reply that cannot be read ({error!r})") from error
 
-    def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int) -> Drawn:
+    def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int) -> Rollout:
         ids, reason = np.array(choice["token_ids"], dtype=np.int64), choice["finish_reason"]
         if reason not in ("stop", "length") or (reason == "length" and len(ids) != sampling.max_new_tokens):
             raise ServerFault(f"broke off a completion ({reason}, after {len(ids)} tokens)")
@@ -128,9 +112,11 @@ class VllmCodec:
         if not self._allowed[ids].all():
             raise ServerFault(f"drew id {ids[~self._allowed[ids]][0]}, which is no token of a completion")
         if not sampling.temperature:
-            return Drawn(ids, np.zeros(len(ids)), (ids.astype(np.int32), np.arange(len(ids) + 1)), reason, version)
-        masks = choice.get("sampling_mask") if sampling.truncates else None
-        return Drawn(ids, logprobs, None if masks is None else self._support(masks, ids), reason, version)
+            logprobs, masks = np.zeros(len(ids)), ids[:, None].tolist()
+        else:
+            masks = choice.get("sampling_mask") if sampling.truncates else None
+        support = None if masks is None else Support(*map(torch.from_numpy, self._support(masks, ids)))
+        return Rollout(NO_PROMPT, torch.from_numpy(ids), torch.from_numpy(logprobs), support, reason, version)
 
     def _support(self, masks: list[list[int]], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         members = np.fromiter(chain.from_iterable(masks), dtype=np.int32)

@@ -1,116 +1,62 @@
-"""Builds the parts of the loop from a recipe."""
+"""Turns the names in a recipe into its components, and hands each its own section."""
 
 import atexit
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from truestep.algorithms.choice import AnyAlgorithm, build_algorithm
+from truestep.algorithms.choice import build_algorithm
 from truestep.checks.footprint import plan_footprint
+from truestep.checks.plan import Plan, plan_data, with_plain_models
 from truestep.checks.renderers import Renderers
-from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
-from truestep.data.row import Row
-from truestep.engines.choice import build_sharded_engine
+from truestep.engines.choice import build_sharded_engine, check_supported
 from truestep.engines.interface import Engine, EngineSetup
 from truestep.engines.torch_engine import TorchEngine
-from truestep.exporting import export_weights
 from truestep.launch.devices import claim_device, count_accelerators, pick_device, pick_dtype
 from truestep.launch.layout import Layout, trainer_accelerators
 from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.modeling.cuda_probe import FOR_DECODING, FOR_TRAINING
 from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable
+from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
 from truestep.recipe import Recipe
-from truestep.records import Prompt, Rollout
-from truestep.runs.disk import staged_in_new_folder
-from truestep.runs.origin import StartingModel
+from truestep.rewards.scorer import Scorer
+from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
-from truestep.samplers.interface import Sampler, with_pictures
+from truestep.samplers.interface import Sampler
 from truestep.samplers.spread import SpreadSampler
 from truestep.samplers.vllm.start import Student, start_sampler
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
 from truestep.teachers.interface import RoutedTeachers, Teacher
 from truestep.teachers.local import LocalTeacher
 from truestep.teachers.vllm import read_vocabulary, start_teacher
+from truestep.training.components import Components, RunInputs
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Parts:
-    recipe: Recipe
-    renderer: Renderer
-    model: LanguageModel  # beside a sharded engine, a copy
-    sampler: Sampler
-    engine: Engine
-    algorithm: AnyAlgorithm
-    teacher: Teacher | None
-    device: torch.device  # the engine's, and its dtype of computation
-    dtype: torch.dtype
-    ranks: Ranks = ONE_RANK
-    scratch: TemporaryDirectory[str] | None = None  # holds the starting model, if that had to be merged first
-    servers: ExitStack = field(default_factory=ExitStack)
-
-    def close(self) -> None:
-        """Ends the servers that were started for these parts. So does the end of the program."""
-        self.servers.close()
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.renderer.tokenizer
-
-    def prompts(self, rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
-        """Renders rows of any shape that a data file may have."""
-        data = load_data(DataConfig(columns=self.recipe.data.columns), self.recipe.seed, train_rows=rows)
-        return list(map(self.prompt, data.train))
-
-    def prompt(self, row: Row) -> Prompt:
-        return with_pictures(self.renderer.prompt(row), row.images)
-
-    def text(self, rollout: Rollout) -> str:
-        """What rewards read: the completion without special tokens, and without the id that stopped it."""
-        ids = rollout.ids.tolist()
-        stopped = ids[-1] in (*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids)
-        return self.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
-
-    def save(self, folder: str | Path) -> None:
-        """Writes a Hugging Face model with its tokenizer. With LoRA it is the adapter, if that has a lasting base."""
-        self.ranks.lead(partial(self._save, Path(folder)), self.engine.save_weights)
-
-    def _save(self, folder: Path, save_weights: Callable[[Path], None]) -> None:
-        with staged_in_new_folder(folder) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
-            origin = StartingModel(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
-            origin.tokenizer.mkdir()
-            self.renderer.save(origin.tokenizer)
-            save_weights(Path(scratch, "weights"))
-            export_weights(origin, Path(scratch, "weights"), staging, merge=self.scratch is not None)
-
-
-def build_parts(
-    recipe: Recipe, renderers: Renderers, ranks: Ranks = ONE_RANK, trains: bool = True, run: Path | None = None
-) -> Parts:
-    """The recipe's model paths are those of plain Hugging Face models. Servers keep their files in the `run` folder."""
-    algorithm, tokenizer = build_algorithm(recipe), renderers.student.tokenizer
+def assemble(
+    recipe: Recipe, renderers: Renderers, run: RunInputs, ranks: Ranks = ONE_RANK, trains: bool = True
+) -> Components:
+    """The recipe's model paths are those of plain Hugging Face models."""
+    algorithm = build_algorithm(recipe.algorithm, recipe.rollout, recipe.teachers[0].top_k if recipe.teachers else 0)
+    tokenizer = renderers.student.tokenizer
     if ranks.group is None:
         _leave_reserved_accelerators(recipe)
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
-    engine, spare = _build_engine(recipe, model, ranks, trains, trains and algorithm.uses_reference)
+    engine, spare = _build_engine(recipe, model, ranks, trains, trains and recipe.algorithm.uses_reference)
 
     with ExitStack() as starting:
-        place = run / "vllm" if run else Path(starting.enter_context(TemporaryDirectory()))
+        place = run.scratch or Path(starting.enter_context(TemporaryDirectory()))
         teachers: list[Teacher] = [
             start_teacher(config, renderer, model.vocabulary, ranks, place / f"teacher-{index}", starting)
             if isinstance(config, VllmTeacherConfig)
@@ -128,9 +74,31 @@ def build_parts(
     if recipe.servers:
         atexit.register(servers.close)
     teacher = RoutedTeachers(teachers, recipe.teachers) if teachers else None
-    return Parts(
-        recipe, renderers.student, model, sampler, engine, algorithm, teacher, device, dtype, ranks, None, servers
+    return Components(
+        recipe, renderers.student, model, sampler, engine, algorithm, teacher, device, dtype, ranks, run, servers
     )
+
+
+def assemble_for_own_loop(
+    given: Recipe, train_rows: Iterable[Mapping[str, Any]] | None, join_ranks: Callable[[], Ranks]
+) -> Components:
+    def plan() -> Plan:
+        has_rows = train_rows is not None or given.data.train is not None
+        data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))
+        scorer = opened.enter_context(Scorer(given.rewards, given.scoring, ranks))
+        return ranks.locally(lambda: plan_data(plain, data, scorer))
+
+    def folder(plan: Plan) -> SharedFolder:
+        return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, (), ranks))
+
+    with ExitStack() as cleanup:
+        plain = with_plain_models(given, Path(cleanup.enter_context(TemporaryDirectory())))
+        check_supported(plain.model, plain.engine, read_architecture(plain.model))
+        ranks = join_ranks()
+        parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
+        weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
+    opened = parts.resources
+    return parts
 
 
 def _leave_reserved_accelerators(recipe: Recipe) -> None:

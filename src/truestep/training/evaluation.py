@@ -3,15 +3,16 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, stdev
 
 from truestep.data.row import Row
 from truestep.measures import MEASURES
-from truestep.recipe import Recipe
-from truestep.sources.interface import SampleLine, Source
+from truestep.records import flat
+from truestep.rollouts.reporting import SampleLine, outcome_means
+from truestep.training.components import Components
 
 _COMPLETIONS_AT_ONCE = 512
 
@@ -30,8 +31,9 @@ class Evaluation:
         return math.nan
 
 
-def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recipe: Recipe) -> Evaluation:
+def evaluate(parts: Components, step: int) -> Evaluation:
     """Every row counts once, whatever its set and however many samples or tokens it has."""
+    recipe, sets = parts.recipe, parts.plan.data.eval
     start, size = time.perf_counter(), max(1, _COMPLETIONS_AT_ONCE // recipe.eval.samples)
     values: dict[str, list[float]] = defaultdict(list)
     counts: Counter[str] = Counter()
@@ -41,13 +43,13 @@ def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recip
         chunks = math.ceil(len(rows) / size)  # of equal size, so that one failed reward is never a large share
         for first, end in pairwise(len(rows) * chunk // chunks for chunk in range(chunks + 1)):
             chunk = [rows[index] for index in range(first, end)]
-            result = source.evaluate(step, chunk, first)
+            means, unscored, lines = _held_out(parts, step, chunk, first)
             for suffix in suffixes:
-                counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **result.counts}.items()})
-                for key, its_values in result.means.items():
+                counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **unscored}.items()})
+                for key, its_values in means.items():
                     values[key + suffix] += its_values
             room = recipe.log.max_samples - len(samples[name])
-            samples[name] += result.samples[: room - room % recipe.eval.samples]
+            samples[name] += lines[: room - room % recipe.eval.samples]
 
     metrics = {key: fmean(its_values) for key, its_values in values.items()}
     metrics |= {**counts, "seconds": time.perf_counter() - start}
@@ -56,3 +58,19 @@ def evaluate(source: Source, sets: Mapping[str, Sequence[Row]], step: int, recip
         if len(of_rows := values[measure.metric]) > 1 and math.isfinite(metrics[measure.held_out]):
             metrics[measure.held_out_error] = stdev(of_rows) / math.sqrt(len(of_rows))
     return Evaluation(metrics, samples)
+
+
+def _held_out(
+    parts: Components, step: int, rows: Sequence[Row], first: int
+) -> tuple[dict[str, list[float]], dict[str, int], list[SampleLine]]:
+    """By metric, a value for each row that has one. `first` is the index of `rows[0]` in its set."""
+    if not parts.recipe.samples:
+        return parts.algorithm.held_out(parts.engine, parts.render(rows)), {}, []
+    groups = parts.rollouts.held_out(rows, parts.recipe.eval.temperature, parts.recipe.eval.samples, first)
+    groups = parts.rollouts.score(groups, step)
+    groups = parts.teacher.score(groups) if parts.teacher else groups
+    means = defaultdict(list, parts.algorithm.held_out(parts.engine, groups))
+    for name, value in (item for group in groups for item in outcome_means(group).items()):
+        means[name].append(value)
+    unscored = {"unscored": sum(rollout.reward is None for rollout in flat(groups))} if parts.recipe.rewards else {}
+    return means, unscored, parts.rollouts.reporter.sample_lines(groups)

@@ -1,0 +1,1 @@
+"""Turns rows into groups of rollouts with their rewards, and reports on them."""

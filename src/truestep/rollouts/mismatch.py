@@ -1,0 +1,27 @@
+"""The log-prob gap of a sampler that works a step ahead."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from truestep.engines.interface import Engine
+from truestep.exactness import gap_metrics
+from truestep.records import Needs, Request
+from truestep.samplers.config import Sampling
+from truestep.samplers.interface import Sampler
+
+_PROMPTS, _TOKENS = 4, 32
+
+
+class MismatchProbe:
+    """A stale sample's weights are gone when it is trained, so exactness is measured on a few fresh ones."""
+
+    def __init__(self, sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> None:
+        short = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, _TOKENS)})
+        self._sampler = sampler
+        self._ticket = sampler.submit([replace(request, samples=1) for request in requests[:_PROMPTS]], short)
+
+    def read(self, engine: Engine, needs: Needs) -> dict[str, float]:
+        """Before the engine's next update."""
+        rollouts = [rollout for (rollout,) in self._sampler.collect(self._ticket)]
+        scores = engine.score(rollouts, Needs(needs.temperature, needs.replay))
+        return gap_metrics(rollouts, [score.logprobs for score in scores])

@@ -1,0 +1,88 @@
+"""What is reported of scored groups: metrics, and the lines of a sample file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from truestep.records import Group, Rollout, flat
+from truestep.rewards.records import Scored
+from truestep.runs.config import LogConfig
+
+SampleLine = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, float]
+    samples: list[SampleLine] = field(default_factory=list)
+    fresh_gap: dict[str, float] | None = None  # where the groups may be stale: the log-prob gap of samples that are not
+
+
+def token_counts(groups: Sequence[Group]) -> dict[str, float]:
+    return {
+        "prompt_tokens": sum(len(group[0].prompt.ids) for group in groups),
+        "completion_tokens": sum(len(rollout.ids) for rollout in flat(groups)),
+    }
+
+
+def outcome_means(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    columns = {"reward_mean": [rollout.reward for rollout in rollouts]}
+    columns |= {f"reward_mean/{name}": [r.rewards[name] for r in rollouts] for name in rollouts[0].rewards}
+    present = {name: [value for value in values if value is not None] for name, values in columns.items()}
+    means = {name: fmean(values) for name, values in present.items() if values}
+    return means | {"truncated_share": fmean(rollout.finish_reason == "length" for rollout in rollouts)}
+
+
+class Reporter:
+    def __init__(self, config: LogConfig, tokenizer: Any, drawable_ids: int, truncates: bool) -> None:
+        self._config, self._drawable_ids, self._truncates = config, drawable_ids, truncates
+        self._text_of = cache(lambda token: tokenizer.decode([token]))  # or it would take a good part of a GPU's step
+
+    def metrics(self, groups: Sequence[Group], scored: Sequence[Scored]) -> dict[str, float]:
+        rollouts = flat(groups)
+        metrics = outcome_means(rollouts) | token_counts(groups)
+        tokens = metrics["completion_tokens"]
+        metrics["completion_length_mean"] = tokens / len(rollouts)
+        metrics["entropy_mean"] = -sum(rollout.logprobs.sum().item() for rollout in rollouts) / tokens
+        if rollouts[0].support or not self._truncates:  # without replay, vLLM sends none
+            sizes = [r.support.sizes if r.support else torch.full_like(r.ids, self._drawable_ids) for r in rollouts]
+            metrics["support_size_mean"] = torch.cat(sizes).double().mean().item()
+            metrics["support_singleton_share"] = (torch.cat(sizes) == 1).double().mean().item()
+        if scored:
+            logged = Counter(name for result in scored for name in result.metrics)
+            metrics |= {name: sum(result.metrics.get(name, 0) for result in scored) / n for name, n in logged.items()}
+            metrics["unscored"] = sum(rollout.reward is None for rollout in rollouts)
+            metrics["reward_failures"] = sum(result.failed for result in scored)
+            metrics["reward_timeouts"] = sum(result.timed_out for result in scored)
+        return metrics
+
+    def sample_lines(self, groups: Sequence[Group]) -> list[SampleLine]:
+        """Whole groups, up to the limit."""
+        return list(map(self._line, flat(groups[: self._config.max_samples // len(groups[0])])))
+
+    def _line(self, rollout: Rollout) -> SampleLine:
+        line = {
+            "group": rollout.group,
+            "origin": rollout.prompt.row.origin,
+            "prompt": rollout.prompt.text,
+            "completion": rollout.text,
+            "reward": rollout.reward,
+            "rewards": rollout.rewards,
+            "advantage": None if rollout.advantages is None else rollout.advantages[0].item(),
+            "finish_reason": rollout.finish_reason,
+            "prompt_ids": rollout.prompt.ids.tolist(),
+            "completion_ids": rollout.ids.tolist(),
+            "tokens": list(map(self._text_of, rollout.ids.tolist())),
+            "logprobs": rollout.logprobs.tolist(),
+        }
+        if rollout.support:
+            line["support_sizes"] = rollout.support.sizes.tolist()
+            line |= {"supports": rollout.support.tolist()} if self._config.supports else {}
+        if rollout.teacher:
+            line["teacher_logprobs"] = rollout.teacher.logprobs.tolist()
+        return line | ({"extras": rollout.extras} if rollout.extras else {})

@@ -1,1 +1,0 @@
-"""Where a step's examples come from: the model's own samples, or the data."""

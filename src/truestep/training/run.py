@@ -1,0 +1,114 @@
+"""A whole run, from its checks to its exported model."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.errors import UserError
+from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
+from truestep.launch.ranks import ONE_RANK, Ranks
+from truestep.launch.signals import StopSignals
+from truestep.messages import show_logs
+from truestep.recipe import Recipe
+
+if TYPE_CHECKING:  # slow imports come late, so that a mistake is reported at once
+    from truestep.checks.plan import Plan
+    from truestep.training.components import Components
+
+logger = logging.getLogger(__name__)
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+def is_in_group(recipe: Recipe) -> bool:
+    return is_started_as_rank() and needs_group(recipe, layout_here(recipe).ranks)
+
+
+def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, allow_change: Collection[str]) -> None:
+    """The whole run on one device, or one rank's part in it."""
+    with show_logs(), StopSignals() as signals, contextlib.ExitStack() as stack:
+        ranks = ONE_RANK
+        if is_in_group(recipe):
+            from truestep.launch.group import as_rank
+
+            ranks = stack.enter_context(as_rank(recipe, signals))
+        plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
+        from truestep.runs.report import verdict
+
+        for finding in plan.findings:
+            logger.info(finding)
+        _train_and_export(recipe, plan, signals, allow_change, ranks)
+        run = Path(recipe.output)
+        for sentence in verdict(run) if ranks.leads else ():
+            logger.info(sentence)
+        logger.info(f"The model is in {run / 'model'}, and the report in {run / 'report.html'}.")
+
+
+@contextlib.contextmanager
+def planned(
+    recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, allow_change: Collection[str], ranks: Ranks
+) -> Iterator[tuple[Plan, int | None]]:
+    """Makes the checks, the quickest first. Also gives the step that the run would resume from."""
+    from truestep.data.load import load_data
+    from truestep.rewards.scorer import Scorer
+    from truestep.runs.folder import inspect_run
+
+    with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, tempfile.TemporaryDirectory() as scratch:
+        data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
+        resumes_at = ranks.lead(lambda: inspect_run(recipe, data.fingerprints, allow_change))
+        from truestep.checks.plan import plan_training, with_plain_models
+
+        resumes = resumes_at is not None
+        plan = ranks.locally(
+            lambda: plan_training(with_plain_models(recipe, Path(scratch), resumes), data, scorer, resumes)
+        )
+        if len(set(ranks.gather((*sorted(data.fingerprints.items()), len(plan.data.train))))) > 1:
+            raise UserError("data: the ranks read different rows. Give every node the same files and the same model.")
+        if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known
+            as_steps = recipe.model_copy(update={"steps": plan.total_steps, "epochs": None})
+            ranks.lead(lambda: inspect_run(as_steps, data.fingerprints, allow_change))
+        yield plan, resumes_at
+
+
+def _train_and_export(
+    recipe: Recipe, plan: Plan, signals: StopSignals, allow_change: Collection[str], ranks: Ranks
+) -> None:
+    from truestep.exporting import export_checkpoint
+    from truestep.launch.memory import outside_training_pass, release_freed_memory
+    from truestep.runs.checkpoints import checkpoint_at
+    from truestep.runs.shared import SharedFolder
+    from truestep.training.assembly import assemble
+    from truestep.training.components import RunInputs
+    from truestep.training.loop import Loop
+
+    with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
+        inputs = RunInputs(recipe, lambda: plan, lambda _: folder, folder.path / "vllm")
+        with outside_training_pass(), contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)) as parts:
+            _announce(parts)
+            Loop(parts, signals).run()
+        del parts
+        release_freed_memory()  # the engine's, since exporting loads the model once more
+        last = checkpoint_at(folder.path, "step", plan.total_steps)
+        folder.ask(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
+
+
+def _announce(parts: Components) -> None:
+    engine, rollout, dtype = parts.recipe.engine, parts.recipe.rollout, str(parts.dtype).removeprefix("torch.")
+    active = ", ".join(name.replace("_", " ") for name, on in vars(parts.model.features).items() if on)
+    logger.info(f"Training {parts.run.given.model.path} on {parts.device} in {dtype}, with {active}.")
+    if parts.ranks.group:
+        logger.info(
+            f"The {engine.name} engine: data {parts.ranks.size // engine.ranks_per_replica} x tensor "
+            f"{engine.tensor_parallel} x pipeline {engine.pipeline_parallel}."
+        )
+    if parts.recipe.samples:
+        replay = "no truncation" if not rollout.truncates else "mask replay " + ("on" if rollout.replay else "off")
+        logger.info(
+            f"Sampling at temperature {rollout.temperature:g}, top-k {rollout.top_k}, top-p {rollout.top_p:g}, "
+            f"min-p {rollout.min_p:g}: {replay}."
+        )
