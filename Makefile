@@ -5,19 +5,26 @@ PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
 OLDEST_TORCH ?= 2.13.0
 OLDEST_PACKAGES = transformers==5.17.0 torch==$(OLDEST_TORCH) peft==0.22.0 chardet==7.8.0 filelock==3.30.0 cloudpickle \
 	httpx jinja2 pillow psutil pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
-OLDEST_TESTS = $(patsubst %,tests/test_%.py,selftest bare_install fast_paths gradients sampling distillation vision \
-	half_precision compiled_layers)
+OLDEST_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
+	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
+QUICK_TESTS = tests/recipes tests/algorithms/test_algorithms.py tests/data/test_data_render.py tests/engines/test_gradients.py \
+	tests/rewards/test_reward_conventions.py tests/training/test_own_loop.py tests/training/test_training.py
 
-.PHONY: demo test test-oldest test-ranks test-real test-cluster
+.PHONY: demo lint quick test test-oldest test-ranks test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
 
-test: .venv/installed
+lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/mypy
+
+quick: lint
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile $(QUICK_TESTS)
+
+test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-oldest: .venv-oldest/installed

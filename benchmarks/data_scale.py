@@ -31,7 +31,7 @@ def measure(path: Path, model: str) -> str:
     from truestep.data.load import load_data
     from truestep.data.order import DataIterator
     from truestep.data.render import Renderer
-    from truestep.modeling.config import PretrainedConfig
+    from truestep.models.config import PretrainedConfig
 
     config = DataConfig(train=str(path))
     renderer = Renderer.load(PretrainedConfig(path=model), config)

@@ -22,8 +22,8 @@ import matplotlib.pyplot as plt
 
 import truestep
 from truestep.data.load import load_data
-from truestep.recipe import Recipe
 from truestep.recipes.load import load_recipe
+from truestep.recipes.recipe import Recipe
 from truestep.rewards import gsm8k, gsm8k_strict
 
 SAVED_EVERY = 60  # answers

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 import truestep
-from truestep.exactness import gap_metrics
+from truestep.metrics.gap import gap_metrics
 
 RECIPE = {"rollout": {"prompts_per_step": 8, "samples_per_prompt": 4, "max_new_tokens": 96, "top_k": 64, "top_p": 0.95}}
 
@@ -25,7 +25,7 @@ def measure(data: Path, dtype: str, overrides: list[str]) -> dict[str, float]:
         groups = parts.sampler.collect(parts.sampler.submit(requests, rollout))
         examples = [one for group in groups for one in group]
         return gap_metrics(
-            examples, [scores.logprobs for scores in parts.engine.score(examples, parts.algorithm.needs)]
+            examples, [scores.logprobs for scores in parts.engine.forward(examples, parts.algorithm.options)]
         )
 
 

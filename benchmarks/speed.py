@@ -30,7 +30,7 @@ from contenders import DTYPES, Steps, run_trl, run_truestep
 from workloads import LORA_RANKS, SHAPES, WORKLOADS, decoding_bytes, needed_flops, read_rows, save_shape
 
 from truestep.errors import UserError
-from truestep.launch.devices import describe, pick_device
+from truestep.system.devices import describe, pick_device
 
 
 def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:

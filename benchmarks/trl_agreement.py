@@ -23,7 +23,7 @@ from trl.experimental.gkd import GKDTrainer
 
 import truestep
 from truestep.algorithms.divergences import jsd
-from truestep.records import Example, Prompt, Rollout
+from truestep.records import Prompt, Rollout
 
 TOLERANCE = 1e-4
 SAMPLES, NEW_TOKENS = 4, 12
@@ -58,7 +58,7 @@ def gradient(module: torch.nn.Module) -> torch.Tensor:
     return torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
 
 
-def differences(parts: Any, examples: list[Example], trainer: Any, inputs: dict[str, Any]) -> dict[str, float]:
+def differences(parts: Any, examples: list[Rollout], trainer: Any, inputs: dict[str, Any]) -> dict[str, float]:
     theirs = trainer.compute_loss(trainer.model, inputs)
     theirs.backward()
     ours, _ = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
@@ -81,7 +81,7 @@ def sampled_by(trainer_class: Any, config_class: Any, model: str, **settings: An
     return trainer, trainer._generate_and_score_completions([dict(row) for row in ROWS for _ in range(SAMPLES)])
 
 
-def same_examples(parts: Any, inputs: dict[str, Any]) -> list[Example]:
+def same_examples(parts: Any, inputs: dict[str, Any]) -> list[Rollout]:
     prompts, completions = (
         [ids[mask.bool()] for ids, mask in zip(inputs[f"{part}_ids"], inputs[f"{part}_mask"], strict=True)]
         for part in ("prompt", "completion")
@@ -103,7 +103,7 @@ def compare_policy(model: str, ours: dict[str, Any], theirs: dict[str, Any]) -> 
     parts = build(model, ours)
     examples = same_examples(parts, inputs)
     # Old and reference log-probs lie around the current ones, so that clipping and the KL are active.
-    now = [scores.logprobs for scores in parts.engine.score(examples, parts.algorithm.needs)]
+    now = [scores.logprobs for scores in parts.engine.forward(examples, parts.algorithm.options)]
     old, reference = ([x + 0.4 * torch.randn_like(x) for x in now] for _ in range(2))
     for key, values in (("old_per_token_logps", old), ("ref_per_token_logps", reference)):
         width = inputs["completion_ids"].shape[1]
@@ -134,10 +134,10 @@ def compare_supervised(model: str, name: str) -> dict[str, float]:
     for index in [0, 1] if name == "sft" else [0, 2, 1, 3]:  # TRL has all chosen replies, then all rejected ones
         ids, start = inputs["input_ids"][index], int(is_trained[index].int().argmax())
         examples.append(
-            Example(prompts.setdefault(index % 2, Prompt(ids[:start])), ids[is_trained[index]], group=index % 2)
+            Rollout(prompts.setdefault(index % 2, Prompt(ids[:start])), ids[is_trained[index]], group=index % 2)
         )
     parts = build(model, {"name": name})
-    scores = parts.engine.score(examples, parts.algorithm.needs)
+    scores = parts.engine.forward(examples, parts.algorithm.options)
     examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, scores, strict=True)]
     for module in (trainer.model, parts.model.module):
         module.lm_head.weight.data.mul_(1.5)  # away from the reference

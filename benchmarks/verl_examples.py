@@ -18,9 +18,9 @@ from pathlib import Path
 
 import yaml
 
-from truestep.compat.hydra import read_words
-from truestep.compat.keys import KEYS
-from truestep.compat.verl import translate
+from truestep.compat.verl.hydra import read_words
+from truestep.compat.verl.keys import KEYS
+from truestep.compat.verl.translate import translate
 from truestep.errors import UserError
 
 STAND_INS = r"""

@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig
-from truestep.modeling.config import LoraConfig
-from truestep.recipe import Recipe
-from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig
+from truestep.models.config import LoraConfig
+from truestep.recipes.recipe import Recipe
+from truestep.samplers.config import VllmSamplerConfig
+from truestep.servers.config import ServerConfig
 from truestep.teachers.config import TeacherConfig
 
 PAGE, HEADING = Path(__file__).with_name("recipes.md"), "\n## Keys\n"

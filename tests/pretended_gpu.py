@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from truestep.modeling import cuda_graphs
+from truestep.models import cuda_graphs
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 # What torch makes for itself inside a function or a backward pass is EITHER, as its `device` was lost on the way.
@@ -386,9 +386,9 @@ def _package_patches(gpu):
     def flex(query, key, value, score_mod, mask, scale, **_):
         return _Flex.apply(gpu, (score_mod, mask, scale), query, key, value)
 
-    yield mock.patch("truestep.launch.devices.best_device_type", lambda: "cuda")
+    yield mock.patch("truestep.system.devices.best_device_type", lambda: "cuda")
     cuda_graphs._side_stream.cache_clear()
     yield mock.patch.dict(cuda_graphs._first_graph)
-    yield mock.patch("truestep.modeling.branch_attention.causal_lower_right", lower_right)
-    yield mock.patch("truestep.modeling.compiling._compiled", lambda: compiled)
-    yield mock.patch("truestep.modeling.flex_attention.flex_attention", flex)
+    yield mock.patch("truestep.models.attention.branches.causal_lower_right", lower_right)
+    yield mock.patch("truestep.models.compiling._compiled", lambda: compiled)
+    yield mock.patch("truestep.models.attention.flex.flex_attention", flex)

@@ -1,6 +1,10 @@
 """A toy task that a tiny random model learns in a few steps, and whole runs on it."""
 
 import json
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file
 
 import truestep
 
@@ -56,3 +60,16 @@ def samples(result, step=1):
 def write_rows(path, rows=ROWS):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def weights(folder):
+    return load_file(f"{folder}/model.safetensors")
+
+
+def as_sample(line):
+    supports = line.get("supports")
+    return SimpleNamespace(
+        prompt=SimpleNamespace(ids=line["prompt_ids"], vision={}),
+        ids=torch.tensor(line["completion_ids"]),
+        support=supports and SimpleNamespace(tolist=lambda: supports),
+    )

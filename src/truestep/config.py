@@ -1,9 +1,21 @@
-"""What every section of a recipe is built from. Configs import no torch, so that a recipe's errors come at once."""
+"""What every section of a recipe is built from, and the `rollout` section, which samplers and algorithms share.
+
+Configs import no torch, so that a recipe's errors come at once.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    field_validator,
+)
 
 IN_MEMORY = "<in memory>"
 
@@ -22,6 +34,57 @@ Function = Annotated[str | Callable[..., Any], PlainSerializer(describe_function
 """A built-in name, `file.py:name`, `package.module:name`, or (from Python) the callable itself."""
 
 
-def named(default: str) -> Callable[[Any], Any]:
+def local_or_vllm(section: Any) -> str:
     """Tells the members of a union of sections apart."""
-    return lambda value: value.get("name", default) if isinstance(value, dict) else getattr(value, "name", None)
+    name = section.get("name") if isinstance(section, dict) else getattr(section, "name", None)
+    return "vllm" if name == "vllm" else "local"
+
+
+class Sampling(Section):
+    """Everything that decides how a completion is drawn."""
+
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy, for evaluation only."""
+    top_k: NonNegativeInt = 0
+    """0: off. Ties with the k-th logit are kept."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Of what min-p and top-k leave."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Drops ids less likely than this share of the likeliest."""
+    stop_ids: list[NonNegativeInt] = Field(default_factory=list)
+    """Beside the end tokens of the tokenizer and the generation config."""
+    stop: list[str] = Field(default_factory=list)
+    """A completion ends with the token that completes one of these strings, and keeps it."""
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _accept_other_spellings_of_off(cls, value: Any) -> Any:
+        return 0 if value is None or value == -1 else value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, value: Any) -> Any:
+        strings = [value] if isinstance(value, str) else value
+        if isinstance(strings, list) and "" in strings:
+            raise ValueError("an empty string would end every completion at once; remove it")
+        return strings
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature == 0 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+
+class RolloutConfig(Sampling):
+    prompts_per_step: PositiveInt = 8
+    samples_per_prompt: PositiveInt = 8
+    """1 by default for `distill`."""
+    replay: bool = True
+    """False: the usual whole-vocabulary normalisation, for comparison."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _refuse_greedy(cls, value: float) -> float:
+        if value == 0:
+            raise ValueError("0 is greedy decoding, which has no gradient; use a value above 0")
+        return value

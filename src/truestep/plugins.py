@@ -1,10 +1,12 @@
-"""Imports on demand: a user's function, as `file.py:name` or `package.module:name`, and one feature's package."""
+"""Imports on demand: a user's function, what other packages offer as entry points, and one feature's package."""
 
 import hashlib
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +14,12 @@ from typing import Any
 from truestep.config import IN_MEMORY
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
+
+
+@cache
+def installed(kind: str) -> dict[str, str]:
+    """By name, the entry points of the group `truestep.KIND`, each as `package.module:name`."""
+    return {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=f"truestep.{kind}")}
 
 
 def load_function(
@@ -38,7 +46,7 @@ def load_function(
         raise UserError(f"{key}: importing {place} raised {type(error).__name__}: {error}. Fix that first.") from error
     function = getattr(module, name, None)
     if not callable(function):
-        names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
+        names = [its for its, value in vars(module).items() if callable(value) and not its.startswith("_")]
         raise UserError(f"{key}: {place} has no function '{name}'.{did_you_mean(name, names)}")
     return function
 

@@ -1,23 +1,61 @@
-"""The records that flow through a step: Row -> Prompt -> Rollout -> Scores. Their tensors are flat and on the CPU.
+"""The records that flow through a step: Row -> Prompt -> Rollout -> ForwardOutput. Tensors are flat and on the CPU.
 
 Shapes, here and throughout the package, are written in brackets:
-    P  tokens of a prompt          T  tokens of a completion      N  tokens of a pass or a chunk
+    P  tokens of a prompt          T  tokens of a completion      N  tokens of a micro-batch or a chunk
     V  ids in the vocabulary       S  ids in supports             K  candidate ids per token
-    H  hidden size                 D  size of an attention head   R  rows being decoded
+    H  hidden size                 D  size of an attention head   R  sequences being decoded
     G  prompts being decoded       B  sequences                   A  axes of a position
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:  # reward workers read rows, and start without torch
+    from PIL.Image import Image
+    from torch import Tensor
 
-from truestep.data.row import Row
-
+Message = dict[str, Any]
+RawRow = tuple[str, Any]  # a row's origin and what a reader found there, before its shape is checked
 FinishReason = Literal["stop", "length"]
 _DERIVED: Any = None  # a default that follows from other fields
+
+
+class Drawing(Protocol):
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+    def draw(self) -> Image: ...
+
+
+@dataclass(frozen=True)
+class ImageRef:
+    """An image that is decoded only when a prompt needs its pixels."""
+
+    source: Path | bytes | Drawing = field(repr=False)
+    digest: str  # of the content
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str | list[Message]
+    """As TRL's rewards get it: a string if the row's `prompt` column is one, else messages (none for bare `text`)."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Every other column but the images, under our names."""
+    origin: str = "a row"
+    """Where a person finds it, such as `train.jsonl, line 12`."""
+    images: tuple[ImageRef, ...] = ()
+    from_question: bool = False
+    """The one message in `prompt` was made from a plain `question` or `problem`."""
+
+    @property
+    def bare_prompt(self) -> str | list[Message]:
+        """The prompt as it was written: a question is a string again."""
+        return self.prompt[0]["content"] if self.from_question and isinstance(self.prompt, list) else self.prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +93,7 @@ class Support:
 
 
 @dataclass(frozen=True, eq=False)
-class TeacherScores:
+class TeacherOutput:
     """What a teacher makes of one completion. Log-probs are over the whole vocabulary."""
 
     logprobs: Tensor  # [T] of the sampled ids
@@ -71,7 +109,7 @@ class SampledFrom(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Any ids to score at each token of an example, each token under a distribution of its own."""
+    """Any ids to score at each token of an rollout, each token under a distribution of its own."""
 
     ids: Tensor  # [T, K]; with a support, K is 1
     distributions: Sequence[SampledFrom]  # [T]
@@ -95,7 +133,7 @@ class Rollout:
     reward: float | None = None  # the weighted sum. None: unscored
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # by name, unweighted
     extras: Mapping[str, Any] = field(default_factory=dict)  # what the rewards logged
-    teacher: TeacherScores | None = None
+    teacher: TeacherOutput | None = None
 
     advantages: Tensor | None = None  # [T]
     old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
@@ -110,7 +148,6 @@ class Rollout:
 
 
 Group = list[Rollout]
-Example = Rollout
 
 
 def flat(groups: Iterable[Group]) -> list[Rollout]:
@@ -128,7 +165,7 @@ def numbered(groups: Iterable[Group], first: int = 0) -> list[Group]:
 
 
 @dataclass(frozen=True)
-class Needs:
+class ForwardOptions:
     """What a loss wants to know about each token. Nothing else is computed."""
 
     temperature: float = 1.0
@@ -136,13 +173,13 @@ class Needs:
     entropy: bool = False
     teacher: bool = False  # also log-probs over the vocabulary: of the token, and of the teacher's top ids
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
-    whole_groups: bool = False  # the loss compares a group's examples, so no pass may part them
-    targets: bool = False  # in place of all of the above, log-probs [T, K] of each example's `targets`, on the CPU
+    whole_groups: bool = False  # the loss compares a group's rollouts, so no micro-batch may part them
+    targets: bool = False  # in place of all of the above, log-probs [T, K] of each rollout's `targets`, on the CPU
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
-    """What the trainer makes of one example. A loss sees them on the device."""
+class ForwardOutput:
+    """What the trainer makes of one rollout. A loss sees them on the device."""
 
     logprobs: Tensor  # [T] under the distribution that was sampled
     entropy: Tensor | None = None  # [T] of that distribution
@@ -152,10 +189,10 @@ class Scores:
     divergence: Tensor | None = None  # [T]
 
     @classmethod
-    def split(cls, fields: Mapping[str, Tensor], lengths: list[int]) -> "list[Scores]":
-        """From the fields of several examples, end to end."""
+    def split(cls, fields: Mapping[str, Tensor], lengths: list[int]) -> list[ForwardOutput]:
+        """From the fields of several rollouts, end to end."""
         parts = {name: values.split(lengths) for name, values in fields.items()}
         return [cls(**{name: views[index] for name, views in parts.items()}) for index in range(len(lengths))]
 
-    def detach(self) -> "Scores":
-        return Scores(**{name: tensor.detach() for name, tensor in vars(self).items() if tensor is not None})
+    def detach(self) -> ForwardOutput:
+        return ForwardOutput(**{name: tensor.detach() for name, tensor in vars(self).items() if tensor is not None})

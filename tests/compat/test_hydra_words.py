@@ -2,7 +2,7 @@
 
 import pytest
 
-from truestep.compat.hydra import read_value, read_words
+from truestep.compat.verl.hydra import read_value, read_words
 from truestep.errors import UserError
 
 VALUES = [

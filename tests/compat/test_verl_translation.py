@@ -5,12 +5,12 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_algorithms import advantages_of, algorithm
+from on_policy import advantages_of, algorithm
 from verl_scripts import ASCEND, DISTILL, GRPO, LOSS, TEACHER, translated, words
 
-from truestep.compat.arguments import Arguments
-from truestep.compat.keys import KEYS
-from truestep.compat.verl import translate
+from truestep.compat.verl.arguments import Arguments
+from truestep.compat.verl.keys import KEYS
+from truestep.compat.verl.translate import translate
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe, recipe_values
 

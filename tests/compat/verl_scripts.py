@@ -2,7 +2,7 @@
 
 import shlex
 
-from truestep.compat.verl import translate
+from truestep.compat.verl.translate import translate
 
 
 def words(text):

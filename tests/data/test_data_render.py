@@ -16,7 +16,7 @@ from truestep.data.lengths import Lengths, drop_overlong
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
 from truestep.errors import UserError
-from truestep.modeling.config import PretrainedConfig
+from truestep.models.config import PretrainedConfig
 
 OPEN_USER, OPEN_ASSISTANT, END = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
 HI = f"{OPEN_USER}Hi{END}\n{OPEN_ASSISTANT}"

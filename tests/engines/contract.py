@@ -19,9 +19,9 @@ import torch
 import toy
 from tiny_vision import picture, save_vision_model
 
-from truestep.modeling import compiling, loading
-from truestep.modeling.language_model import LanguageModel
-from truestep.records import Needs
+from truestep.models import compiling, loading
+from truestep.models.language_model import LanguageModel
+from truestep.records import ForwardOptions
 
 LR = 1e-3
 OPTIMIZER = {"eps": 1e-4, "max_grad_norm": 0.05, "weight_decay": 0.1}
@@ -113,16 +113,16 @@ def observe(models, case, engine, save_to=None, resume_from=None):
     """Two updates, with a checkpoint between them in `save_to`. With `resume_from`, only the second."""
     case = CASES.get(case, case)
     parts = build(models, case, engine)
-    engine, needs = parts.engine, Needs(parts.algorithm.needs.temperature, parts.algorithm.needs.replay)
+    engine, needs = parts.engine, ForwardOptions(parts.algorithm.options.temperature, parts.algorithm.options.replay)
     updates = [examples_for(parts, rows) for rows in (case.rows, case.later_rows or case.rows)]
     start, seen = _copied(engine.weights()), Observed([], [], [], [], {})
     if resume_from:
         parts.ranks.each(lambda: engine.load(Path(resume_from)))
     for examples in updates[1:] if resume_from else updates:
         if parts.recipe.algorithm.uses_reference:
-            reference = engine.score(examples, needs, reference=True)
+            reference = engine.forward(examples, needs, reference=True)
             examples = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(examples, reference, strict=True)]
-        seen.logprobs.append(torch.cat([scores.logprobs for scores in engine.score(examples, needs)]))
+        seen.logprobs.append(torch.cat([scores.logprobs for scores in engine.forward(examples, needs)]))
         loss, scores = engine.forward_backward(examples, parts.algorithm.loss(examples))
         assert torch.allclose(torch.cat([one.logprobs for one in scores]), seen.logprobs[-1], atol=1e-4)
         seen.losses.append(loss)
@@ -131,7 +131,7 @@ def observe(models, case, engine, save_to=None, resume_from=None):
         if save_to and len(seen.norms) == 1:
             parts.ranks.each(lambda: engine.save_weights(Path(save_to, "weights")))
             parts.ranks.each(lambda: engine.save_optimizer(Path(save_to, "optimizer")))
-            with engine.parked():
+            with engine.offloaded():
                 pass
     seen.change = {name: weight - start[name] for name, weight in _copied(engine.weights()).items()}
     return seen
@@ -200,10 +200,12 @@ def observe_with_flex_attention(models, case, engine, compiled_layers=False):
     with (
         mock.patch.object(loading, "_tuned_to_device", tuned),
         mock.patch.object(compiling, "BACKEND", "aot_eager"),
-        mock.patch("truestep.engines.interface.is_cuda", lambda _: True),
-        mock.patch("truestep.modeling.cpu_kernels.build_kernels", lambda: None),  # which a GPU's layers never have
+        mock.patch("truestep.engines.setup.is_cuda", lambda _: True),
+        mock.patch(
+            "truestep.models.decoding.cpu_kernels.build_kernels", lambda: None
+        ),  # which a GPU's layers never have
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
-        mock.patch.object(LanguageModel, "give_way", side_effect=AssertionError),
+        mock.patch.object(LanguageModel, "fall_back", side_effect=AssertionError),
     ):
         return observe(models, case, engine | {"tokens_per_pass": 1000}), compiling.Compiler.graphs_in_process
 

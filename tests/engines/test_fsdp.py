@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 import truestep
 from truestep.engines.micro_batches import balance_micro_batches
-from truestep.records import Example, Prompt
+from truestep.records import Prompt, Rollout
 
 pytestmark = pytest.mark.ranks
 
@@ -85,7 +85,7 @@ def test_the_copies_of_a_weight_stay_alike(models):
 
 
 def observe_without_summing_head_norms(models):
-    from truestep.engines.fsdp import sharding
+    from truestep.engines.torch import sharding
 
     sharding._PER_HEAD_NORMS = ()
     return contract.observe(models, "grpo", LAYOUTS["tensor 2"])
@@ -137,7 +137,7 @@ def test_other_families_shard_too(tmp_path):
 def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_passes():
     prompts = [Prompt(torch.zeros(length)) for length in (1, 3, 9, 27, 14)]
     examples = [
-        Example(prompt, torch.zeros(1), group=number) for number, prompt in enumerate(prompts) for _ in range(2)
+        Rollout(prompt, torch.zeros(1), group=number) for number, prompt in enumerate(prompts) for _ in range(2)
     ]
     assert balance_micro_batches(examples, 2, 20, True, True) == [[[6, 7], []], [[8, 9], [4, 5, 2, 3, 0, 1]]]
     assert balance_micro_batches(examples[:2], 3, 20, True, False) == [[[0, 1]], [[]], [[]]]

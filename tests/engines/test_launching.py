@@ -17,10 +17,10 @@ import yaml
 
 import truestep
 from truestep.launch import node
-from truestep.launch.devices import ray_resource
 from truestep.launch.layout import Layout, plan_layout
 from truestep.launch.supervisor import launch
 from truestep.recipes.load import load_recipe
+from truestep.system.devices import ray_resource
 
 pytestmark = pytest.mark.ranks
 

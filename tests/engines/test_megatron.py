@@ -14,9 +14,9 @@ import torch
 from safetensors import safe_open
 
 import truestep
-from truestep.engines.interface import Loss
-from truestep.launch import devices
-from truestep.records import Needs, SampledFrom, Targets
+from truestep.interfaces import Loss
+from truestep.records import ForwardOptions, SampledFrom, Targets
+from truestep.system import devices
 
 pytestmark = pytest.mark.ranks
 
@@ -70,7 +70,7 @@ def models(models, tmp_path_factory):
 def in_small_chunks():
     from truestep.engines.megatron import head
 
-    head.appetite = lambda _: devices.Appetite(1536, 64, logits_per_chunk=1500)
+    head.device_limits = lambda _: devices.DeviceLimits(1536, 64, logits_per_chunk=1500)
 
 
 def observe_layout(models, layout, folder):
@@ -139,7 +139,7 @@ def after_useless_updates(models, engine):
     parts, examples, loss = learner(models, engine)
     before, norms = flat(parts.engine.weights()), []
     for total in (lambda *_: torch.zeros(()), lambda *given: loss.total(*given) * math.nan):
-        parts.engine.forward_backward(examples, Loss(loss.needs, total))
+        parts.engine.forward_backward(examples, Loss(loss.options, total))
         norms.append(parts.engine.step(contract.LR))
     norms.append(parts.engine.step(contract.LR))
     return norms, torch.equal(before, flat(parts.engine.weights()))
@@ -154,7 +154,7 @@ def sizes_of_passes(models, engine):
         return loss.total(batch, scores)
 
     for whole_groups in (False, True):
-        parts.engine.forward_backward(examples[:3], Loss(replace(loss.needs, whole_groups=whole_groups), total))
+        parts.engine.forward_backward(examples[:3], Loss(replace(loss.options, whole_groups=whole_groups), total))
     return sizes
 
 
@@ -178,7 +178,9 @@ def scored_targets(models, engine):
         given.append(replace(example, targets=Targets(ids, list(map(SampledFrom, temperatures.tolist())))))
         logits = naive.logits(module, example.prompt, example.ids.tolist()).detach()
         expected.append((logits / temperatures[:, None]).log_softmax(1).gather(1, ids).float())
-    return torch.cat([one.logprobs for one in parts.engine.score(given, Needs(targets=True))]), torch.cat(expected)
+    return torch.cat([one.logprobs for one in parts.engine.forward(given, ForwardOptions(targets=True))]), torch.cat(
+        expected
+    )
 
 
 def failed_load(models, engine, checkpoint):

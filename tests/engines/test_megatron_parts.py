@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from truestep import UserError
 from truestep.engines.config import EngineConfig
+from truestep.engines.cpu_shim import cuda_calls_redirected
 from truestep.engines.megatron import check
 from truestep.engines.megatron.placement import Piece, Placement, fill
-from truestep.launch.cpu_shim import cuda_calls_redirected
-from truestep.modeling.config import ModelConfig
+from truestep.models.config import ModelConfig
 
 FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 

@@ -14,7 +14,7 @@ from truestep import UserError
 from truestep.engines.config import EngineConfig
 from truestep.engines.mindspeed_llm.check import check_supported
 from truestep.engines.mindspeed_llm.options import translate
-from truestep.modeling.config import ModelConfig
+from truestep.models.config import ModelConfig
 
 QWEN3_8B = {
     "num_hidden_layers": 36,

@@ -10,7 +10,7 @@ import toy
 from safetensors.torch import load_file
 
 import truestep
-from truestep.engines.fsdp import engine as fsdp_engine
+from truestep.engines.torch import fsdp
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.training import assembly
@@ -149,7 +149,7 @@ def test_mistakes_reach_every_rank(endings):
 
 
 def train_until_the_disk_of_rank_1_is_full(path, output):
-    save, calls = fsdp_engine.save_tensors, []
+    save, calls = fsdp.save_tensors, []
 
     def failing(*arguments):
         calls.append(1)
@@ -157,7 +157,7 @@ def train_until_the_disk_of_rank_1_is_full(path, output):
             raise OSError(28, "No space left on device")
         save(*arguments)
 
-    fsdp_engine.save_tensors = failing
+    fsdp.save_tensors = failing
     return train_each(path, [(output, {"checkpoint": {"every": 1}})])[0]
 
 
@@ -172,7 +172,7 @@ def train_without_memory(path, output):
     def failing(*_):
         raise torch.OutOfMemoryError("out of memory")
 
-    fsdp_engine.FsdpEngine.forward_backward = failing
+    fsdp.FsdpEngine.forward_backward = failing
     return train_each(path, [(output, {"engine": {"offload": True}})])[0]
 
 

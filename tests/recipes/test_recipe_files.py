@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truestep.errors import UserError
-from truestep.recipe import Recipe
 from truestep.recipes import load
 from truestep.recipes.load import bundled_names, bundled_text, dump_recipe, load_recipe
+from truestep.recipes.recipe import Recipe
 
 
 @pytest.fixture

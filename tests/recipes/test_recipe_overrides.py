@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truestep.errors import UserError
-from truestep.recipe import Recipe
 from truestep.recipes.load import dump_recipe, load_recipe
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys
 
 DISTILL = {"algorithm": {"name": "distill", "beta": 0.3}, "teacher": {"path": "org/big"}}

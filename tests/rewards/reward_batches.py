@@ -1,4 +1,4 @@
-from truestep.data.row import Row
+from truestep.records import Row
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.records import Sample
 from truestep.rewards.scorer import Scorer

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from reward_batches import batch, scorer
 
-from truestep.data.row import Row
 from truestep.errors import RunFailed, UserError
+from truestep.records import Row
 from truestep.rewards.records import Sample
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -187,9 +187,14 @@ def test_async_rewards_work_inside_a_notebooks_running_loop():
 
 
 def test_a_reward_cannot_alter_the_rows():
-    row = Row(list(CHAT))
-    score([Sample(row, "a", [1], 0)], lambda prompts: [len(prompts[0].pop())])
-    assert row.prompt == CHAT
+    def meddle(prompts, tests):
+        prompts[0].pop().clear()
+        tests[0]["cases"].clear()
+        return [1]
+
+    row = Row([{"role": "user", "content": "Q"}], {"tests": {"cases": [1]}})
+    assert score([Sample(row, "a", [1], 0)], meddle).totals == [1]
+    assert (row.prompt, row.columns) == (CHAT, {"tests": {"cases": [1]}})
 
 
 @pytest.mark.parametrize("reward", ["gsm8k", lambda completions, answer: [], lambda solution_str, ground_truth: 0])

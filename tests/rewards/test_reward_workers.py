@@ -17,7 +17,7 @@ import pytest
 from reward_batches import batch, score, scorer
 
 from truestep.errors import Interrupted, RunFailed, UserError
-from truestep.launch.signals import StopSignals
+from truestep.system.signals import StopSignals
 
 DEADLINE = 1.0
 
@@ -267,7 +267,7 @@ def test_a_stop_that_reaches_another_thread_ends_the_wait_for_a_reward(tmp_path,
 
 UNGUARDED_SCRIPT = """
 import pathlib, re, subprocess
-from truestep.data.row import Row
+from truestep.records import Row
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.scorer import Scorer
 from truestep.rewards.records import Sample

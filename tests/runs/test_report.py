@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truestep.errors import UserError
+from truestep.metrics.warning_signs import WarningSigns
 from truestep.runs import report
 from truestep.runs.logs import json_line
 from truestep.runs.report import LiveReport, verdict, write_report
 from truestep.runs.report.curves import MAX_POINTS, thin
-from truestep.warning_signs import WarningSigns
 
 
 def write_lines(path, lines):

@@ -4,7 +4,7 @@ import naive
 import pytest
 from fake_vllm import FakeVllm
 
-from truestep.samplers.vllm import client, pool
+from truestep.servers import client, pool
 
 pytest.register_assert_rewrite("sampler_contract")
 

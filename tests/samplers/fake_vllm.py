@@ -22,7 +22,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from truestep.data.vision import Vision
-from truestep.modeling.config import PretrainedConfig
+from truestep.models.config import PretrainedConfig
 
 GENERATE = "/inference/v1/generate"
 _ONE_AT_A_TIME = threading.RLock()

@@ -19,7 +19,7 @@ from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.distill import Distillation
 from truestep.recipes.load import load_recipe
 from truestep.samplers.vllm.command import sampler_commands
-from truestep.samplers.vllm.processes import ServerProcess
+from truestep.servers.processes import ServerProcess
 
 INSTALL = os.environ.get("TRUESTEP_VLLM")
 OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name
 def started(path, folder, *words, **sections):
     """A server as a user would start it: from what `truestep check` prints."""
     recipe = load_recipe(toy.recipe(path, folder, sampler=OWN, **sections))
-    (command,) = sampler_commands(recipe, recipe.sampler, 1, trains=True)
+    (command,) = sampler_commands(recipe.served, recipe.sampler, 1, trains=True)
     server = ServerProcess(replace(command, words=[*command.words, *words]), folder / "server.log")
     server.start()
     try:
@@ -77,7 +77,9 @@ def assert_same_losses(student, teacher, server_keys, rows, **model):
         sides = [naive.flat(parts.teacher.score(groups)) for parts in (served, local)]
     for name in ("forward_kl_topk", "reverse_kl", "k3"):
         algorithm = Distillation(DistillConfig(loss=name), local.recipe.rollout, 64)
-        losses = [algorithm.loss(side).total(side, local.engine.score(side, algorithm.needs)).item() for side in sides]
+        losses = [
+            algorithm.loss(side).total(side, local.engine.forward(side, algorithm.options)).item() for side in sides
+        ]
         print(name, losses)
         assert losses[1] > 0.01 and losses[0] == pytest.approx(losses[1], abs=1e-4)
 

@@ -17,7 +17,8 @@ from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.runs.checkpoints import list_checkpoints
-from truestep.samplers.vllm import pool, sampler
+from truestep.samplers.vllm import sampler
+from truestep.servers import pool
 
 TRUNCATED = {"top_k": 20, "max_new_tokens": 4}
 UNTRUNCATED = {"top_k": 0, "top_p": 1.0}

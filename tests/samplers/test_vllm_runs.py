@@ -15,10 +15,10 @@ from fake_vllm import GENERATE, Answer
 from vllm_helpers import at, worst_gap
 
 import truestep
-from truestep.checks.settings import check_servers_see_weights
-from truestep.engines.torch_engine import TorchEngine
+from truestep.engines.torch.engine import TorchEngine
 from truestep.recipes.load import load_recipe
 from truestep.samplers.vllm import broadcast, weights
+from truestep.training.checks.settings import check_servers_see_weights
 
 LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj", "lm_head"]}}
 
@@ -118,20 +118,20 @@ def test_a_broadcast_forms_one_group_and_forms_it_again_after_a_restart(
     ("model", "loading", "level"),
     [({}, "/collective_rpc /update_weight_version", 2), (LORA, "/v1/load_lora_adapter", 1)],
 )
-def test_colocated_servers_are_awake_only_while_the_engine_is_parked(
+def test_colocated_servers_are_awake_only_while_the_engine_is_offloaded(
     serve, tiny_llama, tmp_path, monkeypatch, model, loading, level
 ):
-    server, parked = serve(tiny_llama), TorchEngine.parked
+    server, offloaded = serve(tiny_llama), TorchEngine.offloaded
 
     @contextlib.contextmanager
     def noted(engine):
-        with parked(engine):
+        with offloaded(engine):
             server.calls.append(("park", None))
             yield
             assert server.asleep
         server.calls.append(("unpark", None))
 
-    monkeypatch.setattr(TorchEngine, "parked", noted)
+    monkeypatch.setattr(TorchEngine, "offloaded", noted)
     sampler = {"name": "vllm", "colocate": True, "install": server.program(tmp_path / "venv")}
     assert worst_gap(toy.train(tiny_llama, tmp_path / "run", model=model, sampler=sampler)) < 1e-4
     routes = " ".join(route for route in server.routes() if route not in ("/v1/models", "/v1/unload_lora_adapter"))

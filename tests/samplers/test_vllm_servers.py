@@ -71,7 +71,7 @@ def test_a_server_ends_when_its_trainer_is_killed(serve, tiny_llama, tmp_path):
     server = serve(tiny_llama)
     script = f"""if True:
         import pathlib, time
-        from truestep.samplers.vllm.processes import Command, ServerProcess
+        from truestep.servers.processes import Command, ServerProcess
         command = Command(words=["{server.program(tmp_path)}/bin/vllm"], environment={{}})
         ServerProcess(command, pathlib.Path("{tmp_path}/log")).start()
         time.sleep(600)
@@ -107,14 +107,15 @@ def test_check_finds_what_would_stop_the_servers(serve, tiny_llama, tmp_path):
 def test_accelerators_are_dealt_to_servers(tiny_llama, monkeypatch, kind, variable):
     device = type("Device", (), {"type": kind, "index": None})
     monkeypatch.setattr(command, "pick_device", lambda *_: device)
-    monkeypatch.setattr(command, "pick_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("truestep.servers.command.pick_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr("truestep.servers.command.count_accelerators", lambda _: 6)
     monkeypatch.setattr(command, "count_accelerators", lambda _: 6)
     monkeypatch.setenv(variable, "2,3,4,5,6,7")
 
     def commands(*words):
         common = [f"model.path={tiny_llama}", "sampler.name=vllm", f"sampler.install={sys.executable}"]
         recipe = load_recipe({}, [*common, "sampler.tensor_parallel=2", *words])
-        return trainer_accelerators(recipe, 6), command.sampler_commands(recipe, recipe.sampler, 4, trains=True)
+        return trainer_accelerators(recipe, 6), command.sampler_commands(recipe.served, recipe.sampler, 4, trains=True)
 
     free, apart = commands("sampler.devices=[0, 1, 4, 5]", "model.lora.rank=20")
     assert (free, [one.environment[variable] for one in apart]) == ([2, 3], ["2,3", "6,7"])
@@ -123,7 +124,7 @@ def test_accelerators_are_dealt_to_servers(tiny_llama, monkeypatch, kind, variab
     assert (len(free), [one.environment[variable] for one in shared]) == (6, ["2,3", "4,5"])
     recipe = load_recipe({"model": {"path": tiny_llama}, "sampler": {"name": "vllm", "install": sys.executable}})
     colocated = recipe.sampler.model_copy(update={"colocate": True, "tensor_parallel": 2})
-    (for_evaluation,) = command.sampler_commands(recipe, colocated, 1, trains=False)
+    (for_evaluation,) = command.sampler_commands(recipe.served, colocated, 1, trains=False)
     assert for_evaluation.environment[variable] == "2,3"
     assert {"--enable-sleep-mode", "--gpu-memory-utilization=0.5"} <= set(shared[0].words)
     assert ("worker-extension" in str(shared[0])) == (kind == "npu")

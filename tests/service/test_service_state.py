@@ -34,7 +34,7 @@ from serving import (
 
 from truestep.cli import main
 from truestep.errors import UserError
-from truestep.modeling.language_model import Features
+from truestep.models.language_model import Features
 from truestep.service.settings import ServiceConfig
 from truestep.service.store import MANIFEST, State
 

@@ -12,7 +12,7 @@ from serving import ANN, BOB, WAIT, datum, draw, encoded, rl_datum, scored, serv
 from tinker.proto import tinker_public_pb2 as pb
 
 from truestep.errors import UserError
-from truestep.modeling.scoring import LogprobHead
+from truestep.models.logprobs import LogprobHead
 from truestep.service import sampling
 from truestep.service.scheduler import Job, Scheduler
 from truestep.service.settings import ServiceConfig
@@ -42,7 +42,7 @@ def served(tiny_llama, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _quick_collection(monkeypatch):
     """Searching the libraries for garbage would take most of these tests' time. The command freezes them."""
-    monkeypatch.setattr("truestep.engines.parking.release_freed_memory", lambda: None)
+    monkeypatch.setattr("truestep.engines.offloading.release_freed_memory", lambda: None)
 
 
 def grad_norm(trainer):

@@ -31,7 +31,7 @@ from serving import (
 )
 
 import truestep
-from truestep.records import Example, Prompt, Rollout, Support
+from truestep.records import Prompt, Rollout, Support
 from truestep.service.replay import BYTES_PER_TOKEN, ReplayMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
@@ -92,7 +92,7 @@ def test_a_supervised_loop_equals_the_python_api(served):
     trainer, parts = served.trainer(seed=7), python_api(served, algorithm={"name": "sft"})
     for number in range(3):
         texts = [text(10 * number + index) for index in range(4)]
-        examples = [Example(Prompt(torch.tensor(tokens[:5])), torch.tensor(tokens[5:])) for tokens in texts]
+        examples = [Rollout(Prompt(torch.tensor(tokens[:5])), torch.tensor(tokens[5:])) for tokens in texts]
         loss, _ = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
         norm = parts.engine.step(1e-2)
 
@@ -193,7 +193,7 @@ def test_rl_losses_follow_their_formulas_far_from_the_sampler(served, trained, l
 
 def test_targets_may_be_any_ids_and_several_for_a_position(served, trained, monkeypatch):
     trainer, module = trained
-    monkeypatch.setattr("truestep.modeling.language_model.LanguageModel.tokens_per_chunk", lambda *_: 5)
+    monkeypatch.setattr("truestep.models.language_model.LanguageModel.tokens_per_chunk", lambda *_: 5)
     torch.manual_seed(0)
     few = torch.rand(11, 6) * (torch.rand(11, 6) < 0.15)
     data = [
@@ -287,7 +287,7 @@ def test_the_replay_memory_keeps_its_bound_and_forgets_what_was_used_longest_ago
 
 
 def test_prompt_logprobs_and_top_k_equal_the_full_logits(trained, monkeypatch):
-    monkeypatch.setattr("truestep.modeling.language_model.LanguageModel.tokens_per_chunk", lambda *_: 4)
+    monkeypatch.setattr("truestep.models.language_model.LanguageModel.tokens_per_chunk", lambda *_: 4)
     (trainer, module), prompt = trained, text(1)
     sampler, given, rows = snapshot(trainer), tinker.ModelInput.from_ints(prompt), distributions(module, prompt[:-1])
     own = rows.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]

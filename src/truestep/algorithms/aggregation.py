@@ -6,19 +6,19 @@ from torch import Tensor
 
 from truestep.algorithms.config import Aggregation
 from truestep.algorithms.trained_tokens import TrainedTokens
-from truestep.records import Example
+from truestep.records import Rollout
 
 
 def aggregator(
-    mode: Aggregation, examples: Sequence[Example], max_new_tokens: int
+    mode: Aggregation, rollouts: Sequence[Rollout], max_new_tokens: int
 ) -> Callable[[Tensor, TrainedTokens], Tensor]:
     """Maps some sequences' losses [N] to their share of the update's loss, so that shares add up over any cut."""
     denominator = {
-        "token-mean": sum(int(example.trained.sum()) for example in examples),
+        "token-mean": sum(int(rollout.trained.sum()) for rollout in rollouts),
         "token-sum": 1,
-        "seq-mean-token-sum": len(examples),
-        "seq-mean-token-mean": len(examples),
-        "seq-mean-token-sum-norm": len(examples) * max_new_tokens,
+        "seq-mean-token-sum": len(rollouts),
+        "seq-mean-token-mean": len(rollouts),
+        "seq-mean-token-sum-norm": len(rollouts) * max_new_tokens,
     }[mode]
 
     def share(losses: Tensor, batch: TrainedTokens) -> Tensor:

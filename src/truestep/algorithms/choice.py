@@ -4,7 +4,7 @@ from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, U
 from truestep.algorithms.distill import Distillation
 from truestep.algorithms.policy import PolicyGradient
 from truestep.algorithms.supervised import Dpo, Sft
-from truestep.samplers.config import RolloutConfig
+from truestep.config import RolloutConfig
 
 AnyAlgorithm = PolicyGradient | Distillation | Sft | Dpo
 

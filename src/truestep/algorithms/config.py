@@ -56,7 +56,7 @@ class UpdateConfig(Section):
 
 class OnPolicyConfig(UpdateConfig):
     aggregation: Aggregation = "token-mean"
-    """The denominator is counted per update, over all its passes."""
+    """The denominator is counted per update, over all its micro-batches."""
     advantage: Function = "grpo"
     """`grpo`, `centered`, `leave_one_out`, `reward`, or `file.py:name`."""
     whiten: bool = False

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.divergences import estimate_kl, forward_kl, forward_kl_topk, jsd, reverse_kl
-from truestep.algorithms.interface import Tally
+from truestep.algorithms.interface import MetricsAccumulator
 from truestep.algorithms.policy import OnPolicy
-from truestep.algorithms.policy_losses import PassTokens, ppo
+from truestep.algorithms.policy_losses import MicroBatchTokens, ppo
 from truestep.algorithms.trained_tokens import TrainedTokens
-from truestep.engines.interface import Engine
-from truestep.records import Group, Needs, flat
-from truestep.samplers.config import RolloutConfig
+from truestep.config import RolloutConfig
+from truestep.interfaces import Engine
+from truestep.records import ForwardOptions, Group, flat
 
 ESTIMATORS = ("k1", "k2", "k3", "abs")
 
@@ -32,27 +32,27 @@ class Distillation(OnPolicy):
             "reverse_kl": reverse_kl,
             "jsd": partial(jsd, beta=config.beta),
         }
-        self.needs = self._with_teacher(self.needs, config.loss)
+        self.options = self._with_teacher(self.options, config.loss)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         # An estimator is only unbiased on untruncated samples, so evaluation reports what it estimates.
         name = "reverse_kl" if self._config.loss in ESTIMATORS else self._config.loss
-        needs = self._with_teacher(Needs(self._rollout.temperature), name)
+        options = self._with_teacher(ForwardOptions(self._rollout.temperature), name)
         examples = flat(groups)
-        divergence = self._divergence(name, TrainedTokens(examples, engine.score(examples, needs)))
+        divergence = self._divergence(name, TrainedTokens(examples, engine.forward(examples, options)))
         by_group = divergence.split([sum(len(example.ids) for example in group) for group in groups])
         return {"divergence": [values.mean().item() for values in by_group]}
 
-    def _with_teacher(self, needs: Needs, name: str) -> Needs:
-        return replace(needs, teacher=True, divergence=self._divergences.get(name) if self._exact else None)
+    def _with_teacher(self, options: ForwardOptions, name: str) -> ForwardOptions:
+        return replace(options, teacher=True, divergence=self._divergences.get(name) if self._exact else None)
 
-    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
+    def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
         config, batch = self._config, tokens.batch
         divergence = self._divergence(config.loss, batch)
-        tally.add("divergence", divergence)
+        metrics.add("divergence", divergence)
         if not self._exact:
             for name, top in zip(("student_mass", "teacher_mass"), _both(batch, "top_logprobs"), strict=True):
-                tally.add(name, top.detach().exp().sum(1))
+                metrics.add(name, top.detach().exp().sum(1))
         losses = ppo(replace(tokens, advantages=-divergence.detach()), config) if config.policy_gradient else divergence
         losses = config.distill_coef * losses
         return losses + config.reward_coef * ppo(tokens, config) if config.reward_coef else losses

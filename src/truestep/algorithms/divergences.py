@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from truestep.modeling.vocabulary import IMPOSSIBLE
+from truestep.models.vocabulary import IMPOSSIBLE
 
 _VERL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 

@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from truestep.engines.interface import Engine, Loss
-from truestep.launch.devices import fetch, widest_float
-from truestep.records import Example, Group, Needs
+from truestep.interfaces import Engine, Loss
+from truestep.records import ForwardOptions, Group, Rollout
+from truestep.system.devices import fetch, widest_float
 
 
-class Tally:
+class MetricsAccumulator:
     """Means of the values that a loss notes down, over all its tokens. Sums stay on the device until they are read."""
 
     def __init__(self) -> None:
@@ -24,11 +24,11 @@ class Tally:
         self._sums[name] = self._sums[name] + total if name in self._sums else total
         self._counts[name] += values.numel() if count is None else count
 
-    def on_host(self) -> "Tally":
+    def on_host(self) -> "MetricsAccumulator":
         self._sums = dict(zip(self._sums, fetch(list(self._sums.values())), strict=True))
         return self
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "MetricsAccumulator") -> None:
         for name, total in other._sums.items():
             self.add(name, total, other._counts[name])
 
@@ -38,12 +38,12 @@ class Tally:
 
 
 class Algorithm(Protocol):
-    needs: Needs
+    options: ForwardOptions
 
     def has_gradient(self, group: Group) -> bool:
         """False if the group's gradient is known to be 0."""
 
-    def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
+    def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         """The loss of one update, with its denominator counted over `examples`."""
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:

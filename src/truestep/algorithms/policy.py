@@ -12,14 +12,20 @@ from truestep.algorithms.advantages import ADVANTAGES, are_equal, group_advantag
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
 from truestep.algorithms.divergences import estimate_kl
-from truestep.algorithms.interface import Tally
-from truestep.algorithms.policy_losses import POLICY_LOSSES, PassTokens, Tokens, importance_weights, sequence_ratio
+from truestep.algorithms.interface import MetricsAccumulator
+from truestep.algorithms.policy_losses import (
+    POLICY_LOSSES,
+    MicroBatchTokens,
+    Tokens,
+    importance_weights,
+    sequence_ratio,
+)
 from truestep.algorithms.trained_tokens import TrainedTokens
-from truestep.engines.interface import Engine, Loss
+from truestep.config import RolloutConfig
 from truestep.errors import UserError
+from truestep.interfaces import Engine, Loss
 from truestep.plugins import check_takes, load_function
-from truestep.records import Example, Group, Needs, Rollout, Scores, flat, numbered, regrouped
-from truestep.samplers.config import RolloutConfig
+from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat, numbered, regrouped
 
 
 class OnPolicy(ABC):
@@ -31,7 +37,9 @@ class OnPolicy(ABC):
         self._config, self._rollout = config, rollout
         self._advantage = load_function(config.advantage, "algorithm.advantage", ADVANTAGES)
         check_takes(self._advantage, "algorithm.advantage", "rewards")
-        self.needs = Needs(rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0)
+        self.options = ForwardOptions(
+            rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0
+        )
 
     def advantages(self, groups: Sequence[Group]) -> list[Group]:
         """From the rollouts' rewards. It also marks what is trained."""
@@ -54,26 +62,26 @@ class OnPolicy(ABC):
         return not (self.resample_attempts and are_equal(scored))
 
     def has_gradient(self, group: Group) -> bool:
-        return any(example.trained.any() for example in group)
+        return any(rollout.trained.any() for rollout in group)
 
-    def loss(self, examples: Sequence[Example], tally: Tally | None = None) -> Loss:
+    def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens)
-        notes = tally or Tally()
+        notes = metrics or MetricsAccumulator()
 
-        def total(some: Sequence[Example], scores: Sequence[Scores]) -> Tensor:
-            pairs = [(example, one) for example, one in zip(some, scores, strict=True) if example.trained.any()]
+        def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
+            pairs = [(rollout, one) for rollout, one in zip(some, outputs, strict=True) if rollout.trained.any()]
             if not pairs:
                 return torch.zeros(())
             batch = TrainedTokens(*zip(*pairs, strict=True))
             return share(self._token_losses(batch, notes), batch)
 
-        return Loss(self.needs, total)
+        return Loss(self.options, total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         return {}
 
     @abstractmethod
-    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
+    def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
         """A loss for each trained token."""
 
     def _shaped(self, rollout: Rollout) -> float | None:
@@ -90,24 +98,24 @@ class OnPolicy(ABC):
             old_logprobs=rollout.logprobs if self._config.old_logprobs == "sampler" else None,
         )
 
-    def _token_losses(self, batch: TrainedTokens, tally: Tally) -> Tensor:
+    def _token_losses(self, batch: TrainedTokens, metrics: MetricsAccumulator) -> Tensor:
         config = self._config
-        logprobs = batch.scored(lambda scores: scores.logprobs)
+        logprobs = batch.scored(lambda outputs: outputs.logprobs)
         old = _old_logprobs(batch, logprobs)
-        losses = self._objective(PassTokens(logprobs, old, batch.given(lambda e: e.advantages), batch), tally)
+        losses = self._objective(MicroBatchTokens(logprobs, old, batch.given(lambda e: e.advantages), batch), metrics)
         if config.importance_weights:
             weights = importance_weights(old, batch, config)
             losses = losses * weights
-            tally.add("importance_weight_mean", weights)
-            tally.add("masked_share", weights == 0)
-            tally.add("masked_sequence_share", batch.sums(weights) == 0)
-            tally.add("importance_capped_share", weights == config.importance_cap)
+            metrics.add("importance_weight_mean", weights)
+            metrics.add("masked_share", weights == 0)
+            metrics.add("masked_sequence_share", batch.sums(weights) == 0)
+            metrics.add("importance_capped_share", weights == config.importance_cap)
         if config.kl_coef:
-            kl = estimate_kl(config.kl_estimator, logprobs, batch.given(lambda example: example.reference_logprobs))
+            kl = estimate_kl(config.kl_estimator, logprobs, batch.given(lambda rollout: rollout.reference_logprobs))
             losses = losses + config.kl_coef * kl
-            tally.add("kl_mean", kl)
+            metrics.add("kl_mean", kl)
         if config.entropy_coef:
-            losses = losses - config.entropy_coef * batch.scored(lambda scores: scores.entropy)
+            losses = losses - config.entropy_coef * batch.scored(lambda outputs: outputs.entropy)
         return losses
 
 
@@ -132,15 +140,15 @@ class PolicyGradient(OnPolicy):
         penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
         return None if rollout.reward is None else rollout.reward - penalty
 
-    def _objective(self, tokens: PassTokens, tally: Tally) -> Tensor:
+    def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
         config = self._config
         is_ours = self._loss in POLICY_LOSSES.values()
         losses = self._loss(tokens, config) if is_ours else self._users_losses(tokens)
         ratio = sequence_ratio(tokens) if config.loss == "gspo" else tokens.ratio
-        tally.add("clip_share", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
+        metrics.add("clip_share", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
         return losses
 
-    def _users_losses(self, tokens: PassTokens) -> Tensor:
+    def _users_losses(self, tokens: MicroBatchTokens) -> Tensor:
         """A user's function is given one sequence at a time, on the CPU and in fp64, in copies that it may change."""
         on_host = torch.stack([tokens.logprobs, tokens.old_logprobs, tokens.advantages]).cpu().double()
         fields = on_host[0], *on_host[1:].detach()
@@ -160,9 +168,9 @@ def has_signal(group: Group) -> bool:
 
 
 def _old_logprobs(batch: TrainedTokens, logprobs: Tensor) -> Tensor:
-    """Where an example has none, the current ones."""
-    if all(example.old_logprobs is None for example in batch.examples):
+    """Where a rollout has none, the current ones."""
+    if all(rollout.old_logprobs is None for rollout in batch.rollouts):
         return logprobs.detach()
     old = batch.given(lambda e: torch.full(e.ids.shape, torch.nan) if e.old_logprobs is None else e.old_logprobs)
-    lacks = batch.given(lambda example: torch.full(example.ids.shape, example.old_logprobs is None))
+    lacks = batch.given(lambda rollout: torch.full(rollout.ids.shape, rollout.old_logprobs is None))
     return torch.where(lacks > 0, logprobs.detach(), old)

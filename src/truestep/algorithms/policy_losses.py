@@ -21,7 +21,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class PassTokens(Tokens):
+class MicroBatchTokens(Tokens):
     """Of several sequences, end to end. Our losses take these, and a user's is given one sequence at a time."""
 
     batch: TrainedTokens
@@ -59,7 +59,7 @@ POLICY_LOSSES = {function.__name__: function for function in (ppo, gspo, cispo, 
 def sequence_ratio(tokens: Tokens) -> Tensor:
     """[T]: in value the geometric mean of the sequence's ratios, with each token's own gradient."""
     change = (tokens.logprobs - tokens.old_logprobs).detach()
-    mean = tokens.batch.sequence_mean(change) if isinstance(tokens, PassTokens) else change.mean()
+    mean = tokens.batch.sequence_mean(change) if isinstance(tokens, MicroBatchTokens) else change.mean()
     return (mean + (tokens.logprobs - tokens.logprobs.detach())).clamp(max=10).exp()
 
 

@@ -1,4 +1,4 @@
-"""The trained tokens of some examples, end to end on the device, so that a loss takes a few operations for all."""
+"""The trained tokens of some rollouts, end to end on the device, so that a loss takes a few operations for all."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from truestep.errors import UserError
-from truestep.launch.devices import send, widest_float
-from truestep.records import Example, Scores
+from truestep.records import ForwardOutput, Rollout
+from truestep.system.devices import send, widest_float
 
 
 class TrainedTokens:
     """The other tokens are dropped before any exp could overflow on them. Values are in fp64, where a device has it."""
 
-    def __init__(self, examples: Sequence[Example], scores: Sequence[Scores]) -> None:
-        self.examples, self._scores = examples, scores
-        self.device = scores[0].logprobs.device
-        self.lengths = [int(example.trained.count_nonzero()) for example in examples]
-        trained = torch.cat([example.trained for example in examples])
+    def __init__(self, rollouts: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> None:
+        self.rollouts, self._scores = rollouts, outputs
+        self.device = outputs[0].logprobs.device
+        self.lengths = [int(rollout.trained.count_nonzero()) for rollout in rollouts]
+        trained = torch.cat([rollout.trained for rollout in rollouts])
         self._index = None if trained.all() else send(trained.nonzero()[:, 0], self.device)
 
-    def given(self, read: Callable[[Example], Tensor | None]) -> Tensor:
-        """A field of the examples: [T, ...] each -> [N, ...]"""
-        return self._joined(list(map(read, self.examples)))
+    def given(self, read: Callable[[Rollout], Tensor | None]) -> Tensor:
+        """A field of the rollouts: [T, ...] each -> [N, ...]"""
+        return self._joined(list(map(read, self.rollouts)))
 
-    def scored(self, read: Callable[[Scores], Tensor | None]) -> Tensor:
+    def scored(self, read: Callable[[ForwardOutput], Tensor | None]) -> Tensor:
         """As `given`, for a field of their scores."""
         return self._joined(list(map(read, self._scores)))
 
@@ -42,7 +42,7 @@ class TrainedTokens:
 
     @cached_property
     def sequence(self) -> Tensor:
-        """[N]: the example that each token is of."""
+        """[N]: the rollout that each token is of."""
         return send(torch.repeat_interleave(torch.tensor(self.lengths)), self.device)
 
     @cached_property

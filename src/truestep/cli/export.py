@@ -14,13 +14,13 @@ def command(
 ) -> None:
     """Write a checkpoint as a plain Hugging Face model, or with LoRA as an adapter."""
     from truestep.runs.checkpoints import find_checkpoint, is_adapter
-    from truestep.runs.disk import staged_in_new_folder
+    from truestep.system.disk import staged_in_new_folder
 
     if not (checkpoint := find_checkpoint(run)) and not (merge and is_adapter(run)):
         raise UserError(f"{run} is not a run. Give a folder that `truestep train` wrote, or an adapter and --merge.")
     with staged_in_new_folder(destination) as staging:
-        from truestep.exporting import export_checkpoint, merge_adapter
-        from truestep.modeling.config import PretrainedConfig
+        from truestep.models.config import PretrainedConfig
+        from truestep.training.export import export_checkpoint, merge_adapter
 
         if checkpoint:
             export_checkpoint(checkpoint, staging, merge, bf16)

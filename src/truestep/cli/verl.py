@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from truestep.cli.arguments import AllowChange
-from truestep.samplers.vllm.config import vllm_at_hand
+from truestep.servers.config import vllm_at_hand
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def command(
     allow_change: AllowChange = None,
 ) -> None:
     """Train with verl's own arguments, in place of `python -m verl.trainer.main_ppo`."""
-    from truestep.compat.verl import translate
+    from truestep.compat.verl.translate import translate
     from truestep.recipes.load import dump_recipe, recipe_values
     from truestep.training.api import train
 
@@ -45,6 +45,6 @@ def has_vllm() -> bool:
 
 
 def _accelerators() -> int:
-    from truestep.launch.devices import count_accelerators, pick_device  # imports torch
+    from truestep.system.devices import count_accelerators, pick_device  # imports torch
 
     return count_accelerators(pick_device("auto"))

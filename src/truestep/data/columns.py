@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from truestep.data.images import to_picture
+from truestep.data.images import to_image_ref
 from truestep.data.messages import holds_messages, parse_written_out, read_messages, text_of
-from truestep.data.row import Message, Picture, Row
 from truestep.data.targets import shared_turns
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
+from truestep.records import ImageRef, Message, Row
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "text")  # the first that a row has is used
 _MESSAGE_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "rejected", "completion")
@@ -77,17 +77,17 @@ class Columns:
         inline_images = _parse_structured_columns(columns)
         if images and inline_images:
             raise UserError("there are images both in a column and inside the messages. Keep one of the two.")
-        pictures = tuple(to_picture(image, folder) for image in images or inline_images)
+        image_refs = tuple(to_image_ref(image, folder) for image in images or inline_images)
         source = next((name for name in self._prompt_columns if columns.get(name) is not None), None)
         if source is None and (blank := next((name for name in self._prompt_columns if name in columns), None)):
             raise UserError(f"column '{blank}' is empty. Fill it in, or remove the row.")
         if source is None:
             raise UserError(self.no_prompt(record))
-        prompt = _prompt(columns, source, has_images=bool(pictures))
+        prompt = _prompt(columns, source, has_images=bool(image_refs))
         columns.pop("prompt", None)
         if isinstance(prompt, str) and source != "prompt":
-            return Row([{"role": "user", "content": prompt}], columns, origin, pictures, from_question=True)
-        return Row(prompt, columns, origin, pictures)
+            return Row([{"role": "user", "content": prompt}], columns, origin, image_refs, from_question=True)
+        return Row(prompt, columns, origin, image_refs)
 
     def _aliases(self, names: tuple[str, ...]) -> dict[str, str]:
         """Our name, then the row's, for each column that goes by another."""
@@ -114,7 +114,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         converted = value.tolist()
         return converted if isinstance(converted, np.generic) else _plain(converted)
-    return to_picture(value, Path()) if isinstance(value, Image.Image) else value
+    return to_image_ref(value, Path()) if isinstance(value, Image.Image) else value
 
 
 def _take_images(columns: dict[str, Any], aliases: Mapping[str, str]) -> list[Any]:
@@ -134,7 +134,7 @@ def _take_images(columns: dict[str, Any], aliases: Mapping[str, str]) -> list[An
 def _is_blank(image: Any) -> bool:
     if isinstance(image, dict):
         return all(item is None for item in image.values())
-    return not isinstance(image, Picture) and image in (None, "")
+    return not isinstance(image, ImageRef) and image in (None, "")
 
 
 def _parse_structured_columns(columns: dict[str, Any]) -> list[Any]:

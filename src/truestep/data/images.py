@@ -1,4 +1,4 @@
-"""Images: from a column's value to a `Picture`, and from there to pixels that look as they do in a viewer."""
+"""Images: from a column's value to a `ImageRef`, and from there to pixels that look as they do in a viewer."""
 
 import base64
 import hashlib
@@ -13,19 +13,19 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from truestep.data.config import MAX_IMAGE_PIXELS
-from truestep.data.row import Picture
 from truestep.errors import UserError
+from truestep.records import ImageRef
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _TOO_LARGE = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
 
 
-def to_picture(value: Any, folder: Path) -> Picture:
+def to_image_ref(value: Any, folder: Path) -> ImageRef:
     """`value` is a path (relative to `folder`), bytes, a data URL, a PIL image, or a mapping that holds one."""
     if isinstance(value, Mapping):
         value = next((value[key] for key in ("bytes", "path", "image", "image_url", "url") if value.get(key)), None)
-        return to_picture(value, folder)
-    if isinstance(value, Picture):
+        return to_image_ref(value, folder)
+    if isinstance(value, ImageRef):
         return value
     if isinstance(value, Image.Image):
         return _from_pixels(value)
@@ -35,25 +35,25 @@ def to_picture(value: Any, folder: Path) -> Picture:
         except ValueError as error:
             raise UserError(f"an image's data URL is not valid base64 ({error}). Encode it again.") from error
     if isinstance(value, bytes):
-        return Picture(value, hashlib.sha256(value).hexdigest())
+        return ImageRef(value, hashlib.sha256(value).hexdigest())
     if isinstance(value, str | Path):
         return _from_path(str(value), folder)
     raise UserError(f"an image is {value!r:.60}. Give a path, bytes or a PIL image.")
 
 
-def open_image(picture: Picture) -> Image.Image:
+def open_image(image_ref: ImageRef) -> Image.Image:
     """In RGB, upright, and on white where it is transparent."""
-    if not isinstance(picture.source, Path | bytes):
-        return picture.source.draw()
-    with _opened(picture.source) as (image, _):
+    if not isinstance(image_ref.source, Path | bytes):
+        return image_ref.source.draw()
+    with _opened(image_ref.source) as (image, _):
         return _as_viewed(image)
 
 
-def image_size(picture: Picture) -> tuple[int, int]:
+def image_size(image_ref: ImageRef) -> tuple[int, int]:
     """The width and height of `open_image(picture)`. Finds a damaged file too, without decoding it where it can."""
-    if not isinstance(picture.source, Path | bytes):
-        return picture.source.size
-    with _opened(picture.source) as (image, content):
+    if not isinstance(image_ref.source, Path | bytes):
+        return image_ref.source.size
+    with _opened(image_ref.source) as (image, content):
         size = image.size
         # The base method reads only the header; a PNG's own decodes the pixels to look for a tag behind them.
         upright = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) == 1
@@ -67,7 +67,7 @@ def image_size(picture: Picture) -> tuple[int, int]:
         return size
 
 
-def _from_path(name: str, folder: Path) -> Picture:
+def _from_path(name: str, folder: Path) -> ImageRef:
     if name.startswith(("http://", "https://")):
         raise UserError(f"the image {name:.200} is a web address. Download it, and give its path.")
     path = folder / name.removeprefix("file://")
@@ -76,13 +76,13 @@ def _from_path(name: str, folder: Path) -> Picture:
         found = next((candidate for candidate in candidates if (folder / candidate).is_file()), None)
         if found is not None:
             with (folder / found).open("rb") as file:
-                return Picture((folder / found).absolute(), hashlib.file_digest(file, "sha256").hexdigest())
+                return ImageRef((folder / found).absolute(), hashlib.file_digest(file, "sha256").hexdigest())
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"the image {name!r:.200} cannot be opened ({error!s:.100}). Correct its path.") from error
     raise UserError(f"there is no image file {path}. Correct the path, which is relative to the data file.")
 
 
-def _from_pixels(image: Image.Image) -> Picture:
+def _from_pixels(image: Image.Image) -> ImageRef:
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise UserError(f"an image of {image.width} x {image.height} {_TOO_LARGE}")
     encoded = io.BytesIO()
@@ -92,7 +92,7 @@ def _from_pixels(image: Image.Image) -> Picture:
     except (OSError, ValueError, SystemError) as error:
         raise UserError(f"an image cannot be read ({error}). Replace it.") from error
     # The digest is of the pixels, since the encoded bytes differ between builds of Pillow.
-    return Picture(encoded.getvalue(), hashlib.sha256(repr(viewed.size).encode() + viewed.tobytes()).hexdigest())
+    return ImageRef(encoded.getvalue(), hashlib.sha256(repr(viewed.size).encode() + viewed.tobytes()).hexdigest())
 
 
 @contextmanager

@@ -8,15 +8,15 @@ from typing import IO, Any
 from truestep.data.columns import Columns
 from truestep.data.config import MAX_ROW_BYTES
 from truestep.data.messages import holds_messages
-from truestep.data.row import Record
 from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
+from truestep.records import RawRow
 
 _CHUNK = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # also the marks that joining files leaves between rows
 
 
-def read_json(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
+def read_json(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
     scanner, first = _Scanner(text, name), True
     while opening := scanner.peek():
         if opening == "[":
@@ -30,7 +30,7 @@ def read_json(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
         first = False
 
 
-def _list_of_rows(scanner: "_Scanner", name: str) -> Iterator[Record]:
+def _list_of_rows(scanner: "_Scanner", name: str) -> Iterator[RawRow]:
     scanner.skip()
     number = 0
     while (following := scanner.peek()) != "]":

@@ -13,10 +13,10 @@ from truestep.data.columns import Columns
 from truestep.data.config import DataConfig, HubSource, Source, Sources, TaskSource
 from truestep.data.order import permutation
 from truestep.data.readers import read_file, read_hub, read_memory
-from truestep.data.row import Record, Row
 from truestep.data.rowset import RowSet
 from truestep.data.tasks import read_task
 from truestep.errors import UserError
+from truestep.records import RawRow, Row
 
 _HOLD_OUT_STREAM = (0, 1)  # seeds that no epoch's shuffle uses
 
@@ -102,7 +102,7 @@ class _Loader:
             return self._rows(read_hub(source, key), source.hub, Path(source.hub))
         return self._rows(read_file(Path(source), key, self.columns, self._encoding), source, Path(source).parent)
 
-    def _rows(self, records: Iterable[Record], name: str, folder: Path) -> Iterator[Row]:
+    def _rows(self, records: Iterable[RawRow], name: str, folder: Path) -> Iterator[Row]:
         origin = None
         for origin, record in records:
             try:

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.data.row import Message
 from truestep.errors import UserError
+from truestep.records import Message
 
 IMAGE_MARKER = "<image>"
 _ROLES = ("system", "developer", "user", "assistant", "tool")

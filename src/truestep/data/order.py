@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from truestep.data.row import Row
 from truestep.errors import UserError
+from truestep.records import Row
 
 
 @dataclass

@@ -12,12 +12,12 @@ from typing import IO, Any, cast
 from truestep.data.columns import Columns
 from truestep.data.config import HubSource
 from truestep.data.json_files import read_json
-from truestep.data.row import Record
 from truestep.data.tables import read_delimited, read_workbook
 from truestep.data.text_files import find_encoding
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import import_for
+from truestep.records import RawRow
 
 _FORMATS = "JSONL, JSON, parquet, CSV, TSV or .xlsx"
 _OTHER_FORMATS = {
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 _ARROW_BATCH = 128  # small, as rows may hold images
 
 
-def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> Iterator[RawRow]:
     """The content decides the format, as names are often wrong."""
     try:
         _check_is_file(path, key)
@@ -49,7 +49,7 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
         raise UserError(f"{key}: {path} cannot be read ({error}). Check the file and its permissions.") from error
 
 
-def read_hub(source: HubSource, key: str) -> Iterator[Record]:
+def read_hub(source: HubSource, key: str) -> Iterator[RawRow]:
     datasets = import_for(f"{key}: a data set from the hub", "datasets")
     try:
         dataset = datasets.load_dataset(source.hub, source.config, split=source.split)
@@ -61,7 +61,7 @@ def read_hub(source: HubSource, key: str) -> Iterator[Record]:
     return read_memory(dataset, f"{source.hub} ({source.split})")
 
 
-def read_memory(rows: Any, name: str) -> Iterator[Record]:
+def read_memory(rows: Any, name: str) -> Iterator[RawRow]:
     datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")  # imported, if `rows` is theirs
     if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
         rows = _dataset_rows(rows)
@@ -93,7 +93,7 @@ def _head(file: IO[bytes]) -> bytes:
     return head
 
 
-def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | None) -> Iterator[Record]:
+def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | None) -> Iterator[RawRow]:
     head = _head(file)
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
@@ -114,7 +114,7 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
             yield from (read_json if is_json else read_delimited)(text, name, columns)
 
 
-def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
+def _numbered(rows: Iterable[Any], name: str) -> Iterator[RawRow]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

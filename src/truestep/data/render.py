@@ -8,13 +8,12 @@ import torch
 import transformers
 
 from truestep.data.config import DataConfig
-from truestep.data.row import Row
 from truestep.data.targets import Exchange, demonstration_of, preference_of, question_of
 from truestep.data.template import RenderedChat, Template, lent_template
 from truestep.data.vision import Vision
 from truestep.errors import UserError
-from truestep.modeling.config import PretrainedConfig
-from truestep.records import Example, Prompt
+from truestep.models.config import PretrainedConfig
+from truestep.records import Prompt, Rollout, Row
 
 Kind = Literal["prompt", "demonstration", "preference"]
 T = TypeVar("T")
@@ -61,14 +60,14 @@ class Renderer:
             )
         return self._prompt(RenderedChat(prompt.text), row)
 
-    def replies(self, row: Row, kind: Kind) -> list[Example]:
+    def replies(self, row: Row, kind: Kind) -> list[Rollout]:
         """The reply that a demonstration has, or the chosen and the rejected one, which hold the same `Prompt`."""
         chats = self._chats(row, kind)
         prompt = self._prompt(chats[0], row)
         first, *others = (self._example(prompt, chat) for chat in chats)
         if not others and not len(prompt.ids):  # a document with no start token: nothing predicts its first token
             prompt = Prompt(first.ids[:1], self.tokenizer.decode(first.ids[:1]), row=row)
-            return [Example(prompt, first.ids[1:], trained=first.trained[1:])]
+            return [Rollout(prompt, first.ids[1:], trained=first.trained[1:])]
         return [first, *others]
 
     def measure(self, rows: Sequence[Row], kind: Kind) -> list[int]:
@@ -102,7 +101,7 @@ class Renderer:
         return self._vision
 
     def _image_tokens(self, row: Row) -> int:
-        return sum(_about(row, self._vision_for(row).added_tokens, picture) for picture in row.images)
+        return sum(_about(row, self._vision_for(row).added_tokens, image_ref) for image_ref in row.images)
 
     def _prompt(self, chat: RenderedChat, row: Row) -> Prompt:
         if row.images:
@@ -111,11 +110,11 @@ class Renderer:
         text = chat.prompt if chat.templated else self._bos + chat.prompt.removeprefix(self._bos)
         return Prompt(torch.tensor(self._prompt_ids([chat])[0], dtype=torch.int64), text, row=row)
 
-    def _example(self, prompt: Prompt, chat: RenderedChat) -> Example:
+    def _example(self, prompt: Prompt, chat: RenderedChat) -> Rollout:
         (pieces,) = self._piece_ids([chat])
         trained = [piece.trained for piece, ids in zip(chat.pieces, pieces, strict=True) for _ in ids]
         ids = torch.tensor([token for ids in pieces for token in ids], dtype=torch.int64)
-        return Example(prompt, ids, trained=torch.tensor(trained, dtype=torch.bool))
+        return Rollout(prompt, ids, trained=torch.tensor(trained, dtype=torch.bool))
 
     def _prompt_ids(self, chats: Sequence[RenderedChat]) -> list[list[int]]:
         """A template writes the start token itself. Plain text gets the tokenizer's, unless it has it already."""

@@ -15,8 +15,8 @@ import numpy as np
 
 from truestep.data.config import MAX_ROW_BYTES
 from truestep.data.messages import text_of
-from truestep.data.row import Picture, Row
 from truestep.errors import UserError
+from truestep.records import ImageRef, Row
 
 ROW_TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB. Shorten it, or give its images as paths."
 
@@ -108,7 +108,7 @@ def _prompt_key(row: Row) -> str:
         ["user", prompt] if isinstance(prompt, str) else [x for turn in prompt for x in (turn["role"], text_of(turn))]
     )
     document = [str(row.columns.get(name)) for name in ("text", "chosen")] if prompt == [] else []
-    return "\0".join([*turns, *document, *(picture.digest for picture in row.images)])
+    return "\0".join([*turns, *document, *(image_ref.digest for image_ref in row.images)])
 
 
 def _digest(text: str) -> int:
@@ -117,7 +117,7 @@ def _digest(text: str) -> int:
 
 def _describe(value: Any) -> Any:
     """A stand-in for a value that JSON lacks, which is the same in every process."""
-    if isinstance(value, Picture):
+    if isinstance(value, ImageRef):
         return value.digest
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()

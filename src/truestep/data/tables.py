@@ -13,10 +13,10 @@ from typing import IO, Any
 
 from truestep.data.columns import Columns, fold
 from truestep.data.config import MAX_ROW_BYTES
-from truestep.data.row import Record
 from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
 from truestep.plugins import import_for
+from truestep.records import RawRow
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +28,15 @@ _IF_A_TITLE = "If that line is a title, remove it."
 _TOTALS = ("total", "totals", "grand_total", "sum")
 
 
-def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
+def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
     return _without_total(_delimited_records(text, name, columns), columns)
 
 
-def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
+def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
     return _without_total(_workbook_records(file, name, columns), columns)
 
 
-def _without_total(records: Iterator[Record], columns: Columns) -> Iterator[Record]:
+def _without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawRow]:
     """A spreadsheet's closing line of totals would otherwise be trained on as a question."""
     last = next(records, None)
     if last is None:
@@ -53,7 +53,7 @@ def _without_total(records: Iterator[Record], columns: Columns) -> Iterator[Reco
         yield last
 
 
-def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
+def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(text, name)
     top = list(islice(lines, _HEADER_WITHIN))
@@ -92,7 +92,7 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
         yield from _record(header, [cell.strip() for cell in cells] if padded else cells, origin)
 
 
-def _workbook_records(file: IO[bytes], name: str, columns: Columns) -> Iterator[Record]:
+def _workbook_records(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
     openpyxl = import_for(f"Reading {name}", "openpyxl")
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
@@ -154,7 +154,7 @@ def _read_header(cells: list[str], origin: str) -> list[str]:
     return header
 
 
-def _record(header: list[str], cells: list[str], origin: str) -> Iterable[Record]:
+def _record(header: list[str], cells: list[str], origin: str) -> Iterable[RawRow]:
     """Nothing for a blank row, or for the header met again."""
     trimmed = [cell.strip() for cell in cells]
     if not any(trimmed) or trimmed[: len(header)] == header:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.data.messages import holds_messages
-from truestep.data.row import Message, Row
 from truestep.errors import UserError
+from truestep.records import Message, Row
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from truestep.data.row import Picture, Record
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
+from truestep.records import ImageRef, RawRow
 
 _LARGEST_NUMBER = 30
 _HELD_OUT_PROBLEMS = 192
@@ -22,7 +22,7 @@ _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
 
 
-def read_task(name: str, held_out: bool) -> Iterator[Record]:
+def read_task(name: str, held_out: bool) -> Iterator[RawRow]:
     if name not in _TASKS:
         raise UserError(f"There is no task '{name}'.{did_you_mean(name, list(_TASKS))} Use one of {', '.join(_TASKS)}.")
     for number, row in enumerate(_TASKS[name](held_out), 1):
@@ -100,7 +100,7 @@ def _picture_row(number: int, question: int) -> dict[str, Any]:
         {"question": "Describe the picture in one short sentence."},
     ]
     scene = Scene(tuple(figures))
-    return {"image": Picture(scene, _digest(repr(scene))), **questions[question % len(questions)]}
+    return {"image": ImageRef(scene, _digest(repr(scene))), **questions[question % len(questions)]}
 
 
 def _digest(text: str) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 
 from truestep.data.config import DataConfig
 from truestep.data.messages import IMAGE_MARKER, parts_of, text_of
-from truestep.data.row import Message
 from truestep.data.targets import Exchange
 from truestep.errors import UserError
+from truestep.records import Message
 
 logger = logging.getLogger(__name__)
 

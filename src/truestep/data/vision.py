@@ -15,10 +15,10 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from transformers.utils import VIDEO_PROCESSOR_NAME, cached_file
 
 from truestep.data.images import image_size, open_image
-from truestep.data.row import Picture
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
-from truestep.modeling.config import PretrainedConfig
+from truestep.models.config import PretrainedConfig
+from truestep.records import ImageRef
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 _SET_BY_US = ("return_tensors", "return_row_col_info", "data_format", "input_data_format", "device")
@@ -47,17 +47,17 @@ class Vision:
                 raise UserError(f"processor_kwargs of {model.path}: {error}") from error
         return vision
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Tensor, dict[str, Tensor]]:
+    def encode(self, text: str, image_refs: Sequence[ImageRef]) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the ids [P], with each placeholder expanded, and the vision inputs of a batch of one."""
-        outputs = self._process(text, [open_image(picture) for picture in pictures])
+        outputs = self._process(text, [open_image(image_ref) for image_ref in image_refs])
         inputs = {
             name: value for name, value in outputs.items() if isinstance(value, Tensor) and name not in _PER_TOKEN
         }
         return outputs["input_ids"][0], inputs
 
-    def added_tokens(self, picture: Picture) -> int:
+    def added_tokens(self, image_ref: ImageRef) -> int:
         """How many tokens longer a prompt becomes when this picture's placeholder is expanded."""
-        size = image_size(picture)
+        size = image_size(image_ref)
         layout = self._layout(*size)
         if layout not in self._added_tokens:
             self._added_tokens[layout] = (

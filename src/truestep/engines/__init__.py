@@ -1,1 +1,1 @@
-"""Engines hold the trainable weights. They know no algorithm."""
+"""Engines hold the trainable weights, and compute gradients and updates. They know no algorithm."""

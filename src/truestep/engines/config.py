@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from truestep.config import Section
+from truestep.plugins import installed
 
+BUILT_IN = ("torch", "megatron", "mindspeed_llm")
+EngineName: Any = Literal[*BUILT_IN, *installed("engines")]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -41,8 +44,8 @@ class OptimizerConfig(Section):
 
 
 class EngineConfig(Section):
-    name: Literal["torch", "megatron", "mindspeed_llm"] = "torch"
-    """`torch`, `megatron` or `mindspeed_llm`."""
+    name: EngineName = "torch"
+    """`torch`, `megatron`, `mindspeed_llm`, or one that another package offers."""
     data_parallel: PositiveInt | Literal["auto"] = "auto"
     """Replicas that share a step's examples. `auto`: as many as the accelerators allow, and on a CPU one per node."""
     tensor_parallel: PositiveInt = 1
@@ -56,9 +59,9 @@ class EngineConfig(Section):
     tokens_per_pass: PositiveInt | Literal["auto"] = "auto"
     """The token budget of one forward and backward pass. It changes speed and memory, never the gradient."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """`auto`: only in passes whose activations would not fit otherwise."""
+    """`auto`: only in micro-batches whose activations would not fit otherwise."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Passed on to Megatron or MindSpeed-LLM. `torch` takes none."""
+    """Passed on to the engine. `torch` takes none."""
 
     @property
     def ranks_per_replica(self) -> int:

@@ -5,10 +5,10 @@ import math
 import torch
 
 from truestep.engines.config import EngineConfig
-from truestep.launch.devices import appetite, total_memory
-from truestep.modeling.sizes import Sizes
+from truestep.models.sizes import Sizes
+from truestep.system.devices import device_limits, total_memory
 
-_SMALLEST_PASS, _SMALLEST_EFFICIENT_PASS = 128, 1024  # tokens
+_SMALLEST_MICRO_BATCH, _SMALLEST_EFFICIENT_MICRO_BATCH = 128, 1024  # tokens
 
 
 def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
@@ -28,11 +28,13 @@ def spare_memory(device: torch.device, held: int) -> int:
 
 
 def plan_memory(sizes: Sizes, config: EngineConfig, device: torch.device, spare: int) -> tuple[int, float]:
-    """The token budget of a pass, and the size above which a pass recomputes its activations."""
+    """The token budget of a micro-batch, and the size above which a micro-batch recomputes its activations."""
     plain, recomputed = spare // sizes.activations_per_token, spare // sizes.recomputed_activations_per_token
     choice = config.gradient_checkpointing
-    recomputes = plain < _SMALLEST_EFFICIENT_PASS if choice == "auto" else choice
+    recomputes = plain < _SMALLEST_EFFICIENT_MICRO_BATCH if choice == "auto" else choice
     budget = config.tokens_per_pass
     if budget == "auto":
-        budget = max(_SMALLEST_PASS, min(recomputed if recomputes else plain, appetite(device).tokens_per_pass))
+        budget = max(
+            _SMALLEST_MICRO_BATCH, min(recomputed if recomputes else plain, device_limits(device).tokens_per_pass)
+        )
     return budget, plain if choice == "auto" else 0 if choice else math.inf

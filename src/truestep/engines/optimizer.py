@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
-from truestep.engines.loss_scale import LossScale
-from truestep.launch.devices import widest_float
-from truestep.modeling.attention import at_least_fp32
+from truestep.models.attention import at_least_fp32
+from truestep.system.devices import widest_float
+from truestep.system.loss_scale import LossScale
 
 
 class MasterOptimizer:
@@ -46,7 +46,7 @@ class MasterOptimizer:
                 torch._foreach_mul_(gradients, factor)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
-            self.publish()
+            self.copy_master_to_model()
         self.discard_gradients()
         return norm
 
@@ -58,7 +58,7 @@ class MasterOptimizer:
             tensor.grad = None
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def copy_master_to_model(self) -> None:
         """Rounds the masters into the weights that are computed with."""
         for name, parameter in self._narrow.items():
             parameter.copy_(self.masters[name])
@@ -84,7 +84,7 @@ class MasterOptimizer:
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    """So that passes add up in fp32."""
+    """So that micro-batches add up in fp32."""
     assert parameter.grad is not None
     master.grad = parameter.grad.to(master.dtype) if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None

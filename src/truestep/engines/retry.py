@@ -1,13 +1,13 @@
-"""Meets a lack of memory in any engine with smaller passes."""
+"""Meets a lack of memory in any engine with smaller micro-batches."""
 
 import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from truestep.engines.interface import Engine
 from truestep.errors import RunFailed
-from truestep.launch.memory import is_out_of_memory
-from truestep.launch.ranks import ONE_RANK, Ranks
+from truestep.interfaces import Engine
+from truestep.system.memory import is_out_of_memory
+from truestep.system.ranks import ONE_RANK, Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class SequenceDoesNotFit(RunFailed):
-    """Passes cannot be made any smaller."""
+    """Micro-batches cannot be made any smaller."""
 
 
 def within_memory(engine: Engine, work: Callable[[], T], ranks: Ranks = ONE_RANK) -> T:
@@ -28,11 +28,11 @@ def within_memory(engine: Engine, work: Callable[[], T], ranks: Ranks = ONE_RANK
                 raise
             if ranks.group is not None:  # a sharded engine, whose ranks could not all start again
                 raise RunFailed(
-                    f"Out of memory on rank {ranks.rank}, in passes of up to {engine.tokens_per_pass} "
+                    f"Out of memory on rank {ranks.rank}, in micro-batches of up to {engine.tokens_per_pass} "
                     "tokens. Lower engine.tokens_per_pass, or set engine.gradient_checkpointing=true (with the "
                     "torch engine, also engine.offload=true), and the run resumes."
                 ) from error
-        # Outside the handler, so that the failed pass's tensors have been released.
+        # Outside the handler, so that the failed micro-batch's tensors have been released.
         engine.discard_gradients()
         if not engine.use_less_memory():
             raise SequenceDoesNotFit(
@@ -40,6 +40,6 @@ def within_memory(engine: Engine, work: Callable[[], T], ranks: Ranks = ONE_RANK
                 "train an adapter (model.lora), or leave engine.gradient_checkpointing on auto."
             )
         logger.warning(
-            f"Out of memory. The update is redone with smaller passes ({engine.tokens_per_pass} tokens; "
+            f"Out of memory. The update is redone with smaller micro-batches ({engine.tokens_per_pass} tokens; "
             "longer sequences recompute their activations), and the run keeps to those."
         )

@@ -1,1 +1,1 @@
-"""Where a run computes."""
+"""Starts a run's ranks, here or on Ray."""

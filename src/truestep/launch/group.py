@@ -10,13 +10,13 @@ from functools import cache, partial
 
 import torch.distributed as dist
 
-from truestep.launch.devices import claim_device, pick_device
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
-from truestep.launch.memory import outside_training_pass
-from truestep.launch.ranks import Ranks
-from truestep.launch.signals import StopSignals
 from truestep.launch.worker import INIT_METHOD
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
+from truestep.system.devices import claim_device, pick_device
+from truestep.system.memory import outside_update
+from truestep.system.ranks import Ranks
+from truestep.system.signals import StopSignals
 
 
 def join_ranks(recipe: Recipe) -> Ranks:
@@ -41,7 +41,7 @@ def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
     level = logger.level
     signals.hold()  # a single rank too, which may get a scheduler's signal and then the launcher's copy of it
     ranks = replace(ranks, working_alone=partial(_working_alone, signals))
-    if not ranks.leads:
+    if not ranks.is_main:
         logger.setLevel(logging.ERROR)
     try:
         yield ranks
@@ -57,7 +57,7 @@ def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
 @contextlib.contextmanager
 def _working_alone(signals: StopSignals) -> Iterator[None]:
     """No collective is under way, so whatever stops this rank can still be told to the others."""
-    with signals.let_in(), outside_training_pass():
+    with signals.let_in(), outside_update():
         yield
 
 

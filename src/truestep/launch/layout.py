@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from truestep.errors import UserError
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def trainer_accelerators(recipe: Recipe, accelerators: int) -> list[int]:
 def accelerators_here(recipe: Recipe) -> int:
     if recipe.model.device == "cpu":
         return 0
-    from truestep.launch.devices import count_accelerators, pick_device  # imports torch
+    from truestep.system.devices import count_accelerators, pick_device  # imports torch
 
     return count_accelerators(pick_device(recipe.model.device))
 

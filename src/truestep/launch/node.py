@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from truestep.launch.guardian import kill_group
 from truestep.launch.layout import Layout
-from truestep.launch.network import LOOPBACK_INTERFACE, free_port
 from truestep.launch.worker import INIT_METHOD
+from truestep.system.guardian import kill_group
+from truestep.system.network import LOOPBACK_INTERFACE, free_port
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from truestep.errors import UserError
-from truestep.launch.devices import ray_resource
 from truestep.launch.layout import Layout, plan_layout, trainer_accelerators
 from truestep.launch.node import ExitStatus, Node
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
+from truestep.system.devices import ray_resource
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:

@@ -15,7 +15,7 @@ from truestep.errors import Interrupted, RunFailed, UserError
 from truestep.launch.layout import layout_here
 from truestep.launch.node import ExitStatus, Node
 from truestep.launch.worker import Entrypoint
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 

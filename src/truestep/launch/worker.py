@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import Interrupted, RunFailed, UserError
-from truestep.launch.guardian import end_with_parent
+from truestep.system.guardian import end_with_parent
 
 INIT_METHOD = "TRUESTEP_INIT_METHOD"  # for `torch.distributed`, in place of torchrun's variables
 _LOST_CONTACT = re.compile(r"gloo|[NH]CCL|Connection (closed|reset)|DistNetworkError|DistStoreError")

@@ -1,1 +1,1 @@
-"""Reading recipes, and the bundled ones."""
+"""The recipe, its reader and the bundled ones."""

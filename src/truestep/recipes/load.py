@@ -14,8 +14,8 @@ from truestep.algorithms.config import FAMILY
 from truestep.config import describe_function
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, shown
-from truestep.recipe import Recipe
 from truestep.recipes.overrides import apply_overrides
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.scalars import needs_quotes
 from truestep.recipes.syntax import parse, read_text
 from truestep.recipes.tree import Node, Origin, from_python

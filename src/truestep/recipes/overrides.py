@@ -7,7 +7,7 @@ from typing import Any
 
 from truestep.data.config import HubSource, TaskSource
 from truestep.messages import shown
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.scalars import is_null
 from truestep.recipes.schema import Form, child_forms, forms_of, item_forms, kinds, takes_only_text
 from truestep.recipes.syntax import parse

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from truestep.config import Section
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys, choices, forms_of
 from truestep.recipes.tree import Key, dotted
 

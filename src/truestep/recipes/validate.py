@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from truestep.config import Section
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, shown
-from truestep.recipe import Recipe
 from truestep.recipes.paths import anchored
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.refusals import refused_value, unknown_key
 from truestep.recipes.scalars import check_comment, is_null, read_number, read_scalar
 from truestep.recipes.schema import Form, child_forms, choices, describe, forms_of, item_forms, kinds

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.errors import Interrupted, UserError
-from truestep.launch.signals import LONGEST_WAIT_SECONDS, result_of
 from truestep.rewards.results import Failure, Logbook, Outcome, WrongResult, read_batch, read_single
+from truestep.system.signals import LONGEST_WAIT_SECONDS, result_of
 
 _REQUESTS_TO_STOP = (Interrupted, KeyboardInterrupt, BdbQuit)
 

@@ -5,11 +5,13 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from truestep.config import Function, Section
+from truestep.plugins import installed
+from truestep.rewards.built_in import BUILT_IN
 
 
 class RewardConfig(Section):
     fn: Function
-    """A built-in name, `file.py:fn` or `package.module:fn`."""
+    """The name of a built-in or an installed reward, `file.py:fn` or `package.module:fn`."""
     name: str | None = None
     """In metrics. The function's own by default."""
     weight: float = 1.0
@@ -20,6 +22,12 @@ class RewardConfig(Section):
     """Whose calling convention it has. `auto`: verl's if it has an argument `solution_str`."""
     whole_batch: bool = False
     """True: a function in TRL's form gets all of a step's samples in one call, not one prompt's at a time."""
+
+    @property
+    def spec(self) -> Function:
+        """`fn`, with the name of another package's reward spelled out."""
+        is_name = isinstance(self.fn, str) and self.fn not in BUILT_IN
+        return installed("rewards").get(str(self.fn), self.fn) if is_name else self.fn
 
 
 class ScoringConfig(Section):

@@ -85,7 +85,7 @@ def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
     rewards: list[Reward] = []
     for index, config in enumerate(configs):
         key = f"rewards[{index}]"
-        function = load_function(config.fn, key, built_in.BUILT_IN)
+        function = load_function(config.spec, key, built_in.BUILT_IN)
         if config.name and chosen.count(config.name) > 1:
             raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
         name = config.name or _unused(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])

@@ -12,12 +12,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, zip_longest
 
-from truestep.launch.ranks import ONE_RANK, Ranks
 from truestep.rewards.calls import Call, CallBatch, TrainerState
 from truestep.rewards.conventions import Reward
 from truestep.rewards.records import Sample
 from truestep.rewards.results import Answer, Failure, Outcome
 from truestep.rewards.runners import Runner
+from truestep.system.ranks import ONE_RANK, Ranks
 
 _MOST_CONCURRENT_CALLS = 64  # in one worker
 _HANGING_PROMPTS = 4  # a reward that times out on so many prompts, and answers nothing, is taken to hang on all

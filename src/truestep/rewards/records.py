@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.data.row import Row
+from truestep.records import Row
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from truestep.safe_json import json_safe, native
+from truestep.system.safe_json import json_safe, native
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from typing import Protocol
 import cloudpickle
 
 from truestep.errors import RunFailed, UserError
-from truestep.launch.signals import LONGEST_WAIT_SECONDS
 from truestep.rewards.calls import Call, CallBatch, Caller
 from truestep.rewards.conventions import Reward
 from truestep.rewards.pickling import pickle_reward
 from truestep.rewards.results import Failure, Outcome
+from truestep.system.signals import LONGEST_WAIT_SECONDS
 
 _MOST_WORKERS = 8
 _START_SECONDS = 900
@@ -103,7 +103,7 @@ class Pool:
         self.size = workers or min(_usable_cores(), _MOST_WORKERS)
         self._size_while_hanging = workers or _MOST_WORKERS
         self._rewards = rewards
-        self._pickled = [pickle_reward(each.label, each.config.fn, each.config.kwargs) for each in rewards]
+        self._pickled = [pickle_reward(each.label, each.config.spec, each.config.kwargs) for each in rewards]
         self._workers: list[Worker] = []
         self._limit = self.size
 

@@ -6,9 +6,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Self
 
-from truestep.data.row import Row
 from truestep.errors import RunFailed, UserError
-from truestep.launch.ranks import ONE_RANK, Ranks
+from truestep.records import Row
 from truestep.rewards import built_in
 from truestep.rewards.answers import reference_in, spellings
 from truestep.rewards.calls import TrainerState
@@ -18,6 +17,7 @@ from truestep.rewards.grading import Grading, RewardResults
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
 from truestep.rewards.runners import InProcess, Pool, Runner
+from truestep.system.ranks import ONE_RANK, Ranks
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from truestep.errors import UserError
-from truestep.launch.guardian import exit_status, kill_group, wait_for_parent
 from truestep.rewards.calls import Caller
 from truestep.rewards.pickling import IN_PROCESS_REMEDY, PickledReward
+from truestep.system.guardian import exit_status, kill_group, wait_for_parent
 
 
 def main(channel_fd: int, trainer: int) -> None:

@@ -7,16 +7,14 @@ from statistics import fmean
 import torch
 
 from truestep.algorithms.policy import OnPolicy
+from truestep.config import RolloutConfig, Sampling
 from truestep.data.order import DataIterator
-from truestep.data.row import Row
-from truestep.engines.interface import Engine
-from truestep.records import Group, Prompt, Request, Rollout, flat, numbered, regrouped
+from truestep.interfaces import Engine, Sampler
+from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered, regrouped
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.scorer import Scorer
 from truestep.rollouts.mismatch import MismatchProbe
 from truestep.rollouts.reporting import Report, Reporter
-from truestep.samplers.config import RolloutConfig, Sampling
-from truestep.samplers.interface import Sampler
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
 
@@ -124,4 +122,4 @@ class Rollouts:
             if step < self.total_steps:
                 rows = replace(self.data).take(self.config.prompts_per_step)
                 self._ahead = self._submit(rows, self.config, self.config.samples_per_prompt, (step + 1, 0))
-            self._notes.fresh_gap = probe.read(self.engine, self.algorithm.needs)
+            self._notes.fresh_gap = probe.read(self.engine, self.algorithm.options)

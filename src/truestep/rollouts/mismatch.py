@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truestep.engines.interface import Engine
-from truestep.exactness import gap_metrics
-from truestep.records import Needs, Request
-from truestep.samplers.config import Sampling
-from truestep.samplers.interface import Sampler
+from truestep.config import Sampling
+from truestep.interfaces import Engine, Sampler
+from truestep.metrics.gap import gap_metrics
+from truestep.records import ForwardOptions, Request
 
 _PROMPTS, _TOKENS = 4, 32
 
@@ -20,8 +19,8 @@ class MismatchProbe:
         self._sampler = sampler
         self._ticket = sampler.submit([replace(request, samples=1) for request in requests[:_PROMPTS]], short)
 
-    def read(self, engine: Engine, needs: Needs) -> dict[str, float]:
+    def read(self, engine: Engine, options: ForwardOptions) -> dict[str, float]:
         """Before the engine's next update."""
         rollouts = [rollout for (rollout,) in self._sampler.collect(self._ticket)]
-        scores = engine.score(rollouts, Needs(needs.temperature, needs.replay))
+        scores = engine.forward(rollouts, ForwardOptions(options.temperature, options.replay))
         return gap_metrics(rollouts, [score.logprobs for score in scores])

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from truestep.recipes.sections import LogConfig
 from truestep.records import Group, Rollout, flat
 from truestep.rewards.records import Scored
-from truestep.runs.config import LogConfig
 
 SampleLine = dict[str, Any]
 

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from truestep.config import Section
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
-from truestep.recipe import Recipe
 from truestep.recipes.load import recipe_values
+from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys, child_forms, forms_of
 from truestep.runs.origin import START
-from truestep.samplers.vllm.config import ServerConfig
+from truestep.servers.config import ServerConfig
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint", "scoring"),

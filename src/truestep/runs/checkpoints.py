@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from truestep.errors import UserError
-from truestep.runs import disk
+from truestep.system import disk
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.runs.progress import Progress
 from truestep.runs.report import LiveReport
 from truestep.runs.trackers import Trackers

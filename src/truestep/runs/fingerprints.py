@@ -15,7 +15,7 @@ from typing import Any
 
 from truestep.config import describe_function
 from truestep.errors import UserError
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.runs.checkpoints import Damaged, candidates_for, read_manifest
 
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja", ".tiktoken", ".py"}
@@ -32,7 +32,7 @@ def model_paths(recipe: Recipe) -> dict[str, str]:
 
 def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     """By recipe key. What cannot be read has none: the code that loads it gives the better message."""
-    functions = {f"rewards.{index}.fn": reward.fn for index, reward in enumerate(recipe.rewards)}
+    functions = {f"rewards.{index}.fn": reward.spec for index, reward in enumerate(recipe.rewards)}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
     found = {key: _of_function(spec) for key, spec in functions.items()}
     found |= {key: model_fingerprint(path) for key, path in model_paths(recipe).items()}

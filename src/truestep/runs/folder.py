@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from truestep.errors import UserError
-from truestep.recipe import Recipe
 from truestep.recipes.load import dump_recipe
-from truestep.runs import checkpoints, disk, lock
+from truestep.recipes.recipe import Recipe
+from truestep.runs import checkpoints, lock
 from truestep.runs.changes import Settings, check_allowed_keys, is_under
 from truestep.runs.checkpoints import FORMAT, FORMAT_VERSION, checkpoint_at, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
 from truestep.runs.resume import check_place, find_resume
-from truestep.safe_json import json_safe
+from truestep.system import disk
+from truestep.system.safe_json import json_safe
 
 logger = logging.getLogger(__name__)
 

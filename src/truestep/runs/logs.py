@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from truestep.runs import disk
-from truestep.safe_json import json_safe
+from truestep.system import disk
+from truestep.system.safe_json import json_safe
 
 SAMPLE_FILE = re.compile(r"(step|eval)-([0-9]{6,})(?:-(.+))?\.jsonl", re.DOTALL)  # its kind, step and set
 _UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.errors import UserError
-from truestep.modeling.config import ModelConfig
+from truestep.models.config import ModelConfig
 from truestep.recipes.load import load_recipe
-from truestep.runs import disk
 from truestep.runs.checkpoints import Checkpoint, read_manifest
 from truestep.runs.fingerprints import model_fingerprint
+from truestep.system import disk
 
 START, TOKENIZER = "start", "tokenizer"
 

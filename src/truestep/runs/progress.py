@@ -13,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from truestep.measures import MEASURES
 from truestep.messages import duration, plain, print_line
+from truestep.metrics.measures import MEASURES
 
 _STEPS_IN_ESTIMATE = 50
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.errors import UserError
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.runs.changes import Change, Settings, find_changes, refuse_reshaping, refuse_unless_allowed
 from truestep.runs.checkpoints import (
     MANIFEST,
@@ -18,10 +18,10 @@ from truestep.runs.checkpoints import (
     read_manifest,
     read_record,
 )
-from truestep.runs.disk import STAGING
 from truestep.runs.fingerprints import model_paths
 from truestep.runs.lock import LOCK_FILE
 from truestep.runs.logs import Logs
+from truestep.system.disk import STAGING
 
 _IN_AN_EMPTY_FOLDER = {LOCK_FILE, f"{STAGING}run.json", ".DS_Store", "lost+found", ".ipynb_checkpoints"}
 

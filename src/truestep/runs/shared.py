@@ -7,9 +7,9 @@ from typing import Any, Self, TypeVar
 
 from truestep.engines.config import OptimizerConfig
 from truestep.errors import UserError
-from truestep.launch.ranks import Ranks
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
 from truestep.runs.folder import RunFolder
+from truestep.system.ranks import Ranks
 
 T = TypeVar("T")
 OnFolder = Callable[[Path], None]
@@ -31,7 +31,7 @@ class SharedFolder:
             return self._folder.path, self._folder.recipe.optimizer, self._folder.changed
 
         self._ranks = ranks
-        self.path, optimizer, self.changed = ranks.lead(open_folder)
+        self.path, optimizer, self.changed = ranks.on_main(open_folder)
         self.recipe = recipe.model_copy(update={"optimizer": optimizer})  # with the schedule's length fixed
 
     def __enter__(self) -> Self:
@@ -43,21 +43,23 @@ class SharedFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._ranks.leads:
+        if self._ranks.is_main:
             self._folder.__exit__()
 
     def ask(self, work: Callable[[RunFolder], T]) -> T:
         """Runs `work` on rank 0, and gives all ranks its result."""
-        return self._ranks.lead(lambda: work(self._folder))
+        return self._ranks.on_main(lambda: work(self._folder))
 
     def restore(self, load: OnFolder) -> dict[str, Any] | None:
-        return self._ranks.lead(lambda everywhere: self._folder.restore(everywhere), load)
+        return self._ranks.on_main(lambda everywhere: self._folder.restore(everywhere), load)
 
     def save_checkpoint(self, state: Mapping[str, Any], write_weights: OnFolder, write_optimizer: OnFolder) -> None:
-        self._ranks.lead(lambda *writers: self._folder.save_checkpoint(state, *writers), write_weights, write_optimizer)
+        self._ranks.on_main(
+            lambda *writers: self._folder.save_checkpoint(state, *writers), write_weights, write_optimizer
+        )
 
     def save_if_best(self, step: int, score: float, write_weights: OnFolder) -> None:
-        self._ranks.lead(lambda everywhere: self._folder.save_if_best(step, score, everywhere), write_weights)
+        self._ranks.on_main(lambda everywhere: self._folder.save_if_best(step, score, everywhere), write_weights)
 
     def write_metrics(self, line: Mapping[str, Any]) -> None:
         self.ask(lambda folder: folder.write_metrics(line))

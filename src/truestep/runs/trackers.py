@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from truestep.runs import disk
+from truestep.system import disk
 
 logger = logging.getLogger(__name__)
 

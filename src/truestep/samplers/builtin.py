@@ -11,23 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truestep.config import Sampling
 from truestep.errors import UserError
-from truestep.launch.devices import appetite
-from truestep.modeling.cpu_kernels import linear_kernels
-from truestep.modeling.decoders import Decoder, open_decoder
-from truestep.modeling.distribution import Draws, draw
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.paged_decoder import PagedDecoder
-from truestep.modeling.sizes import Sizes
+from truestep.models.decoding.cpu_kernels import linear_kernels
+from truestep.models.decoding.decoders import Decoder, open_decoder
+from truestep.models.decoding.distribution import Draws, draw
+from truestep.models.decoding.paged_decoder import PagedDecoder
+from truestep.models.language_model import LanguageModel
+from truestep.models.sizes import Sizes
 from truestep.records import FinishReason, Prompt, Request, Rollout, Support
-from truestep.samplers.config import SamplerConfig, Sampling
+from truestep.samplers.config import SamplerConfig
 from truestep.samplers.look_ahead import LookAhead
+from truestep.system.devices import device_limits
 
 MAX_SUPPORT_IDS = 2**29  # 2 GiB
 
 
 @dataclass
-class _Row:
+class _Sequence:
     """A completion being drawn."""
 
     prompt: Prompt
@@ -54,11 +55,11 @@ class BuiltinSampler:
 
     def collect(self, ticket: int) -> list[list[Rollout]]:
         requests, sampling = self._submitted.pop(ticket)
-        groups = [[_Row(r.prompt, _generator(r.seed, sample)) for sample in range(r.samples)] for r in requests]
+        groups = [[_Sequence(r.prompt, _generator(r.seed, sample)) for sample in range(r.samples)] for r in requests]
         if requests:
             with torch.inference_mode(), linear_kernels(self._model.module):
                 self._generate(requests, groups, sampling, self._max_rows(requests, sampling))
-        return [[row.rollout for row in group if row.rollout] for group in groups]
+        return [[seq.rollout for seq in group if seq.rollout] for group in groups]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         parameters = dict(self._model.module.named_parameters())
@@ -68,7 +69,7 @@ class BuiltinSampler:
         self._version = version
 
     def _generate(
-        self, requests: Sequence[Request], groups: list[list[_Row]], sampling: Sampling, max_rows: int
+        self, requests: Sequence[Request], groups: list[list[_Sequence]], sampling: Sampling, max_rows: int
     ) -> None:
         waiting = deque(
             (replace(request, samples=len(group[start : start + max_rows])), group[start : start + max_rows])
@@ -77,47 +78,47 @@ class BuiltinSampler:
         )
         decoder = open_decoder(self._model, requests, max_rows, sampling.max_new_tokens)
         logits = self._model.logits(sampling.temperature or 1.0)
-        most = appetite(self._model.device).tokens_ahead
+        most = device_limits(self._model.device).tokens_ahead
         ahead = LookAhead(self._model, decoder, sampling, most) if most and isinstance(decoder, PagedDecoder) else None
         is_stop = np.isin(np.arange(self._model.vocabulary.size), [*self._model.vocabulary.end_ids, *sampling.stop_ids])
         extend = partial(self._extend, decoder, sampling, is_stop)
         self._support_ids = 0
-        rows: list[_Row] = []
-        while rows or waiting:
-            states = [decoder.advance(_last_ids(rows))] if rows else []
+        seqs: list[_Sequence] = []
+        while seqs or waiting:
+            states = [decoder.advance(_last_ids(seqs))] if seqs else []
             # A prefill reads all weights however few prompts it has, so wait until it is worth that.
-            if len(rows) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
+            if len(seqs) <= max_rows * 3 // 4 and (admitted := _admit(decoder, waiting)):
                 states.append(decoder.admit([request for request, _ in admitted]))
-                rows += [row for _, group in admitted for row in group]
+                seqs += [seq for _, group in admitted for seq in group]
 
-            rows = extend(rows, draw(logits(torch.cat(states)), _uniforms(rows, 1)[0], sampling))
-            if ahead and rows:
-                tokens = min(ahead.tokens, sampling.max_new_tokens - max(len(row.ids) for row in rows))
-                rows = extend(rows, ahead.draw(_last_ids(rows), _uniforms(rows, tokens)))
+            seqs = extend(seqs, draw(logits(torch.cat(states)), _uniforms(seqs, 1)[0], sampling))
+            if ahead and seqs:
+                tokens = min(ahead.tokens, sampling.max_new_tokens - max(len(seq.ids) for seq in seqs))
+                seqs = extend(seqs, ahead.draw(_last_ids(seqs), _uniforms(seqs, tokens)))
 
     def _extend(
-        self, decoder: Decoder, sampling: Sampling, is_stop: np.ndarray, rows: list[_Row], drawn: list[Draws]
-    ) -> list[_Row]:
+        self, decoder: Decoder, sampling: Sampling, is_stop: np.ndarray, seqs: list[_Sequence], drawn: list[Draws]
+    ) -> list[_Sequence]:
         """Gives each row its tokens, up to its end. Returns the rows that go on, which the decoder then holds."""
-        for row, draws in zip(rows, drawn, strict=True):
-            before, stops = len(row.ids), is_stop[draws.ids].nonzero()[0]
-            row.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
-            end = self._end_of_stop_string(row.ids, before, sampling.stop) or (len(row.ids) if len(stops) else None)
-            row.draws.append(draws.first(end - before) if end else draws)
-            self._support_ids += len(row.draws[-1].supports)
-            if end or len(row.ids) == sampling.max_new_tokens:
-                self._finish(row, "stop" if end else "length", sampling)
+        for seq, draws in zip(seqs, drawn, strict=True):
+            before, stops = len(seq.ids), is_stop[draws.ids].nonzero()[0]
+            seq.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
+            end = self._end_of_stop_string(seq.ids, before, sampling.stop) or (len(seq.ids) if len(stops) else None)
+            seq.draws.append(draws.first(end - before) if end else draws)
+            self._support_ids += len(seq.draws[-1].supports)
+            if end or len(seq.ids) == sampling.max_new_tokens:
+                self._finish(seq, "stop" if end else "length", sampling)
         _check_support_limit(self._support_ids)
-        if len(going_on := [index for index, row in enumerate(rows) if row.rollout is None]) < len(rows):
+        if len(going_on := [index for index, seq in enumerate(seqs) if seq.rollout is None]) < len(seqs):
             decoder.keep(going_on)
-        return [rows[index] for index in going_on]
+        return [seqs[index] for index in going_on]
 
     def _max_rows(self, requests: Sequence[Request], sampling: Sampling) -> int:
         if self._config.max_rows != "auto":
             return self._config.max_rows
         tokens = sampling.max_new_tokens + max(len(request.prompt.ids) for request in requests)
         fit = self._spare_memory // (tokens * self._cache_per_token)
-        return max(1, min(fit, appetite(self._model.device).decoding_rows))
+        return max(1, min(fit, device_limits(self._model.device).decoding_rows))
 
     def _end_of_stop_string(self, ids: list[int], before: int, strings: list[str]) -> int | None:
         """The length at which a token from `before` on first completes one of the strings."""
@@ -134,12 +135,12 @@ class BuiltinSampler:
         return next((end for end in ends if holds_one(end, end)), None)
 
     @torch.inference_mode(False)  # training cannot use tensors that were made in that mode
-    def _finish(self, row: _Row, reason: FinishReason, sampling: Sampling) -> None:
-        fields = zip(*((draws.ids, draws.logprobs, draws.sizes, draws.supports) for draws in row.draws), strict=True)
+    def _finish(self, seq: _Sequence, reason: FinishReason, sampling: Sampling) -> None:
+        fields = zip(*((draws.ids, draws.logprobs, draws.sizes, draws.supports) for draws in seq.draws), strict=True)
         ids, logprobs, sizes, supports = (torch.from_numpy(np.concatenate(parts)) for parts in fields)
         support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if sampling.truncates else None
-        row.rollout = Rollout(row.prompt, ids, logprobs.double(), support, reason, self._version)
-        row.ids, row.draws, row.uniforms = [], [], np.empty(0)
+        seq.rollout = Rollout(seq.prompt, ids, logprobs.double(), support, reason, self._version)
+        seq.ids, seq.draws, seq.uniforms = [], [], np.empty(0)
 
 
 def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
@@ -147,20 +148,20 @@ def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:
     return np.random.default_rng([len(seed), *seed, sample])
 
 
-def _last_ids(rows: list[_Row]) -> Tensor:
-    return torch.tensor([row.ids[-1] for row in rows])
+def _last_ids(seqs: list[_Sequence]) -> Tensor:
+    return torch.tensor([seq.ids[-1] for seq in seqs])
 
 
-def _uniforms(rows: list[_Row], tokens: int) -> Tensor:
+def _uniforms(seqs: list[_Sequence], tokens: int) -> Tensor:
     """[tokens, R], for each row's next positions. A position that is drawn again gets the same number."""
-    for row in rows:
-        if len(row.uniforms) < len(row.ids) + tokens:
-            row.uniforms = np.append(row.uniforms, row.random.random(len(row.uniforms) + tokens + 256))
-    return torch.from_numpy(np.stack([row.uniforms[len(row.ids) : len(row.ids) + tokens] for row in rows], axis=1))
+    for seq in seqs:
+        if len(seq.uniforms) < len(seq.ids) + tokens:
+            seq.uniforms = np.append(seq.uniforms, seq.random.random(len(seq.uniforms) + tokens + 256))
+    return torch.from_numpy(np.stack([seq.uniforms[len(seq.ids) : len(seq.ids) + tokens] for seq in seqs], axis=1))
 
 
-def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Row]]]) -> list[tuple[Request, list[_Row]]]:
-    admitted: list[tuple[Request, list[_Row]]] = []
+def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Sequence]]]) -> list[tuple[Request, list[_Sequence]]]:
+    admitted: list[tuple[Request, list[_Sequence]]] = []
     while waiting and decoder.has_room([request for request, _ in (*admitted, waiting[0])]):
         admitted.append(waiting.popleft())
     return admitted

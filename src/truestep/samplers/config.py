@@ -1,71 +1,63 @@
-"""The `rollout` and `sampler` sections."""
+"""The `sampler` section."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Tag, field_validator
+from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
 
-from truestep.config import Section, named
-from truestep.samplers.vllm.config import VllmSamplerConfig
+from truestep.config import RolloutConfig, Section, local_or_vllm
+from truestep.models.config import ModelConfig
+from truestep.plugins import installed
+from truestep.servers.config import ServerConfig
 
-
-class Sampling(Section):
-    """Everything that decides how a completion is drawn."""
-
-    max_new_tokens: PositiveInt = 256
-    temperature: NonNegativeFloat = 1.0
-    """0 is greedy, for evaluation only."""
-    top_k: NonNegativeInt = 0
-    """0: off. Ties with the k-th logit are kept."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Of what min-p and top-k leave."""
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    """Drops ids less likely than this share of the likeliest."""
-    stop_ids: list[NonNegativeInt] = Field(default_factory=list)
-    """Beside the end tokens of the tokenizer and the generation config."""
-    stop: list[str] = Field(default_factory=list)
-    """A completion ends with the token that completes one of these strings, and keeps it."""
-
-    @field_validator("top_k", mode="before")
-    @classmethod
-    def _accept_other_spellings_of_off(cls, value: Any) -> Any:
-        return 0 if value is None or value == -1 else value
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _accept_one_string(cls, value: Any) -> Any:
-        strings = [value] if isinstance(value, str) else value
-        if isinstance(strings, list) and "" in strings:
-            raise ValueError("an empty string would end every completion at once; remove it")
-        return strings
-
-    @property
-    def truncates(self) -> bool:
-        return self.temperature == 0 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
-
-
-class RolloutConfig(Sampling):
-    prompts_per_step: PositiveInt = 8
-    samples_per_prompt: PositiveInt = 8
-    """1 by default for `distill`."""
-    replay: bool = True
-    """False: the usual whole-vocabulary normalisation, for comparison."""
-
-    @field_validator("temperature")
-    @classmethod
-    def _refuse_greedy(cls, value: float) -> float:
-        if value == 0:
-            raise ValueError("0 is greedy decoding, which has no gradient; use a value above 0")
-        return value
+SamplerName: Any = Literal["builtin", *(name for name in installed("samplers") if name != "vllm")]
 
 
 class SamplerConfig(Section):
-    name: Literal["builtin"] = "builtin"
-    """`builtin` or `vllm`."""
+    name: SamplerName = "builtin"
+    """`builtin`, `vllm`, or one that another package offers."""
     max_rows: PositiveInt | Literal["auto"] = "auto"
     """Completions decoded at once. `auto`: as many as the device's memory holds, up to 64 on a CPU and else 512."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Passed on to another package's sampler."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_keys(self) -> Self:
+        if self.options if self.name == "builtin" else self.max_rows != "auto":
+            raise ValueError("max_rows is for the built-in sampler, and options for another package's; remove one")
+        return self
+
+
+class VllmSamplerConfig(ServerConfig):
+    name: Literal["vllm"] = "vllm"
+    colocate: bool = False
+    """True: the servers take turns with the trainer on its devices, which are then the default of `devices`."""
+    max_staleness: int = Field(default=0, ge=0, le=1)
+    """1: the next step is sampled while this one trains, so samples are one step old."""
+    transfer: Literal["folder", "broadcast"] = "folder"
+    """How full weights reach the servers: through `folder`, or by NCCL or HCCL. An adapter always takes the folder."""
+    folder: str | None = None
+    """For weights on their way. The servers must see it under the same path. Null: in `output`."""
+
+    @model_validator(mode="after")
+    def _check_colocation(self) -> Self:
+        if self.colocate and self.max_staleness:
+            raise ValueError("with colocate, sampling and training take turns; set max_staleness=0, or colocate=false")
+        if self.colocate and self.transfer == "broadcast":
+            raise ValueError("a broadcast needs the servers on devices of their own; with colocate use transfer=folder")
+        return self
+
+
+@dataclass(frozen=True)
+class Served:
+    """What a sampler's servers need to know of the other sections."""
+
+    model: ModelConfig
+    rollout: RolloutConfig
+    max_prompt_tokens: int
+    reserved_accelerators: list[int]
 
 
 AnySamplerConfig = Annotated[
-    Annotated[SamplerConfig, Tag("builtin")] | Annotated[VllmSamplerConfig, Tag("vllm")],
-    Discriminator(named("builtin")),
+    Annotated[SamplerConfig, Tag("local")] | Annotated[VllmSamplerConfig, Tag("vllm")], Discriminator(local_or_vllm)
 ]

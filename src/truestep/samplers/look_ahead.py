@@ -4,11 +4,11 @@ from functools import partial
 
 from torch import Tensor
 
-from truestep.modeling.distribution import Attempt, Draws, attempt_once, read, send_uniforms
-from truestep.modeling.head import Logits
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.paged_decoder import PagedDecoder
-from truestep.samplers.config import Sampling
+from truestep.config import Sampling
+from truestep.models.decoding.distribution import Attempt, Draws, attempt_once, read, send_uniforms
+from truestep.models.decoding.paged_decoder import PagedDecoder
+from truestep.models.head import Logits
+from truestep.models.language_model import LanguageModel
 
 
 class LookAhead:
@@ -26,11 +26,11 @@ class LookAhead:
         for of_token in send_uniforms(uniforms, self._device):
             states = self._decoder.advance(attempts[-1].ids if attempts else ids)
             attempts.append(Attempt(*self._attempt(states, of_token)))
-        by_row = read(attempts)
-        self._decoder.take_back([len(attempts) - len(draws) for draws in by_row])
-        mostly_kept = 2 * sum(map(len, by_row)) >= uniforms.numel()
+        by_seq = read(attempts)
+        self._decoder.take_back([len(attempts) - len(draws) for draws in by_seq])
+        mostly_kept = 2 * sum(map(len, by_seq)) >= uniforms.numel()
         self.tokens = min(self._most_tokens, 2 * self.tokens) if mostly_kept else max(1, self.tokens // 2)
-        return by_row
+        return by_seq
 
 
 def _attempt(logits: Logits, sampling: Sampling, states: Tensor, uniforms: Tensor) -> Attempt:

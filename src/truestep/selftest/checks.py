@@ -12,10 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from truestep.launch.devices import describe, has_bf16_units, is_cuda, pick_device
-from truestep.modeling.cuda_probe import enable_cuda_paths, suits
-from truestep.modeling.language_model import Features
-from truestep.modeling.loading import prepare_for_training
+from truestep.models.language_model import Features
+from truestep.models.loading import prepare_for_training
+from truestep.models.probes.cuda import enable_cuda_paths, suits
 from truestep.records import Prompt, Request
 from truestep.selftest.models import save_text_model, save_vision_model
 from truestep.selftest.reference import (
@@ -27,6 +26,7 @@ from truestep.selftest.reference import (
     own_logprobs,
 )
 from truestep.selftest.worker import Failed, Setting, Skipped
+from truestep.system.devices import describe, has_bf16_units, is_cuda, pick_device
 from truestep.training.api import Result, build, train
 from truestep.training.components import Components
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truestep.errors import UserError
-from truestep.launch.guardian import end_with_parent
+from truestep.system.guardian import end_with_parent
 
 SECONDS = 900  # for one check, which may compile on a slow host
 _LOG_TAIL = 3000

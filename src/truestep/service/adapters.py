@@ -21,16 +21,16 @@ from transformers.pytorch_utils import Conv1D
 from truestep.data.render import Renderer
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.memory import spare_memory
-from truestep.engines.parking import parked
-from truestep.engines.torch_engine import TorchEngine
+from truestep.engines.offloading import offloaded
+from truestep.engines.torch.engine import TorchEngine
 from truestep.errors import Unsavable, UserError
-from truestep.modeling.config import LoraConfig
-from truestep.modeling.cuda_probe import FOR_DECODING
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.loading import load_frozen, prepare_for_training
-from truestep.modeling.sizes import Sizes
-from truestep.modeling.vision import tower_modules
-from truestep.modeling.weight_files import peft_name
+from truestep.models.config import LoraConfig
+from truestep.models.language_model import LanguageModel
+from truestep.models.loading import load_frozen, prepare_for_training
+from truestep.models.probes.cuda import FOR_DECODING
+from truestep.models.sizes import Sizes
+from truestep.models.vision import tower_modules
+from truestep.models.weight_files import peft_name
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
 from truestep.service.settings import Settings
@@ -53,7 +53,7 @@ class Trainer:
 
     def offload(self) -> None:
         optimizer, away = self.engine.optimizer, contextlib.ExitStack()  # the base model stays
-        away.enter_context(parked([*optimizer.tensors(), *optimizer.gradients().values()]))
+        away.enter_context(offloaded([*optimizer.tensors(), *optimizer.gradients().values()]))
         self.away = away
 
     def restore(self) -> None:

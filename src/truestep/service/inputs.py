@@ -15,8 +15,8 @@ from torch import Tensor
 from truestep.engines.config import OptimizerConfig
 from truestep.errors import UserError
 from truestep.messages import shown
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.sizes import context_length
+from truestep.models.language_model import LanguageModel
+from truestep.models.sizes import context_length
 from truestep.service.losses import TinkerLoss
 from truestep.service.refusals import TooLarge
 from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, ServiceConfig

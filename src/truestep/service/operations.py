@@ -14,10 +14,8 @@ from tinker import types
 
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.errors import UserError
-from truestep.launch.devices import appetite
 from truestep.messages import shown
-from truestep.modeling.weight_files import write_adapter_weights
-from truestep.runs import disk
+from truestep.models.weight_files import write_adapter_weights
 from truestep.service import sampling, training
 from truestep.service.adapters import AdapterSlot, SharedBase, Trainer, read_weights
 from truestep.service.inputs import Batch, Bounds, read_adam
@@ -25,6 +23,8 @@ from truestep.service.scheduler import Job, Result, Scheduler
 from truestep.service.settings import Settings
 from truestep.service.store import WEIGHTS, CheckpointPath, LoraSpec, Manifest, State, disk_errors_reported, tenant_name
 from truestep.service.tenants import Run, Snapshot, Tenant
+from truestep.system import disk
+from truestep.system.devices import device_limits
 
 Reply = dict[str, Any]
 Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest
@@ -139,7 +139,7 @@ class Service:
         # Rounding depends on what is decoded together, and that on timing. So whoever gives a seed is served alone.
         seeded = sent.sampling_params.seed is not None
         batch = None if seeded else (snapshot, request.sampling.model_dump_json(), request.ignores_ends)
-        rows = appetite(self.base.model.device).decoding_rows
+        rows = device_limits(self.base.model.device).decoding_rows
         limits, tokens = self.settings.service, len(request.rollouts.prompt.ids) + request.new_tokens
         share = max(
             request.rollouts.samples / rows,

@@ -12,13 +12,13 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 from torch import Tensor
 
+from truestep.config import Sampling
 from truestep.errors import Diverged, UserError
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.packing import predicting_states
-from truestep.modeling.scoring import top_k_scores
-from truestep.modeling.vocabulary import IMPOSSIBLE
-from truestep.records import Example, Prompt, Request, Rollout
-from truestep.samplers.config import Sampling
+from truestep.models.language_model import LanguageModel
+from truestep.models.logprobs import top_k_logprobs
+from truestep.models.packing import hidden_states
+from truestep.models.vocabulary import IMPOSSIBLE
+from truestep.records import Prompt, Request, Rollout
 from truestep.service.adapters import AdapterSlot
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
 from truestep.service.refusals import TooLarge
@@ -144,7 +144,7 @@ def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Roll
     if request.scored is not None:
         ids = request.rollouts.prompt.ids
         unscored = len(ids) - request.scored
-        scores = _rescore(model, Example(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
+        scores = _rescore(model, Rollout(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
         response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
         if request.prompt_top_k:
             response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))
@@ -152,11 +152,11 @@ def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Roll
 
 
 @torch.no_grad()
-def _rescore(model: LanguageModel, example: Example, temperature: float, k: int) -> dict[str, Tensor]:
-    if not len(example.ids):
+def _rescore(model: LanguageModel, rollout: Rollout, temperature: float, k: int) -> dict[str, Tensor]:
+    if not len(rollout.ids):
         nothing = torch.zeros(0, min(k, model.vocabulary.size))
         return {"logprobs": torch.zeros(0), "top_ids": nothing, "top_logprobs": nothing}
-    return top_k_scores(model, predicting_states(model, [example]), example.ids, temperature, k, example.support)
+    return top_k_logprobs(model, hidden_states(model, [rollout]), rollout.ids, temperature, k, rollout.support)
 
 
 def _top_k(scores: dict[str, Tensor], unscored: int) -> pb.TopkLogprobs:

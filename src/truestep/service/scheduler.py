@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.engines.retry import SequenceDoesNotFit
 from truestep.errors import UserError
-from truestep.launch.memory import is_out_of_memory
+from truestep.system.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

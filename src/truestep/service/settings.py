@@ -9,8 +9,8 @@ from pydantic import PositiveFloat, PositiveInt, ValidationError
 from truestep.config import Section
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, shown
-from truestep.recipe import Recipe
 from truestep.recipes.load import load_recipe
+from truestep.recipes.recipe import Recipe
 
 KEYS_VARIABLE = "TRUESTEP_API_KEYS"
 MEGABYTE = 2**20

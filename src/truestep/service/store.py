@@ -19,9 +19,10 @@ from pydantic import AwareDatetime, PositiveFloat, PositiveInt
 from truestep.config import Section
 from truestep.errors import RunFailed, UserError
 from truestep.messages import shown
-from truestep.runs import disk, lock
+from truestep.runs import lock
 from truestep.runs.fingerprints import model_fingerprint
 from truestep.service.refusals import NotFound
+from truestep.system import disk
 
 logger = logging.getLogger(__name__)
 

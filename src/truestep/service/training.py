@@ -16,13 +16,13 @@ from tinker.proto import tinker_public_pb2 as pb
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
-from truestep.engines.interface import Loss
 from truestep.engines.optimizer import gradient_norm
 from truestep.engines.retry import within_memory
-from truestep.engines.torch_engine import TorchEngine
+from truestep.engines.torch.engine import TorchEngine
 from truestep.errors import UserError
-from truestep.exactness import gap_metrics
-from truestep.records import Example, Needs, Prompt, SampledFrom, Scores, Targets
+from truestep.interfaces import Loss
+from truestep.metrics.gap import gap_metrics
+from truestep.records import ForwardOptions, ForwardOutput, Prompt, Rollout, SampledFrom, Targets
 from truestep.service.adapters import Trainer
 from truestep.service.inputs import Batch, Datum
 from truestep.service.replay import ReplayMemory
@@ -44,7 +44,7 @@ class _Overflow(Exception):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Span(Example):
+class _Span(Rollout):
     """Consecutive positions of a datum. Its `ids` are only what the model reads."""
 
     datum: Datum
@@ -67,8 +67,8 @@ def forward_backward(trainer: Trainer, batch: Batch, memory: ReplayMemory | None
     unique = list(dict.fromkeys(span for own in spans for span in own))
     while True:
         with contextlib.suppress(_Overflow), _all_or_nothing(engine):
-            scores = within_memory(engine, lambda: _run(engine, batch, unique))
-            logprobs = [torch.cat([scores[span] for span in own]) for own in spans]
+            outputs = within_memory(engine, lambda: _run(engine, batch, unique))
+            logprobs = [torch.cat([outputs[span] for span in own]) for own in spans]
             return _output(batch, logprobs, _metrics(batch, logprobs, recalled))
 
 
@@ -93,7 +93,7 @@ def _counted(datum: Datum, recalled: Recalled) -> Tensor:
 def _cut(data: Sequence[Datum], recalled: Sequence[Recalled], shares_prompts: bool) -> list[list[_Span]]:
     """Each datum's spans. Data with the same untrained beginning form a group, with that as its prompt.
 
-    The packer would share those tokens anyway, but only within a pass, and the head would run on them for each datum.
+    The packer would share those tokens anyway, but only in one micro-batch, and the head would run for each datum.
     """
     starts = [int(_counted(*pair).int().argmax()) for pair in zip(data, recalled, strict=True)]
     keys = [
@@ -112,15 +112,15 @@ def _cut(data: Sequence[Datum], recalled: Sequence[Recalled], shares_prompts: bo
 
 
 def _run(engine: TorchEngine, batch: Batch, spans: list[_Span]) -> dict[_Span, Tensor]:
-    def total(some: Sequence[Any], scores: Sequence[Scores]) -> Tensor:
-        losses = (_loss(batch, span.datum, span.rows, s.logprobs) for span, s in zip(some, scores, strict=True))
+    def total(some: Sequence[Any], outputs: Sequence[ForwardOutput]) -> Tensor:
+        losses = (_loss(batch, span.datum, span.rows, s.logprobs) for span, s in zip(some, outputs, strict=True))
         return sum(losses, start=torch.zeros(()))
 
-    needs = Needs(targets=True)
+    options = ForwardOptions(targets=True)
     trained = [span for span in spans if not batch.forward_only and span.trained.any()]
     others = [span for span in spans if batch.forward_only or not span.trained.any()]
-    scores = [*engine.forward_backward(trained, Loss(needs, total))[1], *engine.score(others, needs)]
-    return {span: one.logprobs for span, one in zip([*trained, *others], scores, strict=True)}
+    outputs = [*engine.forward_backward(trained, Loss(options, total))[1], *engine.forward(others, options)]
+    return {span: one.logprobs for span, one in zip([*trained, *others], outputs, strict=True)}
 
 
 def _loss(batch: Batch, datum: Datum, rows: slice, logprobs: Tensor) -> Tensor:
@@ -174,7 +174,7 @@ def _metrics(batch: Batch, logprobs: Sequence[Tensor], recalled: Sequence[Recall
         return metrics
     trainer, sampler = torch.cat(pairs).T
     ids = torch.zeros(len(sampler), dtype=torch.long)
-    gap = gap_metrics([Example(Prompt(ids[:0]), ids, sampler)], [trainer])
+    gap = gap_metrics([Rollout(Prompt(ids[:0]), ids, sampler)], [trainer])
     metrics["replayed_share:mean"] = sum(one is not None for drawn in recalled for one in drawn) / len(sampler)
     return metrics | {f"{name}:{reduction}": gap[name] for name, reduction in _GAP_REDUCTIONS.items()}
 

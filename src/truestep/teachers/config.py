@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Tag, field_validator
 
-from truestep.config import named
-from truestep.modeling.config import PretrainedConfig
-from truestep.samplers.vllm.config import ServerConfig
+from truestep.config import local_or_vllm
+from truestep.models.config import PretrainedConfig
+from truestep.servers.config import ServerConfig
 
 
 class TeacherConfig(PretrainedConfig):
@@ -54,6 +54,5 @@ class VllmTeacherConfig(ServerConfig, TeacherConfig):
 
 
 AnyTeacherConfig = Annotated[
-    Annotated[TeacherConfig, Tag("local")] | Annotated[VllmTeacherConfig, Tag("vllm")],
-    Discriminator(named("local")),
+    Annotated[TeacherConfig, Tag("local")] | Annotated[VllmTeacherConfig, Tag("vllm")], Discriminator(local_or_vllm)
 ]

@@ -1,9 +1,8 @@
-"""Whether a teacher fits its student, which teacher a row goes to, and the prompt that it reads."""
+"""Whether a teacher fits its student, and the prompt that it reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from truestep.data.render import Renderer
-from truestep.data.row import Row
 from truestep.errors import UserError
 from truestep.records import Prompt
 from truestep.teachers.config import TeacherConfig
@@ -19,16 +18,6 @@ def check_same_tokens(student: Mapping[str, int], teacher: Mapping[str, int], te
         f"teacher.path: {teacher_path} has another tokenizer than the student: {token!r} is {ours} to the student and "
         f"{theirs} to the teacher ({len(dict(differences))} tokens differ). Choose a teacher of the student's family."
     )
-
-
-def teacher_of(row: Row, teachers: Sequence[TeacherConfig]) -> int:
-    for index, teacher in enumerate(teachers):
-        if not teacher.serves or str(row.columns.get(teacher.column)) in map(str, teacher.serves):
-            return index
-    column = teachers[0].column
-    if row.columns.get(column) is None:
-        raise UserError(f"{row.origin} has no '{column}' to choose a teacher by. Add it, or set each teacher's column.")
-    raise UserError(f"{row.origin}: no teacher serves {column} {row.columns[column]!r}. Add it to one's `serves`.")
 
 
 def teachers_prompt(students: Prompt, renderer: Renderer, config: TeacherConfig) -> Prompt:

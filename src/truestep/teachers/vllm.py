@@ -17,16 +17,16 @@ import transformers
 
 from truestep.data.render import Renderer
 from truestep.errors import UserError
-from truestep.launch.devices import pick_device
-from truestep.launch.ranks import Ranks
-from truestep.modeling.loading import build_without_weights
-from truestep.modeling.vocabulary import Vocabulary
-from truestep.records import Group, TeacherScores
-from truestep.samplers.vllm import probe
-from truestep.samplers.vllm.client import ServerFault
-from truestep.samplers.vllm.command import Command, server_commands
-from truestep.samplers.vllm.pool import ServerPool
-from truestep.samplers.vllm.wire import Context
+from truestep.models.loading import build_without_weights
+from truestep.models.vocabulary import Vocabulary
+from truestep.records import Group, TeacherOutput
+from truestep.servers.client import ServerFault
+from truestep.servers.command import Command, server_commands
+from truestep.servers.context import Context
+from truestep.servers.pool import ServerPool
+from truestep.servers.survey import answers, is_ours, survey, text_prompt
+from truestep.system.devices import pick_device
+from truestep.system.ranks import Ranks
 from truestep.teachers.config import VllmTeacherConfig
 from truestep.teachers.pairing import teachers_prompt
 
@@ -50,7 +50,7 @@ class VllmTeacher:
         self._outcomes = vocabulary.size - len(vocabulary.banned) - len(self._pooled)
         self._top_k = min(config.top_k, self._outcomes)
 
-    def score(self, groups: Sequence[Group]) -> list[list[TeacherScores]]:
+    def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         contexts = self._pool.ranks.locally(lambda: list(map(self._context, groups)))
         calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
         results = iter(self._pool.results(self._pool.post(calls)))
@@ -127,17 +127,17 @@ def start_teacher(
     pool = ServerPool(config, "teacher", commands, logs, ranks)
     closing.callback(pool.close)
     pool.start()
-    teacher, text = VllmTeacher(pool, renderer, config, vocabulary), probe.text_prompt(renderer.tokenizer)
+    teacher, text = VllmTeacher(pool, renderer, config, vocabulary), text_prompt(renderer.tokenizer)
     ids = text.ids.tolist()
-    for url, info in probe.survey(pool, ids).items():
-        if probe.is_ours(info):
+    for url, info in survey(pool, ids).items():
+        if is_ours(info):
             pool.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
         if Path(info.model).name != Path(config.path).name:
             logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {info.model}.")
-    probe.answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
+    answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
     return teacher
 
 
-def _as_scores(fields: Fields) -> TeacherScores:
+def _as_scores(fields: Fields) -> TeacherOutput:
     tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
-    return TeacherScores(**tensors)  # type: ignore[arg-type]
+    return TeacherOutput(**tensors)  # type: ignore[arg-type]

@@ -13,15 +13,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.algorithms.config import PolicyConfig
-from truestep.checks.settings import check_for_evaluation, check_for_training, check_servers_see_weights, check_teachers
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
-from truestep.launch.ranks import ONE_RANK, Ranks
-from truestep.launch.signals import StopSignals
-from truestep.measures import MEASURES
 from truestep.messages import show_logs
-from truestep.recipe import Recipe
+from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import dump_recipe, load_recipe
+from truestep.recipes.recipe import Recipe
+from truestep.system.ranks import ONE_RANK, Ranks
+from truestep.system.signals import StopSignals
+from truestep.training.checks.settings import (
+    check_for_evaluation,
+    check_for_training,
+    check_servers_see_weights,
+    check_teachers,
+)
 from truestep.training.run import Rows, is_in_group, planned, train_here
 
 if TYPE_CHECKING:
@@ -65,8 +70,8 @@ def train(
             launch(partial(train_here, settings, rows[0], rows[1], allowed), settings)
         else:
             train_here(settings, train_rows, eval_rows, allowed)
-    run = Path(settings.output)
-    return Result(run, [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()])
+    log = Path(settings.output, "metrics.jsonl")  # a loop of one's own, which may have taken all steps, writes none
+    return Result(log.parent, list(map(json.loads, log.read_bytes().splitlines())) if log.exists() else [])
 
 
 def evaluate(
@@ -83,15 +88,15 @@ def evaluate(
 
         data = load_data(settings.data, settings.seed, eval_rows=eval_rows, need_train=False)
         with Scorer(settings.rewards, settings.scoring) as scorer, tempfile.TemporaryDirectory() as scratch:
-            from truestep.checks.plan import plan_data, with_plain_models
-            from truestep.launch.memory import outside_training_pass
+            from truestep.system.memory import outside_update
             from truestep.training import evaluation
             from truestep.training.assembly import assemble
+            from truestep.training.checks.plan import plan_data, with_plain_models
             from truestep.training.components import RunInputs
 
             plain = with_plain_models(settings.model_copy(update={"steps": 1, "epochs": None}), Path(scratch))
             plan = plan_data(plain, data, scorer)
-            with outside_training_pass():
+            with outside_update():
                 parts = assemble(plain, plan.renderers, RunInputs(settings, lambda: plan), trains=False)
                 with contextlib.closing(parts):
                     metrics = evaluation.evaluate(parts, step=0).metrics

@@ -5,37 +5,39 @@ import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from truestep.algorithms.choice import build_algorithm
-from truestep.checks.footprint import plan_footprint
-from truestep.checks.plan import Plan, plan_data, with_plain_models
-from truestep.checks.renderers import Renderers
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
-from truestep.engines.choice import build_sharded_engine, check_supported
-from truestep.engines.interface import Engine, EngineSetup
-from truestep.engines.torch_engine import TorchEngine
-from truestep.launch.devices import claim_device, count_accelerators, pick_device, pick_dtype
+from truestep.engines.setup import EngineSetup, build_sharded_engine, check_supported
+from truestep.engines.torch.engine import TorchEngine
+from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, trainer_accelerators
-from truestep.launch.ranks import ONE_RANK, Ranks
-from truestep.modeling.cuda_probe import FOR_DECODING, FOR_TRAINING
-from truestep.modeling.language_model import LanguageModel
-from truestep.modeling.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
-from truestep.recipe import Recipe
+from truestep.models.language_model import LanguageModel
+from truestep.models.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
+from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
+from truestep.models.probes.fast_paths import as_loaded
+from truestep.plugins import installed, load_function
+from truestep.recipes.recipe import Recipe
 from truestep.rewards.scorer import Scorer
 from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
-from truestep.samplers.config import SamplerConfig
-from truestep.samplers.interface import Sampler
+from truestep.samplers.config import AnySamplerConfig, SamplerConfig
 from truestep.samplers.spread import SpreadSampler
 from truestep.samplers.vllm.start import Student, start_sampler
+from truestep.system.devices import claim_device, count_accelerators, pick_device, pick_dtype
+from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
-from truestep.teachers.interface import RoutedTeachers, Teacher
 from truestep.teachers.local import LocalTeacher
+from truestep.teachers.routing import RoutedTeachers
 from truestep.teachers.vllm import read_vocabulary, start_teacher
+from truestep.training.checks.footprint import plan_footprint
+from truestep.training.checks.plan import Plan, plan_data, with_plain_models
+from truestep.training.checks.renderers import Renderers
 from truestep.training.components import Components, RunInputs
 
 logger = logging.getLogger(__name__)
@@ -65,11 +67,10 @@ def assemble(
         ]
         sampler: Sampler
         if recipe.vllm_sampler:
-            student = Student(recipe, model, renderers.student, engine, device, dtype, trains)
+            student = Student(recipe.served, model, renderers.student, engine, device, dtype, trains)
             sampler = start_sampler(recipe.vllm_sampler, student, ranks, place / "sampler", starting)
         else:
-            config = recipe.sampler if isinstance(recipe.sampler, SamplerConfig) else SamplerConfig()
-            sampler = SpreadSampler(BuiltinSampler(model, config, spare), ranks)
+            sampler = _local_sampler(recipe.sampler, model, spare, ranks)
         servers = starting.pop_all() if recipe.servers else ExitStack()
     if recipe.servers:
         atexit.register(servers.close)
@@ -99,6 +100,15 @@ def assemble_for_own_loop(
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources
     return parts
+
+
+def _local_sampler(config: AnySamplerConfig, model: LanguageModel, spare: int, ranks: Ranks) -> Sampler:
+    config = config if isinstance(config, SamplerConfig) else SamplerConfig()  # where nothing is sampled
+    if config.name == "builtin":
+        return SpreadSampler(BuiltinSampler(model, config, spare), ranks)
+    build = load_function(installed("samplers")[config.name], "sampler.name", {})
+    sampler = build(model.module, model.tokenizer, **config.options)
+    return SpreadSampler(sampler, ranks, partial(as_loaded, model))  # so that it can call the model's own forward
 
 
 def _leave_reserved_accelerators(recipe: Recipe) -> None:

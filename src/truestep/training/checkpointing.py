@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from truestep.data.order import DataIterator
-from truestep.engines.interface import Engine
 from truestep.errors import UserError
+from truestep.interfaces import Engine, Sampler
 from truestep.runs.shared import SharedFolder
-from truestep.samplers.interface import Sampler
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class Checkpoints:
     def save(self, step: int) -> None:
         if not self._has_resumed or step < self.state.step:
             raise UserError("Call checkpoints.resume() before the first step, and count on from the step it returns.")
-        if step > self.state.step:
+        if step > self.state.step:  # in a loop of one's own
+            if len(self.state.line) > 1:  # `resume` took the last line that `train` wrote, for the loop to write again
+                self.folder.write_metrics(self.state.line)
             self.commit(step, {"step": step})
         self.folder.save_checkpoint(asdict(self.state), self._engine.save_weights, self._engine.save_optimizer)

@@ -12,30 +12,28 @@ import torch
 
 from truestep.algorithms.choice import AnyAlgorithm
 from truestep.algorithms.policy import OnPolicy
-from truestep.checks.plan import Plan
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.order import DataIterator
 from truestep.data.render import Renderer
-from truestep.data.row import Row
-from truestep.engines.interface import Engine
 from truestep.errors import UserError
-from truestep.exporting import export_weights
-from truestep.launch.devices import dtype_name
-from truestep.launch.ranks import Ranks
-from truestep.modeling.language_model import LanguageModel
-from truestep.recipe import Recipe
-from truestep.records import Group, Prompt, Rollout, numbered
+from truestep.interfaces import Engine, Sampler
+from truestep.models.language_model import LanguageModel
+from truestep.recipes.recipe import Recipe
+from truestep.records import Group, Prompt, Rollout, Row, numbered
 from truestep.rollouts.generation import Rollouts
 from truestep.rollouts.reporting import Reporter
 from truestep.runs.checkpoints import is_run, list_checkpoints
-from truestep.runs.disk import staged_in_new_folder
 from truestep.runs.folder import RunFolder
 from truestep.runs.origin import StartingModel, keep_origin
 from truestep.runs.shared import SharedFolder
-from truestep.samplers.interface import Sampler
-from truestep.teachers.interface import RoutedTeachers
+from truestep.system.devices import dtype_name
+from truestep.system.disk import staged_in_new_folder
+from truestep.system.ranks import Ranks
+from truestep.teachers.routing import RoutedTeachers
 from truestep.training.checkpointing import Checkpoints
+from truestep.training.checks.plan import Plan
+from truestep.training.export import export_weights
 from truestep.training.update import Learner
 
 
@@ -134,7 +132,7 @@ class Components:
 
     def save(self, folder: str | Path) -> None:
         """Writes a Hugging Face model with its tokenizer. With LoRA it is the adapter, if that has a lasting base."""
-        self.ranks.lead(partial(self._save, Path(folder)), self.engine.save_weights)
+        self.ranks.on_main(partial(self._save, Path(folder)), self.engine.save_weights)
 
     def close(self) -> None:
         """Ends the servers and workers that were started for these parts. So does the end of the program."""

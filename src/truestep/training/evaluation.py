@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, stdev
 
-from truestep.data.row import Row
-from truestep.measures import MEASURES
-from truestep.records import flat
+from truestep.metrics.measures import MEASURES
+from truestep.records import Row, flat
 from truestep.rollouts.reporting import SampleLine, outcome_means
 from truestep.training.components import Components
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from truestep.errors import Interrupted, RunFailed, Unsavable
-from truestep.exactness import GapAlarm, apart_from_staleness
-from truestep.launch.devices import dtype_name
-from truestep.launch.signals import StopSignals
+from truestep.metrics.gap import GapAlarm, apart_from_staleness
+from truestep.metrics.warning_signs import WarningSigns
 from truestep.records import Group
 from truestep.rollouts.reporting import Report, token_counts
 from truestep.runs.displays import Displays, NoDisplays
+from truestep.system.devices import dtype_name
+from truestep.system.signals import StopSignals
 from truestep.training.components import Components
 from truestep.training.evaluation import evaluate
 from truestep.training.step import Hooks, on_policy_step, supervised_step
-from truestep.warning_signs import WarningSigns
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Loop(Hooks):
         )
         self._watchers, self._timer = (alarm, WarningSigns()), Timer()
         self._displays = (
-            Displays(self._folder.path, recipe, self._total_steps, done) if parts.ranks.leads else NoDisplays()
+            Displays(self._folder.path, recipe, self._total_steps, done) if parts.ranks.is_main else NoDisplays()
         )
         self._unstoppable = contextlib.ExitStack()  # from a step's first update until the step is whole
         self._is_between_steps = False  # the weights are then no step's, and must not be saved

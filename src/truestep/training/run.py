@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
-from truestep.launch.ranks import ONE_RANK, Ranks
-from truestep.launch.signals import StopSignals
 from truestep.messages import show_logs
-from truestep.recipe import Recipe
+from truestep.recipes.recipe import Recipe
+from truestep.system.ranks import ONE_RANK, Ranks
+from truestep.system.signals import StopSignals
 
 if TYPE_CHECKING:  # slow imports come late, so that a mistake is reported at once
-    from truestep.checks.plan import Plan
+    from truestep.training.checks.plan import Plan
     from truestep.training.components import Components
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
             logger.info(finding)
         _train_and_export(recipe, plan, signals, allow_change, ranks)
         run = Path(recipe.output)
-        for sentence in verdict(run) if ranks.leads else ():
+        for sentence in verdict(run) if ranks.is_main else ():
             logger.info(sentence)
         logger.info(f"The model is in {run / 'model'}, and the report in {run / 'report.html'}.")
 
@@ -60,8 +60,8 @@ def planned(
 
     with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, tempfile.TemporaryDirectory() as scratch:
         data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
-        resumes_at = ranks.lead(lambda: inspect_run(recipe, data.fingerprints, allow_change))
-        from truestep.checks.plan import plan_training, with_plain_models
+        resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
+        from truestep.training.checks.plan import plan_training, with_plain_models
 
         resumes = resumes_at is not None
         plan = ranks.locally(
@@ -71,24 +71,24 @@ def planned(
             raise UserError("data: the ranks read different rows. Give every node the same files and the same model.")
         if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known
             as_steps = recipe.model_copy(update={"steps": plan.total_steps, "epochs": None})
-            ranks.lead(lambda: inspect_run(as_steps, data.fingerprints, allow_change))
+            ranks.on_main(lambda: inspect_run(as_steps, data.fingerprints, allow_change))
         yield plan, resumes_at
 
 
 def _train_and_export(
     recipe: Recipe, plan: Plan, signals: StopSignals, allow_change: Collection[str], ranks: Ranks
 ) -> None:
-    from truestep.exporting import export_checkpoint
-    from truestep.launch.memory import outside_training_pass, release_freed_memory
     from truestep.runs.checkpoints import checkpoint_at
     from truestep.runs.shared import SharedFolder
+    from truestep.system.memory import outside_update, release_freed_memory
     from truestep.training.assembly import assemble
     from truestep.training.components import RunInputs
+    from truestep.training.export import export_checkpoint
     from truestep.training.loop import Loop
 
     with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
         inputs = RunInputs(recipe, lambda: plan, lambda _: folder, folder.path / "vllm")
-        with outside_training_pass(), contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)) as parts:
+        with outside_update(), contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)) as parts:
             _announce(parts)
             Loop(parts, signals).run()
         del parts

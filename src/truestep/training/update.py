@@ -9,13 +9,13 @@ from statistics import fmean
 import numpy as np
 
 from truestep.algorithms.config import UpdateConfig
-from truestep.algorithms.interface import Algorithm, Tally
-from truestep.engines.interface import Engine
+from truestep.algorithms.interface import Algorithm, MetricsAccumulator
 from truestep.engines.retry import within_memory
 from truestep.errors import Diverged
-from truestep.exactness import gap_metrics
-from truestep.launch.ranks import Ranks
-from truestep.records import Group, Needs, Rollout, Scores, flat
+from truestep.interfaces import Engine
+from truestep.metrics.gap import gap_metrics
+from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
+from truestep.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -31,30 +31,30 @@ class MiniBatch:
 @dataclass(frozen=True)
 class Update:
     loss: float
-    scores: list[Scores]
+    outputs: list[ForwardOutput]
     grad_norm: float
 
 
 class Learner:
     def __init__(self, engine: Engine, algorithm: Algorithm, config: UpdateConfig, ranks: Ranks) -> None:
         self._engine, self._algorithm, self._config, self._ranks = engine, algorithm, config, ranks
-        self._logprobs_only = Needs(algorithm.needs.temperature, algorithm.needs.replay)
+        self._logprobs_only = ForwardOptions(algorithm.options.temperature, algorithm.options.replay)
         self._bad_in_a_row = 0
 
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
-        batches, tally = self._mini_batches(groups), Tally()
+        batches, metrics = self._mini_batches(groups), MetricsAccumulator()
         at_start = self._old_scores(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:
             with_old = [_with_old_logprobs(rollout, at_start) for rollout in batch.computed]
-            updates.append(self._update(MiniBatch(batch.counted, with_old), lr, tally, before_update))
+            updates.append(self._update(MiniBatch(batch.counted, with_old), lr, metrics, before_update))
             if len(updates) == 1:  # its own forward ran at the weights that sampled
-                at_start.update(zip(batch.computed, updates[0].scores, strict=True))
+                at_start.update(zip(batch.computed, updates[0].outputs, strict=True))
             self._watch(updates[-1].grad_norm)
         if not batches and groups:
             at_start.update(zip(groups[0], self._score(groups[0]), strict=True))
-        gap = gap_metrics(list(at_start), [scores.logprobs for scores in at_start.values()])
-        return self._summary(updates) | tally.means() | gap
+        gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()])
+        return self._summary(updates) | metrics.means() | gap
 
     def _mini_batches(self, groups: Sequence[Group]) -> list[MiniBatch]:
         """One for each update that has a gradient."""
@@ -69,30 +69,32 @@ class Learner:
                 batches.append(MiniBatch(flat(counted), computed))
         return batches
 
-    def _old_scores(self, batches: list[MiniBatch]) -> dict[Rollout, Scores]:
+    def _old_scores(self, batches: list[MiniBatch]) -> dict[Rollout, ForwardOutput]:
         lacking = [rollout for batch in batches for rollout in batch.computed if rollout.old_logprobs is None]
         return dict(zip(lacking, self._score(lacking), strict=True)) if self._config.samples else {}
 
-    def _score(self, rollouts: Sequence[Rollout], reference: bool = False) -> list[Scores]:
+    def _score(self, rollouts: Sequence[Rollout], reference: bool = False) -> list[ForwardOutput]:
         engine = self._engine
-        return within_memory(engine, lambda: engine.score(rollouts, self._logprobs_only, reference), self._ranks)
+        return within_memory(engine, lambda: engine.forward(rollouts, self._logprobs_only, reference), self._ranks)
 
-    def _update(self, batch: MiniBatch, lr: float, tally: Tally, before_update: Callable[[], object]) -> Update:
+    def _update(
+        self, batch: MiniBatch, lr: float, metrics: MetricsAccumulator, before_update: Callable[[], object]
+    ) -> Update:
         """One that overflows in fp16 is redone at a smaller scale."""
 
-        def attempt() -> tuple[float, list[Scores], Tally]:
-            notes = Tally()
+        def attempt() -> tuple[float, list[ForwardOutput], MetricsAccumulator]:
+            notes = MetricsAccumulator()
             return *self._engine.forward_backward(batch.computed, self._algorithm.loss(batch.counted, notes)), notes
 
         while True:
-            loss, scores, notes = within_memory(self._engine, attempt, self._ranks)
+            loss, outputs, notes = within_memory(self._engine, attempt, self._ranks)
             before_update()
             norm = self._engine.step(lr)
             if not self._engine.loss_scale.overflows:
                 break
         for its in self._ranks.gather(notes.on_host()):  # ranks that share rollouts repeat them, which alters no mean
-            tally.merge(its)
-        return Update(loss, scores, norm)
+            metrics.merge(its)
+        return Update(loss, outputs, norm)
 
     def _summary(self, updates: list[Update]) -> dict[str, float]:
         finite = [update for update in updates if math.isfinite(update.grad_norm)]
@@ -115,7 +117,7 @@ class Learner:
             logger.warning(f"A gradient's norm was {norm}, so its update was skipped.")
 
 
-def _with_old_logprobs(rollout: Rollout, at_start: dict[Rollout, Scores]) -> Rollout:
+def _with_old_logprobs(rollout: Rollout, at_start: dict[Rollout, ForwardOutput]) -> Rollout:
     if rollout.old_logprobs is None and rollout in at_start:
         return replace(rollout, old_logprobs=at_start[rollout].logprobs)
     return rollout

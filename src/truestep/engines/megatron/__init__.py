@@ -2,9 +2,10 @@
 
 import warnings
 
-from truestep.engines.interface import Engine, EngineSetup
+from truestep.engines.cpu_shim import megatron_runs_on
+from truestep.engines.setup import EngineSetup
 from truestep.errors import UserError
-from truestep.launch.cpu_shim import megatron_runs_on
+from truestep.interfaces import Engine
 
 
 def build_engine(setup: EngineSetup) -> Engine:

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from truestep.engines.config import EngineConfig
 from truestep.errors import UserError
-from truestep.modeling.config import ModelConfig
+from truestep.models.config import ModelConfig
 
 TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3")
-_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of a pass
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of a micro-batch
 
 
 class Options(BaseModel):

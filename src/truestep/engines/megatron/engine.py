@@ -1,4 +1,4 @@
-"""The engine: an update's passes go through Megatron's schedule, and its distributed optimizer takes the step."""
+"""An update's micro-batches go through Megatron's schedule, and its distributed optimizer takes the step."""
 
 import contextlib
 import warnings
@@ -13,8 +13,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from truestep.engines.interface import EngineSetup, Loss
-from truestep.engines.loss_scale import LossScale
+from truestep.engines.cpu_shim import cuda_calls_redirected
 from truestep.engines.megatron import saving
 from truestep.engines.megatron.gpt import Blueprint
 from truestep.engines.megatron.head import VocabParallelHead
@@ -23,15 +22,17 @@ from truestep.engines.megatron.placement import assemble, fill
 from truestep.engines.megatron.stage import Stage
 from truestep.engines.memory import plan_memory
 from truestep.engines.micro_batches import Results, balance_micro_batches
-from truestep.engines.parking import parked
-from truestep.launch.cpu_shim import cuda_calls_redirected
-from truestep.launch.devices import repeatable
-from truestep.modeling.loading import load_mapped
-from truestep.modeling.packing import pass_tokens
-from truestep.modeling.sizes import Sizes
-from truestep.records import Example, Needs, Scores
+from truestep.engines.offloading import offloaded
+from truestep.engines.setup import EngineSetup
+from truestep.interfaces import Loss
+from truestep.models.loading import load_mapped
+from truestep.models.packing import micro_batch_tokens
+from truestep.models.sizes import Sizes
+from truestep.records import ForwardOptions, ForwardOutput, Rollout
+from truestep.system.devices import repeatable
+from truestep.system.loss_scale import LossScale
 
-Total = Callable[[Sequence[Example], Sequence[Scores]], Tensor]
+Total = Callable[[Sequence[Rollout], Sequence[ForwardOutput]], Tensor]
 
 
 class MegatronEngine:
@@ -50,17 +51,19 @@ class MegatronEngine:
         self._shapes = {name: tuple(tensor.shape) for name, tensor in start.items() if name not in frozen}
         self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
 
-    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> tuple[float, list[Scores]]:
-        self._saw_images |= any(example.prompt.vision for example in examples)
+    def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
+        self._saw_images |= any(rollout.prompt.vision for rollout in examples)
         with torch.enable_grad():
-            return self._run(self._stage, examples, loss.needs, loss.total)
+            return self._run(self._stage, examples, loss.options, loss.total)
 
     @torch.no_grad()
-    def score(self, examples: Sequence[Example], needs: Needs, reference: bool = False) -> list[Scores]:
+    def forward(
+        self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
+    ) -> list[ForwardOutput]:
         stage = self._reference if reference else self._stage
         if stage is None:
             raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0")
-        return self._run(stage, examples, needs, None)[1]
+        return self._run(stage, rollouts, options, None)[1]
 
     def step(self, lr: float) -> float:
         saw_images, self._saw_images = self._saw_images, False
@@ -72,7 +75,7 @@ class MegatronEngine:
         self._optimizer.discard_gradients()
 
     def use_less_memory(self) -> bool:
-        return False  # the other ranks are still inside the pass that failed
+        return False  # the other ranks are still inside the micro-batch that failed
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         shards = (s for one in self._stage.placements if not one.is_copy for s in one.shards(one.parameter))
@@ -85,9 +88,9 @@ class MegatronEngine:
         whole = assemble(shards, self._shapes, None, torch.float32, self._setup.device)
         return ((name, gradient / self.loss_scale.value) for name, gradient in whole)
 
-    def parked(self) -> contextlib.AbstractContextManager[None]:
+    def offloaded(self) -> contextlib.AbstractContextManager[None]:
         stages = [self._stage, *([self._reference] if self._reference else [])]
-        return parked([*(p for stage in stages for p in stage.gpt.parameters()), *self._optimizer.tensors()])
+        return offloaded([*(p for stage in stages for p in stage.gpt.parameters()), *self._optimizer.tensors()])
 
     def save_weights(self, folder: Path) -> None:
         saving.save_masters(self._optimizer, folder, self._setup.ranks)
@@ -100,39 +103,41 @@ class MegatronEngine:
             saving.load_masters_and_state(self._optimizer, self._shapes, checkpoint)
         finally:  # ranks that could read their blocks are waiting in this collective
             with self._computing():
-                self._optimizer.publish()
+                self._optimizer.copy_master_to_model()
 
     def _run(
-        self, stage: Stage, examples: Sequence[Example], needs: Needs, total: Total | None
-    ) -> tuple[float, list[Scores]]:
+        self, stage: Stage, rollouts: Sequence[Rollout], options: ForwardOptions, total: Total | None
+    ) -> tuple[float, list[ForwardOutput]]:
         ranks = self._setup.ranks
         replicas = ranks.size // self._setup.engine.ranks_per_replica
-        planned = balance_micro_batches(examples, replicas, self.tokens_per_pass, True, needs.whole_groups)
-        # Replicas only meet at the step, so they need not keep in time with empty passes.
-        passes = [indices for indices in planned[parallel_state.get_data_parallel_rank()] if indices]
+        planned = balance_micro_batches(rollouts, replicas, self.tokens_per_pass, True, options.whole_groups)
+        # Replicas only meet at the step, so they need not keep in time with empty micro-batches.
+        batches = [indices for indices in planned[parallel_state.get_data_parallel_rank()] if indices]
         results = Results()
 
         def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
             indices = next(queue)
-            batch = [examples[index] for index in indices]
-            recompute = total is not None and pass_tokens(batch, True) > self._recompute_above
+            batch = [rollouts[index] for index in indices]
+            recompute = total is not None and micro_batch_tokens(batch, True) > self._recompute_above
             return stage.run(batch, recompute), partial(finish, indices, batch)
 
-        def finish(indices: list[int], batch: list[Example], hidden: Tensor) -> tuple[Tensor, int, None]:
-            batch_scores = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(hidden, batch, needs)
+        def finish(indices: list[int], batch: list[Rollout], hidden: Tensor) -> tuple[Tensor, int, None]:
+            batch_scores = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(
+                hidden, batch, options
+            )
             value = total(batch, batch_scores) if total else torch.zeros(())
             results.add(indices, batch_scores, value)
             # Earlier stages wait for a gradient, even if the loss has none.
             return value * self.loss_scale.value if value.requires_grad else hidden[:0].sum(), 0, None
 
-        if passes:
+        if batches:
             with self._computing():
                 get_forward_backward_func()(
                     forward_step_func=forward,
-                    data_iterator=iter(passes),
+                    data_iterator=iter(batches),
                     model=[stage.gpt],
-                    num_microbatches=len(passes),
-                    seq_length=self.tokens_per_pass,  # unused: stages tell each other every pass's length
+                    num_microbatches=len(batches),
+                    seq_length=self.tokens_per_pass,  # unused: stages tell each other every micro-batch's length
                     micro_batch_size=1,
                     forward_only=total is None,
                 )
@@ -151,7 +156,7 @@ class MegatronEngine:
 
 
 def _plan_memory(setup: EngineSetup, blueprint: Blueprint) -> tuple[int, float]:
-    """Stages save nothing here: with a part of the layers, the first has as many more passes in flight."""
+    """Stages save nothing here: with a part of the layers, the first has as many more micro-batches in flight."""
     sizes = Sizes.of(setup.like.module, setup.dtype, lora=False)
     shares = setup.engine.tensor_parallel if blueprint.config.sequence_parallel else 1
     sizes = replace(

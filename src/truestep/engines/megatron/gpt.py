@@ -15,12 +15,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor, nn
 
-from truestep.engines.interface import EngineSetup
+from truestep.engines.cpu_shim import is_redirected
 from truestep.engines.megatron.check import read_options
 from truestep.engines.megatron.settings import has_tied_head, padded_vocabulary, shared_settings
+from truestep.engines.setup import EngineSetup
 from truestep.errors import UserError
-from truestep.launch.cpu_shim import is_redirected
-from truestep.modeling.attention import Layout, Style
+from truestep.models.attention import Layout, Style
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Attending:
-    """Given to the layers as their mask, which only our attention reads. So each pass in flight keeps its own."""
+    """Given to the layers as their mask, which only our attention reads. So each micro-batch keeps its own."""
 
     layout: Layout
     styles: Sequence[Style]  # of all the model's layers
@@ -84,7 +84,7 @@ def build_gpt(setup: EngineSetup, blueprint: Blueprint) -> Any:
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=has_tied_head(setup.like.module),
-        position_embedding_type="none",  # Megatron's rotary table ignores position ids, so a pass brings its angles
+        position_embedding_type="none",  # Megatron's rotary table ignores position ids, so we bring the angles
     )
     return gpt.to(setup.device, setup.dtype)
 

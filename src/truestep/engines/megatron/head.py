@@ -13,11 +13,11 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region a
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as summed
 from torch import Tensor
 
-from truestep.launch.devices import appetite
-from truestep.modeling.chunks import HeadSizes
-from truestep.modeling.head import picked_product, wide_product
-from truestep.modeling.scoring import LogprobHead
-from truestep.modeling.vocabulary import IMPOSSIBLE, Vocabulary
+from truestep.models.chunks import HeadSizes
+from truestep.models.head import picked_product, wide_product
+from truestep.models.logprobs import LogprobHead
+from truestep.models.vocabulary import IMPOSSIBLE, Vocabulary
+from truestep.system.devices import device_limits
 
 
 class VocabParallelHead(LogprobHead):
@@ -32,7 +32,7 @@ class VocabParallelHead(LogprobHead):
         self._special = vocabulary.on(weight.device)
 
     def sizes(self, picked_row: int) -> HeadSizes:
-        return HeadSizes(appetite(self._weight.device).logits_per_chunk, len(self._weight), picked_row)
+        return HeadSizes(device_limits(self._weight.device).logits_per_chunk, len(self._weight), picked_row)
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
         logits = wide_product(hidden, self._weight)[:, : self._elsewhere]

@@ -12,11 +12,11 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
-from truestep.engines.loss_scale import LossScale
 from truestep.engines.megatron.placement import Placement
 from truestep.engines.optimizer import gradient_norm
 from truestep.engines.storage import Shard
-from truestep.launch.ranks import Ranks
+from truestep.system.loss_scale import LossScale
+from truestep.system.ranks import Ranks
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -79,7 +79,7 @@ class ShardedOptimizer:
     def discard_gradients(self) -> None:
         self._replicated.zero_grad_buffer()
 
-    def publish(self) -> None:
+    def copy_master_to_model(self) -> None:
         """Rounds the masters into every replica's weights. Without gradients, that is all that a step does."""
         self._distributed.step_with_ready_grads()
 

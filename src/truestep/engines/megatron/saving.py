@@ -8,7 +8,7 @@ import torch
 from truestep.engines.megatron.optimizer import MOMENTS, ShardedOptimizer
 from truestep.engines.megatron.placement import Shapes, Shards, by_name
 from truestep.engines.storage import Shard, load_tensors, save_tensors
-from truestep.launch.ranks import Ranks
+from truestep.system.ranks import Ranks
 
 
 def save_masters(optimizer: ShardedOptimizer, folder: Path, ranks: Ranks) -> None:

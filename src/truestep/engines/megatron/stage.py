@@ -10,16 +10,16 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
-from truestep.engines.interface import EngineSetup
 from truestep.engines.megatron.gpt import Attending, Blueprint, build_gpt
 from truestep.engines.megatron.placement import Placer, fill
-from truestep.launch.devices import send
-from truestep.modeling.attention import Layout, Style
-from truestep.modeling.layers import recomputed, tower_layers, wrapped_forwards
-from truestep.modeling.packing import pack_examples
-from truestep.modeling.prefix_tree import PrefixTree
-from truestep.modeling.vision import ImageEncoder, has_multi_axis_positions, parts_of, tower_modules
-from truestep.records import Example
+from truestep.engines.setup import EngineSetup
+from truestep.models.attention import Layout, Style
+from truestep.models.layers import recomputed, tower_layers, wrapped_forwards
+from truestep.models.packing import pack_rollouts
+from truestep.models.prefix_tree import PrefixTree
+from truestep.models.vision import ImageEncoder, has_multi_axis_positions, parts_of, tower_modules
+from truestep.records import Rollout
+from truestep.system.devices import send
 
 
 class Stage:
@@ -55,9 +55,9 @@ class Stage:
         tied = self.gpt.share_embeddings_and_output_weights
         return self.gpt.shared_embedding_or_output_weight() if tied else self.gpt.output_layer.weight
 
-    def run(self, examples: Sequence[Example], recompute: bool) -> Tensor:
+    def run(self, rollouts: Sequence[Rollout], recompute: bool) -> Tensor:
         """What the next stage takes, or on the last stage the states that predict each completion token, [N, H]."""
-        tree, index = pack_examples(self.module, examples)
+        tree, index = pack_rollouts(self.module, rollouts)
         tree, layout = self._like.lay_out(tree, self.device, self._token_multiple)
         with wrapped_forwards(self._recomputable if recompute else [], recomputed):
             hidden = self._forward(tree, layout)
@@ -109,7 +109,7 @@ class Stage:
 
     @property
     def _recomputable(self) -> list[nn.Module]:
-        """Megatron's own recomputation takes only tensors for a mask, and is on for every pass or none."""
+        """Megatron's own recomputation takes only tensors for a mask, and is on for every micro-batch or none."""
         return [*self.gpt.decoder.layers, *tower_layers(self.module)]
 
 

@@ -1,10 +1,11 @@
 """The MindSpeed-LLM engine, for Ascend: the Megatron engine, on a Megatron that MindSpeed-LLM has patched."""
 
-from truestep.engines.interface import Engine, EngineSetup
+from truestep.engines.cpu_shim import cuda_calls_redirected
 from truestep.engines.megatron.settings import has_tied_head
 from truestep.engines.mindspeed_llm.options import translate
 from truestep.engines.mindspeed_llm.patching import patch_megatron
-from truestep.launch.cpu_shim import cuda_calls_redirected
+from truestep.engines.setup import EngineSetup
+from truestep.interfaces import Engine
 
 
 def build_engine(setup: EngineSetup) -> Engine:

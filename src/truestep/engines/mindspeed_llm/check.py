@@ -9,7 +9,7 @@ from truestep.engines.config import EngineConfig
 from truestep.engines.megatron.check import TEXT_MODEL_TYPES, check_layout, check_model, find_in_package
 from truestep.engines.mindspeed_llm.options import translate
 from truestep.errors import UserError
-from truestep.modeling.config import ModelConfig
+from truestep.models.config import ModelConfig
 
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:

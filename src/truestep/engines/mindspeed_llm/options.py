@@ -36,7 +36,7 @@ _REFUSED = {
     r"lora_.*": "LoRA needs engine.name=torch",
     r".*optimizer.*|reuse_fp32_param|overlap_(grad|param).*": "the engine sets up the distributed optimizer itself",
     r"use_flash_attn|reset_(attention_mask|position_ids)|attention_mask_type|shape_order|sliding_window": (
-        "the engine packs each pass and brings its own attention"
+        "the engine packs each micro-batch and brings its own attention"
     ),
     r"layernorm_epsilon|rotary_.*|rope_scaling.*": "it comes from the model's config",
 }
@@ -52,7 +52,7 @@ def translate(architecture: Any, engine: EngineConfig, dtype: torch.dtype, tied:
         "max_position_embeddings": architecture.max_position_embeddings,
         "padded_vocab_size": padded_vocabulary(architecture, engine),
         "use_distributed_optimizer": True,
-        # Passes are cut by tokens, but validation insists on these two.
+        # Micro-batches are cut by tokens, but validation insists on these two.
         "seq_length": architecture.max_position_embeddings,
         "micro_batch_size": 1,
     }

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from truestep.errors import UserError
-from truestep.launch.ranks import Ranks
+from truestep.system.ranks import Ranks
 
 _SET_BY_THE_TOKENIZER = {"padded_vocab_size"}  # which is not built
 

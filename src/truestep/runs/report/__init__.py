@@ -7,10 +7,10 @@ from pathlib import Path
 from time import monotonic
 
 from truestep.errors import RunFailed, UserError
-from truestep.runs import disk
 from truestep.runs.report.findings import findings
 from truestep.runs.report.page import render
 from truestep.runs.report.reading import read_runs
+from truestep.system import disk
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from truestep.measures import MEASURES
 from truestep.messages import plain
+from truestep.metrics.measures import MEASURES
 from truestep.runs.report.reading import Point, Run, rounded
 
 MAX_CHARTS = 200

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
-from truestep.exactness import GAP_ALARM
-from truestep.measures import MEASURES, Measure
+from truestep.metrics.gap import GAP_ALARM
+from truestep.metrics.measures import MEASURES, Measure
+from truestep.metrics.warning_signs import recent_warnings
 from truestep.runs.report.reading import Run, number
-from truestep.warning_signs import recent_warnings
 
 Tone = Literal["good", "bad", "neutral", "warning"]
 

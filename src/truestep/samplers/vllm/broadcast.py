@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from truestep.errors import RunFailed
-from truestep.launch.devices import dtype_name
-from truestep.launch.network import free_port
-from truestep.launch.signals import result_of
-from truestep.samplers.vllm.client import ServerFault
-from truestep.samplers.vllm.pool import Fault, ServerCall, ServerPool
-from truestep.samplers.vllm.transfers import Transfer, consume, get_label, set_label
+from truestep.samplers.vllm.transfers import Transfer, consume, set_label
 from truestep.samplers.vllm.weights import Weights
+from truestep.servers.client import ServerFault
+from truestep.servers.pool import Fault, ServerCall, ServerPool
+from truestep.servers.survey import get_label
+from truestep.system.devices import dtype_name
+from truestep.system.network import free_port
+from truestep.system.signals import result_of
 
 Chunks = Callable[[Weights], Iterator[dict[str, Tensor]]]
 

@@ -1,25 +1,15 @@
-"""The `vllm serve` commands that a recipe needs: to start its own servers, and to tell a user how to start theirs."""
+"""What a sampler's servers are started with."""
 
-import json
 import os
-import shlex
-import shutil
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from truestep.errors import UserError
-from truestep.launch.devices import count_accelerators, dtype_name, is_ascend, pick_device, pick_dtype, showing_only
-from truestep.launch.layout import trainer_accelerators
-from truestep.launch.network import LOOPBACK_INTERFACE
-from truestep.modeling.config import PretrainedConfig
-from truestep.modeling.loading import read_architecture
-from truestep.recipe import Recipe
-from truestep.samplers.vllm.config import ServerConfig, VllmSamplerConfig, vllm_at_hand
-
-HOST = "127.0.0.1"  # the routes that change weights ask for no key, so the run's servers listen to their node alone
+from truestep.models.loading import read_architecture
+from truestep.samplers.config import Served, VllmSamplerConfig
+from truestep.servers.command import Command, server_commands
+from truestep.system.devices import count_accelerators, is_ascend, pick_device
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _TOKENS_FOR_THE_PROBE = 128
@@ -27,24 +17,15 @@ _SHARE_WHEN_COLOCATED = 0.5
 _EXTENSIONS = Path(__file__).with_name("extensions")
 
 
-@dataclass(frozen=True)
-class Command:
-    environment: dict[str, str]
-    words: list[str]  # but for the address
-
-    def __str__(self) -> str:
-        return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in self.environment.items()), shlex.join(self.words)])
-
-
-def sampler_commands(recipe: Recipe, config: VllmSamplerConfig, ranks_per_node: int, trains: bool) -> list[Command]:
+def sampler_commands(served: Served, config: VllmSamplerConfig, ranks_per_node: int, trains: bool) -> list[Command]:
     """One for each server of a node. With `url` it is one, as an example."""
-    device, rollout = pick_device(recipe.model.device), recipe.rollout
-    environment, words = {}, [f"--max-model-len={_longest(recipe)}", "--logprobs-mode=processed_logprobs"]
+    device, rollout = pick_device(served.model.device), served.rollout
+    environment, words = {}, [f"--max-model-len={_longest(served)}", "--logprobs-mode=processed_logprobs"]
     if trains and rollout.truncates and rollout.replay:
         words.append("--return-sampling-mask")
-    if trains and recipe.model.lora:
+    if trains and served.model.lora:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        words += _lora_words(recipe)
+        words += _lora_words(served)
     elif trains and config.transfer == "broadcast":  # vLLM-Ascend 0.23 answers to this name with HCCL
         words.append('--weight-transfer-config={"backend":"nccl"}')
     elif trains and needs_extension(config, device):
@@ -53,13 +34,12 @@ def sampler_commands(recipe: Recipe, config: VllmSamplerConfig, ranks_per_node: 
     share, devices = config.memory_share, config.devices
     if config.colocate and (accelerators := count_accelerators(device)):
         words.append("--enable-sleep-mode")
-        of_ranks = trainer_accelerators(recipe, accelerators)[: ranks_per_node if trains else config.tensor_parallel]
-        share, devices = (
-            share or _SHARE_WHEN_COLOCATED,
-            devices or (of_ranks if device.index is None else [device.index]),
-        )
+        free = [index for index in range(accelerators) if index not in served.reserved_accelerators]
+        of_ranks = free[: ranks_per_node if trains else config.tensor_parallel]
+        share = share or _SHARE_WHEN_COLOCATED
+        devices = devices or (of_ranks if device.index is None else [device.index])
     config = config.model_copy(update={"memory_share": share, "devices": devices})
-    return server_commands("sampler", config, recipe.model, device, Command(environment, words))
+    return server_commands("sampler", config, served.model, device, Command(environment, words))
 
 
 def needs_extension(config: VllmSamplerConfig, device: torch.device) -> bool:
@@ -67,58 +47,9 @@ def needs_extension(config: VllmSamplerConfig, device: torch.device) -> bool:
     return is_ascend(device) and not config.urls
 
 
-def find_program(config: ServerConfig, key: str = "sampler") -> str:
-    if config.install:
-        place = Path(config.install)
-        found = shutil.which(place / "bin" / "vllm" if place.is_dir() else place)
-        problem = f"{key}.install: {place} is neither a virtual environment with vLLM nor its `vllm` program"
-    else:
-        found = vllm_at_hand()
-        problem = f"{key}.name is vllm, but there is no `vllm` program in this environment or on PATH"
-    if not found:
-        raise UserError(
-            f"{problem}. Install vLLM in an environment of its own and name that in {key}.install, or set {key}.url."
-        )
-    return str(found)
-
-
-def server_commands(
-    key: str, config: ServerConfig, model: PretrainedConfig, device: torch.device, role: Command
-) -> list[Command]:
-    environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
-    environment |= {"VLLM_ASCEND_ENABLE_NZ": "0"} if is_ascend(device) else {}
-    words = ["serve", model.path, *_model_words(model, device), *role.words]
-    if config.urls:
-        return [Command(environment, ["vllm", *words])]
-
-    accelerators = count_accelerators(device)
-    _check_devices(key, config, accelerators)
-    environment |= {name: os.environ.get(name, value) for name, value in _overridable(bool(accelerators)).items()}
-    if accelerators:
-        words.append(f"--tensor-parallel-size={config.tensor_parallel}")
-        words += [f"--gpu-memory-utilization={config.memory_share}"] if config.memory_share else []
-    else:
-        words += ["--enforce-eager", "--distributed-executor-backend=uni", "--skip-mm-profiling"]
-    words = [find_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
-    size = config.tensor_parallel
-    shares = [config.devices[first : first + size] for first in range(0, len(config.devices), size)]
-    return [Command(shown | environment, words) for shown in [showing_only(device, share) for share in shares] or [{}]]
-
-
-def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
-    dtype = pick_dtype(model.dtype, device)
-    words = [f"--dtype={dtype_name(dtype if dtype.itemsize == 2 else torch.float32)}", "--generation-config=vllm"]
-    words += ["--trust-remote-code"] if model.trust_remote_code else []
-    options = dict(model.processor_kwargs)
-    # Without torchvision the trainer resizes with Pillow. Processors that also take video cannot be told to.
-    if not find_spec("torchvision") and read_architecture(model).model_type == "idefics3":
-        options["backend"] = "pil"
-    return words + ([f"--mm-processor-kwargs={json.dumps(options)}"] if options else [])
-
-
-def _lora_words(recipe: Recipe) -> list[str]:
-    assert recipe.model.lora
-    rank, targets = recipe.model.lora.rank, recipe.model.lora.targets
+def _lora_words(served: Served) -> list[str]:
+    assert served.model.lora
+    rank, targets = served.model.lora.rank, served.model.lora.targets
     if rank > _LORA_RANKS[-1]:
         raise UserError(
             f"model.lora.rank: vLLM takes at most {_LORA_RANKS[-1]}. Lower it, or use sampler.name=builtin."
@@ -130,32 +61,6 @@ def _lora_words(recipe: Recipe) -> list[str]:
     return words + (["--enable-lora-embedding-modules"] if may_reach_the_head else [])
 
 
-def _longest(recipe: Recipe) -> int:
-    wanted = max(_TOKENS_FOR_THE_PROBE, recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens)
-    return min(wanted, getattr(read_architecture(recipe.model).get_text_config(), "max_position_embeddings", wanted))
-
-
-def _overridable(on_accelerators: bool) -> dict[str, str]:
-    """Nothing phones home, and a server's workers find each other without asking the network for an address."""
-    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST, "VLLM_LOOPBACK_IP": HOST}
-    private["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return private if on_accelerators else private | on_cpu
-
-
-def _check_devices(key: str, config: ServerConfig, accelerators: int) -> None:
-    devices, size = config.devices, config.tensor_parallel
-    if not accelerators and (devices or size > 1):
-        raise UserError(
-            f"{key}.{'devices' if devices else 'tensor_parallel'} counts accelerators, and this run has none. "
-            "Remove it: on a CPU, one server starts."
-        )
-    if accelerators and not devices:
-        sharing = ", or sampler.colocate=true to share the trainer's" if key == "sampler" else ""
-        raise UserError(f"{key}.devices is empty. List the accelerators that its servers take on each node{sharing}.")
-    if devices and max(devices) >= accelerators:
-        raise UserError(f"{key}.devices has {max(devices)}, but this node's are 0 to {accelerators - 1}. Correct it.")
-    if len(devices) % size:
-        raise UserError(
-            f"{key}.tensor_parallel: {len(devices)} devices cannot be dealt to servers of {size}. Lower it."
-        )
+def _longest(served: Served) -> int:
+    wanted = max(_TOKENS_FOR_THE_PROBE, served.max_prompt_tokens + served.rollout.max_new_tokens)
+    return min(wanted, getattr(read_architecture(served.model).get_text_config(), "max_position_embeddings", wanted))

@@ -2,10 +2,8 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +11,22 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from truestep.data.images import to_picture
+from truestep.config import RolloutConfig, Sampling
+from truestep.data.images import to_image_ref
 from truestep.data.render import Renderer
-from truestep.data.row import Row
-from truestep.engines.interface import Engine
 from truestep.errors import UserError
-from truestep.exactness import GAP_ALARM
-from truestep.launch.devices import dtype_name
-from truestep.modeling.config import LoraConfig
-from truestep.modeling.vision import IMAGE_MODEL_TYPES, tower_modules
-from truestep.records import Needs, Prompt, Request
-from truestep.samplers.config import RolloutConfig, Sampling
-from truestep.samplers.vllm.client import Client, ServerFault
-from truestep.samplers.vllm.pool import Fault, ServerCall, ServerPool
+from truestep.interfaces import Engine
+from truestep.metrics.gap import GAP_ALARM
+from truestep.models.config import LoraConfig
+from truestep.models.vision import IMAGE_MODEL_TYPES, tower_modules
+from truestep.records import ForwardOptions, Prompt, Request, Row
 from truestep.samplers.vllm.sampler import Capabilities, VllmSampler
-from truestep.samplers.vllm.transfers import get_label
+from truestep.servers.pool import ServerPool
+from truestep.servers.survey import TEXT, ServerInfo, answers, is_ours
+from truestep.system.devices import dtype_name
 
 logger = logging.getLogger(__name__)
 
-TEXT = "Some odd words: plum,"
 _MOST_ROUNDING = 0.15  # of the mean gap; bf16 against fp32 gives about 0.02
 _UNTRUNCATED = "sample without truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)"
 _REMEDIES = {
@@ -39,30 +34,6 @@ _REMEDIES = {
     "head or embedding": "Start it with --enable-lora-embedding-modules, or take those out of model.lora.targets.",
     "vision tower": "Set model.freeze_vision=true, or start it with --enable-tower-connector-lora.",
 }
-
-
-@dataclass(frozen=True)
-class ServerInfo:
-    """Of one server."""
-
-    model: str  # as it was named to the server
-    label: str | None
-    context: int
-    has_masks: bool
-    has_raw_logprobs: bool
-
-
-def survey(pool: ServerPool, ids: list[int]) -> dict[str, ServerInfo]:
-    return dict(answers(pool, partial(_server_info, pool.client, ids)))
-
-
-def answers(pool: ServerPool, call: ServerCall) -> list[tuple[str, Any]]:
-    """At the start, a fault is a wrong set-up more often than bad luck."""
-    answered = pool.ask_each(call)
-    for _, answer in answered:
-        if isinstance(answer, Fault):
-            pool.fail(UserError(f"{answer} when it was first tried. Look at its log, and start it afresh."))
-    return answered
 
 
 def capabilities_of(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> Capabilities:
@@ -139,10 +110,10 @@ class Probe:
             return answers(self._pool, call)
 
     def _gaps(self, prompt: Prompt) -> list[tuple[str, float]]:
-        gaps, needs = [], Needs(replay=self._sampling.truncates)
+        gaps, options = [], ForwardOptions(replay=self._sampling.truncates)
         for url, drawn in self._draw(prompt):
             rollouts = [replace(rollout, prompt=prompt) for rollout in drawn]
-            scores = self._engine.score(rollouts, needs)
+            scores = self._engine.forward(rollouts, options)
             gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(scores, rollouts, strict=True)])
             gaps.append((url, gap.abs().mean().item()))
         return gaps
@@ -157,36 +128,15 @@ def check_untouched(infos: dict[str, ServerInfo], path: str) -> None:
         )
 
 
-def is_ours(info: ServerInfo, prefix: str = "truestep-") -> bool:
-    return (info.label or "").startswith(prefix)
-
-
-def text_prompt(tokenizer: Any) -> Prompt:
-    return Prompt(torch.tensor(tokenizer(TEXT)["input_ids"]), TEXT)
-
-
 def image_prompt(renderer: Renderer, module: Any) -> Prompt | None:
     if module.config.model_type not in IMAGE_MODEL_TYPES:
         return None
     grey = Image.radial_gradient("L"), Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90)
-    row = Row([{"role": "user", "content": TEXT}], images=(to_picture(Image.merge("RGB", grey), Path()),))
+    row = Row([{"role": "user", "content": TEXT}], images=(to_image_ref(Image.merge("RGB", grey), Path()),))
     try:
         return renderer.prompt(row)
     except UserError:  # without a processor it is trained on text
         return None
-
-
-async def _server_info(client: Client, ids: list[int], url: str) -> ServerInfo:
-    """With one id to draw from, processed log-probs are 0, but for a rare tie."""
-    parameters = {"temperature": 1.0, "top_k": 1, "max_tokens": 7, "ignore_eos": True, "logprobs": 0}
-    try:
-        card = (await client.get(url, "/v1/models"))["data"][0]
-        (choice,) = (await client.generate(url, {"token_ids": ids, "sampling_params": parameters}))["choices"]
-        is_raw = statistics.median(abs(entry["logprob"]) for entry in choice["logprobs"]["content"]) > 1e-6
-        model, context = card.get("root") or card["id"], card["max_model_len"]
-    except (LookupError, TypeError, ValueError) as error:
-        raise ServerFault(f"does not answer as vLLM does ({error!r})") from error
-    return ServerInfo(model, await get_label(client, url), context, choice.get("sampling_mask") is not None, is_raw)
 
 
 def _check_fit_for_training(url: str, info: ServerInfo, rollout: RolloutConfig) -> None:

@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
+from truestep.config import Sampling
 from truestep.errors import UserError
 from truestep.records import Request, Rollout
-from truestep.samplers.config import Sampling
-from truestep.samplers.interface import answering
-from truestep.samplers.vllm.client import Refused, ServerFault
-from truestep.samplers.vllm.pool import Fault, PendingCalls, ServerCall, ServerPool
+from truestep.samplers.spread import answering
 from truestep.samplers.vllm.transfers import Transfer
-from truestep.samplers.vllm.wire import Context, VllmCodec, seed_of
+from truestep.samplers.vllm.wire import VllmCodec, seed_of
+from truestep.servers.client import Refused, ServerFault
+from truestep.servers.context import Context
+from truestep.servers.pool import Fault, PendingCalls, ServerCall, ServerPool
 
 _SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
 _SECONDS_TO_SLEEP_AT_A_STOP = 20  # a scheduler leaves little time between its signal and its kill
@@ -34,7 +35,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Colocation:
-    park_engine: Callable[[], AbstractContextManager[None]]
+    offload_engine: Callable[[], AbstractContextManager[None]]
     forgets_weights: bool  # sleep drops them, and does not move them to the CPU
 
 
@@ -111,7 +112,7 @@ class VllmSampler:
         if not self._colocation:
             yield
             return
-        with self._colocation.park_engine():
+        with self._colocation.offload_engine():
             try:
                 self._pool.renew(self._sync_weights)
                 yield

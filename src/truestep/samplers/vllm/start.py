@@ -14,20 +14,20 @@ from typing import Any
 import torch
 
 from truestep.data.render import Renderer
-from truestep.engines.interface import Engine
-from truestep.launch.ranks import Ranks
-from truestep.modeling.language_model import LanguageModel
-from truestep.recipe import Recipe
+from truestep.interfaces import Engine
+from truestep.models.language_model import LanguageModel
+from truestep.samplers.config import Served, VllmSamplerConfig
 from truestep.samplers.vllm import probe
 from truestep.samplers.vllm.broadcast import BroadcastTransfer
-from truestep.samplers.vllm.client import Client, Refused
 from truestep.samplers.vllm.command import needs_extension, sampler_commands
-from truestep.samplers.vllm.config import VllmSamplerConfig
-from truestep.samplers.vllm.pool import ServerPool
 from truestep.samplers.vllm.sampler import Colocation, VllmSampler
 from truestep.samplers.vllm.transfers import AdapterTransfer, FolderTransfer, Transfer, our_adapters, unload
 from truestep.samplers.vllm.weights import checkpoint_chunks, write_adapter, write_model
 from truestep.samplers.vllm.wire import VllmCodec
+from truestep.servers.client import Client, Refused
+from truestep.servers.pool import ServerPool
+from truestep.servers.survey import answers, is_ours, survey, text_prompt
+from truestep.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _SECONDS_TO_TIDY = 10
 class Student:
     """What the servers stand in for."""
 
-    recipe: Recipe
+    served: Served
     model: LanguageModel  # for its names, its vocabulary and its frozen weights
     renderer: Renderer
     engine: Engine
@@ -49,33 +49,33 @@ class Student:
 
     @property
     def has_adapter(self) -> bool:
-        return self.trains and self.recipe.model.lora is not None
+        return self.trains and self.served.model.lora is not None
 
 
 def start_sampler(
     config: VllmSamplerConfig, student: Student, ranks: Ranks, place: Path, closing: contextlib.ExitStack
 ) -> VllmSampler:
     """`place` is a folder for logs, and for weights unless the config names another. `closing` ends it all."""
-    recipe, model = student.recipe, student.model
-    commands = ranks.locally(lambda: sampler_commands(recipe, config, ranks.local_size, student.trains))
+    served, model = student.served, student.model
+    commands = ranks.locally(lambda: sampler_commands(served, config, ranks.local_size, student.trains))
     pool = ServerPool(config, "sampler", [] if config.urls else commands, place, ranks)
     closing.callback(pool.close)
     kind, run = f"truestep-{_digest(_shapes(model.module))}-", ranks.gather(secrets.token_hex(4))[0]
     folder = ranks.gather(Path(config.folder, f"weights-{_digest(place)}") if config.folder else place / "weights")[0]
-    if ranks.leads:
+    if ranks.is_main:
         closing.callback(_tidy, pool, config, folder, f"{kind}{run}-" if student.trains else None)
 
-    text = probe.text_prompt(model.tokenizer)
+    text = text_prompt(model.tokenizer)
     forgets = not config.urls and not student.has_adapter  # a server of the user's must be left with weights
-    colocation = Colocation(student.engine.parked, forgets) if config.colocate else None
-    with student.engine.parked() if colocation else contextlib.nullcontext():
+    colocation = Colocation(student.engine.offloaded, forgets) if config.colocate else None
+    with student.engine.offloaded() if colocation else contextlib.nullcontext():
         pool.start()
         if config.urls:
-            probe.answers(pool, partial(_wake, pool.client))
-        infos = probe.survey(pool, text.ids.tolist())
-        capabilities = ranks.locally(lambda: probe.capabilities_of(infos, recipe.rollout if student.trains else None))
+            answers(pool, partial(_wake, pool.client))
+        infos = survey(pool, text.ids.tolist())
+        capabilities = ranks.locally(lambda: probe.capabilities_of(infos, served.rollout if student.trains else None))
         if student.has_adapter or not student.trains:
-            ranks.locally(lambda: probe.check_untouched(infos, recipe.model.path))
+            ranks.locally(lambda: probe.check_untouched(infos, served.model.path))
         codec = VllmCodec(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
         transfer = _transfer(config, student, pool, folder)
         sampler = VllmSampler(pool, transfer, codec, model.tokenizer, capabilities, kind + run, colocation)
@@ -83,24 +83,24 @@ def start_sampler(
             sampler.sleep()
 
     prober = probe.Probe(sampler, pool, student.engine, capabilities.has_masks, student.dtype)
-    check_model = partial(prober.check_model, infos=infos, path=recipe.model.path)
+    check_model = partial(prober.check_model, infos=infos, path=served.model.path)
     if student.trains:
         # Weights of another shape would wreck a server, while an earlier run's are simply replaced.
-        if not all(its.model == recipe.model.path or probe.is_ours(its, kind) for its in infos.values()):
+        if not all(its.model == served.model.path or is_ours(its, kind) for its in infos.values()):
             check_model(text)
         sampler.load_weights(student.engine.weights(), version=0)
     gap = check_model(text)
     image = probe.image_prompt(student.renderer, model.module)
     if image := image if image and prober.takes(image) else None:
         gap = max(gap, check_model(image))
-    if student.trains and recipe.model.lora:
-        prober.check_adapter(model.module, recipe.model.lora, text, image)
+    if student.trains and served.model.lora:
+        prober.check_adapter(model.module, served.model.lora, text, image)
     logger.info(f"Sampling with vLLM, whose log-probs differ from the trainer's by {gap:.1g} on a probe.")
     return sampler
 
 
 def _transfer(config: VllmSamplerConfig, student: Student, pool: ServerPool, folder: Path) -> Transfer:
-    if lora := student.recipe.model.lora:
+    if lora := student.served.model.lora:
         return AdapterTransfer(pool, folder, lambda weights, path: write_adapter(weights, lora, path))
     chunks = partial(checkpoint_chunks, module=student.model.module, dtype=student.dtype)
     if config.transfer == "broadcast":

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from truestep.runs import disk
-from truestep.samplers.vllm.client import Client, Refused, ServerFault
-from truestep.samplers.vllm.pool import Fault, ServerPool
 from truestep.samplers.vllm.weights import Weights
+from truestep.servers.client import Client, Refused, ServerFault
+from truestep.servers.pool import Fault, ServerPool
+from truestep.system import disk
 
 Write = Callable[[Weights, Path], None]
 
@@ -45,10 +45,10 @@ class _ThroughFolder(Transfer):
                 for file in folder.glob("*.safetensors"):  # written for their owner, and a server may be another's
                     file.chmod(folder.stat().st_mode & 0o666)
 
-        consume(weights, write, self._pool, self._pool.ranks.leads)
+        consume(weights, write, self._pool, self._pool.ranks.is_main)
 
     def keep_only(self, label: str) -> None:
-        for old in self._folder.glob("truestep-*") if self._pool.ranks.leads else ():
+        for old in self._folder.glob("truestep-*") if self._pool.ranks.is_main else ():
             if old.name != label:
                 shutil.rmtree(old, ignore_errors=True)
 
@@ -107,12 +107,6 @@ async def set_label(client: Client, url: str, label: str) -> None:
     """Replies then say which weights drew them."""
     with contextlib.suppress(Refused):  # an old server has no labels
         await client.post(url, "/update_weight_version", {"new_version": label})
-
-
-async def get_label(client: Client, url: str) -> str | None:
-    with contextlib.suppress(Refused):
-        return (await client.get(url, "/weight_info")).get("weight_version")
-    return None
 
 
 async def our_adapters(client: Client, url: str, label: str) -> list[str]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from truestep.modeling.config import LoraConfig
-from truestep.modeling.weight_files import ADAPTER_WEIGHTS, write_adapter_weights, write_tensors
+from truestep.models.config import LoraConfig
+from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights, write_tensors
 
 Weights = Iterable[tuple[str, Tensor]]
 

@@ -1,66 +1,19 @@
 """What is sent to `/inference/v1/generate`, and what is made of its replies. The server ignores keys that it lacks."""
 
-import asyncio
-import base64
-import io
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from truestep.data.images import open_image
-from truestep.data.row import Picture
-from truestep.errors import UserError
-from truestep.modeling.vocabulary import Vocabulary
-from truestep.records import Prompt, Rollout, Support
-from truestep.samplers.config import Sampling
-from truestep.samplers.interface import NO_PROMPT
-from truestep.samplers.vllm.client import ServerFault
+from truestep.config import Sampling
+from truestep.models.vocabulary import Vocabulary
+from truestep.records import Rollout, Support
+from truestep.samplers.spread import NO_PROMPT
+from truestep.servers.client import ServerFault
 
 _BAN = -100  # the lowest bias that vLLM takes
 _MOST_BIASES = 1024
-
-
-@dataclass(frozen=True)
-class Context:
-    """A prompt as a server takes it: it expands image placeholders itself."""
-
-    ids: list[int]
-    pictures: Sequence[Picture]
-    expanded: list[int]
-
-    @classmethod
-    def of(cls, prompt: Prompt, tokenizer: Any) -> "Context":
-        expanded = prompt.ids.tolist()
-        if not prompt.vision:
-            return cls(expanded, (), expanded)
-        if not prompt.row.images:
-            raise ValueError("a server needs a prompt's pictures, and not only their pixels; use `parts.prompts`")
-        return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.row.images, expanded)
-
-    def followed_by(self, ids: list[int]) -> "Context":
-        return Context(self.ids + ids, self.pictures, self.expanded + ids)
-
-    async def body(self) -> dict[str, Any]:
-        if not self.pictures:
-            return {"token_ids": self.ids}
-        urls = await asyncio.to_thread(lambda: list(map(_data_url, self.pictures)))
-        parts = [{"type": "image_url", "url": url} for url in urls]
-        return {"token_ids": self.ids, "content_parts": parts, "return_token_ids": True}
-
-    def check_expansion(self, reply: dict[str, Any], key: str, url: str) -> None:
-        if not self.pictures:
-            return
-        if (theirs := reply.get("prompt_token_ids")) is None:
-            raise UserError(f"The vLLM server at {url} is too old to take images with token ids. Use vLLM 0.35.")
-        if theirs != self.expanded:
-            raise UserError(
-                f"The vLLM server at {url} expands images differently: {len(theirs)} tokens where {key} has "
-                f"{len(self.expanded)}, or other ids. Give it {key}.processor_kwargs as --mm-processor-kwargs."
-            )
 
 
 class VllmCodec:
@@ -130,10 +83,3 @@ class VllmCodec:
 def seed_of(seed: tuple[int, ...]) -> int:
     """A server gives sample i this plus i, so the seeds of requests must lie far apart."""
     return int(np.random.default_rng([len(seed), *seed]).integers(2**62))
-
-
-def _data_url(picture: Picture) -> str:
-    """Losslessly, and as the trainer sees it: upright, and on white."""
-    encoded = io.BytesIO()
-    open_image(picture).save(encoded, "PNG", compress_level=1, icc_profile=None)
-    return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"

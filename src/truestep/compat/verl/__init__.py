@@ -1,0 +1,1 @@
+"""From the arguments of verl's `main_ppo` to a recipe."""

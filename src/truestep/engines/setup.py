@@ -1,0 +1,48 @@
+"""What a sharded engine is built from, and how its package is found."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from truestep.engines.config import BUILT_IN, EngineConfig, OptimizerConfig
+from truestep.interfaces import Engine
+from truestep.models.attention.flex import SHORTEST
+from truestep.models.config import ModelConfig
+from truestep.models.language_model import LanguageModel
+from truestep.plugins import installed, load_function
+from truestep.system.devices import is_cuda
+from truestep.system.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """The engine loads weights of its own."""
+
+    model: ModelConfig
+    engine: EngineConfig
+    optimizer: OptimizerConfig
+    seed: int
+    like: LanguageModel  # a probed copy, for its config, vocabulary and fast paths; never trained
+    device: torch.device
+    dtype: torch.dtype  # of computation
+    spare_memory: int  # the same on every rank
+    uses_reference: bool
+    ranks: Ranks
+
+    @property
+    def token_multiple(self) -> int:
+        """Ranks that share a micro-batch must pad it alike, even if FlexAttention has fallen back on only one."""
+        return SHORTEST if is_cuda(self.device) and self.engine.ranks_per_replica > 1 else 1
+
+
+def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
+    if engine.name in BUILT_IN:
+        import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture)
+
+
+def build_sharded_engine(setup: EngineSetup) -> Engine:
+    name = setup.engine.name
+    spec = f"truestep.engines.{name}:build_engine" if name in BUILT_IN else installed("engines")[name]
+    return load_function(spec, "engine.name", {})(setup)

@@ -1,0 +1,180 @@
+"""The PyTorch engine, on one device."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.engines.memory import plan_memory
+from truestep.engines.micro_batches import Results, dummy_rollout
+from truestep.engines.offloading import offloaded
+from truestep.engines.optimizer import MasterOptimizer
+from truestep.engines.storage import load_tensors, save_tensors
+from truestep.interfaces import Loss
+from truestep.models.language_model import LanguageModel
+from truestep.models.logprobs import LogprobHead, cut_for_head
+from truestep.models.packing import hidden_states, micro_batch_tokens, plan_micro_batches
+from truestep.models.sizes import Sizes
+from truestep.records import ForwardOptions, ForwardOutput, Rollout
+from truestep.system.devices import is_cpu, repeatable
+from truestep.system.loss_scale import LossScale
+from truestep.system.ranks import ONE_RANK
+
+
+class MicroBatchLoop:
+    """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy."""
+
+    _ranks, _is_replica_leader = ONE_RANK, True
+
+    def __init__(self, model: LanguageModel, reference: LanguageModel | None, config: EngineConfig, spare: int) -> None:
+        """With LoRA no `reference` is needed: it is the model with its adapter off."""
+        self._model, self._reference, self.loss_scale = model, reference, LossScale.for_dtype(model.dtype)
+        sizes = Sizes.of(model.module, model.dtype, lora=model.adapter is not None)
+        self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare)
+
+    def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
+        results = Results()
+        for indices in self._plan(self._model, examples, loss.options):
+            with repeatable(self._model.device), torch.enable_grad():
+                self._backward(indices, [examples[index] for index in indices], loss, results)
+        return results.gather(self._ranks, self._is_replica_leader)
+
+    @torch.no_grad()
+    def forward(
+        self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
+    ) -> list[ForwardOutput]:
+        def forward_batch(batch: list[Rollout]) -> list[ForwardOutput]:
+            hidden = hidden_states(model, batch or [dummy_rollout()])
+            return LogprobHead(model).score(hidden, batch, options) if batch else []
+
+        if reference and not self._reference and not self._model.adapter:
+            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
+        model, results = self._reference if reference and self._reference else self._model, Results()
+        adapter_off = model.adapter.disable_adapter() if reference and model.adapter else contextlib.nullcontext()
+        with adapter_off, self._scoring(model) as run:
+            for indices in self._plan(model, rollouts, options):
+                results.add(indices, run(partial(forward_batch, [rollouts[index] for index in indices])))
+        return results.gather(self._ranks, self._is_replica_leader)[1]
+
+    def _forward(self, batch: list[Rollout]) -> Tensor:
+        model, batch = self._model, batch or [dummy_rollout()]
+        with model.recomputing(micro_batch_tokens(batch, model.features.shared_prompts) > self._recompute_above):
+            return hidden_states(model, batch)
+
+    def _scoring(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        """Gives what calls each micro-batch."""
+        return contextlib.nullcontext(operator.call)
+
+    def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterable[list[int]]:
+        raise NotImplementedError
+
+    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
+        raise NotImplementedError
+
+
+class TorchEngine(MicroBatchLoop):
+    def __init__(
+        self,
+        model: LanguageModel,
+        config: EngineConfig,
+        optimizer: OptimizerConfig,
+        spare_memory: int,
+        reference: LanguageModel | None = None,
+    ) -> None:
+        super().__init__(model, reference, config, spare_memory)
+        self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
+        if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
+            _add_gradients_by_row(model)
+        self.optimizer = MasterOptimizer(self._trained, optimizer)
+        self._may_recompute = config.gradient_checkpointing is not False
+        self._last_micro_batch = (0, False)  # its tokens, and whether it could be cut
+
+    def step(self, lr: float) -> float:
+        return self.optimizer.step(lr, self.loss_scale)
+
+    def discard_gradients(self) -> None:
+        self.optimizer.discard_gradients()
+
+    def use_less_memory(self) -> bool:
+        tokens, can_be_cut = self._last_micro_batch
+        if can_be_cut:
+            self.tokens_per_pass = max(1, tokens // 2)
+        elif self._may_recompute and 0 < tokens <= self._recompute_above:
+            self._recompute_above = tokens // 2
+        else:
+            return False
+        return True
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self._trained.items())
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, gradient / self.loss_scale.value) for name, gradient in self.optimizer.gradients().items())
+
+    def offloaded(self) -> contextlib.AbstractContextManager[None]:
+        models = [self._model, *([self._reference] if self._reference else [])]
+        return offloaded([*(p for model in models for p in model.module.parameters()), *self.optimizer.tensors()])
+
+    @torch.no_grad()
+    def set_masters(self, weights: Mapping[str, Tensor]) -> None:
+        """For a checkpoint that is more precise than the dtype of computation."""
+        for name, master in self.optimizer.masters.items():
+            master.copy_(weights[name])
+
+    def save_weights(self, folder: Path) -> None:
+        save_tensors(self.optimizer.masters, folder)
+
+    def save_optimizer(self, folder: Path) -> None:
+        save_tensors(self.optimizer.state(), folder)
+
+    def load(self, checkpoint: Path) -> None:
+        load_tensors(self.optimizer.masters, checkpoint / "weights")
+        load_tensors(self.optimizer.state(), checkpoint / "optimizer")
+        self.optimizer.copy_master_to_model()
+
+    def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterator[list[int]]:
+        shared = model.features.shared_prompts
+        for indices in plan_micro_batches(rollouts, self.tokens_per_pass, shared, options.whole_groups):
+            batch = [rollouts[index] for index in indices]
+            pieces = {rollout.group for rollout in batch} if options.whole_groups else batch
+            self._last_micro_batch = (micro_batch_tokens(batch, shared), len(pieces) > 1)
+            yield indices
+
+    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
+        """Rollouts that fit in a chunk go back through the head at once, so that their logits are computed once."""
+        hidden, runs, places = self._forward(batch), cut_for_head(self._model, batch, loss.options), iter(indices)
+        parts = [x.requires_grad_() for x in hidden.detach().split([sum(len(e.ids) for e in run) for run in runs])]
+        for rollouts, states in zip(runs, parts, strict=True):
+            outputs = LogprobHead(self._model).score(states, rollouts, loss.options)
+            value = loss.total(rollouts, outputs)
+            results.add([next(places) for _ in rollouts], outputs, value)
+            del outputs  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
+            if value.requires_grad:
+                (value * self.loss_scale.value).backward()
+        if hidden.requires_grad and any(part.grad is not None for part in parts):
+            gradient = torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
+            del parts, states, value
+            hidden.backward(gradient)
+
+
+def _add_gradients_by_row(model: LanguageModel) -> None:
+    """A micro-batch uses few rows of the embedding and the head. Else it would fill and add a whole gradient."""
+
+    def make_dense(weight: Tensor) -> None:
+        assert weight.grad is not None
+        weight.grad = weight.grad.to_dense()  # later micro-batches add their rows to this
+
+    embedding, head = model.module.get_input_embeddings(), model.head
+    if isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad:
+        embedding.sparse = True
+        embedding.weight.register_post_accumulate_grad_hook(make_dense)
+    if head and head.layer.weight.requires_grad:
+        model.head = replace(head, sparse=True)
+        head.layer.weight.register_post_accumulate_grad_hook(make_dense)

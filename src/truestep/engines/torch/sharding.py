@@ -1,0 +1,159 @@
+"""Loads a model straight into shards, one layer at a time, so that no rank ever holds it whole in fp32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+from truestep.engines.setup import EngineSetup
+from truestep.engines.storage import Shard
+from truestep.errors import UserError
+from truestep.models.language_model import LanguageModel
+from truestep.models.layers import decoder_layers
+from truestep.models.loading import load_mapped, prepare_for_training
+from truestep.system.devices import can_pin_memory
+
+_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_BY_INPUTS = ("o_proj", "down_proj")
+_PER_HEAD_NORMS = ("q_norm", "k_norm")
+
+
+class ShardedModel(nn.Module):
+    """Calling it with some work gathers the embedding, the head and the vision tower for the length of that work.
+
+    Our heads read weights outside the model's own forward, and a rank with no image must still gather the tower.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model, self.module = model, model.module
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+def load_sharded(setup: EngineSetup, mesh: DeviceMesh, trains: bool) -> Any:
+    """A `ShardedModel`, with FSDP's methods."""
+    module = load_mapped(setup.model).requires_grad_(trains)
+    adapter = prepare_for_training(module, setup.model, setup.seed) if trains else None
+    model = _like(LanguageModel(module, setup.like.tokenizer, adapter), setup)
+    module.get_input_embeddings().register_forward_hook(_with_gradient)
+    for layer in decoder_layers(module):
+        _cast(layer, setup.dtype)
+        if mesh["tensor"].size() > 1:
+            _split_layer(layer, mesh["tensor"])
+        _shard(layer, setup, mesh, keep_gathered=False, is_adapted=adapter is not None)
+    root = ShardedModel(model)
+    _cast(root, setup.dtype)
+    return _shard(root, setup, mesh, keep_gathered=True, is_adapted=adapter is not None)
+
+
+def block_of(parameter: DTensor, block: Tensor) -> Shard:
+    """`block` is laid out as this rank's part of `parameter`."""
+    (chunk,) = parameter.__create_chunk_list__()
+    return Shard(block, tuple(chunk.offsets), tuple(parameter.shape))
+
+
+def is_repeated(parameter: DTensor) -> bool:
+    """Whether all tensor-parallel ranks hold the same values. That axis, where there is one, is the mesh's last."""
+    return parameter.device_mesh.ndim == 1 or parameter.placements[-1].is_replicate()
+
+
+def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
+    like = setup.like
+    if not like.features.support_head:
+        raise UserError(
+            f"model.path: only the own code of {setup.model.path} reproduces its output layer, so it cannot be "
+            "sharded. Train it on one device: engine.data_parallel=1."
+        )
+    # Compiled layers are probed whole, and not with the hooks and the tensors of a split.
+    model.use(
+        replace(like.features, compiled_layers=like.features.compiled_layers and setup.engine.tensor_parallel == 1)
+    )
+    model.vocabulary, model.token_multiple = like.vocabulary, setup.token_multiple
+    if like.features.shared_prompts:
+        model.attention_layers = like.attention_layers
+    model.device, model.dtype = setup.device, setup.dtype
+    return model
+
+
+def _with_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    """FSDP reduces a layer sooner if its input has a gradient, and that must not depend on a rank having an image."""
+    return output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
+
+
+def _cast(unit: nn.Module, dtype: torch.dtype) -> None:
+    """FSDP's shards of the trained weights are their fp32 masters."""
+    for parameter in unit.parameters():
+        if not isinstance(parameter, DTensor):
+            wanted = torch.promote_types(dtype, torch.float32) if parameter.requires_grad else dtype
+            parameter.data = parameter.data.to(wanted)
+
+
+def _split_layer(layer: nn.Module, mesh: DeviceMesh) -> None:
+    plan: dict[str, ParallelStyle] = {}
+    for name, part in layer.named_modules():
+        kind, is_adapted = name.rpartition(".")[2], hasattr(part, "base_layer")
+        if kind in _BY_OUTPUTS:
+            paths = [f"{name}.base_layer", f"{name}.lora_B.default"] if is_adapted else [name]
+            plan |= {path: ColwiseParallel() for path in paths}
+        elif kind in _BY_INPUTS:
+            paths = [f"{name}.base_layer", f"{name}.lora_A.default"] if is_adapted else [name]
+            plan |= {path: RowwiseParallel() for path in paths}
+        elif kind in _PER_HEAD_NORMS:  # a rank's copy sees only its own heads, so their gradients must be summed
+            plan[name] = SequenceParallel(sequence_dim=2, use_local_output=True)
+    trained = {name for name, parameter in layer.named_parameters() if parameter.requires_grad}
+    parallelize_module(layer.to(mesh.device_type), mesh, plan, src_data_rank=None)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name in trained)
+
+
+def _shard(unit: nn.Module, setup: EngineSetup, mesh: DeviceMesh, keep_gathered: bool, is_adapted: bool) -> Any:
+    precision = MixedPrecisionPolicy(
+        param_dtype=None if is_adapted else setup.dtype,  # an adapter computes in fp32, as on one device
+        reduce_dtype=torch.promote_types(setup.dtype, torch.float32),
+        cast_forward_inputs=False,
+    )
+    sharded: Any = fully_shard(
+        unit,
+        mesh=mesh["data"],
+        reshard_after_forward=not keep_gathered,
+        mp_policy=precision,
+        offload_policy=CPUOffloadPolicy(can_pin_memory(setup.device)) if setup.engine.offload else OffloadPolicy(),
+    )
+    # A loss has its denominator already, so replicas add up. A rank that has not used a weight adds zeros.
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+    if hasattr(sharded, "set_reduce_scatter_unused_params"):
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    else:  # torch 2.11
+        sharded.register_forward_hook(_start_gradients_at_zero, prepend=True)
+    return sharded
+
+
+def _start_gradients_at_zero(unit: nn.Module, _inputs: Any, output: Any) -> None:
+    """Runs while the unit's weights are gathered. Their gradients are made when the backward pass reaches it."""
+    inner = {
+        p for part in unit.modules() if part is not unit and isinstance(part, FSDPModule) for p in part.parameters()
+    }
+    gathered = [parameter for parameter in unit.parameters() if parameter.requires_grad and parameter not in inner]
+
+    def start(_gradient: Tensor) -> None:
+        for parameter in gathered:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+    first = output[0] if isinstance(output, tuple) else output
+    if isinstance(first, Tensor) and first.requires_grad:
+        first.register_hook(start)

@@ -1,0 +1,77 @@
+"""What a step asks of a sampler, a teacher and an engine."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from truestep.config import Sampling
+from truestep.records import ForwardOptions, ForwardOutput, Group, Request, Rollout, TeacherOutput
+from truestep.system.loss_scale import LossScale
+
+
+class Sampler(Protocol):
+    """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
+        """Returns a ticket for `collect`."""
+
+    def collect(self, ticket: int) -> list[Group]:
+        """One group per request, numbered in order."""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Takes an engine's `weights()`. Rollouts that are drawn with them carry `version`."""
+
+
+class Teacher(Protocol):
+    def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
+        """Scores the very ids that the student sampled."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    options: ForwardOptions
+    total: Callable[[Sequence[Rollout], Sequence[ForwardOutput]], Tensor]
+    """Of some of the rollouts. The calls add up, so any denominator is the loss's own business."""
+
+
+class Engine(Protocol):
+    """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
+
+    tokens_per_pass: int
+    loss_scale: LossScale
+
+    def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
+        """Adds to the gradients. Returns the loss, and each rollout's scores, detached and on the CPU."""
+
+    def forward(
+        self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
+    ) -> list[ForwardOutput]:
+        """Without gradients. `reference`: under the weights that the run started from."""
+
+    def step(self, lr: float) -> float:
+        """Clips, updates and clears the gradients, and returns their norm. A norm of 0, inf or NaN changes nothing."""
+
+    def discard_gradients(self) -> None: ...
+
+    def use_less_memory(self) -> bool:
+        """Makes later micro-batches smaller. False if they cannot be."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights as they are computed with, under Hugging Face names."""
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """What `step` would clip: whole tensors, summed over replicas, under Hugging Face names. For tests."""
+
+    def offloaded(self) -> AbstractContextManager[None]:
+        """Frees the device for a sampler. Meanwhile the engine takes no call."""
+
+    def save_weights(self, folder: Path) -> None: ...
+
+    def save_optimizer(self, folder: Path) -> None: ...
+
+    def load(self, checkpoint: Path) -> None:
+        """Reads what was saved in its `weights` and `optimizer` folders."""

@@ -1,1 +1,0 @@
-"""What samplers, teachers and engines share."""

@@ -1,0 +1,1 @@
+"""Computes completions token by token, on a cache, and draws each token."""

@@ -1,0 +1,113 @@
+"""Builds `cpu_kernels.c`, where a C compiler is at hand, and calls it on tensors. Nothing here has a gradient."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from ctypes import c_float, c_long, c_void_p
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.system.devices import is_cpu
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_MAX_ROWS = 64  # with more, the weights' way from memory counts for little, and torch's own product is as quick
+
+
+class Kernels:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        library.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4]
+        library.attend.argtypes = [*[c_void_p] * 9, c_float, *[c_long] * 10]
+        library.linear.restype = library.attend.restype = None
+
+    def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        (outputs, width), shape = weight.shape, inputs.shape
+        rows = inputs.numel() // width
+        if not 0 < rows <= _MAX_ROWS or shape[-1] != width or inputs.dtype != torch.float32:
+            return F.linear(inputs, weight, bias)
+        inputs, result = inputs.contiguous(), inputs.new_empty((*shape[:-1], outputs))
+        pointers = result.data_ptr(), inputs.data_ptr(), weight.data_ptr()
+        self._library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
+        return result if bias is None else result.add_(bias)
+
+    def attend(
+        self,
+        new: Sequence[Tensor],
+        pools: Sequence[Tensor],
+        table: Tensor,
+        rows: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """Stores each row's new key and value, and attends. -> [R, 1, heads, D]
+
+        new: query, key and value, [R, heads, 1, D]. The others are contiguous. pools: keys and values,
+        [heads, pages, D]. table: int32. rows: int64, each beginning with its line of the table and its length so far.
+        """
+        query, key, value = (x.contiguous() for x in new)
+        (count, heads, _, width), threads = key.shape, torch.get_num_threads()
+        group, longest = query.shape[1] // heads, table.shape[1]
+        outputs, scratch = (
+            query.new_zeros(count, 1, heads * group, width),
+            query.new_empty(threads, group, longest + 16),
+        )
+        self._library.attend(
+            *(x.data_ptr() for x in (outputs, query, key, value, scratch, *pools, table, rows)),
+            *(scale, count, rows.shape[1], heads, group, width, pools[0].shape[1], longest, window or longest),
+            *(scratch.shape[2], threads),
+        )
+        return outputs
+
+
+def kernels_for(*operands: Tensor) -> Kernels | None:
+    """None unless all of these weights or caches suit the kernels, and those can be built."""
+    suited = all(
+        is_cpu(x.device) and x.dtype == torch.float32 and x.is_contiguous() and x.shape[-1] % 16 == 0 for x in operands
+    )
+    return build_kernels() if suited and not torch.is_autocast_enabled("cpu") else None
+
+
+@cache
+def build_kernels() -> Kernels | None:
+    """Anew in each process, in about a second: a stored copy could be shared by machines with other instructions."""
+    if sys.platform != "linux":  # elsewhere, a second OpenMP runtime beside torch's can abort the process
+        return None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a library that is in use
+        source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "cpu_kernels.so"))
+        try:
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            subprocess.run([*compiler, *_FLAGS, source, "-o", library], check=True, capture_output=True, timeout=120)
+            return Kernels(ctypes.CDLL(library))
+        except (OSError, ValueError, subprocess.SubprocessError):
+            logger.info("Sampling on this CPU would be faster with a C compiler that has OpenMP, as `cc` or in CC.")
+            return None
+
+
+@contextlib.contextmanager
+def linear_kernels(module: nn.Module) -> Iterator[None]:
+    """While this lasts, the module's linear layers give a few rows to the kernel. Their weights must stay in place."""
+    layers = [layer for layer in module.modules() if type(layer) is nn.Linear and _is_plain(layer)]
+    try:
+        for layer in layers:
+            if kernels := kernels_for(layer.weight):
+                layer.forward = partial(kernels.linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _is_plain(layer: nn.Linear) -> bool:
+    return type(layer.weight) is nn.Parameter and "forward" not in vars(layer) and len(layer.weight) % 4 == 0

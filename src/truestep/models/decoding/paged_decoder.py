@@ -1,0 +1,127 @@
+"""Decoding on a paged cache, with one copy of each prompt's keys and values, which all of its completions read."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.models.attention import Layout, PerLayer
+from truestep.models.compiling import varying
+from truestep.models.decoding.paged_cache import PagedCache, Storing
+from truestep.models.decoding.step import COLUMNS, GROUP, LENGTH, LINE, POSITION, PROMPT_LENGTH, ROOM, plain_steps
+from truestep.models.language_model import LanguageModel
+from truestep.models.prefix_tree import pack
+from truestep.models.vision import position_axes
+from truestep.records import Request
+from truestep.system.devices import device_limits, send
+from truestep.system.memory import is_out_of_memory
+
+_PAGES_AT_ONCE = 256  # that a row is given, as most stop far short of a large limit
+
+
+class PagedDecoder:
+    def __init__(self, model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int) -> None:
+        self._model, self._max_new_tokens = model, max_new_tokens
+        self._max_rows = min(max_rows, sum(request.samples for request in requests))
+        longest = sorted(
+            (len(request.prompt.ids) for request in requests for _ in range(request.samples)), reverse=True
+        )
+        most_pages = sum(longest[: self._max_rows]) + self._max_rows * max_new_tokens
+        self._cache = PagedCache(model.attention_layers, self._max_rows, most_pages, model.dtype, model.device)
+        self._seqs = np.zeros((0, COLUMNS), dtype=np.int64)
+        self._groups = 0
+        self._kernel_step = model.graphed(partial(_kernel_step, model, self._cache))
+        self._moves_at_capture = 0
+
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        return len(self._seqs) + sum(request.samples for request in requests) <= self._max_rows
+
+    def admit(self, requests: Sequence[Request]) -> Tensor:
+        own = min(self._max_new_tokens, _PAGES_AT_ONCE)
+        self._cache.find_free(sum(len(r.prompt.ids) + r.samples * own for r in requests))  # so that it grows only once
+        budget = device_limits(self._model.device).tokens_per_pass
+        batches: list[list[Request]] = [[]]
+        for request in requests:
+            if batches[-1] and sum(len(one.prompt.ids) for one in (*batches[-1], request)) > budget:
+                batches.append([])
+            batches[-1].append(request)
+        return torch.cat([self._prefill(batch, own) for batch in batches])
+
+    def keep(self, seqs: Sequence[int]) -> None:
+        for line in np.delete(self._seqs[:, LINE], seqs).tolist():
+            self._cache.close_line(line)
+        self._seqs = self._seqs[list(seqs)]
+
+    def advance(self, ids: Tensor) -> Tensor:
+        model, seqs = self._model, self._seqs
+        self._make_room()
+        ids, on_device = send(ids, model.device), send(torch.tensor(seqs), model.device)
+        if model.features.paged_kernel:
+            try:
+                (hidden,) = self._kernel_step(ids, on_device)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                model.fall_back("paged_kernel", error)
+        if not model.features.paged_kernel:
+            hidden = _step(model, ids, on_device, plain_steps(self._cache, seqs, on_device))
+        seqs[:, [LENGTH, POSITION]] += 1
+        return hidden
+
+    def try_kernel_step(self) -> None:
+        """Lets any error through. No row is advanced, so the next step writes over what this one stores."""
+        seqs = send(torch.tensor(self._seqs), self._model.device)
+        self._kernel_step(seqs.new_zeros(len(seqs)), seqs)
+
+    def take_back(self, tokens: Sequence[int]) -> None:
+        """Each row forgets that many of the last tokens that it was advanced by."""
+        self._seqs[:, [LENGTH, POSITION]] -= np.array(tokens)[:, None]
+
+    def _make_room(self) -> None:
+        """For one more token in each row."""
+        seqs = self._seqs
+        if len(full := np.flatnonzero(seqs[:, LENGTH] == seqs[:, ROOM])):
+            more = np.minimum(seqs[full, PROMPT_LENGTH] + self._max_new_tokens - seqs[full, ROOM], _PAGES_AT_ONCE)
+            if not more.all():
+                raise ValueError(f"a row was advanced by more than the {self._max_new_tokens} tokens that it may have")
+            self._cache.extend_lines(seqs[full, LINE], more)
+            seqs[full, ROOM] += more
+        if self._moves_at_capture != self._cache.moves:
+            self._kernel_step.forget()
+            self._moves_at_capture = self._cache.moves
+
+    def _prefill(self, requests: Sequence[Request], own_pages: int) -> Tensor:
+        """Appends their rows. -> the state at the end of each row's prompt, [rows, H]"""
+        model, cache = self._model, self._cache
+        tree = pack(model.module, [(request.prompt, request.prompt.ids[:0]) for request in requests])
+        paths = [path for path, request in zip(tree.paths, requests, strict=True) for _ in range(request.samples)]
+        pages, own = np.split(cache.find_free(len(tree) + len(paths) * own_pages), [len(tree)])
+
+        seqs = np.empty((len(paths), COLUMNS), dtype=np.int64)
+        own = own.reshape(len(paths), -1)
+        seqs[:, LINE] = cache.open_lines([np.append(pages[path], its) for path, its in zip(paths, own, strict=True)])
+        seqs[:, LENGTH] = seqs[:, PROMPT_LENGTH] = list(map(len, paths))
+        seqs[:, ROOM] = seqs[:, LENGTH] + own_pages
+        seqs[:, POSITION] = [tree.positions.numpy()[:, path].max() + 1 for path in paths]
+        seqs[:, GROUP] = self._groups + np.arange(len(requests)).repeat([request.samples for request in requests])
+        self._seqs, self._groups = np.concatenate([self._seqs, seqs]), self._groups + len(requests)
+
+        tree, layout = model.lay_out(tree)
+        targets = varying(send(torch.tensor(np.pad(pages, (0, len(tree) - len(pages)))), model.device), 0)
+        storing = PerLayer([Storing(layout, layer, targets, layout.compiles) for layer in cache.layers])
+        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], model.images.encode(tree.prompts), storing)
+        return hidden[0, send(torch.tensor([path[-1] for path in paths]), model.device)]
+
+
+def _kernel_step(model: LanguageModel, cache: PagedCache, ids: Tensor, seqs: Tensor) -> tuple[Tensor]:
+    """It reads nothing from the host, so it can be captured."""
+    from truestep.models.decoding.paged_kernel import kernel_steps  # imports Triton
+
+    return (_step(model, ids, seqs, kernel_steps(cache, seqs)),)
+
+
+def _step(model: LanguageModel, ids: Tensor, seqs: Tensor, layouts: Sequence[Layout]) -> Tensor:
+    positions = seqs[:, POSITION, None].expand(position_axes(model.module), -1, -1)
+    return model.forward(ids[:, None], positions, layout=PerLayer(layouts))[0][:, 0]

@@ -1,0 +1,185 @@
+"""Loads a Hugging Face model, and adds a LoRA adapter to it."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from truestep.errors import UserError
+from truestep.models.attention import LayerShape
+from truestep.models.config import LoraConfig, ModelConfig, PretrainedConfig
+from truestep.models.language_model import LanguageModel
+from truestep.models.layers import decoder_layers
+from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
+from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
+from truestep.models.vision import tower_modules
+from truestep.system.devices import is_cuda, pick_device, pick_dtype
+from truestep.system.memory import keep_freed_memory
+
+_FEWEST_LAYERS = 4
+
+
+def load_frozen(
+    config: PretrainedConfig, tokenizer: Any, key: str = "model", cuda_paths: Collection[str] = FOR_TRAINING
+) -> LanguageModel:
+    model = LanguageModel(_load_on_device(config, key).requires_grad_(False), tokenizer)
+    enable_fast_paths(model)
+    return _tuned_to_device(model, config, cuda_paths)
+
+
+def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: Collection[str]) -> LanguageModel:
+    module = _load_on_device(config, "model")
+    model = LanguageModel(module, tokenizer, prepare_for_training(module, config, seed))
+    enable_fast_paths(model)
+    return _tuned_to_device(model, config, cuda_paths)
+
+
+def load_mapped(config: PretrainedConfig) -> Any:
+    """In the dtype of its files, which are then only mapped into memory: the ranks of a node share those pages."""
+    return load_module(config, "auto")
+
+
+def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection[str]) -> LanguageModel:
+    """A mapped copy on the CPU, to find the vocabulary and the fast paths where no rank holds a whole model.
+
+    It is never run afterwards. What depends on the device or the dtype is tried on a few of its layers.
+    """
+    model = LanguageModel(load_mapped(config).requires_grad_(False), tokenizer)
+    enable_fast_paths(model)
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.dtype, device)
+    if is_cuda(device) or dtype.itemsize < 4:
+        module = _first_layers(load_mapped(config), model.attention_layers if model.features.shared_prompts else [])
+        for parameter in module.parameters():  # its buffers stay in fp32, as `transformers` loads them
+            parameter.data = parameter.data.to(dtype)
+        stand_in = LanguageModel(module.to(device), tokenizer, prepare_for_training(module, config, seed=0))
+        stand_in.use(model.features)
+        model.features = _tuned_to_device(stand_in, config, cuda_paths).features
+    return model
+
+
+def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
+    """Leaves `requires_grad` on for exactly what is trained. Returns the PeftModel, with LoRA."""
+    frozen = tower_modules(module) if config.freeze_vision else []
+    for part in frozen:
+        part.requires_grad_(False)
+    return _add_lora(module, config.lora, frozen, seed) if config.lora else None
+
+
+def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
+    """The model's `transformers` config, without its weights."""
+    with _loading(config, key):
+        architecture = transformers.AutoConfig.from_pretrained(config.path, trust_remote_code=config.trust_remote_code)
+    if getattr(architecture, "quantization_config", None):
+        raise UserError(f"{key}.path: {config.path} is quantised, which is not supported. Use the unquantised model.")
+    if getattr(architecture, "is_encoder_decoder", False):
+        raise UserError(f"{key}.path: {config.path} is an encoder-decoder model. Use a causal language model.")
+    return architecture
+
+
+def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
+    architecture = read_architecture(config, key)
+    with _loading(config, key), torch.device("meta"):
+        return _auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
+
+
+def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
+    """On the CPU."""
+    architecture = read_architecture(config, key)
+    architecture.dtype = None  # so that "auto" means the files' dtype, which a config may misstate
+    # Grouped kernels for experts lack fp64.
+    options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+    if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
+    with _loading(config, key):
+        module, report = _auto_class(architecture).from_pretrained(
+            config.path,
+            config=architecture,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{key}.path: {config.path} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
+            "random. Use a complete causal language model."
+        )
+    return module
+
+
+def _load_on_device(config: PretrainedConfig, key: str) -> Any:
+    device = pick_device(config.device, f"{key}.device")
+    keep_freed_memory(device)
+    return load_module(config, pick_dtype(config.dtype, device), key).to(device)
+
+
+def _tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths: Collection[str]) -> LanguageModel:
+    enable_fp32_residual(model)
+    if is_cuda(model.device) and config.compile:
+        enable_cuda_paths(model, cuda_paths)
+    return model
+
+
+def _first_layers(module: Any, shapes: Sequence[LayerShape]) -> Any:
+    """Cuts the decoder after a few layers, among which is one of each shape."""
+    layers = decoder_layers(module)
+    kept = max([_FEWEST_LAYERS, *(shapes.index(shape) + 1 for shape in shapes)])
+    for part in list(module.modules()):
+        if isinstance(part, torch.nn.ModuleList) and list(part) == layers:
+            del part[kept:]
+    return module
+
+
+def _auto_class(architecture: Any) -> Any:
+    sees = architecture.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and hasattr(
+        architecture, "vision_config"
+    )
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def _loading(config: PretrainedConfig, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"{key}.path: cannot load {config.path}: {cause} Give a hub id or a folder with config.json and "
+            f"safetensors weights; a model with code of its own needs {key}.trust_remote_code=true."
+        ) from error
+
+
+def _add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], seed: int) -> Any:
+    import peft  # slow to import
+
+    names = [re.escape(name) for name, part in module.named_modules() if any(part is tower for tower in frozen)]
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=config.targets,
+        exclude_modules=rf"({'|'.join(names)})\..*" if names else None,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            adapter = peft.get_peft_model(module, settings)
+        except ValueError as error:
+            raise UserError(
+                f"model.lora.targets: {error} List the linear layers to adapt, as in [q_proj, v_proj]."
+            ) from error
+    for parameter in module.parameters():
+        if parameter.requires_grad:  # peft rounds them to the base's dtype, and a run must not depend on that
+            parameter.data.copy_(parameter.data.bfloat16())
+    # peft is content if any one name matches.
+    for target in config.targets if isinstance(config.targets, list) else ():
+        if not any(f".{name}".endswith(f".{target}") for name in adapter.base_model.targeted_module_names):
+            raise UserError(f"model.lora.targets: the model has no trainable layer '{target}'. Correct or remove it.")
+    return adapter

@@ -1,0 +1,1 @@
+"""Turns on each fast path that reproduces the model's own forward."""

@@ -1,0 +1,105 @@
+"""A recipe: everything that decides a run. Each section's config stands beside the code that it configures."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from truestep.algorithms.config import AlgorithmConfig, PolicyConfig, config_class
+from truestep.config import RolloutConfig, Section
+from truestep.data.config import DataConfig
+from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.models.config import ModelConfig
+from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfig, LogConfig
+from truestep.rewards.config import RewardConfig, ScoringConfig
+from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served, VllmSamplerConfig
+from truestep.servers.config import ServerConfig
+from truestep.teachers.config import AnyTeacherConfig, TeacherConfig
+
+
+class Recipe(Section):
+    model: ModelConfig = ModelConfig()
+    teacher: AnyTeacherConfig | list[AnyTeacherConfig] | None = None
+    data: DataConfig = DataConfig()
+    rewards: list[RewardConfig] = Field(default_factory=list)
+    scoring: ScoringConfig = ScoringConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = PolicyConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    engine: EngineConfig = EngineConfig()
+    sampler: AnySamplerConfig = SamplerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    steps: PositiveInt | None = 100
+    """One step: sample, score, update."""
+    epochs: PositiveFloat | None = None
+    """In place of `steps`."""
+    seed: NonNegativeInt = 0
+    output: str = "runs/run"
+    """The run folder: `runs/NAME` by default, NAME being the recipe's."""
+
+    @property
+    def teachers(self) -> list[TeacherConfig]:
+        return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
+
+    @property
+    def samples(self) -> bool:
+        return self.algorithm.samples
+
+    @property
+    def samples_in_process(self) -> bool:
+        return self.samples and not self.vllm_sampler
+
+    @property
+    def vllm_sampler(self) -> VllmSamplerConfig | None:
+        """None also where nothing is sampled."""
+        return self.sampler if self.samples and isinstance(self.sampler, VllmSamplerConfig) else None
+
+    @property
+    def served(self) -> Served:
+        return Served(self.model, self.rollout, self.data.max_prompt_tokens, self.reserved_accelerators)
+
+    @property
+    def samples_ahead(self) -> bool:
+        return bool(self.vllm_sampler and self.vllm_sampler.max_staleness)
+
+    @property
+    def servers(self) -> list[ServerConfig]:
+        return [config for config in (self.vllm_sampler, *self.teachers) if isinstance(config, ServerConfig)]
+
+    @property
+    def reserved_accelerators(self) -> list[int]:
+        """The indices on each node that servers take, and ranks leave free."""
+        apart = [config for config in self.servers if not getattr(config, "colocate", False)]
+        return sorted({index for config in apart for index in config.devices})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_dependent_defaults(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        algorithm, rollout = value.get("algorithm"), value.get("rollout", {})
+        if config_class(algorithm or {}).uses_teacher and isinstance(rollout, dict):
+            value = value | {"rollout": {"samples_per_prompt": 1} | rollout}
+        if _is_stale_and_uncorrected(value):
+            value = value | {"algorithm": (algorithm or {}) | {"importance_weights": "token"}}
+        return {"steps": None} | value if value.get("epochs") is not None else value
+
+    @model_validator(mode="after")
+    def _check_sections_against_each_other(self) -> "Recipe":
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs, and not both")
+        if self.algorithm.uses_teacher and not self.teachers:
+            raise ValueError(f"algorithm.name is {self.algorithm.name}, which needs a teacher; set teacher.path")
+        if self.teachers and not self.algorithm.uses_teacher:
+            raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
+        return self
+
+
+def _is_stale_and_uncorrected(recipe: dict[str, Any]) -> bool:
+    sampler, algorithm = recipe.get("sampler"), recipe.get("algorithm", {})
+    if not isinstance(sampler, dict) or not isinstance(algorithm, dict) or config_class(algorithm).row_kind != "prompt":
+        return False
+    is_corrected = algorithm.get("importance_weights") or algorithm.get("old_logprobs") == "sampler"
+    return bool(sampler.get("max_staleness")) and not is_corrected

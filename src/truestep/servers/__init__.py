@@ -1,0 +1,1 @@
+"""vLLM's client and processes, for samplers and teachers."""

@@ -1,0 +1,104 @@
+"""`vllm serve` commands: to start a run's own servers, and to tell a user how to start theirs."""
+
+import json
+import os
+import shlex
+import shutil
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from truestep.errors import UserError
+from truestep.models.config import PretrainedConfig
+from truestep.models.loading import read_architecture
+from truestep.servers.config import ServerConfig, vllm_at_hand
+from truestep.system.devices import count_accelerators, dtype_name, is_ascend, pick_dtype, showing_only
+from truestep.system.network import LOOPBACK_INTERFACE
+
+HOST = "127.0.0.1"  # the routes that change weights ask for no key, so the run's servers listen to their node alone
+
+
+@dataclass(frozen=True)
+class Command:
+    environment: dict[str, str]
+    words: list[str]  # but for the address
+
+    def __str__(self) -> str:
+        return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in self.environment.items()), shlex.join(self.words)])
+
+
+def find_program(config: ServerConfig, key: str = "sampler") -> str:
+    if config.install:
+        place = Path(config.install)
+        found = shutil.which(place / "bin" / "vllm" if place.is_dir() else place)
+        problem = f"{key}.install: {place} is neither a virtual environment with vLLM nor its `vllm` program"
+    else:
+        found = vllm_at_hand()
+        problem = f"{key}.name is vllm, but there is no `vllm` program in this environment or on PATH"
+    if not found:
+        raise UserError(
+            f"{problem}. Install vLLM in an environment of its own and name that in {key}.install, or set {key}.url."
+        )
+    return str(found)
+
+
+def server_commands(
+    key: str, config: ServerConfig, model: PretrainedConfig, device: torch.device, role: Command
+) -> list[Command]:
+    environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
+    environment |= {"VLLM_ASCEND_ENABLE_NZ": "0"} if is_ascend(device) else {}
+    words = ["serve", model.path, *_model_words(model, device), *role.words]
+    if config.urls:
+        return [Command(environment, ["vllm", *words])]
+
+    accelerators = count_accelerators(device)
+    _check_devices(key, config, accelerators)
+    environment |= {name: os.environ.get(name, value) for name, value in _overridable(bool(accelerators)).items()}
+    if accelerators:
+        words.append(f"--tensor-parallel-size={config.tensor_parallel}")
+        words += [f"--gpu-memory-utilization={config.memory_share}"] if config.memory_share else []
+    else:
+        words += ["--enforce-eager", "--distributed-executor-backend=uni", "--skip-mm-profiling"]
+    words = [find_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
+    size = config.tensor_parallel
+    shares = [config.devices[first : first + size] for first in range(0, len(config.devices), size)]
+    return [Command(shown | environment, words) for shown in [showing_only(device, share) for share in shares] or [{}]]
+
+
+def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
+    dtype = pick_dtype(model.dtype, device)
+    words = [f"--dtype={dtype_name(dtype if dtype.itemsize == 2 else torch.float32)}", "--generation-config=vllm"]
+    words += ["--trust-remote-code"] if model.trust_remote_code else []
+    options = dict(model.processor_kwargs)
+    # Without torchvision the trainer resizes with Pillow. Processors that also take video cannot be told to.
+    if not find_spec("torchvision") and read_architecture(model).model_type == "idefics3":
+        options["backend"] = "pil"
+    return words + ([f"--mm-processor-kwargs={json.dumps(options)}"] if options else [])
+
+
+def _overridable(on_accelerators: bool) -> dict[str, str]:
+    """Nothing phones home, and a server's workers find each other without asking the network for an address."""
+    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST, "VLLM_LOOPBACK_IP": HOST}
+    private["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
+    on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return private if on_accelerators else private | on_cpu
+
+
+def _check_devices(key: str, config: ServerConfig, accelerators: int) -> None:
+    devices, size = config.devices, config.tensor_parallel
+    if not accelerators and (devices or size > 1):
+        raise UserError(
+            f"{key}.{'devices' if devices else 'tensor_parallel'} counts accelerators, and this run has none. "
+            "Remove it: on a CPU, one server starts."
+        )
+    if accelerators and not devices:
+        sharing = ", or sampler.colocate=true to share the trainer's" if key == "sampler" else ""
+        raise UserError(f"{key}.devices is empty. List the accelerators that its servers take on each node{sharing}.")
+    if devices and max(devices) >= accelerators:
+        raise UserError(f"{key}.devices has {max(devices)}, but this node's are 0 to {accelerators - 1}. Correct it.")
+    if len(devices) % size:
+        raise UserError(
+            f"{key}.tensor_parallel: {len(devices)} devices cannot be dealt to servers of {size}. Lower it."
+        )

@@ -1,0 +1,114 @@
+"""The processes of a run, and how they agree. A run on one device is the case of one rank, and needs no group."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+from truestep.errors import Interrupted, RunFailed, UserError
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+_EXPECTED = (UserError, RunFailed, Interrupted, OSError)  # the others are bugs, and end the rank with a traceback
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Its methods are collective: every rank calls them, in the same order, from the main thread."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # on this node
+    local_size: int = 1
+    group: Any = None  # over gloo, so that records never pass through an accelerator
+    timeout: timedelta = timedelta(minutes=30)  # for a collective, also in the groups that an engine forms
+    working_alone: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext  # around `locally`'s work
+    _shared_errors: list[BaseException] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. An error on one is raised on all, unless a collective in `work` awaits it."""
+        if self.size == 1:
+            return [work()]
+        return [self._unwrap(outcome) for outcome in self.gather(_outcome(work))]
+
+    def locally(self, work: Callable[[], T]) -> T:
+        """As `each`, but a rank gets only its own result, and a stop signal may break in."""
+        results: list[T] = []
+
+        def keep_result() -> None:
+            with self.working_alone():
+                results.append(work())
+
+        self.each(keep_result)
+        return results[0]
+
+    def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's, and no collective."""
+        return items[self.rank :: self.size]
+
+    def joined(self, results_of_share: Callable[[], Sequence[T]]) -> list[T]:
+        """Undoes `share_of`: all ranks' results, in the order of the items. A stop signal may break in."""
+        shares = self.gather(self.locally(results_of_share))
+        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
+
+    def on_main(self, work: Callable[..., T], *collectives: Callable[[Any], None]) -> T:
+        """Runs `work(*collectives)` on rank 0 alone, and gives every rank its result or its error.
+
+        When `work` calls one of `collectives`, all ranks make that call.
+        """
+        if self.size == 1:
+            return work(*collectives)
+
+        def call_everywhere(index: int, argument: Any) -> None:
+            self.gather(("call", (index, argument)))
+            self.each(partial(collectives[index], argument))
+
+        if self.is_main:
+            outcome = _outcome(lambda: work(*(partial(call_everywhere, i) for i in range(len(collectives)))))
+            self.gather(outcome)
+            return self._unwrap(outcome)
+        nothing: Any = None
+        while (outcome := self.gather(nothing)[0])[0] == "call":
+            index, argument = outcome[1]
+            with contextlib.suppress(*_EXPECTED):  # rank 0 has the error too, and decides what becomes of it
+                self.each(partial(collectives[index], argument))
+        return self._unwrap(outcome)
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank is known to be handling `error`, so that a collective is still safe."""
+        return self.size == 1 or any(error is shared for shared in self._shared_errors)
+
+    def _unwrap(self, outcome: tuple[str, Any]) -> Any:
+        kind, value = outcome
+        if kind == "error":
+            self._shared_errors[:] = [value]
+            raise value
+        return value
+
+
+ONE_RANK = Ranks()
+
+
+def _outcome(work: Callable[[], Any]) -> tuple[str, Any]:
+    try:
+        return "result", work()
+    except _EXPECTED as error:
+        return "error", error

@@ -1,0 +1,115 @@
+"""Everything about a run that can be known without its weights."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from truestep.algorithms.choice import build_algorithm
+from truestep.data.lengths import drop_overlong
+from truestep.data.load import Data, shared_rows
+from truestep.data.rowset import RowSet
+from truestep.engines.setup import check_supported
+from truestep.models.loading import read_architecture
+from truestep.recipes.recipe import Recipe
+from truestep.rewards.scorer import Scorer
+from truestep.runs.origin import START
+from truestep.runs.trackers import missing_trackers
+from truestep.teachers.routing import teacher_of
+from truestep.training.checks.renderers import Renderers
+from truestep.training.checks.resources import check_models_take, estimate_resources
+from truestep.training.checks.servers import describe_servers
+from truestep.training.export import as_plain_model
+
+logger = logging.getLogger(__name__)
+
+_ROWS_TO_TRY = 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe  # its models are plain Hugging Face ones
+    data: Data  # without what is too long
+    renderers: Renderers
+    scorer: Scorer
+    longest: int  # tokens in a sequence
+    findings: list[str]
+
+    @property
+    def total_steps(self) -> int:
+        if self.recipe.epochs is None:
+            return self.recipe.steps or 0
+        return max(
+            1, math.ceil(round(self.recipe.epochs * len(self.data.train) / self.recipe.rollout.prompts_per_step, 6))
+        )
+
+    def first_row(self) -> str:
+        """With its special tokens, and for `sft` and `dpo` with what is trained."""
+        renderer, row, kind = self.renderers.student, self.data.train[0], self.recipe.algorithm.row_kind
+        if kind == "prompt":
+            return renderer.prompt(row).text
+        example = renderer.replies(row, kind)[0]
+        trained = renderer.tokenizer.decode(example.ids[example.trained])
+        return f"{example.prompt.text}{renderer.tokenizer.decode(example.ids)}\nOf that, this is trained:\n{trained}"
+
+
+def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
+    """Fits the rows to the models, the teachers and the rewards."""
+    renderers, kind = Renderers.load(recipe), recipe.algorithm.row_kind
+    limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
+    findings, longest = [], 0
+
+    def fitted(name: str, rows: RowSet) -> RowSet:
+        nonlocal longest
+        if not rows:
+            return rows
+        kept, lengths = drop_overlong(rows, renderers.student, limit, kind)
+        longest = max(longest, lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0))
+        findings.append(
+            f"{name}: {lengths.rows} rows of {lengths.median:g} tokens (median; the longest has {lengths.longest}); "
+            f"{lengths.dropped} over {limit} are dropped."
+        )
+        return kept
+
+    train = fitted("Training data", data.train)
+    sets = {name: fitted(f"Evaluation set '{name}'", rows[: recipe.eval.max_rows]) for name, rows in data.eval.items()}
+    data = replace(data, train=train, eval=sets)
+    everything = [rows for rows in (train, *sets.values()) if rows]
+
+    first_with_images = next((row for rows in everything for row in rows if row.images), None)
+    check_models_take(recipe, longest, has_images=first_with_images is not None)
+    if any(teacher.serves for teacher in recipe.teachers):
+        for row in (row for rows in everything for row in rows):
+            teacher_of(row, recipe.teachers)
+    for teacher in recipe.teachers:
+        findings.append(f"Teacher {teacher.path}: the same token-to-id map as the student.")
+    if train and sets and (shared := shared_rows(data)):
+        logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
+    scorer.check_every_row(row for rows in everything for row in rows)
+    tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
+    findings += [f"Reward {line}." for line in scorer.try_on(tried)]
+    return Plan(recipe, data, renderers, scorer, longest, findings)
+
+
+def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
+    build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
+    check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
+    plan = plan_data(recipe, data, scorer)
+    for message in missing_trackers(recipe.log.trackers):
+        logger.warning(message)
+    resources = estimate_resources(recipe, recipe.algorithm.uses_reference, plan.longest, resumes)
+    return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
+
+
+def with_plain_models(recipe: Recipe, scratch: Path, resumes: bool = False) -> Recipe:
+    kept_start = Path(recipe.output) / START
+    if resumes and kept_start.is_dir():
+        model = recipe.model.model_copy(update={"path": str(kept_start)})
+    else:
+        model = as_plain_model(recipe.model, scratch / START)
+    teachers = [as_plain_model(teacher, scratch / f"teacher-{index}") for index, teacher in enumerate(recipe.teachers)]
+    return recipe.model_copy(update={"model": model, "teacher": teachers or None})
+
+
+def _stride(rows: RowSet) -> int:
+    return max(1, len(rows) // _ROWS_TO_TRY)

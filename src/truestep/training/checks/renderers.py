@@ -1,0 +1,24 @@
+"""The renderers of a student and its teachers, once their tokenizers are known to fit each other."""
+
+from dataclasses import dataclass
+
+from truestep.data.render import Renderer
+from truestep.errors import UserError
+from truestep.recipes.recipe import Recipe
+from truestep.teachers.pairing import check_same_tokens
+
+
+@dataclass(frozen=True)
+class Renderers:
+    student: Renderer
+    teachers: list[Renderer]
+
+    @classmethod
+    def load(cls, recipe: Recipe) -> "Renderers":
+        teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
+        student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
+        for renderer, config in zip(teachers, recipe.teachers, strict=True):
+            check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
+        if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):
+            raise UserError(f"rollout.stop_ids: the tokenizer has no id {min(unknown)}. Use ids that it has.")
+        return cls(student, teachers)

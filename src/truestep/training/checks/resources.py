@@ -1,0 +1,91 @@
+"""Whether the models fit the prompts, the memory and the disk. Reads their configs, and no weights."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+
+from truestep.engines.memory import plan_memory
+from truestep.errors import UserError
+from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
+from truestep.models.loading import read_architecture
+from truestep.models.sizes import context_length
+from truestep.models.vision import IMAGE_MODEL_TYPES
+from truestep.recipes.recipe import Recipe
+from truestep.system.devices import free_memory, total_memory
+from truestep.training.checks.footprint import Footprint, plan_footprint
+
+logger = logging.getLogger(__name__)
+
+
+def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
+    """`longest` is in tokens, a prompt and its completion together."""
+    for key, config in [("model", recipe.model), *(("teacher", teacher) for teacher in recipe.teachers)]:
+        architecture = read_architecture(config, key)
+        if Path(config.path).is_dir() and not any(Path(config.path).glob("*.safetensors")):
+            raise UserError(f"{key}.path: {config.path} holds no .safetensors file. Save the weights in that format.")
+        if has_images and architecture.model_type not in IMAGE_MODEL_TYPES:
+            raise UserError(
+                f"{key}.path: the data has images, and {config.path} is a {architecture.model_type} model. "
+                f"Images work with {', '.join(IMAGE_MODEL_TYPES)}."
+            )
+        if (limit := context_length(architecture)) and longest > limit:
+            raise UserError(
+                f"{key}.path: {config.path} takes {limit} tokens here, but a sequence may reach {longest}. Lower "
+                "rollout.max_new_tokens or data.max_prompt_tokens (for sft and dpo, data.max_sequence_tokens)."
+            )
+
+
+def estimate_resources(recipe: Recipe, uses_reference: bool, longest: int, resumes: bool) -> list[str]:
+    if recipe.cluster.address and not is_started_as_rank():
+        return ["Memory and disk are checked on the cluster's nodes, when the ranks start."]
+    layout = layout_here(recipe)
+    footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, uses_reference)
+    sizes = footprint.sizes
+    budget, recompute_above = plan_memory(sizes, recipe.engine, footprint.device, footprint.spare)
+    tokens = max(budget, longest)
+    per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
+    activations = tokens * per_token * footprint.sharers
+    remedy = recipe.engine.memory_remedy
+    lines = [_check_memory(at, footprint, activations * (at == footprint.device), remedy) for at in footprint.held]
+    return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
+
+
+def _check_memory(device: torch.device, footprint: Footprint, activations: int, remedy: str) -> str:
+    held, copies = footprint.held[device], footprint.copies[device]
+    if copies:
+        remedy = (
+            f"Of that, {_gb(copies)} are whole copies, which each rank keeps for the built-in sampler and local "
+            f"teachers: serve those with vLLM (sampler.name=vllm, teacher.name=vllm). Or else: {remedy}"
+        )
+    if held > total_memory(device):
+        raise UserError(
+            f"Weights and optimizer state need {_gb(held)}, and {device} has {_gb(total_memory(device))}. {remedy}"
+        )
+    of_copies = f", {_gb(copies)} of it in inference copies" if copies else ""
+    line = (
+        f"Memory on {device}: about {_gb(held + activations)} ({_gb(held)} for weights and optimizer state"
+        f"{of_copies}), of {_gb(free_memory(device))} free."
+    )
+    if held + activations > free_memory(device):
+        logger.warning(f"{line} It may not fit. {remedy}")
+    return line
+
+
+def _check_disk(recipe: Recipe, weights: int, resumes: bool) -> str:
+    output = Path(recipe.output).absolute()
+    free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
+    checkpoint = 3 * weights  # with AdamW's two moments
+    # One more of each kind is staged before an old one is pruned.
+    peak = (recipe.checkpoint.keep_last + 1) * checkpoint + (2 * recipe.checkpoint.keep_best + 1) * weights
+    line = f"Disk: up to {_gb(peak)} ({_gb(checkpoint)} a checkpoint), of {_gb(free)} free."
+    if checkpoint > free:
+        raise UserError(f"output: {line} Not one checkpoint fits. Free some space, or use another output.")
+    if peak > free and not resumes:
+        logger.warning(f"{line} It may not fit. Free some space, or lower checkpoint.keep_last.")
+    return line
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"

@@ -1,0 +1,59 @@
+"""Whether a recipe's vLLM servers can be started or reached, and the commands that they need."""
+
+import contextlib
+import importlib.util
+from collections.abc import Sequence
+
+from truestep.errors import UserError
+from truestep.launch.layout import is_started_as_rank, layout_here
+from truestep.recipes.recipe import Recipe
+from truestep.samplers.vllm.command import sampler_commands
+from truestep.servers.client import Client
+from truestep.servers.command import HOST, Command
+from truestep.servers.config import ServerConfig
+from truestep.servers.pool import check_reachable
+from truestep.system.devices import count_accelerators, pick_device
+from truestep.teachers.config import VllmTeacherConfig
+from truestep.teachers.vllm import teacher_commands
+
+
+def describe_servers(recipe: Recipe) -> list[str]:
+    if not recipe.servers:
+        return []
+    if recipe.cluster.address and not is_started_as_rank():
+        return ["vLLM is checked on the cluster's nodes, when the ranks start."]
+    lines = []
+    if config := recipe.vllm_sampler:
+        if config.transfer == "broadcast" and not recipe.model.lora:
+            _check_broadcast(recipe)
+        lines.append(
+            _described(
+                "sampler", config, sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, True)
+            )
+        )
+    teachers = [teacher for teacher in recipe.teachers if isinstance(teacher, VllmTeacherConfig)]
+    return lines + [_described("teacher", teacher, teacher_commands(teacher)) for teacher in teachers]
+
+
+def _described(key: str, config: ServerConfig, commands: Sequence[Command]) -> str:
+    if not config.urls:
+        started = "".join(f"\n  {command} --host={HOST} --port=PORT" for command in commands)
+        return f"For the {key}, each node starts:{started}"
+    with contextlib.closing(Client(config.timeout)) as client:
+        try:
+            check_reachable(client, config.urls, key)
+        except UserError as error:
+            raise UserError(f"{error} A server for this recipe starts with:\n  {commands[0]}") from None
+    return f"The {key} is at {', '.join(config.urls)}, which should have been started with:\n  {commands[0]}"
+
+
+def _check_broadcast(recipe: Recipe) -> None:
+    if not can_broadcast(recipe):
+        raise UserError(
+            "sampler.transfer: a broadcast needs accelerators, and vLLM in the trainer's own environment, for its "
+            "communicator. Install it there, or set sampler.transfer=folder."
+        )
+
+
+def can_broadcast(recipe: Recipe) -> bool:
+    return bool(count_accelerators(pick_device(recipe.model.device)) and importlib.util.find_spec("vllm"))

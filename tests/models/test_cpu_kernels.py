@@ -1,0 +1,173 @@
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import naive
+import paged
+import pytest
+import tiny
+import torch
+import toy
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from truestep.models.decoding import cpu_kernels
+from truestep.models.decoding.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
+from truestep.models.decoding.paged_decoder import PagedDecoder
+from truestep.records import Prompt, Request
+
+widths = st.integers(1, 9).map(lambda count: 16 * count)
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    """Tried on another program, so that a fault in the kernels' source fails and does not skip."""
+    folder = tmp_path_factory.mktemp("openmp")
+    (folder / "any.c").write_text("#include <omp.h>\nint main() { return omp_get_thread_num(); }\n")
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-march=native", "-fopenmp", "any.c"]
+    if sys.platform != "linux" or not shutil.which(command[0]) or subprocess.run(command, cwd=folder).returncode:
+        pytest.skip("no C compiler with OpenMP")
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module", params=["-march=native", "-U__AVX__", "-D__AVX512F__"])
+def kernels(request, compiler):
+    """Also with 4 lanes and with 16, which the compiler makes of any CPU's instructions."""
+    with pytest.MonkeyPatch.context() as patch:
+        flags = [request.param if flag == "-march=native" else flag for flag in cpu_kernels._FLAGS]
+        patch.setattr(cpu_kernels, "_FLAGS", flags)
+        built = build_kernels.__wrapped__()
+    assert built, "cpu_kernels.c does not compile"
+    return built
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4)
+
+
+@given(rows=st.integers(0, 100), outputs=st.integers(1, 9), width=widths, has_bias=st.booleans())
+def test_the_linear_kernel_equals_the_product(kernels, rows, outputs, width, has_bias):
+    torch.manual_seed(rows)
+    weight, bias = torch.randn(4 * outputs, width), torch.randn(4 * outputs) if has_bias else None
+    inputs = torch.randn(width, 1, rows).permute(2, 1, 0)
+    close(kernels.linear(weight, bias, inputs), inputs.double() @ weight.double().T + (bias if has_bias else 0))
+
+
+@pytest.mark.parametrize("outputs", [24, 28])
+def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, three_threads, outputs):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(outputs, 48), torch.randn(65, 48)
+    for rows in range(66):
+        close(kernels.linear(weight, None, inputs[:rows]), inputs[:rows].double() @ weight.double().T)
+
+
+@given(case=paged.cases(sizes=widths), sharpness=st.sampled_from([1, 40]))
+def test_the_attention_kernel_touches_each_rows_own_tokens_and_no_others(kernels, case, sharpness):
+    problem, scale = paged.Problem(**case), sharpness / case["size"] ** 0.5
+    outputs = kernels.attend(problem.new, problem.pools, problem.table, problem.rows, scale, case["window"])
+    torch.testing.assert_close(outputs.double(), problem.expected(scale), rtol=0, atol=3e-6 * sharpness)
+    torch.testing.assert_close(problem.pools, problem.expected_pools, rtol=0, atol=0, equal_nan=True)
+
+
+def test_threads_do_not_change_what_attention_gives(kernels, request):
+    problem = paged.Problem(prompts=[400, 401], rows=[(row // 4, 300 + row) for row in range(8)])
+    arguments = problem.new, problem.pools, problem.table, problem.rows, 0.2, None
+    expected = kernels.attend(*arguments)
+    request.getfixturevalue("three_threads")
+    for _ in range(20):
+        assert torch.equal(kernels.attend(*arguments), expected)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("token", [0, 3])
+def test_a_score_that_is_not_finite_is_not_hidden(kernels, fault, token):
+    new, pools = torch.ones(3, 1, 1, 1, 16), torch.ones(2, 1, 8, 16)
+    pools[0, 0, token, 0] = fault
+    assert kernels.attend(new, pools, torch.arange(8).int()[None], torch.tensor([[0, 7]]), 1.0, None).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "operand",
+    [torch.zeros(4, 16).double(), torch.zeros(4, 24), torch.zeros(16, 16).T, torch.zeros(4, 16, device="meta")],
+)
+def test_an_operand_that_the_kernels_would_misread_is_left_to_torch(operand):
+    assert kernels_for(torch.zeros(4, 16), operand) is None
+
+
+def test_autocast_is_left_to_torch():
+    with torch.autocast("cpu"):
+        assert kernels_for(torch.zeros(4, 16)) is None
+
+
+def test_layers_get_their_gradient_back_afterwards_and_keep_a_forward_of_their_own(kernels):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16), nn.Linear(16, 6))
+    model[1].forward = own = lambda inputs: inputs[:, :16]
+    inputs = torch.randn(5, 16)
+    expected = model(inputs)
+    with torch.inference_mode(), linear_kernels(model):
+        assert ["forward" in vars(layer) for layer in model] == [True, True, False]
+        close(model(inputs), expected.double())
+    assert model[1].forward is own
+    model(inputs).sum().backward()
+    assert model[0].weight.grad.any()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2"])  # biases; a window; a soft cap
+@pytest.mark.parametrize("compiled", [True, False])
+def test_sampling_equals_the_models_own_forward_with_and_without_kernels(
+    request, tmp_path, monkeypatch, family, compiled
+):
+    def with_biases(model):
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_()
+
+    if compiled:
+        request.getfixturevalue("compiler")
+    else:
+        monkeypatch.setattr(cpu_kernels, "build_kernels", lambda: None)
+    monkeypatch.setattr("truestep.models.decoding.paged_decoder._PAGES_AT_ONCE", 3)
+    path = tiny.save_model(tmp_path, family, edit=with_biases, head_dim=16)
+    parts = naive.build(path, rollout={"max_new_tokens": 12, "stop_ids": toy.STOP_IDS}, sampler={"max_rows": 7})
+    used = set()
+    for name in ("linear", "attend"):
+        kernel = getattr(Kernels, name)
+        monkeypatch.setattr(Kernels, name, lambda *arguments, kernel=kernel: used.add(kernel) or kernel(*arguments))
+
+    rollouts = naive.flat(naive.sample(parts, ["a" * length + "?" for length in (9, 1, 20, 4, 7)]))
+    assert parts.model.features.shared_prompts
+    assert len(used) == (0 if not compiled else 1 if family == "gemma2" else 2)
+    assert len({len(rollout.ids) for rollout in rollouts}) > 3
+    module = naive.load(path)
+    for rollout in rollouts:
+        assert torch.allclose(rollout.logprobs, naive.logprobs(module, rollout), atol=5e-5)
+
+
+def test_a_row_cannot_be_advanced_past_its_cache(tmp_path):
+    model = naive.build(tiny.save_model(tmp_path, head_dim=16)).model
+    requests, ids = [Request(Prompt(torch.tensor([7, 8])), 2, ())], torch.tensor([5, 6])
+    decoder = PagedDecoder(model, requests, max_rows=2, max_new_tokens=1)
+    decoder.admit(requests)
+    decoder.advance(ids)
+    with pytest.raises(ValueError, match="more than the 1 tokens"):
+        decoder.advance(ids)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux only")
+@pytest.mark.parametrize("command", ["no-such-compiler", "false", "true", "'unclosed"])
+def test_without_a_working_compiler_there_are_no_kernels_and_the_log_says_so(monkeypatch, caplog, command):
+    monkeypatch.setenv("CC", command)
+    with caplog.at_level(logging.INFO, logger=cpu_kernels.logger.name):
+        assert build_kernels.__wrapped__() is None
+    assert "C compiler" in caplog.text

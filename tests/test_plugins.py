@@ -1,0 +1,72 @@
+"""The worked examples of docs/architecture.md, as a package with entry points."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy
+
+from truestep import UserError
+from truestep.recipes.load import load_recipe
+
+PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+ENGINE = """
+def build_engine(setup):
+    from truestep.engines.torch import build_engine
+    engine = build_engine(setup)
+    step = engine.step
+    engine.step = lambda lr: step(lr) * 0 + setup.engine.options["norm"]
+    return engine
+"""
+
+
+def test_a_packages_loss_reward_sampler_and_engine_train_together(tiny_llama, tmp_path):
+    (tmp_path / "mine.py").write_text("\n".join([*re.findall(r"```python\n(.*?)```", PAGE, re.S), ENGINE]))
+    groups = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])["project"]["entry-points"]
+    (info := tmp_path / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    points = (f"[{group}]\n{name} = {value}\n" for group, its in groups.items() for name, value in its.items())
+    (info / "entry_points.txt").write_text("".join(points))
+    recipe = toy.recipe(
+        tiny_llama,
+        tmp_path / "run",
+        data={"train": toy.write_rows(tmp_path / "rows.jsonl"), "eval": 0.25},
+        rollout={"top_k": 0, "top_p": 1, "temperature": 0.7},
+        algorithm={"loss": "mine:reinforce"},
+        rewards=["brevity"],
+        scoring={"in_process": False},
+        sampler={"name": "plain"},
+        engine={"name": "mine", "options": {"norm": 12.5}},
+    )
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "truestep", "train", tmp_path / "recipe.yaml"]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+
+    last, samples = toy.lines(tmp_path / "run/metrics.jsonl")[-1], toy.lines(tmp_path / "run/samples/step-000002.jsonl")
+    assert last["grad_norm"] == 12.5 and 0 < last["logp_diff_abs_max"] < 1e-4 and last["eval_rows"] == 2
+    assert [sample["reward"] for sample in samples] == [1 / (1 + len(sample["completion"])) for sample in samples]
+    assert [sample["group"] for sample in samples] == [0] * 4 + [1] * 4
+    reinforce = -sum(sample["advantage"] * sum(sample["logprobs"]) for sample in samples) / last["completion_tokens"]
+    assert last["loss"] == pytest.approx(reinforce, abs=1e-4) and abs(reinforce) > 1e-3
+    assert any(float(np.float32(value)) != value for value in samples[0]["logprobs"])  # as only that sampler gives
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sampler.name": "plain"}, "must be one of builtin, vllm"),
+        ({"engine.name": "mine"}, "must be one of torch, megatron, mindspeed_llm"),
+        ({"sampler.options": {"fast": True}}, "options for another package's"),
+    ],
+)
+def test_what_no_package_offers_is_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe({}, keys)
