@@ -81,3 +81,7 @@ def show_logs() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def figure(value: float) -> str:
+    return f"{value:.3f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"

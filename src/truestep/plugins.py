@@ -1,12 +1,14 @@
-"""Imports on demand: a user's function, what other packages offer as entry points, and one feature's package."""
+"""What is installed, and imports on demand: a user's function, other packages' entry points, a feature's package."""
 
 import hashlib
 import importlib
 import inspect
+import platform
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import entry_points
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,11 +17,24 @@ from truestep.config import IN_MEMORY
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 
+_TORCH_PACKAGES = ("torch", "torch_npu", "torchvision", "triton")
+_PACKAGES = ("truestep", *_TORCH_PACKAGES, "transformers", "tokenizers", "peft", "safetensors", "datasets", "numpy")
+
+
+@cache
+def package_versions() -> dict[str, str]:
+    """Of Python, and of the installed packages that a run's numbers depend on."""
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
 
 @cache
 def installed(kind: str) -> dict[str, str]:
     """By name, the entry points of the group `truestep.KIND`, each as `package.module:name`."""
-    return {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=f"truestep.{kind}")}
+    return {point.name: f"{point.module}:{point.attr}" for point in metadata.entry_points(group=f"truestep.{kind}")}
 
 
 def load_function(

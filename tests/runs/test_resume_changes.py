@@ -112,8 +112,8 @@ def test_an_allowance_must_be_a_recipe_key(run):
 
 def test_a_run_takes_any_recipe_until_it_has_recorded_a_step(run):
     with RunFolder(recipe_for(run, "seed=5"), {}, 4) as folder:
-        folder.write_metrics({"step": 0})
-        folder.write_samples(0, [], "eval")
+        folder.logs.write_metrics({"step": 0})
+        folder.logs.write_samples(0, [], "eval")
     train(recipe_for(run), stop_after=1)
     assert [path.name for path in run.glob("samples/*")] == ["step-000001.jsonl"]
     assert json.loads((run / "metrics.jsonl").read_text())["step"] == 1

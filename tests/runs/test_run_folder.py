@@ -262,9 +262,9 @@ def test_a_checkpoint_is_due_by_steps_or_by_minutes_since_the_last(run, monkeypa
 def test_lines_are_strict_json_whatever_they_hold(run):
     text = "é\u2028\x85\n\ud83d"
     with RunFolder(recipe_for(run), {}, 4) as folder:
-        folder.write_metrics({"step": 1, "loss": float("nan"), "more": [float("-inf")], "text": text})
+        folder.logs.write_metrics({"step": 1, "loss": float("nan"), "more": [float("-inf")], "text": text})
         for name in (None, "eval", "hard", "../a/b"):
-            folder.write_samples(0, [{"text": text}], name)
+            folder.logs.write_samples(0, [{"text": text}], name)
         folder.describe(device="cpu")
         folder.describe(features=["a"])
     assert metrics(run) == [{"step": 1, "loss": None, "more": [None], "text": text}]

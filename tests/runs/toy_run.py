@@ -29,12 +29,12 @@ def train(recipe, fingerprints=None, allow_change=(), stop_after=None, scores=SC
         state = folder.restore(lambda checkpoint: loaded.append(int((checkpoint / "weights/value").read_text())))
         weights, start = (loaded[0], state["step"]) if state else (1, 0)
         if state:
-            folder.write_metrics(state)
+            folder.logs.write_metrics(state)
         for step in range(start + 1, recipe.steps + 1):
             weights = weights * 31 + step
             line = {"step": step, "weights": weights}
-            folder.write_samples(step, [line])
-            folder.write_metrics(line)
+            folder.logs.write_samples(step, [line])
+            folder.logs.write_metrics(line)
             folder.save_if_best(step, scores.get(step, 0), writes(weights))
             if folder.checkpoint_due(step) or step == recipe.steps:
                 folder.save_checkpoint(line, writes(weights), writes(-weights))

@@ -2,14 +2,13 @@
 
 from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, UpdateConfig
 from truestep.algorithms.distill import Distillation
+from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import PolicyGradient
 from truestep.algorithms.supervised import Dpo, Sft
 from truestep.config import RolloutConfig
 
-AnyAlgorithm = PolicyGradient | Distillation | Sft | Dpo
 
-
-def build_algorithm(config: UpdateConfig, rollout: RolloutConfig, teacher_top_k: int = 0) -> AnyAlgorithm:
+def build_algorithm(config: UpdateConfig, rollout: RolloutConfig, teacher_top_k: int = 0) -> Algorithm:
     match config:
         case PolicyConfig():
             return PolicyGradient(config, rollout)

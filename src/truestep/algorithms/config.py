@@ -17,6 +17,7 @@ from truestep.config import Function, Section
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "kl", "mse", "low_var_kl"]
+KL_ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}  # verl's names
 
 FAMILY: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -95,6 +96,10 @@ class OnPolicyConfig(UpdateConfig):
     def learns_through_sampled_tokens(self) -> bool:
         """And not from whole distributions."""
         return True
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.advantage in ("grpo", "centered", "leave_one_out")
 
 
 class PolicyConfig(OnPolicyConfig):

@@ -38,9 +38,9 @@ class Distillation(OnPolicy):
         # An estimator is only unbiased on untruncated samples, so evaluation reports what it estimates.
         name = "reverse_kl" if self._config.loss in ESTIMATORS else self._config.loss
         options = self._with_teacher(ForwardOptions(self._rollout.temperature), name)
-        examples = flat(groups)
-        divergence = self._divergence(name, TrainedTokens(examples, engine.forward(examples, options)))
-        by_group = divergence.split([sum(len(example.ids) for example in group) for group in groups])
+        rollouts = flat(groups)
+        divergence = self._divergence(name, TrainedTokens(rollouts, engine.forward(rollouts, options)))
+        by_group = divergence.split([sum(len(rollout.ids) for rollout in group) for group in groups])
         return {"divergence": [values.mean().item() for values in by_group]}
 
     def _with_teacher(self, options: ForwardOptions, name: str) -> ForwardOptions:
@@ -61,12 +61,12 @@ class Distillation(OnPolicy):
         """Of each trained token."""
         floor, cap = self._config.min_logprob, self._config.max_loss
         if name in ESTIMATORS:
-            student = batch.scored(lambda scores: scores.vocabulary_logprobs)
+            student = batch.computed(lambda output: output.vocabulary_logprobs)
             value = estimate_kl(name, student, _of_teacher(batch, "logprobs"), floor)
         elif name == "forward_kl_topk":
             value = forward_kl_topk(*_both(batch, "top_logprobs"), floor)
         elif self._exact:
-            value = batch.scored(lambda scores: scores.divergence)
+            value = batch.computed(lambda output: output.divergence)
         else:
             buckets = zip(_both(batch, "top_logprobs"), _both(batch, "tail_logprobs"), strict=True)
             value = self._divergences[name](*map(torch.column_stack, buckets))
@@ -74,9 +74,9 @@ class Distillation(OnPolicy):
 
 
 def _of_teacher(batch: TrainedTokens, field: str) -> Tensor:
-    return batch.given(lambda example: getattr(example.teacher, field, None))
+    return batch.given(lambda rollout: getattr(rollout.teacher, field, None))
 
 
 def _both(batch: TrainedTokens, field: str) -> tuple[Tensor, Tensor]:
     """The student's, and the teacher's."""
-    return batch.scored(attrgetter(field)), _of_teacher(batch, field)
+    return batch.computed(attrgetter(field)), _of_teacher(batch, field)

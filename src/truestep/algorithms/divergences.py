@@ -5,15 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from truestep.algorithms.config import KL_ALIASES
 from truestep.models.vocabulary import IMPOSSIBLE
-
-_VERL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 
 
 def estimate_kl(name: str, student: Tensor, teacher: Tensor, floor: float | None = None) -> Tensor:
     """[T] -> [T]: estimates the reverse KL from the sampled ids alone. With `+`, the gradient is k2's."""
     gap = _floored(student, floor) - _floored(teacher, floor)
-    match _VERL_NAMES.get(name.rstrip("+"), name.rstrip("+")):
+    match KL_ALIASES.get(name.rstrip("+"), name.rstrip("+")):
         case "k1":
             value = gap
         case "k2":

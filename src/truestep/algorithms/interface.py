@@ -1,8 +1,8 @@
 """What the loop asks of an algorithm."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
 from torch import Tensor
 
@@ -37,14 +37,21 @@ class MetricsAccumulator:
         return {name: total.item() / self._counts[name] for name, total in sums.items() if self._counts[name]}
 
 
-class Algorithm(Protocol):
-    options: ForwardOptions
+class Algorithm(ABC):
+    options = ForwardOptions()
 
-    def has_gradient(self, group: Group) -> bool:
-        """False if the group's gradient is known to be 0."""
-
+    @abstractmethod
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         """The loss of one update, with its denominator counted over `examples`."""
 
+    def advantages(self, groups: Sequence[Group]) -> list[Group]:
+        """Learning from replies in the data needs none."""
+        return list(groups)
+
+    def has_gradient(self, group: Group) -> bool:
+        """False if the group's gradient is known to be 0."""
+        return any(rollout.trained.any() for rollout in group)
+
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         """What an evaluation reports beside rewards: by name, one value per group."""
+        return {}

@@ -1,6 +1,6 @@
 """The GRPO family: an advantage, a per-token loss and an aggregation, with optional KL and entropy terms."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from truestep.algorithms.advantages import ADVANTAGES, are_equal, group_advantag
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import OnPolicyConfig, PolicyConfig
 from truestep.algorithms.divergences import estimate_kl
-from truestep.algorithms.interface import MetricsAccumulator
+from truestep.algorithms.interface import Algorithm, MetricsAccumulator
 from truestep.algorithms.policy_losses import (
     POLICY_LOSSES,
     MicroBatchTokens,
@@ -23,12 +23,12 @@ from truestep.algorithms.policy_losses import (
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.config import RolloutConfig
 from truestep.errors import UserError
-from truestep.interfaces import Engine, Loss
+from truestep.interfaces import Loss
 from truestep.plugins import check_takes, load_function
 from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat, numbered, regrouped
 
 
-class OnPolicy(ABC):
+class OnPolicy(Algorithm):
     """What all algorithms that learn from samples share. A subclass gives the objective."""
 
     resample_attempts = 0
@@ -61,9 +61,6 @@ class OnPolicy(ABC):
         scored = torch.tensor([r.reward for r in group if r.reward is not None], dtype=torch.float64)
         return not (self.resample_attempts and are_equal(scored))
 
-    def has_gradient(self, group: Group) -> bool:
-        return any(rollout.trained.any() for rollout in group)
-
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens)
         notes = metrics or MetricsAccumulator()
@@ -76,9 +73,6 @@ class OnPolicy(ABC):
             return share(self._token_losses(batch, notes), batch)
 
         return Loss(self.options, total)
-
-    def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
-        return {}
 
     @abstractmethod
     def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
@@ -100,7 +94,7 @@ class OnPolicy(ABC):
 
     def _token_losses(self, batch: TrainedTokens, metrics: MetricsAccumulator) -> Tensor:
         config = self._config
-        logprobs = batch.scored(lambda outputs: outputs.logprobs)
+        logprobs = batch.logprobs
         old = _old_logprobs(batch, logprobs)
         losses = self._objective(MicroBatchTokens(logprobs, old, batch.given(lambda e: e.advantages), batch), metrics)
         if config.importance_weights:
@@ -115,7 +109,7 @@ class OnPolicy(ABC):
             losses = losses + config.kl_coef * kl
             metrics.add("kl_mean", kl)
         if config.entropy_coef:
-            losses = losses - config.entropy_coef * batch.scored(lambda outputs: outputs.entropy)
+            losses = losses - config.entropy_coef * batch.computed(lambda output: output.entropy)
         return losses
 
 

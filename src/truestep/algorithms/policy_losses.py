@@ -70,7 +70,7 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: OnPolicyConfig) -> Tenso
 
 def importance_weights(old_logprobs: Tensor, batch: TrainedTokens, config: OnPolicyConfig) -> Tensor:
     """[N], without gradient: how much likelier the trainer was than the sampler to draw what was drawn."""
-    gap = (old_logprobs - batch.given(lambda example: example.logprobs)).detach()
+    gap = (old_logprobs - batch.given(lambda rollout: rollout.logprobs)).detach()
     weights = bounded_exp(batch.sequence_sum(gap) if config.importance_weights == "sequence" else gap)
     if config.importance_band is None:
         return weights.clamp(max=config.importance_cap)

@@ -9,40 +9,29 @@ from torch import Tensor
 
 from truestep.algorithms.aggregation import aggregator
 from truestep.algorithms.config import DpoConfig
-from truestep.algorithms.interface import MetricsAccumulator
+from truestep.algorithms.interface import Algorithm, MetricsAccumulator
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.interfaces import Engine, Loss
 from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
 
 
-class Supervised:
-    options = ForwardOptions()
-
-    def advantages(self, groups: Sequence[Group]) -> list[Group]:
-        """It needs none."""
-        return list(groups)
-
-    def has_gradient(self, group: Group) -> bool:
-        return any(rollout.trained.any() for rollout in group)
-
-
-class Sft(Supervised):
+class Sft(Algorithm):
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         share = aggregator("token-mean", examples, 1)
 
         def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
             batch = TrainedTokens(some, outputs)
-            return share(-batch.scored(_logprobs), batch)
+            return share(-batch.logprobs, batch)
 
         return Loss(self.options, total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         rollouts = flat(groups)
         batch = TrainedTokens(rollouts, engine.forward(rollouts, self.options))
-        return {"loss": (-batch.sums(batch.scored(_logprobs)) / torch.tensor(batch.lengths)).tolist()}
+        return {"loss": (-batch.sums(batch.logprobs) / torch.tensor(batch.lengths)).tolist()}
 
 
-class Dpo(Supervised):
+class Dpo(Algorithm):
     """A group is a chosen rollout followed by a rejected one."""
 
     options = ForwardOptions(whole_groups=True)
@@ -71,9 +60,5 @@ class Dpo(Supervised):
     def _margins(self, rollouts: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
         """[pairs]"""
         batch = TrainedTokens(rollouts, outputs)
-        gains = batch.sums(batch.scored(_logprobs) - batch.given(lambda rollout: rollout.reference_logprobs))
+        gains = batch.sums(batch.logprobs - batch.given(lambda rollout: rollout.reference_logprobs))
         return self._beta * (gains[0::2] - gains[1::2])
-
-
-def _logprobs(outputs: ForwardOutput) -> Tensor:
-    return outputs.logprobs

@@ -15,7 +15,7 @@ class TrainedTokens:
     """The other tokens are dropped before any exp could overflow on them. Values are in fp64, where a device has it."""
 
     def __init__(self, rollouts: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> None:
-        self.rollouts, self._scores = rollouts, outputs
+        self.rollouts, self._outputs = rollouts, outputs
         self.device = outputs[0].logprobs.device
         self.lengths = [int(rollout.trained.count_nonzero()) for rollout in rollouts]
         trained = torch.cat([rollout.trained for rollout in rollouts])
@@ -25,9 +25,13 @@ class TrainedTokens:
         """A field of the rollouts: [T, ...] each -> [N, ...]"""
         return self._joined(list(map(read, self.rollouts)))
 
-    def scored(self, read: Callable[[ForwardOutput], Tensor | None]) -> Tensor:
-        """As `given`, for a field of their scores."""
-        return self._joined(list(map(read, self._scores)))
+    def computed(self, read: Callable[[ForwardOutput], Tensor | None]) -> Tensor:
+        """As `given`, for a field of the engine's outputs."""
+        return self._joined(list(map(read, self._outputs)))
+
+    @property
+    def logprobs(self) -> Tensor:
+        return self.computed(lambda output: output.logprobs)
 
     def sums(self, values: Tensor) -> Tensor:
         """[N] -> [B], over each sequence."""

@@ -1,11 +1,11 @@
-"""The command line: one thin file per command, and here the exit statuses."""
+"""The command line, and its exit statuses."""
 
 import os
 import sys
 
 import typer
 
-from truestep.cli import check, evaluate, export, recipes, report, selftest, serve, train, verl
+from truestep.cli import commands, selftest, verl
 from truestep.errors import Interrupted, RunFailed, UserError
 from truestep.messages import plain, show_logs
 
@@ -18,15 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train")(train.command)
-app.command("check")(check.command)
-app.command("eval")(evaluate.command)
-app.command("report")(report.command)
-app.command("export")(export.command)
-app.command("recipes")(recipes.command)
+app.command("train")(commands.train)
+app.command("check")(commands.check)
+app.command("eval")(commands.evaluate)
+app.command("report")(commands.report)
+app.command("export")(commands.export)
+app.command("recipes")(commands.recipes)
 app.command("selftest")(selftest.command)
 app.command("verl", context_settings=verl.HYDRA_OPTIONS)(verl.command)
-app.command("serve")(serve.command)
+app.command("serve")(commands.serve)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from truestep.cli.arguments import AllowChange
+from truestep.cli.commands import AllowChange
 from truestep.servers.config import vllm_at_hand
 
 logger = logging.getLogger(__name__)

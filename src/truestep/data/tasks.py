@@ -2,8 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -70,16 +71,9 @@ class Scene:
         return image
 
 
-def _shapes(held_out: bool) -> list[dict[str, Any]]:
-    return [_picture_row(number, question=number) for number in _picture_numbers(held_out)]
-
-
-def _colours(held_out: bool) -> list[dict[str, Any]]:
-    return [_picture_row(number, question=0) for number in _picture_numbers(held_out)]
-
-
-def _picture_numbers(held_out: bool) -> Sequence[int]:
-    return _HELD_OUT_PICTURES if held_out else _TRAINING_PICTURES
+def _pictures(held_out: bool, only_colours: bool = False) -> list[dict[str, Any]]:
+    numbers = _HELD_OUT_PICTURES if held_out else _TRAINING_PICTURES
+    return [_picture_row(number, question=0 if only_colours else number) for number in numbers]
 
 
 def _picture_row(number: int, question: int) -> dict[str, Any]:
@@ -109,6 +103,6 @@ def _digest(text: str) -> str:
 
 _TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
     "arithmetic": _arithmetic,
-    "shapes": _shapes,
-    "colours": _colours,
+    "shapes": _pictures,
+    "colours": partial(_pictures, only_colours=True),
 }

@@ -8,20 +8,13 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-
-def megatron_runs_on(device: torch.device) -> bool:
-    """Without MindSpeed, which redirects the same calls to an NPU."""
-    return device.type in ("cpu", "cuda")
-
-
-def is_redirected(device: torch.device) -> bool:
-    return device.type == "cpu"
+from truestep.system.devices import is_cpu
 
 
 @contextlib.contextmanager
 def cuda_calls_redirected(device: torch.device) -> Iterator[None]:
     """Does nothing on an accelerator. It ends with the block, so the rest of the process sees PyTorch as it is."""
-    if not is_redirected(device):
+    if not is_cpu(device):
         yield
         return
     with mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", synchronize=lambda *_: None), _OnCpu():

@@ -1,13 +1,19 @@
-"""The signs of wasted steps, for the log, which judges each step, and the report, which judges their recent means."""
+"""The rules of all warnings: for the log, which judges each step, and for the report, which judges the whole run."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 
 from truestep.errors import UserError
+from truestep.messages import figure
+from truestep.metrics.history import FEWEST_STEPS, History, first_and_last, number
 
 logger = logging.getLogger(__name__)
 
+# On the mean |d| over tokens that had a choice. In half precision, over twice the most in docs/results.md.
+GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.05}
+_FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
 MAX_UNSCORED_STEPS = 5
 _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal
@@ -41,12 +47,63 @@ class WarningSigns:
             logger.warning(message + (f" This has happened in {count} steps." if count > 1 else ""))
 
 
-def recent_warnings(means: Mapping[str, float], learns_from_reward: bool) -> Iterator[str]:
+class GapAlarm:
+    """Warns when the gap leaves its normal range, and again each time that it doubles."""
+
+    def __init__(self, dtype: str, temperature: float, ignores_supports: bool, is_served: bool = False) -> None:
+        self._dtype, self._temperature, self._ignores_supports = dtype, temperature, ignores_supports
+        self._threshold = GAP_ALARM[dtype]
+        self._was_normal, self._is_served = False, is_served
+
+    def watch(self, step: int, metrics: dict[str, float]) -> None:
+        gap = metrics.get("logp_diff_choice_abs_mean")
+        if gap is None:
+            return
+        if gap <= self._threshold:
+            self._was_normal |= gap <= GAP_ALARM[self._dtype]
+            return
+        logger.warning(
+            f"Step {step}: the trainer's log-probs differ from the sampler's by {gap:.2g} on average; up to "
+            f"{GAP_ALARM[self._dtype]:g} is normal in {self._dtype}. Likely cause: {self._likely_cause()}"
+        )
+        self._threshold = 2 * gap
+
+    def _likely_cause(self) -> str:
+        if self._ignores_supports:
+            return "rollout.replay is false, so the trainer normalises over ids that could not be drawn. Turn it on."
+        if self._is_served and (self._was_normal or self._dtype not in _FINER):
+            return (
+                "a vLLM server has ignored an update of its weights, kept a cache of older ones, or is shared with "
+                "another run. Look at its log, and start it afresh. If the gap grows slowly, look at grad_norm."
+            )
+        if self._temperature < 0.3:
+            return f"rollout.temperature {self._temperature:g} magnifies the logits' rounding. Raise it."
+        if self._dtype in _FINER:
+            return (
+                f"rounding. Set model.dtype={_FINER[self._dtype]}, or correct for it with "
+                "algorithm.importance_weights=token."
+            )
+        if self._was_normal:
+            return (
+                "the sampler no longer has the trainer's weights, or logits have grown as the run diverges. "
+                "Look at grad_norm, and lower optimizer.lr."
+            )
+        return (
+            "the model computes a sequence differently in decoding and in training, as when rounding "
+            "tips its routing to experts. Correct for it with algorithm.importance_weights=token."
+        )
+
+
+def run_warnings(run: History, dtype: str, learns_from_reward: bool, ignores_supports: bool) -> Iterator[str]:
+    means = {metric: fmean(first_and_last(run.values(metric))[1]) for metric in run.series}
     if learns_from_reward and (share := means.get("no_signal_share", 0)) >= _NO_SIGNAL_SHARE:
         yield f"{share:.0%} of recent groups had no signal: {_why_no_signal(means)}"
     if (share := means.get("truncated_share", 0)) > _TRUNCATED_SHARE:
         yield f"{share:.0%} of recent completions were truncated. Raise rollout.max_new_tokens, or ask for brevity."
     yield from _masked("Recent steps", means)
+    yield from _entropy_collapse(run)
+    yield from _logprob_gap(run, dtype, ignores_supports)
+    yield from _lost_work(run)
 
 
 def _masked(when: str, metrics: Mapping[str, float]) -> Iterator[str]:
@@ -74,3 +131,56 @@ def _why_no_signal(metrics: Mapping[str, float]) -> str:
         f"each group's rewards were equal, at {reward:.3g} on average. The prompts are too easy or too hard, or the "
         "samples too alike: use other data, a higher rollout.temperature or more rollout.samples_per_prompt."
     )
+
+
+def _entropy_collapse(run: History) -> Iterator[str]:
+    values = run.values("entropy_mean")
+    if len(values) < 2 * FEWEST_STEPS:
+        return
+    early, late = map(fmean, first_and_last(values))
+    if late < early / 5:
+        yield (
+            f"Entropy collapsed from {figure(early)} to {figure(late)}: the model has almost stopped exploring. Unless "
+            "the task is solved, lower optimizer.lr or set algorithm.entropy_coef."
+        )
+
+
+def _logprob_gap(run: History, dtype: str, ignores_supports: bool) -> Iterator[str]:
+    points = run.points("logp_diff_choice_abs_mean") or run.points("logp_diff_abs_mean")
+    if not points or dtype not in GAP_ALARM:
+        return
+    limit, values = GAP_ALARM[dtype], [value for _, value in points]
+    early, late = map(fmean, first_and_last(values))
+    over = [step for step, value in points if value > limit]
+    if over and ignores_supports:
+        yield (
+            f"The log-prob gap between trainer and sampler is {late:.1e}. That is expected, as rollout.replay is false "
+            "and sampling is truncated, and it biases the gradient."
+        )
+    elif over:
+        yield (
+            f"The log-prob gap between trainer and sampler was above {limit:g}, the limit for {dtype}, {_when(over)}, "
+            f"and reached {max(values):.1e}. The sampler's weights or arithmetic differ from the trainer's."
+        )
+    elif late > max(5 * early, limit / 5):
+        yield f"The log-prob gap is growing, from {early:.1e} to {late:.1e}. The limit for {dtype} is {limit:g}."
+
+
+def _lost_work(run: History) -> Iterator[str]:
+    def steps_with(metric: str) -> list[int]:
+        return [step for step, count in run.points(metric) if count]
+
+    if steps := steps_with("skipped_updates"):
+        yield f"Updates were skipped for non-finite gradients {_when(steps)}. If it goes on, lower optimizer.lr."
+    if steps := [step for step, line in run.lines.items() if number(line.get("loss", 0)) is None]:
+        yield f"The loss was not finite {_when(steps)}."
+    if steps := steps_with("reward_failures"):
+        yield f"A reward function failed or timed out {_when(steps)}."
+    if steps := steps_with("unscored"):
+        yield f"Some samples got no reward {_when(steps)}."
+    if steps := steps_with("eval_unscored"):
+        yield f"Evaluation left out samples that got no reward {_when(steps)}, which may bias its mean."
+
+
+def _when(steps: Sequence[int]) -> str:
+    return f"at step {steps[0]:,}" if len(steps) == 1 else f"in {len(steps):,} steps (first at step {steps[0]:,})"

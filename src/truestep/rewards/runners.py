@@ -11,7 +11,6 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from multiprocessing.connection import Pipe, wait
-from typing import Protocol
 
 import cloudpickle
 
@@ -33,18 +32,8 @@ _BOOT = (
 Outcomes = Generator[tuple[Call, Outcome], None, None]
 
 
-class Runner(Protocol):
-    size: int
-    """How many batches run at a time."""
-
-    def run(self, queue: deque[CallBatch]) -> Outcomes:
-        """Empties the queue, to which the consumer may add on the way. Closing the generator abandons the rest."""
-
-    def close(self) -> None: ...
-
-
 class InProcess:
-    size = 1
+    size = 1  # how many batches run at a time
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._caller = Caller([partial(reward.function, **reward.config.kwargs) for reward in rewards])
@@ -209,6 +198,10 @@ class Pool:
         finally:
             for worker in workers:
                 self._remove(worker)
+
+
+Runner = InProcess | Pool
+"""`run` empties the queue, to which the consumer may add on the way. Closing its generator abandons the rest."""
 
 
 def _blame(worker: Worker, failure: Failure, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:

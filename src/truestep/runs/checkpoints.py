@@ -77,7 +77,7 @@ def write_checkpoint(
     checkpoint: Checkpoint, facts: Mapping[str, Any], parts: Mapping[str, Callable[[Path], None]]
 ) -> None:
     """`parts` fill one subfolder each, and `facts` go into the manifest."""
-    with disk.staged(checkpoint.folder) as staging:
+    with disk.staged_folder(checkpoint.folder) as staging:
         for name, write in parts.items():
             (staging / name).mkdir(parents=True)
             write(staging / name)
@@ -85,7 +85,6 @@ def write_checkpoint(
         files = {path.relative_to(staging).as_posix(): _describe_file(path) for path in paths}
         body = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": checkpoint.step, **facts, "files": files}
         (staging / MANIFEST).write_text(_with_checksum(body), encoding="utf-8")
-        disk.sync_tree(staging)
     disk.sync(checkpoint.folder.parent)
     disk.sync(checkpoint.run)
 

@@ -4,16 +4,14 @@ import json
 import logging
 import math
 import os
-import platform
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
-from importlib import metadata
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from truestep.errors import UserError
+from truestep.plugins import package_versions
 from truestep.recipes.load import dump_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs import checkpoints, lock
@@ -28,7 +26,6 @@ from truestep.system.safe_json import json_safe
 
 logger = logging.getLogger(__name__)
 
-_PACKAGES = ("truestep", "torch", "transformers", "tokenizers", "peft", "safetensors", "datasets", "numpy")
 _MODEL_RECORD = "truestep.json"
 _DECIDE_THE_SCORE = ("data.eval", "rewards", "eval", "teacher", "algorithm.name")
 
@@ -58,7 +55,7 @@ class RunFolder:
         self, recipe: Recipe, fingerprints: Mapping[str, str], total_steps: int, allow_change: Collection[str] = ()
     ) -> None:
         self.path = Path(os.path.abspath(recipe.output))
-        self._logs = Logs(self.path)
+        self.logs = Logs(self.path)
         self._record: dict[str, Any] = {}
         self._last_save = time.monotonic()
         settings = _settings(recipe, fingerprints)
@@ -84,7 +81,7 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         """Adds `facts` to `run.json`."""
-        ours = {"format": FORMAT, "format_version": FORMAT_VERSION, "versions": _versions()}
+        ours = {"format": FORMAT, "format_version": FORMAT_VERSION, "versions": package_versions()}
         self._record = ours | self._record | json_safe(facts) | ours | self._settings.to_json()
         disk.write_durably(self.path / "run.json", json.dumps(self._record, indent=1) + "\n")
 
@@ -94,7 +91,7 @@ class RunFolder:
         The metrics line of that step is dropped too: the caller writes it again, from the state.
         """
         if self._resume is None:
-            if self._logs.has_steps():
+            if self.logs.has_steps():
                 logger.warning("%s stopped before its first checkpoint, so it starts again.", self.path)
             self._cut_back_to(-1)
             return None
@@ -109,12 +106,6 @@ class RunFolder:
         self._last_save = time.monotonic()
         return dict(self._resume.manifest["state"])
 
-    def write_metrics(self, line: Mapping[str, Any]) -> None:
-        self._logs.write_metrics(line)
-
-    def write_samples(self, step: int, lines: Sequence[Mapping[str, Any]], eval_set: str | None = None) -> None:
-        self._logs.write_samples(step, lines, eval_set)
-
     def checkpoint_due(self, step: int) -> bool:
         every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
         by_time = minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
@@ -128,7 +119,7 @@ class RunFolder:
     ) -> None:
         """`state` is JSON data with a `step`. If that step is already saved, only its state is replaced."""
         checkpoint = checkpoint_at(self.path, "step", state["step"])
-        self._logs.sync()
+        self.logs.sync()
         if checkpoints.read_record(checkpoint.folder / checkpoints.MANIFEST):
             checkpoints.update_manifest(checkpoint, state=dict(state))
         else:
@@ -149,13 +140,11 @@ class RunFolder:
     def save_model(self, step: int, write: Callable[[Path], None]) -> None:
         if self._model_step() == step:
             return
-        with disk.staged(self.path / "model") as staging:
-            staging.mkdir()
+        with disk.staged_folder(self.path / "model") as staging:
             write(staging)
             record = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": step}
             (staging / _MODEL_RECORD).write_text(json.dumps(record) + "\n", encoding="utf-8")
-            disk.sync_tree(staging)
-        self._logs.sync()
+        self.logs.sync()
         disk.sync(self.path)
 
     def score_era(self, step: int) -> int:
@@ -191,7 +180,7 @@ class RunFolder:
                     disk.discard(checkpoint.folder)
                 else:
                     disk.remove_leftovers(checkpoint.folder)
-            self._logs.cut(step)
+            self.logs.cut(step)
             disk.remove_leftovers(self.path / "checkpoints")
             disk.remove_leftovers(self.path)
         self._prune()
@@ -235,12 +224,3 @@ def _with_schedule(recipe: Recipe, earlier_length: int | None, total_steps: int)
             *(optimizer.schedule, length, optimizer.lr_at(total_steps), total_steps),
         )
     return recipe.model_copy(update={"optimizer": optimizer})
-
-
-@cache
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from truestep.errors import UserError
 from truestep.system import disk
 from truestep.system.safe_json import json_safe
 
@@ -26,7 +27,7 @@ class Logs:
             file.write(json_line(line))
         self._unsynced.add(self._metrics)
 
-    def write_samples(self, step: int, lines: Sequence[Mapping[str, Any]], eval_set: str | None) -> None:
+    def write_samples(self, step: int, lines: Sequence[Mapping[str, Any]], eval_set: str | None = None) -> None:
         kind = "step" if eval_set is None else "eval"
         name = "" if eval_set in (None, "eval") else "-" + re.sub(r"[^\w .-]", _escaped, str(eval_set))
         path = self._samples / f"{kind}-{step:06d}{name}.jsonl"
@@ -79,6 +80,23 @@ def json_line(value: Mapping[str, Any]) -> str:
     except (ValueError, TypeError):
         text = json.dumps(json_safe(value), ensure_ascii=False)
     return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects of a JSONL file, if there is one. A torn line is passed over."""
+    try:
+        with path.open("rb") as file:
+            for text in file:
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(line, dict):
+                    yield line
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; make it a readable file") from error
 
 
 def _escaped(match: re.Match[str]) -> str:

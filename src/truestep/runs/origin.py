@@ -56,12 +56,9 @@ def _check_same_base(checkpoint: Checkpoint, path: str) -> None:
 def keep_origin(run: Path, start: Path | None, save_tokenizer: Callable[[Path], None]) -> None:
     """`start` is a model that may not last: merged from an adapter, or part of another run."""
     if start:
-        with disk.staged(run / START) as staging:
-            shutil.copytree(start, staging)
-            disk.sync_tree(staging)
+        with disk.staged_folder(run / START) as staging:
+            shutil.copytree(start, staging, dirs_exist_ok=True)
     elif (run / START).exists():
         disk.discard(run / START)
-    with disk.staged(run / TOKENIZER) as staging:
-        staging.mkdir()
+    with disk.staged_folder(run / TOKENIZER) as staging:
         save_tokenizer(staging)
-        disk.sync_tree(staging)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from truestep.system import disk
 
@@ -21,11 +21,6 @@ PATIENCE_SECONDS = 60.0
 """A tracker that takes longer to start, to log one line or to close is given up."""
 
 Result = TypeVar("Result")
-
-
-class _Tracker(Protocol):
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
-    def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
@@ -88,6 +83,8 @@ class _WeightsAndBiases:
         self._step, self._keys = step, keys
         disk.write_durably(self._path, json.dumps({"id": self._id, "step": step, "keys": keys}))
 
+
+_Tracker = _TensorBoard | _WeightsAndBiases
 
 # Each name is also that of the module to import and of the extra that installs it.
 _KINDS: dict[str, Callable[[Path, Mapping[str, Any], int], _Tracker]] = {

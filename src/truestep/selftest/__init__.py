@@ -3,13 +3,12 @@
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
-from importlib import metadata
 
+from truestep.plugins import package_versions
 from truestep.selftest.worker import Check, Task, Worker
 
-_PACKAGES = ("truestep", "torch", "torch_npu", "triton", "transformers", "tokenizers", "peft", "torchvision", "numpy")
 _HOME = "truestep.selftest.checks"
 DEVICE_CHECK = f"{_HOME}:describe_device"
 CHECKS = {
@@ -42,11 +41,7 @@ class Report:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "platform": platform.platform()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+    return package_versions() | {"platform": platform.platform()}
 
 
 def run_selftest(

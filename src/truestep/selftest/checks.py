@@ -1,10 +1,9 @@
 """The checks. Each returns the errors that it measured, or raises."""
 
-import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from torch import Tensor
 from truestep.models.language_model import Features
 from truestep.models.loading import prepare_for_training
 from truestep.models.probes.cuda import enable_cuda_paths, suits
-from truestep.records import Prompt, Request
+from truestep.records import Prompt, Request, flat
+from truestep.runs.logs import read_lines
 from truestep.selftest.models import save_text_model, save_vision_model
 from truestep.selftest.reference import (
     compare_logprobs,
@@ -70,42 +70,10 @@ def describe_device(setting: Setting) -> str:
     return f"{describe(device)}, torch {torch.__version__}"
 
 
-def plain_path(setting: Setting) -> str:
-    return _fast_path(setting, rollout=_UNTRUNCATED | {"max_new_tokens": 6})
-
-
-def shared_prompts(setting: Setting) -> str:
-    return _fast_path(setting, "shared_prompts", "cached_decoding")
-
-
-def support_head(setting: Setting) -> str:
-    return _fast_path(setting, "support_head", rollout={"max_new_tokens": 6})
-
-
-def cached_decoding(setting: Setting) -> str:
-    return _fast_path(setting, "cached_decoding")
-
-
 def fp32_residual(setting: Setting) -> str:
     if setting.dtype == "fp32":
         raise Skipped("only in half precision")
-    return _fast_path(setting, "fp32_residual", *_BASIC)
-
-
-def flex_attention(setting: Setting) -> str:
-    return _cuda_path(setting, "flex_attention")
-
-
-def paged_kernel(setting: Setting) -> str:
-    return _cuda_path(setting, "paged_kernel")
-
-
-def compiled_layers(setting: Setting) -> str:
-    return _cuda_path(setting, "flex_attention", "paged_kernel", "compiled_layers")
-
-
-def cuda_graphs(setting: Setting) -> str:
-    return _cuda_path(setting, "paged_kernel", "cuda_graphs")
+    return _fast_path(setting, ["fp32_residual", *_BASIC])
 
 
 def window_and_soft_cap(setting: Setting) -> str:
@@ -184,7 +152,7 @@ def _recipe(setting: Setting, path: str, **sections: Any) -> dict[str, Any]:
     return sections | {key: value | sections.get(key, {}) for key, value in defaults.items()}
 
 
-def _fast_path(setting: Setting, *features: str, **sections: Any) -> str:
+def _fast_path(setting: Setting, features: Sequence[str], **sections: Any) -> str:
     """With these features and no others."""
     path = _text_model(setting)
     parts = build(_recipe(setting, path, model={"compile": False}, **sections))
@@ -193,7 +161,7 @@ def _fast_path(setting: Setting, *features: str, **sections: Any) -> str:
     return _against_own(setting, parts, load_own(path))
 
 
-def _cuda_path(setting: Setting, *features: str) -> str:
+def _cuda_path(setting: Setting, features: Sequence[str]) -> str:
     """No other is even tried, so that none which spoils the device can hide these."""
     if not is_cuda(torch.device(setting.device)):
         raise Skipped("only on CUDA")
@@ -207,10 +175,20 @@ def _cuda_path(setting: Setting, *features: str) -> str:
     return _against_own(setting, parts, load_own(path))
 
 
+plain_path = partial(_fast_path, features=[], rollout=_UNTRUNCATED | {"max_new_tokens": 6})
+shared_prompts = partial(_fast_path, features=["shared_prompts", "cached_decoding"])
+support_head = partial(_fast_path, features=["support_head"], rollout={"max_new_tokens": 6})
+cached_decoding = partial(_fast_path, features=["cached_decoding"])
+flex_attention = partial(_cuda_path, features=["flex_attention"])
+paged_kernel = partial(_cuda_path, features=["paged_kernel"])
+compiled_layers = partial(_cuda_path, features=["flex_attention", "paged_kernel", "compiled_layers"])
+cuda_graphs = partial(_cuda_path, features=["paged_kernel", "cuda_graphs"])
+
+
 def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS) -> str:
     requests = [Request(prompt, 3, (index,)) for index, prompt in enumerate(parts.prompts(rows))]
     groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
-    rollouts = [rollout for group in groups for rollout in group]
+    rollouts = flat(groups)
     examples = [replace(r, advantages=torch.full_like(r.logprobs, index - 2)) for index, r in enumerate(rollouts)]
     parts.engine.loss_scale.value = min(parts.engine.loss_scale.value, 64)  # no step follows that could lower it
     _, scores = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
@@ -256,7 +234,7 @@ def _first_step_against_own(setting: Setting, path: str, result: Result, losses:
 
 
 def _samples(result: Result, step: int) -> list[dict[str, Any]]:
-    return list(map(json.loads, Path(result.path, f"samples/step-{step:06}.jsonl").read_bytes().splitlines()))
+    return list(read_lines(result.path / f"samples/step-{step:06}.jsonl"))
 
 
 def _change(start: str, result: Result) -> dict[str, Tensor]:

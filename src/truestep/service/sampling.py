@@ -18,7 +18,7 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import top_k_logprobs
 from truestep.models.packing import hidden_states
 from truestep.models.vocabulary import IMPOSSIBLE
-from truestep.records import Prompt, Request, Rollout
+from truestep.records import Prompt, Request, Rollout, flat
 from truestep.service.adapters import AdapterSlot
 from truestep.service.inputs import TEXT_ONLY, Bounds, described
 from truestep.service.refusals import TooLarge
@@ -98,9 +98,8 @@ def sample(slot: AdapterSlot, requests: Sequence[SampleRequest], memory: ReplayM
     temperature = sampling.temperature or 1.0
     responses = [_response(model, request, group, temperature) for request, group in zip(requests, groups, strict=True)]
     if memory is not None:
-        for group in groups:
-            for rollout in group:
-                memory.remember(rollout, temperature)
+        for rollout in flat(groups):
+            memory.remember(rollout, temperature)
     return responses
 
 

@@ -110,11 +110,9 @@ class CheckpointStore:
                 raise UserError(f"{address} exists already, and is left as it is. Use another name, or {remedy}.")
             with disk.writing(folder):
                 folder.parent.mkdir(parents=True, exist_ok=True)
-            with disk.staged(folder) as staging:
-                staging.mkdir()
+            with disk.staged_folder(folder) as staging:
                 yield staging
                 (staging / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-                disk.sync_tree(staging)
             for parent in folder.parents[:5]:  # up to the state folder, as any of them may be new
                 disk.sync(parent)
 

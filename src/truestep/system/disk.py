@@ -54,6 +54,16 @@ def staged(path: Path, writer: str = "") -> Iterator[Path]:
 
 
 @contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """As `staged`, with an empty folder, whose files are on the disk before it takes its name."""
+    with staged(path) as staging:
+        staging.mkdir()
+        yield staging
+        for written in [*staging.rglob("*"), staging]:
+            sync(written)
+
+
+@contextmanager
 def staged_in_new_folder(folder: Path) -> Iterator[Path]:
     """As `staged`, for a folder that a user names: what is there already is never replaced."""
     folder = folder.expanduser().resolve()
@@ -94,11 +104,6 @@ def sync(path: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
-
-
-def sync_tree(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        sync(path)
 
 
 def discard(folder: Path) -> None:

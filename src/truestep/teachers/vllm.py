@@ -32,7 +32,6 @@ from truestep.teachers.pairing import teachers_prompt
 
 logger = logging.getLogger(__name__)
 
-Fields = dict[str, np.ndarray]  # of one completion's scores
 
 _LEAST_TAIL = 1e-7  # what is left of 1 after fp32 probabilities is rounding below this
 
@@ -54,9 +53,9 @@ class VllmTeacher:
         contexts = self._pool.ranks.locally(lambda: list(map(self._context, groups)))
         calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
         results = iter(self._pool.results(self._pool.post(calls)))
-        return [[_as_scores(next(results)) for _ in group] for group in groups]
+        return [[next(results) for _ in group] for group in groups]
 
-    async def ask(self, prompt: Context, ids: list[int], url: str) -> Fields:
+    async def ask(self, prompt: Context, ids: list[int], url: str) -> TeacherOutput:
         context = prompt.followed_by(ids)
         parameters: dict[str, Any] = {"temperature": 1.0, "top_k": 1, "max_tokens": 1, "detokenize": False}
         parameters["prompt_logprobs"] = min(self._top_k + len(self._special), self._vocabulary.size)
@@ -73,14 +72,14 @@ class VllmTeacher:
     def _context(self, group: Group) -> Context:
         return Context.of(teachers_prompt(group[0].prompt, self._renderer, self._config), self._renderer.tokenizer)
 
-    def _read(self, reply: dict[str, Any], ids: list[int]) -> Fields:
+    def _read(self, reply: dict[str, Any], ids: list[int]) -> TeacherOutput:
         rows = [{int(i): entry["logprob"] for i, entry in row.items()} for row in reply["prompt_logprobs"][-len(ids) :]]
         if encoded := reply.get("prompt_token_id_logprobs"):  # an old server has only what is in its top k
             for row, values in zip(rows, np.load(io.BytesIO(base64.b64decode(encoded))).tolist(), strict=True):
                 row.update(zip(self._special, values, strict=True))
         tokens = [self._token(row, token) for row, token in zip(rows, ids, strict=True)]
-        names = ("logprobs", "top_ids", "top_logprobs", "tail_logprobs")
-        return {name: np.array(values) for name, values in zip(names, zip(*tokens, strict=True), strict=True)}
+        own, top_ids, top_logprobs, tail = (torch.from_numpy(np.array(values)) for values in zip(*tokens, strict=True))
+        return TeacherOutput(own, top_ids, top_logprobs, tail)
 
     def _token(self, known: dict[int, float], token: int) -> tuple[float, list[int], list[float], float]:
         if not sum(map(math.exp, known.values())) < 1.01:
@@ -136,8 +135,3 @@ def start_teacher(
             logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {info.model}.")
     answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
     return teacher
-
-
-def _as_scores(fields: Fields) -> TeacherOutput:
-    tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
-    return TeacherOutput(**tensors)  # type: ignore[arg-type]

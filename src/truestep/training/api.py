@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from truestep.messages import show_logs
 from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import dump_recipe, load_recipe
 from truestep.recipes.recipe import Recipe
+from truestep.runs.logs import read_lines
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.system.signals import StopSignals
 from truestep.training.checks.settings import (
@@ -71,7 +71,7 @@ def train(
         else:
             train_here(settings, train_rows, eval_rows, allowed)
     log = Path(settings.output, "metrics.jsonl")  # a loop of one's own, which may have taken all steps, writes none
-    return Result(log.parent, list(map(json.loads, log.read_bytes().splitlines())) if log.exists() else [])
+    return Result(log.parent, list(read_lines(log)))
 
 
 def evaluate(

@@ -55,7 +55,7 @@ def assemble(
     dtype = pick_dtype(recipe.model.dtype, device)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
-    engine, spare = _build_engine(recipe, model, ranks, trains, trains and recipe.algorithm.uses_reference)
+    engine, spare = _build_engine(recipe, model, ranks, trains)
 
     with ExitStack() as starting:
         place = run.scratch or Path(starting.enter_context(TemporaryDirectory()))
@@ -118,15 +118,14 @@ def _leave_reserved_accelerators(recipe: Recipe) -> None:
         claim_device(device, free[0])
 
 
-def _build_engine(
-    recipe: Recipe, model: LanguageModel, ranks: Ranks, trains: bool, uses_reference: bool
-) -> tuple[Engine, int]:
+def _build_engine(recipe: Recipe, model: LanguageModel, ranks: Ranks, trains: bool) -> tuple[Engine, int]:
     """Also the memory that is spare beside it."""
+    uses_reference = trains and recipe.algorithm.uses_reference
     layout = Layout(ranks.size, ranks.local_size)
     footprint = plan_footprint(recipe, layout, ranks.group is not None, trains, uses_reference)
     spare, device = min(ranks.gather(footprint.spare)), footprint.device
     if ranks.group is None:
-        return _build_torch_engine(recipe, model, spare, trains, uses_reference), spare
+        return _build_torch_engine(recipe, model, spare, trains), spare
     dtype = pick_dtype(recipe.model.dtype, device)
     setup = EngineSetup(
         recipe.model, recipe.engine, recipe.optimizer, recipe.seed, model, device, dtype, spare, uses_reference, ranks
@@ -148,11 +147,10 @@ def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool
     return load_frozen(recipe.model, tokenizer, cuda_paths=cuda_paths)
 
 
-def _build_torch_engine(
-    recipe: Recipe, model: LanguageModel, spare: int, trains: bool, uses_reference: bool
-) -> TorchEngine:
+def _build_torch_engine(recipe: Recipe, model: LanguageModel, spare: int, trains: bool) -> TorchEngine:
     trains_in_full = trains and not model.adapter
-    reference = load_frozen(recipe.model, model.tokenizer) if trains_in_full and uses_reference else None
+    keeps_reference = trains_in_full and recipe.algorithm.uses_reference
+    reference = load_frozen(recipe.model, model.tokenizer) if keeps_reference else None
     if reference:
         reference.vocabulary = model.vocabulary
     engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)

@@ -6,6 +6,7 @@ from typing import Any
 from truestep.data.order import DataIterator
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
+from truestep.runs.folder import RunFolder
 from truestep.runs.shared import SharedFolder
 
 
@@ -27,7 +28,7 @@ class Checkpoints:
 
     def resume(self) -> int:
         """Loads the newest checkpoint. Returns its step, or 0 if there is none."""
-        state = LoopState(**self.folder.restore(self._engine.load) or {})
+        state = LoopState(**self.folder.on_main(RunFolder.restore, self._engine.load) or {})
         if state.step and self._sampler:
             self._sampler.load_weights(self._engine.weights(), version=state.step)
         if state.tokens_per_pass and self.folder.recipe.engine.tokens_per_pass == "auto":
@@ -48,11 +49,16 @@ class Checkpoints:
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         self.state = replace(self.state, line=self.state.line | metrics)
 
+    def record(self) -> None:
+        """Writes the last step's line of metrics."""
+        self.folder.on_main(lambda run: run.logs.write_metrics(self.state.line))
+
     def save(self, step: int) -> None:
         if not self._has_resumed or step < self.state.step:
             raise UserError("Call checkpoints.resume() before the first step, and count on from the step it returns.")
         if step > self.state.step:  # in a loop of one's own
             if len(self.state.line) > 1:  # `resume` took the last line that `train` wrote, for the loop to write again
-                self.folder.write_metrics(self.state.line)
+                self.record()
             self.commit(step, {"step": step})
-        self.folder.save_checkpoint(asdict(self.state), self._engine.save_weights, self._engine.save_optimizer)
+        writers = self._engine.save_weights, self._engine.save_optimizer
+        self.folder.on_main(lambda run, *write: run.save_checkpoint(asdict(self.state), *write), *writers)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from truestep.algorithms.choice import AnyAlgorithm
+from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import OnPolicy
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
@@ -54,7 +54,7 @@ class Components:
     model: LanguageModel  # beside a sharded engine, a copy
     sampler: Sampler
     engine: Engine
-    algorithm: AnyAlgorithm
+    algorithm: Algorithm
     teacher: RoutedTeachers | None
     device: torch.device  # the engine's, and its dtype of computation
     dtype: torch.dtype
@@ -94,7 +94,7 @@ class Components:
     def checkpoints(self) -> Checkpoints:
         assert self.run.folder
         folder = self.run.folder(self.plan)
-        folder.ask(self._describe)
+        folder.on_main(self._describe)
         self.recipe = self.recipe.model_copy(update={"optimizer": folder.recipe.optimizer})  # the first run's schedule
         return Checkpoints(folder, self.engine, self.sampler if self.recipe.samples else None, self.data)
 

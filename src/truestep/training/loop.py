@@ -4,15 +4,17 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from truestep.errors import Interrupted, RunFailed, Unsavable
-from truestep.metrics.gap import GapAlarm, apart_from_staleness
-from truestep.metrics.warning_signs import WarningSigns
+from truestep.metrics.gap import apart_from_staleness
+from truestep.metrics.warning_signs import GapAlarm, WarningSigns
 from truestep.records import Group
 from truestep.rollouts.reporting import Report, token_counts
-from truestep.runs.displays import Displays, NoDisplays
+from truestep.runs.displays import Displays
+from truestep.runs.folder import RunFolder
 from truestep.system.devices import dtype_name
 from truestep.system.signals import StopSignals
 from truestep.training.components import Components
@@ -60,15 +62,13 @@ class Loop(Hooks):
             dtype_name(parts.dtype), recipe.rollout.temperature, ignores_supports, bool(recipe.vllm_sampler)
         )
         self._watchers, self._timer = (alarm, WarningSigns()), Timer()
-        self._displays = (
-            Displays(self._folder.path, recipe, self._total_steps, done) if parts.ranks.is_main else NoDisplays()
-        )
+        self._displays = Displays(self._folder.path, recipe, self._total_steps, done, parts.ranks.is_main)
         self._unstoppable = contextlib.ExitStack()  # from a step's first update until the step is whole
         self._is_between_steps = False  # the weights are then no step's, and must not be saved
 
     def run(self) -> None:
         take_step = on_policy_step if self._parts.recipe.samples else supervised_step
-        with self._displays, self._saving_at_a_stop():
+        with self._displays.opened(), self._saving_at_a_stop():
             self._after_step(done := self._checkpoints.state.step)
             for step in range(done + 1, self._total_steps + 1):
                 self._timer = Timer()
@@ -79,7 +79,7 @@ class Loop(Hooks):
 
     def phase(self, name: str) -> None:
         self._timer.begin(name)
-        self._displays.phase(name)
+        self._displays.progress.phase(name)
 
     def before_update(self) -> None:
         self._unstoppable.enter_context(self._signals.deferred())
@@ -93,7 +93,7 @@ class Loop(Hooks):
         line = {"step": step, "epoch": parts.data.position / len(parts.data.rows), "lr": parts.lr_at(step)}
         line |= report.metrics | apart_from_staleness(metrics, report.fresh_gap) | self._timer.stop()
         if report.samples:
-            self._folder.write_samples(step, report.samples)
+            self._folder.on_main(lambda run: run.logs.write_samples(step, report.samples))
         self._checkpoints.commit(step, line)
         self._is_between_steps = False
         self._unstoppable.close()
@@ -106,22 +106,25 @@ class Loop(Hooks):
         if self._parts.plan.data.eval and is_due and "eval_rows" not in self._checkpoints.state.line:
             self._evaluate(step)
         if len(line := self._checkpoints.state.line) > 1:
-            self._folder.write_metrics(line)
+            self._checkpoints.record()
             self._displays.show(line)
-        if is_last or (step and self._folder.checkpoint_due(step)):
+        if is_last or (step and self._folder.on_main(lambda run: run.checkpoint_due(step))):
             self._save(step)
         self._displays.refresh()
 
     def _evaluate(self, step: int) -> None:
-        self.phase("evaluating")
-        evaluation = evaluate(self._parts, step)
-        era = {"eval_era": number} if (number := self._folder.score_era(step)) else {}
-        with self._signals.deferred():
+        def record(run: RunFolder, save_weights: Callable[[Path], None]) -> int:
             for name, lines in evaluation.samples.items():
                 if lines:
-                    self._folder.write_samples(step, lines, eval_set=name)
-            self._folder.save_if_best(step, evaluation.score, self._parts.engine.save_weights)
-            self._checkpoints.add_metrics(evaluation.metrics | era)
+                    run.logs.write_samples(step, lines, eval_set=name)
+            run.save_if_best(step, evaluation.score, save_weights)
+            return run.score_era(step)
+
+        self.phase("evaluating")
+        evaluation = evaluate(self._parts, step)
+        with self._signals.deferred():
+            era = self._folder.on_main(record, self._parts.engine.save_weights)
+            self._checkpoints.add_metrics(evaluation.metrics | ({"eval_era": era} if era else {}))
 
     def _save(self, step: int) -> None:
         self.phase("saving")

@@ -94,7 +94,7 @@ def _train_and_export(
         del parts
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
-        folder.ask(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
+        folder.on_main(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
 
 
 def _announce(parts: Components) -> None:

@@ -103,7 +103,7 @@ class Arguments:
         generic, value = _generic(key), self._given[key]
         reason = reason_to_ignore(generic)
         if lack := lack_of(generic):
-            if lack.is_off(value):
+            if value in lack.off:
                 return NO_EFFECT
             self.refuse(key, lack.reason)
             return None

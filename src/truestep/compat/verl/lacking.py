@@ -1,7 +1,5 @@
 """What verl has and truestep lacks. Each such key is refused by name, unless its value switches the feature off."""
 
-import re
-from dataclasses import dataclass
 from typing import Any
 
 from truestep.compat.verl.ignored import patterns
@@ -23,73 +21,64 @@ MEGATRON_LORA = f"the Megatron engines have no LoRA. Use model_engine=dp with {M
 _SERVERS = (ROLLOUT, f"{ANY_TEACHER}.inference")
 
 
-@dataclass(frozen=True)
 class Lack:
-    keys: re.Pattern[str]
-    reason: str
-    """With the remedy."""
-    off: tuple[Any, ...] = (False,)
-    """Beside null and an empty mapping."""
-
-    def is_off(self, value: Any) -> bool:
-        return value in (None, {}, *self.off)
-
-
-def _lack(names: dict[str, str], reason: str, *off: Any) -> Lack:
-    return Lack(patterns(names), reason, off or (False,))
+    def __init__(self, names: dict[str, str], reason: str, *off: Any) -> None:
+        """`reason` has the remedy. Null and an empty mapping switch it off, as do the values in `off`, or false."""
+        self.keys, self.reason = patterns(names), reason
+        self.off: tuple[Any, ...] = (None, {}, *(off or [False]))
 
 
 _LACKS = (
-    _lack({"critic": "enable"}, CRITIC),
-    _lack({"trainer": "critic_warmup"}, "there is no critic to warm up. Set it to 0", 0, 1),
-    _lack(
+    Lack({"critic": "enable"}, CRITIC),
+    Lack({"trainer": "critic_warmup"}, "there is no critic to warm up. Set it to 0", 0, 1),
+    Lack(
         {ACTOR: "*context_parallel_size *ulysses*_parallel_size"},
         "context parallelism is not supported. Set it to 1, if one device holds a sequence's activations",
         1,
     ),
-    _lack({ACTOR: "*.dynamic_context_parallel"}, "context parallelism is not supported. Set it to False"),
-    _lack(
+    Lack({ACTOR: "*.dynamic_context_parallel"}, "context parallelism is not supported. Set it to False"),
+    Lack(
         {ACTOR: "*.expert_*parallel_size", **dict.fromkeys(_SERVERS, "expert_parallel_size")},
         "expert parallelism is not supported. Set it to 1; model_engine=dp shards experts like any other weight",
         1,
     ),
-    _lack(
+    Lack(
         dict.fromkeys(MEGATRON_OPTIONS, "moe_*"),
         "the Megatron engines take dense models only. Use model_engine=dp for a mixture of experts",
     ),
-    _lack(
+    Lack(
         {ACTOR: "*router_replay.mode", ROLLOUT: "enable_rollout_routing_replay"},
         "replaying the experts' routing is not supported. Remove it",
         "disabled",
         False,
     ),
-    _lack(
+    Lack(
         {f"{ACTOR}.fsdp_config.turbo_config": "distributed.tensor_parallel_size module_patches"},
         "FSDP-Turbo's layouts and patches are not supported. Remove it",
         1,
     ),
-    _lack(
+    Lack(
         dict.fromkeys(_SERVERS, "pipeline_model_parallel_size"),
         "servers are split by tensor_model_parallel_size only. Use that",
         1,
     ),
-    _lack(
+    Lack(
         {"actor_rollout_ref": "hybrid_engine", "trainer": "v1.trainer_mode"},
         "verl's asynchronous trainers are not supported. Remove it; a recipe has sampler.max_staleness for overlap",
         True,
         "sync",
     ),
-    _lack({ROLLOUT: "nnodes"}, "the sampler shares the trainer's nodes. Remove it; a recipe has sampler.url"),
-    _lack(
+    Lack({ROLLOUT: "nnodes"}, "the sampler shares the trainer's nodes. Remove it; a recipe has sampler.url"),
+    Lack(
         {"reward.reward_model": "enable"},
         "reward models are not supported. Score with reward.custom_reward_function.path",
     ),
-    _lack(
+    Lack(
         {"reward": "sandbox_fusion.url reward_manager.source"},
         "rewards are plain functions here. Wrap it in reward.custom_reward_function.path",
         "register",
     ),
-    _lack(
+    Lack(
         {
             f"{ROLLOUT}.multi_turn": "enable *_path",
             f"{ROLLOUT}.agent": "default_agent_loop agent_loop_* custom_async_server",
@@ -99,17 +88,17 @@ _LACKS = (
         False,
         "single_turn_agent",
     ),
-    _lack(
+    Lack(
         {ACTOR: "*qat.enable", ROLLOUT: "quantization"},
         "quantised training and sampling are not supported. Remove it",
     ),
-    _lack({MODEL: "mtp.enable"}, "multi-token prediction is not supported. Remove it"),
-    _lack({MODEL: "lora.rank lora.adapter_path"}, MEGATRON_LORA),
-    _lack(
+    Lack({MODEL: "mtp.enable"}, "multi-token prediction is not supported. Remove it"),
+    Lack({MODEL: "lora.rank lora.adapter_path"}, MEGATRON_LORA),
+    Lack(
         {MODEL: "lora_adapter_path"},
         f"an adapter cannot be trained further. Give it as {MODEL}.path, which merges it and starts a new one",
     ),
-    _lack(
+    Lack(
         {
             MODEL: "hf_config_path tokenizer_path custom_chat_template external_lib override_config",
             "data": "tokenizer",
@@ -117,32 +106,32 @@ _LACKS = (
         },
         f"the config, tokenizer, template and weights come from {MODEL}.path. Save the changed ones in that folder",
     ),
-    _lack({REF: "model.path"}, "the KL's reference is always the starting model. Remove it"),
-    _lack(
+    Lack({REF: "model.path"}, "the KL's reference is always the starting model. Remove it"),
+    Lack(
         {"data": "custom_cls.path sampler.class_path datagen.path", "trainer": "v1.sampler.custom_sampler"},
         "verl's classes for data are not supported. Write the rows that it would give to a parquet file",
     ),
-    _lack({"data": "train_max_samples"}, "all rows of the files are trained on. Write a smaller file", -1, 0),
-    _lack({ROLLOUT: "ignore_eos"}, "a completion always ends at its end token. Remove it"),
-    _lack({ROLLOUT: "do_sample"}, "greedy completions have no gradient. Remove it", True),
-    _lack({"algorithm": "use_pf_ppo"}, "resampling by reward is not supported. Remove it"),
-    _lack(
+    Lack({"data": "train_max_samples"}, "all rows of the files are trained on. Write a smaller file", -1, 0),
+    Lack({ROLLOUT: "ignore_eos"}, "a completion always ends at its end token. Remove it"),
+    Lack({ROLLOUT: "do_sample"}, "greedy completions have no gradient. Remove it", True),
+    Lack({"algorithm": "use_pf_ppo"}, "resampling by reward is not supported. Remove it"),
+    Lack(
         {CORRECTION: "rollout_rs"},
         "rejection sampling is not supported. A band such as rollout_is_threshold=0.5_2.0 is the nearest",
     ),
-    _lack({DISTILL: "policy_loss_mode"}, "distillation takes the vanilla policy loss only. Remove it", "vanilla"),
-    _lack(
+    Lack({DISTILL: "policy_loss_mode"}, "distillation takes the vanilla policy loss only. Remove it", "vanilla"),
+    Lack(
         {OPTIM: "optimizer optimizer_impl use_layer_wise_distributed_optimizer"},
         "the optimizer is always torch's AdamW. Remove it",
         *("AdamW", "adamw", "adam", "torch.optim", False),
     ),
-    _lack({OPTIM: "lr_warmup_init lr_start"}, "the warm-up always starts from 0. Remove it"),
-    _lack({OPTIM: "num_cycles"}, "a cosine schedule is always half a cycle. Remove it", 0.5),
-    _lack({OPTIM: "lr_decay_ratio zero_indexed_step"}, "the schedule cannot be shifted. Remove it", 1),
-    _lack({OPTIM: "weight_decay_incr_style"}, "weight decay is constant. Remove it", "constant"),
-    _lack({"trainer": "val_only"}, "write the recipe to a file with --print, and run `truestep eval` on that"),
-    _lack({"trainer": "default_hdfs_dir"}, "checkpoints are only written to trainer.default_local_dir. Remove it"),
-    _lack({"skip": "*.enable"}, "rollouts are never cached or repeated. Remove it"),
+    Lack({OPTIM: "lr_warmup_init lr_start"}, "the warm-up always starts from 0. Remove it"),
+    Lack({OPTIM: "num_cycles"}, "a cosine schedule is always half a cycle. Remove it", 0.5),
+    Lack({OPTIM: "lr_decay_ratio zero_indexed_step"}, "the schedule cannot be shifted. Remove it", 1),
+    Lack({OPTIM: "weight_decay_incr_style"}, "weight decay is constant. Remove it", "constant"),
+    Lack({"trainer": "val_only"}, "write the recipe to a file with --print, and run `truestep eval` on that"),
+    Lack({"trainer": "default_hdfs_dir"}, "checkpoints are only written to trainer.default_local_dir. Remove it"),
+    Lack({"skip": "*.enable"}, "rollouts are never cached or repeated. Remove it"),
 )
 
 

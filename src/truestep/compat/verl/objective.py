@@ -2,13 +2,13 @@
 
 import math
 
+from truestep.algorithms.config import KL_ALIASES
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
 from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, ROLLOUT
 from truestep.compat.verl.lacking import CRITIC
 
 RESAMPLE_ATTEMPTS = 20
 _VERL_DUAL_CLIP = 3.0  # of distillation's policy gradient, for which verl has no key
-_KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _ADVANTAGES = {
     "grpo": ("grpo", False),
@@ -108,7 +108,7 @@ def _regularisers(verl: Arguments) -> RecipeKeys:
     if not verl[f"{ACTOR}.use_kl_loss"]:
         return section
     name, plus, _ = verl[f"{ACTOR}.kl_loss_type"].partition("+")
-    return section | {"kl_coef": verl[f"{ACTOR}.kl_loss_coef"], "kl_estimator": _KL_NAMES.get(name, name) + plus}
+    return section | {"kl_coef": verl[f"{ACTOR}.kl_loss_coef"], "kl_estimator": KL_ALIASES.get(name, name) + plus}
 
 
 def _clipping(verl: Arguments, owner: str) -> RecipeKeys:
@@ -166,7 +166,7 @@ def _distillation(verl: Arguments) -> RecipeKeys:
     mode, floor = verl[f"{DISTILL}.loss_mode"], f"{DISTILL}.log_prob_min_clamp"
     section = {
         "name": "distill",
-        "loss": _KL_NAMES.get(mode, mode),
+        "loss": KL_ALIASES.get(mode, mode),
         "policy_gradient": verl[f"{DISTILL}.use_policy_gradient"],
         "min_logprob": verl[floor],
         "max_loss": verl[f"{DISTILL}.loss_max_clamp"],

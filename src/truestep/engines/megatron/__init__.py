@@ -2,14 +2,14 @@
 
 import warnings
 
-from truestep.engines.cpu_shim import megatron_runs_on
 from truestep.engines.setup import EngineSetup
 from truestep.errors import UserError
 from truestep.interfaces import Engine
+from truestep.system.devices import is_cpu, is_cuda
 
 
 def build_engine(setup: EngineSetup) -> Engine:
-    if not megatron_runs_on(setup.device):
+    if not (is_cpu(setup.device) or is_cuda(setup.device)):  # it takes MindSpeed to redirect its calls to an NPU
         raise UserError(
             f"engine.name: Megatron does not run on {setup.device}. Use torch, or on Ascend devices mindspeed_llm."
         )

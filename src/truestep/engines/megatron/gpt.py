@@ -15,12 +15,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor, nn
 
-from truestep.engines.cpu_shim import is_redirected
 from truestep.engines.megatron.check import read_options
 from truestep.engines.megatron.settings import has_tied_head, padded_vocabulary, shared_settings
 from truestep.engines.setup import EngineSetup
 from truestep.errors import UserError
 from truestep.models.attention import Layout, Style
+from truestep.system.devices import is_cpu
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Attending:
 
 def megatron_blueprint(setup: EngineSetup) -> Blueprint:
     architecture, options = setup.like.module.config, read_options(setup.engine).model_dump()
-    has_te = gpt_layer_specs.HAVE_TE and not is_redirected(setup.device)
+    has_te = gpt_layer_specs.HAVE_TE and not is_cpu(setup.device)
     options["transformer_impl"] = options["transformer_impl"] or ("transformer_engine" if has_te else "local")
     for name in ("transformer_impl", "apply_rope_fusion", "gradient_accumulation_fusion"):
         if options[name] in (True, "transformer_engine") and not has_te:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from truestep.messages import plain
+from truestep.metrics.history import Point
 from truestep.metrics.measures import MEASURES
-from truestep.runs.report.reading import Point, Run, rounded
+from truestep.runs.report.reading import Run, rounded
 
 MAX_CHARTS = 200
 MAX_POINTS = 600

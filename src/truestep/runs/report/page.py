@@ -7,9 +7,10 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from truestep.messages import duration, plain
+from truestep.metrics.history import number
 from truestep.runs.report.curves import MAX_CHARTS, MAX_POINTS, charted_metrics, charts
 from truestep.runs.report.findings import findings
-from truestep.runs.report.reading import Run, number
+from truestep.runs.report.reading import Run
 from truestep.runs.report.samples import select_samples
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,65 +11,23 @@ import yaml
 
 from truestep.errors import UserError
 from truestep.messages import plain
-
-Point = tuple[int, float]
-"""A step and a metric's value at it."""
-
-_LARGEST_NUMBER = 1e150  # Its square is still finite.
+from truestep.metrics.history import History, number
+from truestep.runs.logs import read_lines
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(History):
     name: str
     folder: Path
     settings: Mapping[str, Any]
     """`recipe.yaml`, under dotted keys."""
     facts: Mapping[str, Any]
     """`run.json`, under dotted keys."""
-    lines: Mapping[int, Mapping[str, Any]]
-    """`metrics.jsonl`, by step and in order."""
-    series: Mapping[str, Sequence[Point]]
-    """Each metric's finite values."""
-
-    @property
-    def last_step(self) -> int:
-        return max(self.lines, default=0)
-
-    def points(self, metric: str) -> Sequence[Point]:
-        return self.series.get(metric, [])
-
-    def values(self, metric: str) -> list[float]:
-        return [value for _, value in self.points(metric)]
-
-    def value_at(self, step: int, metric: str) -> float | None:
-        return number(self.lines[step].get(metric))
-
-
-def number(value: Any) -> float | None:
-    """The value, if it is a finite number."""
-    return value if type(value) in (int, float) and abs(value) < _LARGEST_NUMBER else None
 
 
 def rounded(value: Any, digits: int) -> float | None:
     """Significant digits are enough to draw with, and keep the page small."""
     return None if number(value) is None else float(f"{value:.{digits}g}")
-
-
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects of a JSONL file, if there is one. A torn line is passed over."""
-    try:
-        with path.open("rb") as file:
-            for text in file:
-                try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    continue
-                if isinstance(line, dict):
-                    yield line
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}; make it a readable file") from error
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -91,14 +48,8 @@ def _shortest_names(folders: Sequence[Path]) -> list[str]:
 
 def _read_run(folder: Path, name: str) -> Run:
     by_step = {line["step"]: line for line in read_lines(folder / "metrics.jsonl") if type(line.get("step")) is int}
-    lines = dict(sorted(by_step.items()))
-    series: dict[str, list[Point]] = defaultdict(list)
-    for step, line in lines.items():
-        for metric, value in line.items():
-            if metric != "step" and number(value) is not None:
-                series[metric].append((step, value))
     settings = _read_mapping(folder / "recipe.yaml", yaml.safe_load)
-    return Run(name, folder, settings, _read_mapping(folder / "run.json", json.loads), lines, dict(series))
+    return Run(dict(sorted(by_step.items())), name, folder, settings, _read_mapping(folder / "run.json", json.loads))
 
 
 def _read_mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:

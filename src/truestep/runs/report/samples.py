@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truestep.messages import plain
-from truestep.runs.logs import SAMPLE_FILE
-from truestep.runs.report.reading import Run, read_lines, rounded
+from truestep.runs.logs import SAMPLE_FILE, read_lines
+from truestep.runs.report.reading import Run, rounded
 
 _PAGE_TOKENS = 200_000
 _STEP_FILES = 12

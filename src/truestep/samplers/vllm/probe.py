@@ -16,7 +16,7 @@ from truestep.data.images import to_image_ref
 from truestep.data.render import Renderer
 from truestep.errors import UserError
 from truestep.interfaces import Engine
-from truestep.metrics.gap import GAP_ALARM
+from truestep.metrics.warning_signs import GAP_ALARM
 from truestep.models.config import LoraConfig
 from truestep.models.vision import IMAGE_MODEL_TYPES, tower_modules
 from truestep.records import ForwardOptions, Prompt, Request, Row

@@ -10,6 +10,7 @@ from truestep.launch.layout import Layout
 from truestep.models.loading import build_without_weights, prepare_for_training
 from truestep.models.sizes import Sizes
 from truestep.recipes.recipe import Recipe
+from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, pick_device, pick_dtype
 
 
@@ -40,7 +41,7 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
     reference = sizes.weights if uses_reference and not has_adapter else 0
 
     whole: Counter[torch.device] = Counter()
-    for teacher in (teacher for teacher in recipe.teachers if teacher.name == "local"):
+    for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
         at = pick_device(teacher.device, "teacher.device")
         its_sizes = Sizes.of(build_without_weights(teacher, "teacher"), pick_dtype(teacher.dtype, at), lora=False)
         whole[at] += its_sizes.weights * sharers(at)

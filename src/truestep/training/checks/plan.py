@@ -97,7 +97,7 @@ def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> 
     plan = plan_data(recipe, data, scorer)
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)
-    resources = estimate_resources(recipe, recipe.algorithm.uses_reference, plan.longest, resumes)
+    resources = estimate_resources(recipe, plan.longest, resumes)
     return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
 
 

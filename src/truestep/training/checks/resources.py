@@ -37,11 +37,11 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
             )
 
 
-def estimate_resources(recipe: Recipe, uses_reference: bool, longest: int, resumes: bool) -> list[str]:
+def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:
     if recipe.cluster.address and not is_started_as_rank():
         return ["Memory and disk are checked on the cluster's nodes, when the ranks start."]
     layout = layout_here(recipe)
-    footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, uses_reference)
+    footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, recipe.algorithm.uses_reference)
     sizes = footprint.sizes
     budget, recompute_above = plan_memory(sizes, recipe.engine, footprint.device, footprint.spare)
     tokens = max(budget, longest)

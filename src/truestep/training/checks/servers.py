@@ -26,11 +26,8 @@ def describe_servers(recipe: Recipe) -> list[str]:
     if config := recipe.vllm_sampler:
         if config.transfer == "broadcast" and not recipe.model.lora:
             _check_broadcast(recipe)
-        lines.append(
-            _described(
-                "sampler", config, sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, True)
-            )
-        )
+        commands = sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, trains=True)
+        lines.append(_described("sampler", config, commands))
     teachers = [teacher for teacher in recipe.teachers if isinstance(teacher, VllmTeacherConfig)]
     return lines + [_described("teacher", teacher, teacher_commands(teacher)) for teacher in teachers]
 
@@ -48,12 +45,8 @@ def _described(key: str, config: ServerConfig, commands: Sequence[Command]) -> s
 
 
 def _check_broadcast(recipe: Recipe) -> None:
-    if not can_broadcast(recipe):
+    if not count_accelerators(pick_device(recipe.model.device)) or not importlib.util.find_spec("vllm"):
         raise UserError(
             "sampler.transfer: a broadcast needs accelerators, and vLLM in the trainer's own environment, for its "
             "communicator. Install it there, or set sampler.transfer=folder."
         )
-
-
-def can_broadcast(recipe: Recipe) -> bool:
-    return bool(count_accelerators(pick_device(recipe.model.device)) and importlib.util.find_spec("vllm"))

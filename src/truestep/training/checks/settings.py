@@ -11,7 +11,6 @@ from truestep.servers.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
-_NEED_A_GROUP = ("grpo", "centered", "leave_one_out")
 _VLLM_TEMPERATURES = (0.01, 2)
 
 
@@ -101,7 +100,7 @@ def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:
         raise UserError("rewards is empty, so nothing would be learnt. Name one, such as rewards=[gsm8k].")
     if not any(reward.weight for reward in recipe.rewards):
         raise UserError("rewards: every weight is 0, so nothing would be learnt. Give one a weight.")
-    needs_group = algorithm.advantage in _NEED_A_GROUP or bool(getattr(algorithm, "resample_attempts", None))
+    needs_group = algorithm.compares_samples or bool(getattr(algorithm, "resample_attempts", None))
     if needs_group and recipe.rollout.samples_per_prompt == 1:
         raise UserError(
             "rollout.samples_per_prompt is 1, but this algorithm compares a prompt's samples with each other, so "
