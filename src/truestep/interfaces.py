@@ -28,7 +28,7 @@ class Sampler(Protocol):
 
 class Teacher(Protocol):
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
-        """Scores the very ids that the student sampled."""
+        """The log-probs of the very ids that the student sampled."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Engine(Protocol):
     loss_scale: LossScale
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        """Adds to the gradients. Returns the loss, and each rollout's scores, detached and on the CPU."""
+        """Adds to the gradients. Returns the loss, and each rollout's outputs, detached and on the CPU."""
 
     def forward(
         self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False

@@ -84,4 +84,5 @@ def show_logs() -> Iterator[None]:
 
 
 def figure(value: float) -> str:
+    """A metric as a sentence quotes it."""
     return f"{value:.3f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"

@@ -109,7 +109,7 @@ class SampledFrom(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Any ids to score at each token of an rollout, each token under a distribution of its own."""
+    """Any ids whose log-probs are wanted at each token of a rollout, each token under a distribution of its own."""
 
     ids: Tensor  # [T, K]; with a support, K is 1
     distributions: Sequence[SampledFrom]  # [T]

@@ -13,7 +13,7 @@ from truestep import UserError
 from truestep.engines.config import EngineConfig
 from truestep.engines.cpu_shim import cuda_calls_redirected
 from truestep.engines.megatron import check
-from truestep.engines.megatron.placement import Piece, Placement, fill
+from truestep.engines.megatron.placement import Placement, TensorSlice, fill
 from truestep.models.config import ModelConfig
 
 FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
@@ -64,7 +64,9 @@ def test_without_megatron_the_extra_is_named(monkeypatch):
 def test_any_run_of_a_parameters_elements_is_a_few_blocks_of_its_tensors(shape, data):
     size = math.prod(shape)
     whole = torch.arange(3 * size).view(3 * shape[0], *shape[1:])
-    pieces = [Piece("w", tuple(shape), (third * shape[0], *[0] * len(shape[1:])), whole.shape) for third in (2, 0)]
+    pieces = [
+        TensorSlice("w", tuple(shape), (third * shape[0], *[0] * len(shape[1:])), whole.shape) for third in (2, 0)
+    ]
     expected = torch.cat([torch.arange(2 * size, 3 * size), torch.arange(size), torch.full((3,), -1)])
     start = data.draw(st.integers(0, len(expected)))
     values = torch.full((data.draw(st.integers(0, len(expected) - start)),), -1)

@@ -20,14 +20,14 @@ class TaskSource(Section):
     task: str
 
 
-Source = str | HubSource | TaskSource
-Sources = Source | list[Source]
+DataSource = str | HubSource | TaskSource
+DataSources = DataSource | list[DataSource]
 
 
 class DataConfig(Section):
-    train: Sources | None = None
+    train: DataSources | None = None
     """A file, a list, `{hub: openai/gsm8k, config: main, split: train}` or `{task: arithmetic}`."""
-    eval: Annotated[float, Field(gt=0, lt=1)] | Sources | dict[str, Sources] | None = None
+    eval: Annotated[float, Field(gt=0, lt=1)] | DataSources | dict[str, DataSources] | None = None
     """The same, named sets, or a fraction of `train` to hold out."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name for a column, then yours: `{question: my_column, answer: solution}`."""

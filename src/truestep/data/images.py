@@ -1,4 +1,4 @@
-"""Images: from a column's value to a `ImageRef`, and from there to pixels that look as they do in a viewer."""
+"""Images: from a column's value to an `ImageRef`, and from there to pixels that look as they do in a viewer."""
 
 import base64
 import hashlib
@@ -50,7 +50,7 @@ def open_image(image_ref: ImageRef) -> Image.Image:
 
 
 def image_size(image_ref: ImageRef) -> tuple[int, int]:
-    """The width and height of `open_image(picture)`. Finds a damaged file too, without decoding it where it can."""
+    """The width and height of `open_image(image_ref)`. Finds a damaged file too, without decoding it where it can."""
     if not isinstance(image_ref.source, Path | bytes):
         return image_ref.source.size
     with _opened(image_ref.source) as (image, content):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from truestep.data.columns import Columns
-from truestep.data.config import DataConfig, HubSource, Source, Sources, TaskSource
+from truestep.data.config import DataConfig, DataSource, DataSources, HubSource, TaskSource
 from truestep.data.order import permutation
 from truestep.data.readers import read_file, read_hub, read_memory
 from truestep.data.rowset import RowSet
@@ -87,7 +87,7 @@ class _Loader:
     def from_memory(self, rows: Iterable[Mapping[str, Any]], name: str) -> RowSet:
         return RowSet.of(self._rows(read_memory(rows, name), name, Path()))
 
-    def from_sources(self, sources: Sources | None, key: str, held_out: bool) -> RowSet:
+    def from_sources(self, sources: DataSources | None, key: str, held_out: bool) -> RowSet:
         if not sources:
             raise UserError(
                 f"{key} is not set. Give a file, {{hub: openai/gsm8k, config: main}} or {{task: arithmetic}}."
@@ -95,7 +95,7 @@ class _Loader:
         listed = sources if isinstance(sources, list) else [sources]
         return RowSet.of(chain.from_iterable(self._read(source, key, held_out) for source in listed))
 
-    def _read(self, source: Source, key: str, held_out: bool) -> Iterator[Row]:
+    def _read(self, source: DataSource, key: str, held_out: bool) -> Iterator[Row]:
         if isinstance(source, TaskSource):
             return self._rows(read_task(source.task, held_out), source.task, Path())
         if isinstance(source, HubSource):

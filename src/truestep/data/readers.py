@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 from truestep.data.columns import Columns
 from truestep.data.config import HubSource
 from truestep.data.json_files import read_json
-from truestep.data.tables import read_delimited, read_workbook
+from truestep.data.tables import read_delimited, read_workbook, without_total
 from truestep.data.text_files import find_encoding
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
@@ -101,7 +101,7 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
     if head.startswith(b"PAR1"):
         yield from _numbered(_parquet_rows(file, name), name)
     elif head.startswith(b"PK\x03\x04"):
-        yield from read_workbook(file, name, columns)
+        yield from without_total(read_workbook(file, name, columns), columns)
     else:
         encoding = find_encoding(file.read(), name, encoding)
         file.seek(0)
@@ -110,8 +110,10 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
             text.seek(0)
             suffix = Path(name.lower().removesuffix(".gz")).suffix
             opens_json = start.startswith("{" if suffix in (".csv", ".tsv") else ("{", "["))
-            is_json = opens_json or suffix in (".json", ".jsonl", ".ndjson")
-            yield from (read_json if is_json else read_delimited)(text, name, columns)
+            if opens_json or suffix in (".json", ".jsonl", ".ndjson"):
+                yield from read_json(text, name, columns)
+            else:
+                yield from without_total(read_delimited(text, name, columns), columns)
 
 
 def _numbered(rows: Iterable[Any], name: str) -> Iterator[RawRow]:

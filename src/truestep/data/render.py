@@ -64,7 +64,7 @@ class Renderer:
         """The reply that a demonstration has, or the chosen and the rejected one, which hold the same `Prompt`."""
         chats = self._chats(row, kind)
         prompt = self._prompt(chats[0], row)
-        first, *others = (self._example(prompt, chat) for chat in chats)
+        first, *others = (self._reply(prompt, chat) for chat in chats)
         if not others and not len(prompt.ids):  # a document with no start token: nothing predicts its first token
             prompt = Prompt(first.ids[:1], self.tokenizer.decode(first.ids[:1]), row=row)
             return [Rollout(prompt, first.ids[1:], trained=first.trained[1:])]
@@ -74,8 +74,8 @@ class Renderer:
         """The tokens in each row's longest sequence, as `prompt` or `replies` would render it."""
         by_row = [self._chats(row, kind) for row in rows]
         chats = [chat for chats in by_row for chat in chats]
-        prompts, replies = self._prompt_ids(chats), self._piece_ids(chats)
-        sizes = (len(prompt) + sum(map(len, pieces)) for prompt, pieces in zip(prompts, replies, strict=True))
+        prompts, replies = self._prompt_ids(chats), self._segment_ids(chats)
+        sizes = (len(prompt) + sum(map(len, segments)) for prompt, segments in zip(prompts, replies, strict=True))
         return [
             max([next(sizes) for _ in chats]) + self._image_tokens(row) for row, chats in zip(rows, by_row, strict=True)
         ]
@@ -110,10 +110,10 @@ class Renderer:
         text = chat.prompt if chat.templated else self._bos + chat.prompt.removeprefix(self._bos)
         return Prompt(torch.tensor(self._prompt_ids([chat])[0], dtype=torch.int64), text, row=row)
 
-    def _example(self, prompt: Prompt, chat: RenderedChat) -> Rollout:
-        (pieces,) = self._piece_ids([chat])
-        trained = [piece.trained for piece, ids in zip(chat.pieces, pieces, strict=True) for _ in ids]
-        ids = torch.tensor([token for ids in pieces for token in ids], dtype=torch.int64)
+    def _reply(self, prompt: Prompt, chat: RenderedChat) -> Rollout:
+        (segments,) = self._segment_ids([chat])
+        trained = [segment.trained for segment, ids in zip(chat.segments, segments, strict=True) for _ in ids]
+        ids = torch.tensor([token for ids in segments for token in ids], dtype=torch.int64)
         return Rollout(prompt, ids, trained=torch.tensor(trained, dtype=torch.bool))
 
     def _prompt_ids(self, chats: Sequence[RenderedChat]) -> list[list[int]]:
@@ -122,17 +122,17 @@ class Renderer:
         texts = [chat.prompt if chat.templated else chat.prompt.removeprefix(self._bos) for chat in chats]
         return [ids if chat.templated else bos + ids for chat, ids in zip(chats, self._encode(texts), strict=True)]
 
-    def _piece_ids(self, chats: Sequence[RenderedChat]) -> list[list[list[int]]]:
-        """Each piece is encoded behind the one before it, as some tokenizers put a space before a text's start."""
+    def _segment_ids(self, chats: Sequence[RenderedChat]) -> list[list[list[int]]]:
+        """Each segment is encoded behind the one before it, as some tokenizers put a space before a text's start."""
         befores, texts = [], []
         for chat in chats:
             before = chat.prompt
-            for piece in chat.pieces:
+            for segment in chat.segments:
                 befores.append(before)
-                texts.append(piece.text if before else piece.text.removeprefix(self._bos))
-                before = piece.text
+                texts.append(segment.text if before else segment.text.removeprefix(self._bos))
+                before = segment.text
         continuations = iter(self._continuations(befores, texts))
-        return [[next(continuations) for _ in chat.pieces] for chat in chats]
+        return [[next(continuations) for _ in chat.segments] for chat in chats]
 
     def _continuations(self, befores: list[str], texts: list[str]) -> list[list[int]]:
         heads = self._encode(befores)

@@ -28,15 +28,7 @@ _IF_A_TITLE = "If that line is a title, remove it."
 _TOTALS = ("total", "totals", "grand_total", "sum")
 
 
-def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
-    return _without_total(_delimited_records(text, name, columns), columns)
-
-
-def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
-    return _without_total(_workbook_records(file, name, columns), columns)
-
-
-def _without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawRow]:
+def without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawRow]:
     """A spreadsheet's closing line of totals would otherwise be trained on as a question."""
     last = next(records, None)
     if last is None:
@@ -53,7 +45,7 @@ def _without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawR
         yield last
 
 
-def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
+def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = _lines(text, name)
     top = list(islice(lines, _HEADER_WITHIN))
@@ -92,7 +84,7 @@ def _delimited_records(text: IO[str], name: str, columns: Columns) -> Iterator[R
         yield from _record(header, [cell.strip() for cell in cells] if padded else cells, origin)
 
 
-def _workbook_records(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
+def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
     openpyxl = import_for(f"Reading {name}", "openpyxl")
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data

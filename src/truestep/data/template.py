@@ -19,7 +19,7 @@ _STAND_IN = "\ue000reply\ue001"  # private-use characters, which no template giv
 
 
 @dataclass(frozen=True)
-class Piece:
+class Segment:
     text: str
     trained: bool
 
@@ -27,7 +27,7 @@ class Piece:
 @dataclass(frozen=True)
 class RenderedChat:
     prompt: str
-    pieces: tuple[Piece, ...] = ()  # what follows the prompt
+    segments: tuple[Segment, ...] = ()  # what follows the prompt
     templated: bool = True  # if not, the tokenizer's own start token is still to be added
 
 
@@ -64,7 +64,7 @@ class Template:
         if not isinstance(exchange.reply, str):
             return RenderedChat(prompt, templated=False)
         end = self._tokenizer.eos_token or ""
-        return RenderedChat(prompt, (Piece(exchange.reply.removesuffix(end) + end, trained=True),), templated=False)
+        return RenderedChat(prompt, (Segment(exchange.reply.removesuffix(end) + end, trained=True),), templated=False)
 
     def _write_chat(self, exchange: Exchange, images: int) -> RenderedChat:
         prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
@@ -77,19 +77,19 @@ class Template:
         if any("tool_calls" in message for message in reply):
             raise UserError("the assistant calls a tool, and tool use is not supported. Remove the row.")
         turns = [i for i in range(len(messages) - len(reply), len(messages)) if messages[i]["role"] == "assistant"]
-        return self._cut_into_pieces(messages, turns)
+        return self._cut_into_segments(messages, turns)
 
-    def _cut_into_pieces(self, messages: list[Message], turns: list[int]) -> RenderedChat:
+    def _cut_into_segments(self, messages: list[Message], turns: list[int]) -> RenderedChat:
         text = self._render(messages)
-        pieces, position = [], 0
+        segments, position = [], 0
         for turn in turns:
             start, end = self._span(messages, turn, text, earliest=position)
             end_token = self._end_token.match(text, end)
             unwritten_end = "" if end_token or turn != turns[-1] else self._tokenizer.eos_token or ""
             end = end_token.end() if end_token else end
-            pieces += [Piece(text[position:start], False), Piece(text[start:end] + unwritten_end, True)]
+            segments += [Segment(text[position:start], False), Segment(text[start:end] + unwritten_end, True)]
             position = end
-        return RenderedChat(pieces[0].text, tuple(pieces[1:]))
+        return RenderedChat(segments[0].text, tuple(segments[1:]))
 
     def _span(self, messages: list[Message], turn: int, text: str, earliest: int) -> tuple[int, int]:
         """Where in `text` the model would begin to write this turn, and where the turn's content ends."""
@@ -158,7 +158,7 @@ class Template:
 
     @staticmethod
     def _check_placeholders(chat: RenderedChat, placeholder: str, images: int) -> None:
-        if any(placeholder in piece.text for piece in chat.pieces):
+        if any(placeholder in segment.text for segment in chat.segments):
             raise UserError(
                 "an image comes after the first assistant turn. Move it before that turn, or split the row."
             )

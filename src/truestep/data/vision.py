@@ -56,7 +56,7 @@ class Vision:
         return outputs["input_ids"][0], inputs
 
     def added_tokens(self, image_ref: ImageRef) -> int:
-        """How many tokens longer a prompt becomes when this picture's placeholder is expanded."""
+        """How many tokens longer a prompt becomes when this image's placeholder is expanded."""
         size = image_size(image_ref)
         layout = self._layout(*size)
         if layout not in self._added_tokens:

@@ -47,7 +47,7 @@ class EngineConfig(Section):
     name: EngineName = "torch"
     """`torch`, `megatron`, `mindspeed_llm`, or one that another package offers."""
     data_parallel: PositiveInt | Literal["auto"] = "auto"
-    """Replicas that share a step's examples. `auto`: as many as the accelerators allow, and on a CPU one per node."""
+    """Replicas that share a step's rollouts. `auto`: as many as the accelerators allow, and on a CPU one per node."""
     tensor_parallel: PositiveInt = 1
     """Ranks that share each layer."""
     pipeline_parallel: PositiveInt = 1

@@ -46,24 +46,24 @@ class Results:
 
     def __init__(self) -> None:
         self._losses: list[Tensor] = []
-        self._scores: dict[int, ForwardOutput] = {}
+        self._outputs: dict[int, ForwardOutput] = {}
 
     def add(self, indices: Sequence[int], outputs: Sequence[ForwardOutput], loss: Tensor | None = None) -> None:
-        self._scores.update(zip(indices, map(ForwardOutput.detach, outputs), strict=True))
+        self._outputs.update(zip(indices, map(ForwardOutput.detach, outputs), strict=True))
         self._losses += [] if loss is None else [loss.detach()]
 
     def gather(self, ranks: Ranks, is_replica_leader: bool) -> tuple[float, list[ForwardOutput]]:
-        """The loss and all rollouts' scores, in order, from one rank of each replica."""
+        """The loss and all rollouts' outputs, in order, from one rank of each replica."""
         results = [result for result in ranks.gather(self._read() if is_replica_leader else None) if result]
-        merged = {index: one for _, its_scores in results for index, one in its_scores.items()}
+        merged = {index: one for _, its_outputs in results for index, one in its_outputs.items()}
         return sum(its_loss for its_loss, _ in results), [merged[index] for index in range(len(merged))]
 
     def _read(self) -> tuple[float, dict[int, ForwardOutput]]:
-        """The loss, and the scores by their rollouts' indices, on the CPU after one wait. None of them is a view."""
-        fields = [(i, name, x) for i, one in self._scores.items() for name, x in vars(one).items() if x is not None]
+        """The loss, and the outputs by their rollouts' indices, on the CPU after one wait. None of them is a view."""
+        fields = [(i, name, x) for i, one in self._outputs.items() for name, x in vars(one).items() if x is not None]
         flat = [torch.cat([values.flatten() for *_, values in fields])] if fields else []
         copies = fetch([*self._losses, *flat])
-        outputs: dict[int, dict[str, Tensor]] = {index: {} for index in self._scores}
+        outputs: dict[int, dict[str, Tensor]] = {index: {} for index in self._outputs}
         parts = copies[-1].split([values.numel() for *_, values in fields]) if fields else ()
         for (index, name, values), part in zip(fields, parts, strict=True):
             outputs[index][name] = part.view(values.shape).clone()

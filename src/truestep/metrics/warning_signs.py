@@ -1,4 +1,4 @@
-"""The rules of all warnings: for the log, which judges each step, and for the report, which judges the whole run."""
+"""The rules of all warnings: for the log, which judges each step, and the report, which judges the whole run."""
 
 import logging
 from collections import Counter
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 # On the mean |d| over tokens that had a choice. In half precision, over twice the most in docs/results.md.
 GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.05}
 _FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
+
 MAX_UNSCORED_STEPS = 5
 _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal

@@ -55,7 +55,7 @@ class LogprobHead:
         return outputs
 
     def _score_targets(self, hidden: Tensor, rollouts: Sequence[Rollout]) -> list[ForwardOutput]:
-        """Tokens whose distributions are of one kind are scored together, as one rollout."""
+        """Tokens whose distributions are of one kind are computed together, as one rollout."""
         targets = [rollout.targets for rollout in rollouts if rollout.targets]
         width = max(own.ids.shape[1] for own in targets)
         ids = torch.cat([F.pad(own.ids, (0, width - own.ids.shape[1])) for own in targets]).squeeze(1)

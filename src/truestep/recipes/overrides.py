@@ -9,7 +9,7 @@ from truestep.data.config import HubSource, TaskSource
 from truestep.messages import shown
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.scalars import is_null
-from truestep.recipes.schema import Form, child_forms, forms_of, item_forms, kinds, takes_only_text
+from truestep.recipes.schema import Form, child_forms, forms_at, forms_of, item_forms, kinds, takes_only_text
 from truestep.recipes.syntax import parse
 from truestep.recipes.tree import MAX_DEPTH, Key, Node, Origin, dotted, from_python
 from truestep.recipes.validate import in_full
@@ -45,10 +45,8 @@ def _from_word(word: str) -> tuple[Key, Node]:
         raise origin.error("write it as key=value, such as optimizer.lr=1e-5, in quotes if the value has spaces.")
     if re.search(r"[\ud800-\udfff]", word):
         raise origin.error("this is not UTF-8 text. Set the terminal to UTF-8, or write the value in the recipe.")
-    key, forms = _split_key(name, origin), forms_of(Recipe)
-    for part in key:
-        forms = child_forms(forms, part)
-    return key, _parse_value(text, forms, origin)
+    key = _split_key(name, origin)
+    return key, _parse_value(text, forms_at(Recipe, key), origin)
 
 
 def _split_key(name: str, origin: Origin) -> Key:

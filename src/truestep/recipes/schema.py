@@ -1,7 +1,8 @@
 """What each key of a recipe accepts, read from the annotations of the config classes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -61,6 +62,10 @@ def child_forms(forms: list[Form], name: str) -> list[Form]:
     sections = [form.kind for form in forms + item_forms(forms) if form.is_section]
     fields = [section.model_fields[name] for section in sections if name in section.model_fields]
     return [child for held in fields or [f.arguments[1] for f in forms if f.kind is dict] for child in forms_of(held)]
+
+
+def forms_at(section: type[Section], key: Iterable[str]) -> list[Form]:
+    return reduce(child_forms, key, forms_of(section))
 
 
 def takes_only_text(forms: list[Form]) -> bool:

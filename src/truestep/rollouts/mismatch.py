@@ -22,5 +22,5 @@ class MismatchProbe:
     def read(self, engine: Engine, options: ForwardOptions) -> dict[str, float]:
         """Before the engine's next update."""
         rollouts = [rollout for (rollout,) in self._sampler.collect(self._ticket)]
-        scores = engine.forward(rollouts, ForwardOptions(options.temperature, options.replay))
-        return gap_metrics(rollouts, [score.logprobs for score in scores])
+        outputs = engine.forward(rollouts, ForwardOptions(options.temperature, options.replay))
+        return gap_metrics(rollouts, [output.logprobs for output in outputs])

@@ -14,7 +14,7 @@ from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
-from truestep.recipes.schema import all_keys, child_forms, forms_of
+from truestep.recipes.schema import all_keys, forms_at
 from truestep.runs.origin import START
 from truestep.servers.config import ServerConfig
 
@@ -84,10 +84,7 @@ def is_under(key: str, prefixes: Collection[str]) -> bool:
 
 def check_allowed_keys(allow_change: Collection[str]) -> None:
     for key in allow_change:
-        forms = forms_of(Recipe)
-        for part in key.split("."):
-            forms = child_forms(forms, part)
-        if not forms:
+        if not forms_at(Recipe, key.split(".")):
             known = [".".join(parts) for parts in all_keys(Recipe)]
             same_name = [name for name in known if name.endswith(f".{key}")]
             hint = did_you_mean(same_name[0] if same_name else key, known)

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = "truestep"
 FORMAT_VERSION = 1
+STAMP = {"format": FORMAT, "format_version": FORMAT_VERSION}
 MANIFEST = "manifest.json"
 
 _FOLDER_NAME = re.compile(r"(step|best)-([0-9]{6,})")
@@ -83,7 +84,7 @@ def write_checkpoint(
             write(staging / name)
         paths = sorted(path for path in staging.rglob("*") if path.is_file())
         files = {path.relative_to(staging).as_posix(): _describe_file(path) for path in paths}
-        body = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": checkpoint.step, **facts, "files": files}
+        body = STAMP | {"step": checkpoint.step, **facts, "files": files}
         (staging / MANIFEST).write_text(_with_checksum(body), encoding="utf-8")
     disk.sync(checkpoint.folder.parent)
     disk.sync(checkpoint.run)

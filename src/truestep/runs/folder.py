@@ -16,7 +16,7 @@ from truestep.recipes.load import dump_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs import checkpoints, lock
 from truestep.runs.changes import Settings, check_allowed_keys, is_under
-from truestep.runs.checkpoints import FORMAT, FORMAT_VERSION, checkpoint_at, list_checkpoints
+from truestep.runs.checkpoints import STAMP, checkpoint_at, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
@@ -81,7 +81,7 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         """Adds `facts` to `run.json`."""
-        ours = {"format": FORMAT, "format_version": FORMAT_VERSION, "versions": package_versions()}
+        ours = STAMP | {"versions": package_versions()}
         self._record = ours | self._record | json_safe(facts) | ours | self._settings.to_json()
         disk.write_durably(self.path / "run.json", json.dumps(self._record, indent=1) + "\n")
 
@@ -142,8 +142,7 @@ class RunFolder:
             return
         with disk.staged_folder(self.path / "model") as staging:
             write(staging)
-            record = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": step}
-            (staging / _MODEL_RECORD).write_text(json.dumps(record) + "\n", encoding="utf-8")
+            (staging / _MODEL_RECORD).write_text(json.dumps(STAMP | {"step": step}) + "\n", encoding="utf-8")
         self.logs.sync()
         disk.sync(self.path)
 

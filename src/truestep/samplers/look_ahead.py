@@ -12,7 +12,7 @@ from truestep.models.language_model import LanguageModel
 
 
 class LookAhead:
-    """A row's tokens count up to its first unsettled one. The rest are taken back, and that one is drawn again."""
+    """A sequence's tokens count up to its first unsettled one. The rest are taken back, and that one is drawn again."""
 
     def __init__(self, model: LanguageModel, decoder: PagedDecoder, sampling: Sampling, most_tokens: int) -> None:
         self._device, self._decoder = model.device, decoder
@@ -21,7 +21,7 @@ class LookAhead:
         self.tokens = self._most_tokens = most_tokens  # how many are worth trying next
 
     def draw(self, ids: Tensor, uniforms: Tensor) -> list[Draws]:
-        """Each row's last id [R], and [tokens, R] -> each row's next tokens."""
+        """Each sequence's last id [R], and [tokens, R] -> each one's next tokens."""
         attempts: list[Attempt] = []
         for of_token in send_uniforms(uniforms, self._device):
             states = self._decoder.advance(attempts[-1].ids if attempts else ids)

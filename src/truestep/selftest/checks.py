@@ -53,7 +53,7 @@ _ROLLOUT = {
     "stop_ids": list(range(1000, 1040)),  # so that completions differ in length
 }
 _UNTRUNCATED = {"top_k": 0, "top_p": 1.0}
-# They share an opening, and span several blocks of a fused attention.
+# They share a prefix, and span several blocks of a fused attention.
 _ROWS: list[dict[str, Any]] = [
     {"question": f"Go on counting: {' '.join(map(str, range(first, last)))}"} for first, last in ((0, 90), (7, 19))
 ]
@@ -191,7 +191,7 @@ def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[M
     rollouts = flat(groups)
     examples = [replace(r, advantages=torch.full_like(r.logprobs, index - 2)) for index, r in enumerate(rollouts)]
     parts.engine.loss_scale.value = min(parts.engine.loss_scale.value, 64)  # no step follows that could lower it
-    _, scores = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
+    _, outputs = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
     for feature, reason in parts.model.declined.items():
         raise Failed(f"{feature} was turned off: {reason}.")
 
@@ -204,7 +204,7 @@ def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[M
     return ", ".join(
         [
             compare_logprobs("sampler", sampled, expected, setting.dtype),
-            compare_logprobs("trainer", (one.logprobs for one in scores), expected, setting.dtype),
+            compare_logprobs("trainer", (one.logprobs for one in outputs), expected, setting.dtype),
             compare_tensors("gradient", dict(parts.engine.gradients()), own_gradients(own), setting.dtype),
         ]
     )

@@ -1,4 +1,4 @@
-"""Checks a sampling request, draws its completions, and scores its prompt."""
+"""Checks a sampling request, draws its completions, and computes its prompt's log-probs."""
 
 import secrets
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class SampleRequest:
     rollouts: Request
     sampling: Sampling
     ignores_ends: bool
-    scored: int | None  # how many of the prompt's last tokens
+    prompt_logprobs: int | None  # for how many of the prompt's last tokens
     prompt_top_k: int
     sample_top_k: int
 
@@ -70,7 +70,7 @@ def read_sample_request(sent: types.SampleRequest, bounds: Bounds) -> SampleRequ
         rollouts=Request(Prompt(prompt), sent.num_samples, (seed,)),
         sampling=_read_sampling(params, len(prompt), sent.num_samples, bounds),
         ignores_ends=params.stop is not None and len(params.stop) == 0,
-        scored=(last or len(prompt) - 1) if sent.prompt_logprobs or sent.topk_prompt_logprobs else None,
+        prompt_logprobs=(last or len(prompt) - 1) if sent.prompt_logprobs or sent.topk_prompt_logprobs else None,
         prompt_top_k=sent.topk_prompt_logprobs,
         sample_top_k=sent.topk_sample_logprobs,
     )
@@ -138,29 +138,29 @@ def _response(model: LanguageModel, request: SampleRequest, group: Sequence[Roll
             logprobs=_packed(rollout.logprobs.float()),
         )
         if request.sample_top_k:
-            scores = _rescore(model, rollout, temperature, request.sample_top_k)
-            sequence.topk_sampled_logprobs.CopyFrom(_top_k(scores, unscored=0))
-    if request.scored is not None:
+            computed = _recompute(model, rollout, temperature, request.sample_top_k)
+            sequence.topk_sampled_logprobs.CopyFrom(_top_k(computed, skipped=0))
+    if request.prompt_logprobs is not None:
         ids = request.rollouts.prompt.ids
-        unscored = len(ids) - request.scored
-        scores = _rescore(model, Rollout(Prompt(ids[:unscored]), ids[unscored:]), 1.0, request.prompt_top_k)
-        response.prompt_logprobs = _packed(F.pad(scores["logprobs"].float(), (unscored, 0), value=torch.nan))
+        skipped = len(ids) - request.prompt_logprobs
+        computed = _recompute(model, Rollout(Prompt(ids[:skipped]), ids[skipped:]), 1.0, request.prompt_top_k)
+        response.prompt_logprobs = _packed(F.pad(computed["logprobs"].float(), (skipped, 0), value=torch.nan))
         if request.prompt_top_k:
-            response.topk_prompt_logprobs.CopyFrom(_top_k(scores, unscored))
+            response.topk_prompt_logprobs.CopyFrom(_top_k(computed, skipped))
     return response.SerializeToString()
 
 
 @torch.no_grad()
-def _rescore(model: LanguageModel, rollout: Rollout, temperature: float, k: int) -> dict[str, Tensor]:
+def _recompute(model: LanguageModel, rollout: Rollout, temperature: float, k: int) -> dict[str, Tensor]:
     if not len(rollout.ids):
         nothing = torch.zeros(0, min(k, model.vocabulary.size))
         return {"logprobs": torch.zeros(0), "top_ids": nothing, "top_logprobs": nothing}
     return top_k_logprobs(model, hidden_states(model, [rollout]), rollout.ids, temperature, k, rollout.support)
 
 
-def _top_k(scores: dict[str, Tensor], unscored: int) -> pb.TopkLogprobs:
-    ids = F.pad(scores["top_ids"].int(), (0, 0, unscored, 0))
-    logprobs = F.pad(scores["top_logprobs"].float(), (0, 0, unscored, 0), value=IMPOSSIBLE)
+def _top_k(computed: dict[str, Tensor], skipped: int) -> pb.TopkLogprobs:
+    ids = F.pad(computed["top_ids"].int(), (0, 0, skipped, 0))
+    logprobs = F.pad(computed["top_logprobs"].float(), (0, 0, skipped, 0), value=IMPOSSIBLE)
     empty = logprobs < IMPOSSIBLE / 2
     return pb.TopkLogprobs(
         token_ids=_packed(ids.masked_fill(empty, 0)),

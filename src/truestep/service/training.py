@@ -1,4 +1,4 @@
-"""Runs a client's batch through the engine: scores, loss and gradients, all or nothing."""
+"""Runs a client's batch through the engine: log-probs, loss and gradients, all or nothing."""
 
 import contextlib
 import math

@@ -44,7 +44,7 @@ class DeviceLimits:
     tokens_per_pass: int
     decoding_rows: int
     logits_per_chunk: int
-    tokens_ahead: int = 0  # that a row draws before the host waits for any of them
+    tokens_ahead: int = 0  # that a sequence draws before the host waits for any of them
 
 
 def device_limits(device: torch.device) -> DeviceLimits:

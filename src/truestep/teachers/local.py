@@ -17,7 +17,7 @@ from truestep.system.ranks import Ranks
 from truestep.teachers.config import TeacherConfig
 from truestep.teachers.pairing import teachers_prompt
 
-Fields = dict[str, Tensor]  # of one completion's scores, on the CPU
+Fields = dict[str, Tensor]  # of one completion's `TeacherOutput`, on the CPU
 
 
 class LocalTeacher:
@@ -27,9 +27,9 @@ class LocalTeacher:
 
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         computed = self._ranks.joined(lambda: self._compute(self._ranks.share_of(groups)))
-        return [list(map(self._as_scores, group)) for group in computed]
+        return [list(map(self._as_output, group)) for group in computed]
 
-    def _as_scores(self, fields: Fields) -> TeacherOutput:
+    def _as_output(self, fields: Fields) -> TeacherOutput:
         states = fields.pop("states", None)
         return TeacherOutput(**fields, all_logprobs=None if states is None else partial(self._logprobs, states))
 

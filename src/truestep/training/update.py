@@ -43,7 +43,7 @@ class Learner:
 
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
         batches, metrics = self._mini_batches(groups), MetricsAccumulator()
-        at_start = self._old_scores(batches[1:])
+        at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:
             with_old = [_with_old_logprobs(rollout, at_start) for rollout in batch.computed]
@@ -52,7 +52,7 @@ class Learner:
                 at_start.update(zip(batch.computed, updates[0].outputs, strict=True))
             self._watch(updates[-1].grad_norm)
         if not batches and groups:
-            at_start.update(zip(groups[0], self._score(groups[0]), strict=True))
+            at_start.update(zip(groups[0], self._forward(groups[0]), strict=True))
         gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()])
         return self._summary(updates) | metrics.means() | gap
 
@@ -63,17 +63,17 @@ class Learner:
             counted = [groups[index] for index in indices]
             computed = flat(filter(self._algorithm.has_gradient, counted))
             if computed and self._config.uses_reference:
-                reference = self._score(computed, reference=True)
+                reference = self._forward(computed, reference=True)
                 computed = [replace(r, reference_logprobs=s.logprobs) for r, s in zip(computed, reference, strict=True)]
             if computed:
                 batches.append(MiniBatch(flat(counted), computed))
         return batches
 
-    def _old_scores(self, batches: list[MiniBatch]) -> dict[Rollout, ForwardOutput]:
+    def _outputs_at_start(self, batches: list[MiniBatch]) -> dict[Rollout, ForwardOutput]:
         lacking = [rollout for batch in batches for rollout in batch.computed if rollout.old_logprobs is None]
-        return dict(zip(lacking, self._score(lacking), strict=True)) if self._config.samples else {}
+        return dict(zip(lacking, self._forward(lacking), strict=True)) if self._config.samples else {}
 
-    def _score(self, rollouts: Sequence[Rollout], reference: bool = False) -> list[ForwardOutput]:
+    def _forward(self, rollouts: Sequence[Rollout], reference: bool = False) -> list[ForwardOutput]:
         engine = self._engine
         return within_memory(engine, lambda: engine.forward(rollouts, self._logprobs_only, reference), self._ranks)
 

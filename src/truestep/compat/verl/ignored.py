@@ -74,57 +74,52 @@ _INTERNALS = {
     f"{ANY_TEACHER}.inference": f"{_SERVER} max_model_len prompt_length response_length temperature",
     DISTILL: "use_chunked_topk chunked_topk_chunk_size",
 }
-_REPORTING = {
-    "": "global_profiler actor_rollout_ref.*.profiler trainer.*profile*",
-    "trainer": "log_val_generations rollout_data_dir validation_data_dir",
-    "reward.reward_kwargs": "overlong_buffer_cfg.log",
-    ACTOR: "calculate_entropy calculate_sum_pi_squared",
-    ROLLOUT: "trace prometheus moe_load_balance_metrics_interval",
-}
-_PRECISION = {
-    f"{ACTOR}.fsdp_config": "model_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype",
-    OPTIM: "use_precision_aware_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype",
-    f"{OPTIM}.override_optimizer_config": "use_precision_aware_optimizer main_grads_dtype exp_avg*_dtype",
-}
-_REFERENCE = {
-    REF: """
-        strategy log_prob_* use_torch_compile entropy_* pad_to_length ulysses_sequence_parallel_size
-        fsdp_config megatron mindspeed veomni
-    """
-}
-_FROM_THE_MODEL = {
-    **dict.fromkeys(MEGATRON_OPTIONS, _ARCHITECTURE),
-    **{f"{ACTOR}.{engine}": "use_dist_checkpointing dist_checkpointing_*" for engine in ("megatron", "mindspeed")},
-}
-_SWITCHED_OFF = {
-    "": "critic skip reward.reward_model reward.sandbox_fusion reward.reward_manager.module",
-    "algorithm": "lam kl_penalty kl_ctrl pf_ppo gdpo_reward_* rollout_correction.rollout_rs_threshold",
-    "data": "custom_cls.name",
-    "trainer": "max_critic_ckpt_to_keep resume_from_path v1.colocate_async v1.separate_async",
-    MODEL: "lora mtp",
-    ACTOR: "*qat *router_replay data_loader_seed",
-    f"{ACTOR}.policy_loss": "clip_cov_* kl_cov_ratio ppo_kl_coef dro_beta",
-    OPTIM: "muon_* lr_wsd_*",
-    ROLLOUT: "multi_turn quantization_config_file",
-}
-_UNREAD = {
-    "data": "truncation",
-    f"{ACTOR}.policy_loss": "tau_pos tau_neg",
-    ROLLOUT: "over_sample_rate repetition_penalty val_kwargs.do_sample",
-}
 
 NO_EFFECT = "they have no effect with the other settings"
-_REASONS = {
-    "they only tune verl's internals": patterns(_INTERNALS),
-    "the run folder has its own metrics and samples": patterns(_REPORTING),
-    "master weights, gradients and optimizer state are always fp32": patterns(_PRECISION),
-    "the reference is the starting model, laid out as the actor is": patterns(_REFERENCE),
-    f"the weights and the architecture come from {MODEL}.path": patterns(_FROM_THE_MODEL),
-    "evaluation always runs before the first step": patterns({"trainer": "val_before_train"}),
-    "mini-batches are whole groups, in the order sampled": patterns({ACTOR: "shuffle"}),
-    "verl's trainer does not read them either": patterns(_UNREAD),
-    NO_EFFECT: patterns(_SWITCHED_OFF),
+_IGNORED = {
+    "they only tune verl's internals": _INTERNALS,
+    "the run folder has its own metrics and samples": {
+        "": "global_profiler actor_rollout_ref.*.profiler trainer.*profile*",
+        "trainer": "log_val_generations rollout_data_dir validation_data_dir",
+        "reward.reward_kwargs": "overlong_buffer_cfg.log",
+        ACTOR: "calculate_entropy calculate_sum_pi_squared",
+        ROLLOUT: "trace prometheus moe_load_balance_metrics_interval",
+    },
+    "master weights, gradients and optimizer state are always fp32": {
+        f"{ACTOR}.fsdp_config": "model_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype",
+        OPTIM: "use_precision_aware_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype",
+        f"{OPTIM}.override_optimizer_config": "use_precision_aware_optimizer main_grads_dtype exp_avg*_dtype",
+    },
+    "the reference is the starting model, laid out as the actor is": {
+        REF: """
+            strategy log_prob_* use_torch_compile entropy_* pad_to_length ulysses_sequence_parallel_size
+            fsdp_config megatron mindspeed veomni
+        """
+    },
+    f"the weights and the architecture come from {MODEL}.path": {
+        **dict.fromkeys(MEGATRON_OPTIONS, _ARCHITECTURE),
+        **{f"{ACTOR}.{engine}": "use_dist_checkpointing dist_checkpointing_*" for engine in ("megatron", "mindspeed")},
+    },
+    "evaluation always runs before the first step": {"trainer": "val_before_train"},
+    "mini-batches are whole groups, in the order sampled": {ACTOR: "shuffle"},
+    "verl's trainer does not read them either": {
+        "data": "truncation",
+        f"{ACTOR}.policy_loss": "tau_pos tau_neg",
+        ROLLOUT: "over_sample_rate repetition_penalty val_kwargs.do_sample",
+    },
+    NO_EFFECT: {
+        "": "critic skip reward.reward_model reward.sandbox_fusion reward.reward_manager.module",
+        "algorithm": "lam kl_penalty kl_ctrl pf_ppo gdpo_reward_* rollout_correction.rollout_rs_threshold",
+        "data": "custom_cls.name",
+        "trainer": "max_critic_ckpt_to_keep resume_from_path v1.colocate_async v1.separate_async",
+        MODEL: "lora mtp",
+        ACTOR: "*qat *router_replay data_loader_seed",
+        f"{ACTOR}.policy_loss": "clip_cov_* kl_cov_ratio ppo_kl_coef dro_beta",
+        OPTIM: "muon_* lr_wsd_*",
+        ROLLOUT: "multi_turn quantization_config_file",
+    },
 }
+_REASONS = {reason: patterns(keys) for reason, keys in _IGNORED.items()}
 
 
 def reason_to_ignore(key: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,8 +32,6 @@ from truestep.records import ForwardOptions, ForwardOutput, Rollout
 from truestep.system.devices import repeatable
 from truestep.system.loss_scale import LossScale
 
-Total = Callable[[Sequence[Rollout], Sequence[ForwardOutput]], Tensor]
-
 
 class MegatronEngine:
     def __init__(self, setup: EngineSetup, blueprint: Blueprint) -> None:
@@ -47,14 +45,14 @@ class MegatronEngine:
             self._reference = Stage(setup, blueprint, reference, trained=False) if reference else None
             self._optimizer = ShardedOptimizer(stage.gpt, stage.placements, setup.optimizer, setup.ranks)
         fill(self._optimizer.shards(lambda part: part.master, copies=True), start)  # may be wider than the weights
-        frozen = {piece.name for one in stage.placements if not one.parameter.requires_grad for piece in one.pieces}
+        frozen = {one.name for its in stage.placements if not its.parameter.requires_grad for one in its.slices}
         self._shapes = {name: tuple(tensor.shape) for name, tensor in start.items() if name not in frozen}
         self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
         self._saw_images |= any(rollout.prompt.vision for rollout in examples)
         with torch.enable_grad():
-            return self._run(self._stage, examples, loss.options, loss.total)
+            return self._run(self._stage, examples, loss.options, loss)
 
     @torch.no_grad()
     def forward(
@@ -106,7 +104,7 @@ class MegatronEngine:
                 self._optimizer.copy_master_to_model()
 
     def _run(
-        self, stage: Stage, rollouts: Sequence[Rollout], options: ForwardOptions, total: Total | None
+        self, stage: Stage, rollouts: Sequence[Rollout], options: ForwardOptions, loss: Loss | None
     ) -> tuple[float, list[ForwardOutput]]:
         ranks = self._setup.ranks
         replicas = ranks.size // self._setup.engine.ranks_per_replica
@@ -118,15 +116,13 @@ class MegatronEngine:
         def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
             indices = next(queue)
             batch = [rollouts[index] for index in indices]
-            recompute = total is not None and micro_batch_tokens(batch, True) > self._recompute_above
+            recompute = loss is not None and micro_batch_tokens(batch, True) > self._recompute_above
             return stage.run(batch, recompute), partial(finish, indices, batch)
 
         def finish(indices: list[int], batch: list[Rollout], hidden: Tensor) -> tuple[Tensor, int, None]:
-            batch_scores = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(
-                hidden, batch, options
-            )
-            value = total(batch, batch_scores) if total else torch.zeros(())
-            results.add(indices, batch_scores, value)
+            outputs = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(hidden, batch, options)
+            value = loss.total(batch, outputs) if loss else torch.zeros(())
+            results.add(indices, outputs, value)
             # Earlier stages wait for a gradient, even if the loss has none.
             return value * self.loss_scale.value if value.requires_grad else hidden[:0].sum(), 0, None
 
@@ -139,7 +135,7 @@ class MegatronEngine:
                     num_microbatches=len(batches),
                     seq_length=self.tokens_per_pass,  # unused: stages tell each other every micro-batch's length
                     micro_batch_size=1,
-                    forward_only=total is None,
+                    forward_only=loss is None,
                 )
         is_replica_leader = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
         return results.gather(ranks, is_replica_leader)

@@ -1,4 +1,4 @@
-"""A head that is split by vocabulary. Ranks exchange only the logits of supports, and all get the same scores.
+"""A head that is split by vocabulary. Ranks exchange only the logits of supports, and all get the same log-probs.
 
 All ranks build the same graph whichever ids they hold, so that their collectives meet in the backward pass too.
 """

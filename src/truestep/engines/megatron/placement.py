@@ -35,7 +35,7 @@ _SPLIT_BY_COLUMN = {
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """A block of one Hugging Face tensor."""
 
     name: str
@@ -47,19 +47,19 @@ class Piece:
 @dataclass(frozen=True)
 class Placement:
     parameter: nn.Parameter
-    pieces: list[Piece]  # end to end in the parameter's memory; what follows them is padding
+    slices: list[TensorSlice]  # end to end in the parameter's memory; what follows them is padding
     is_copy: bool  # another rank of this replica holds the same values, and answers for them
 
     def shards(self, values: Tensor, start: int = 0) -> Iterator[tuple[str, Shard]]:
         """Views of `values`, which stand for the flattened parameter's elements from `start` on."""
         flat, first = values.detach().view(-1), 0
-        for piece in self.pieces:
-            end = first + math.prod(piece.shape)
+        for one in self.slices:
+            end = first + math.prod(one.shape)
             low, high = max(first, start), min(end, start + len(flat))
             if low < high:
-                for block, within in _blocks(flat[low - start : high - start], low - first, piece.shape):
-                    offsets = tuple(a + b for a, b in zip(piece.offsets, within, strict=True))
-                    yield piece.name, Shard(block, offsets, piece.whole_shape)
+                for block, within in _blocks(flat[low - start : high - start], low - first, one.shape):
+                    offsets = tuple(a + b for a, b in zip(one.offsets, within, strict=True))
+                    yield one.name, Shard(block, offsets, one.whole_shape)
             first = end
 
 
@@ -94,7 +94,7 @@ class Placer:
 
     def replicated(self, parameter: nn.Parameter, name: str) -> Placement:
         shape = self.shapes[name]
-        return Placement(parameter, [Piece(name, shape, (0,) * len(shape), shape)], is_copy=self.rank > 0)
+        return Placement(parameter, [TensorSlice(name, shape, (0,) * len(shape), shape)], is_copy=self.rank > 0)
 
     def _in_layer(self, parameter: nn.Parameter, name: str, prefix: str, groups: int) -> Placement:
         if name in _REPLICATED:
@@ -102,27 +102,28 @@ class Placer:
         module, _, kind = name.rpartition(".")
         if name in _SPLIT_BY_COLUMN:
             whole = prefix + _SPLIT_BY_COLUMN[name]
-            pieces = [Piece(whole, tuple(parameter.shape), (0, self.rank * parameter.shape[1]), self.shapes[whole])]
+            offsets = (0, self.rank * parameter.shape[1])
+            slices = [TensorSlice(whole, tuple(parameter.shape), offsets, self.shapes[whole])]
         elif name == "mlp.linear_fc1.weight":
-            pieces = [self._rows(f"{prefix}mlp.{part}_proj.weight", self.rank, self.ranks) for part in ("gate", "up")]
+            slices = [self._rows(f"{prefix}mlp.{part}_proj.weight", self.rank, self.ranks) for part in ("gate", "up")]
         elif module == "self_attention.linear_qkv" and f"{prefix}self_attn.q_proj.{kind}" in self.shapes:
             own = range(self.rank * groups // self.ranks, (self.rank + 1) * groups // self.ranks)
-            pieces = [self._rows(f"{prefix}self_attn.{x}_proj.{kind}", group, groups) for group in own for x in "qkv"]
+            slices = [self._rows(f"{prefix}self_attn.{x}_proj.{kind}", group, groups) for group in own for x in "qkv"]
         elif not parameter.numel():  # Transformer Engine's stand-in for a missing bias
-            pieces = []
+            slices = []
         else:
             raise _foreign(name)
-        assert sum(math.prod(piece.shape) for piece in pieces) == parameter.numel(), name
-        return Placement(parameter, pieces, is_copy=False)
+        assert sum(math.prod(one.shape) for one in slices) == parameter.numel(), name
+        return Placement(parameter, slices, is_copy=False)
 
-    def _rows(self, name: str, part: int, parts: int) -> Piece:
+    def _rows(self, name: str, part: int, parts: int) -> TensorSlice:
         rows, *rest = self.shapes[name]
-        return Piece(name, (rows // parts, *rest), (part * rows // parts, *[0] * len(rest)), self.shapes[name])
+        return TensorSlice(name, (rows // parts, *rest), (part * rows // parts, *[0] * len(rest)), self.shapes[name])
 
     def _vocabulary(self, parameter: nn.Parameter, name: str, is_copy: bool = False) -> Placement:
         (rows, width), first = self.shapes[name], self.rank * len(parameter)
         own = min(len(parameter), max(0, rows - first))
-        return Placement(parameter, [Piece(name, (own, width), (first, 0), (rows, width))], is_copy)
+        return Placement(parameter, [TensorSlice(name, (own, width), (first, 0), (rows, width))], is_copy)
 
 
 def fill(shards: Shards, tensors: Mapping[str, Tensor]) -> None:

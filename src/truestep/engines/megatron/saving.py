@@ -31,7 +31,7 @@ def load_masters_and_state(optimizer: ShardedOptimizer, shapes: Shapes, checkpoi
     stored = {f"{name}.{kind}": shape for name, shape in shapes.items() for kind in MOMENTS} | dict.fromkeys(steps, ())
     _load([*_moments(optimizer, copies=True), *steps.items()], stored, checkpoint / "optimizer")
     for part in optimizer.parts:
-        optimizer.state(part)["step"].copy_(steps[f"{part.placement.pieces[0].name}.step"].block)
+        optimizer.state(part)["step"].copy_(steps[f"{part.placement.slices[0].name}.step"].block)
 
 
 def _moments(optimizer: ShardedOptimizer, copies: bool) -> Iterator[tuple[str, Shard]]:

@@ -29,7 +29,7 @@ from truestep.system.ranks import ONE_RANK
 
 
 class MicroBatchLoop:
-    """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy."""
+    """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy rollout."""
 
     _ranks, _is_replica_leader = ONE_RANK, True
 
@@ -58,7 +58,7 @@ class MicroBatchLoop:
             raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
         model, results = self._reference if reference and self._reference else self._model, Results()
         adapter_off = model.adapter.disable_adapter() if reference and model.adapter else contextlib.nullcontext()
-        with adapter_off, self._scoring(model) as run:
+        with adapter_off, self._without_gradients(model) as run:
             for indices in self._plan(model, rollouts, options):
                 results.add(indices, run(partial(forward_batch, [rollouts[index] for index in indices])))
         return results.gather(self._ranks, self._is_replica_leader)[1]
@@ -68,8 +68,8 @@ class MicroBatchLoop:
         with model.recomputing(micro_batch_tokens(batch, model.features.shared_prompts) > self._recompute_above):
             return hidden_states(model, batch)
 
-    def _scoring(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
-        """Gives what calls each micro-batch."""
+    def _without_gradients(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        """Yields the function that runs each micro-batch."""
         return contextlib.nullcontext(operator.call)
 
     def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterable[list[int]]:
@@ -143,8 +143,8 @@ class TorchEngine(MicroBatchLoop):
         shared = model.features.shared_prompts
         for indices in plan_micro_batches(rollouts, self.tokens_per_pass, shared, options.whole_groups):
             batch = [rollouts[index] for index in indices]
-            pieces = {rollout.group for rollout in batch} if options.whole_groups else batch
-            self._last_micro_batch = (micro_batch_tokens(batch, shared), len(pieces) > 1)
+            separable = {rollout.group for rollout in batch} if options.whole_groups else batch
+            self._last_micro_batch = (micro_batch_tokens(batch, shared), len(separable) > 1)
             yield indices
 
     def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:

@@ -1,4 +1,4 @@
-"""Runs passes on a sharded model, and AdamW on this rank's blocks of it."""
+"""Runs micro-batches on a sharded model, and AdamW on this rank's blocks of it."""
 
 import contextlib
 import math
@@ -119,7 +119,7 @@ class FsdpEngine(MicroBatchLoop):
         (self._sharded(total) * self.loss_scale.value).backward()
 
     @contextlib.contextmanager
-    def _scoring(self, model: LanguageModel) -> Iterator[Callable[..., Any]]:
+    def _without_gradients(self, model: LanguageModel) -> Iterator[Callable[..., Any]]:
         yield (sharded := self._sharded if model is self._model else self._frozen)
         sharded.reshard()  # no backward pass will, and what stayed gathered would miss the next update
 

@@ -60,7 +60,7 @@ class Selection:
 
 
 @dataclass(frozen=True, order=True)
-class _Source:
+class _StoredFile:
     step: int
     is_evaluation: bool
     set_name: str
@@ -74,27 +74,27 @@ class _Source:
 
 def select_samples(runs: Sequence[Run]) -> list[Selection]:
     """One selection for each run."""
-    on_disk = [_sources(run.folder) for run in runs]
-    chosen = [_choose(sources) for sources in on_disk]
+    on_disk = [_stored_files(run.folder) for run in runs]
+    chosen = [_choose(stored) for stored in on_disk]
     budget = _PAGE_TOKENS // max(sum(map(len, chosen)), 1)
     selections = []
-    for sources, all_sources in zip(chosen, on_disk, strict=True):
-        files = [_read_file(source, budget) for source in sources]
-        selections.append(Selection([file for file in files if file.groups], len(all_sources)))
+    for stored, all_stored in zip(chosen, on_disk, strict=True):
+        files = [_read_file(file, budget) for file in stored]
+        selections.append(Selection([file for file in files if file.groups], len(all_stored)))
     return selections
 
 
-def _sources(folder: Path) -> list[_Source]:
+def _stored_files(folder: Path) -> list[_StoredFile]:
     matches = ((SAMPLE_FILE.fullmatch(path.name), path) for path in folder.glob("samples/*.jsonl"))
-    return sorted(_Source(int(name[2]), name[1] == "eval", name[3] or "", path) for name, path in matches if name)
+    return sorted(_StoredFile(int(name[2]), name[1] == "eval", name[3] or "", path) for name, path in matches if name)
 
 
-def _choose(sources: Sequence[_Source]) -> list[_Source]:
-    evaluations = [source for source in sources if source.is_evaluation]
-    steps = _spread(sorted({source.step for source in evaluations}), _EVAL_STEPS)
-    sets = sorted({source.set_name for source in evaluations})[:_EVAL_SETS]
-    training = _spread([source for source in sources if not source.is_evaluation], _STEP_FILES)
-    return training + [source for source in evaluations if source.step in steps and source.set_name in sets]
+def _choose(stored: Sequence[_StoredFile]) -> list[_StoredFile]:
+    evaluations = [file for file in stored if file.is_evaluation]
+    steps = _spread(sorted({file.step for file in evaluations}), _EVAL_STEPS)
+    sets = sorted({file.set_name for file in evaluations})[:_EVAL_SETS]
+    training = _spread([file for file in stored if not file.is_evaluation], _STEP_FILES)
+    return training + [file for file in evaluations if file.step in steps and file.set_name in sets]
 
 
 def _spread(items: list[Item], count: int) -> list[Item]:
@@ -104,16 +104,16 @@ def _spread(items: list[Item], count: int) -> list[Item]:
     return [items[(len(items) - 1) * part // (count - 1)] for part in range(count)]
 
 
-def _read_file(source: _Source, budget: int) -> SampleFile:
+def _read_file(file: _StoredFile, budget: int) -> SampleFile:
     groups: list[Group] = []
     spent = 0
-    for _, members in groupby(read_lines(source.path), key=lambda line: line.get("group")):
+    for _, members in groupby(read_lines(file.path), key=lambda line: line.get("group")):
         group = _group(list(members), budget)
         spent += sum(max(len(sample.tokens), len(sample.text) // _CHARACTERS_PER_TOKEN) for sample in group.samples)
         if groups and (spent > budget or len(groups) == _GROUPS_PER_FILE):
-            return SampleFile(source.label, groups, has_more_groups=True)
+            return SampleFile(file.label, groups, has_more_groups=True)
         groups.append(group)
-    return SampleFile(source.label, groups, has_more_groups=False)
+    return SampleFile(file.label, groups, has_more_groups=False)
 
 
 def _group(lines: Sequence[Mapping[str, Any]], budget: int) -> Group:

@@ -20,7 +20,7 @@ from truestep.metrics.warning_signs import GAP_ALARM
 from truestep.models.config import LoraConfig
 from truestep.models.vision import IMAGE_MODEL_TYPES, tower_modules
 from truestep.records import ForwardOptions, Prompt, Request, Row
-from truestep.samplers.vllm.sampler import Capabilities, VllmSampler
+from truestep.samplers.vllm.sampler import VllmSampler
 from truestep.servers.pool import ServerPool
 from truestep.servers.survey import TEXT, ServerInfo, answers, is_ours
 from truestep.system.devices import dtype_name
@@ -36,16 +36,15 @@ _REMEDIES = {
 }
 
 
-def capabilities_of(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> Capabilities:
-    """`rollout` is how training samples, if anything is trained."""
+def common_info(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> ServerInfo:
+    """The first server's, with the shortest context of all. `rollout` is how training samples, if it does."""
+    first_url, first = next(iter(infos.items()))
     for url, its in infos.items():
-        if its.has_masks != next(iter(infos.values())).has_masks:
-            raise UserError(
-                f"sampler.url: {url} and {next(iter(infos))} differ in --return-sampling-mask. Start all alike."
-            )
+        if its.has_masks != first.has_masks:
+            raise UserError(f"sampler.url: {url} and {first_url} differ in --return-sampling-mask. Start all alike.")
         if rollout:
             _check_fit_for_training(url, its, rollout)
-    return Capabilities(all(its.has_masks for its in infos.values()), min(its.context for its in infos.values()))
+    return replace(first, context=min(its.context for its in infos.values()))
 
 
 class Probe:
@@ -113,8 +112,8 @@ class Probe:
         gaps, options = [], ForwardOptions(replay=self._sampling.truncates)
         for url, drawn in self._draw(prompt):
             rollouts = [replace(rollout, prompt=prompt) for rollout in drawn]
-            scores = self._engine.forward(rollouts, options)
-            gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(scores, rollouts, strict=True)])
+            outputs = self._engine.forward(rollouts, options)
+            gap = torch.cat([ours.logprobs - theirs.logprobs for ours, theirs in zip(outputs, rollouts, strict=True)])
             gaps.append((url, gap.abs().mean().item()))
         return gaps
 

@@ -20,17 +20,10 @@ from truestep.samplers.vllm.wire import VllmCodec, seed_of
 from truestep.servers.client import Refused, ServerFault
 from truestep.servers.context import Context
 from truestep.servers.pool import Fault, PendingCalls, ServerCall, ServerPool
+from truestep.servers.survey import ServerInfo
 
 _SAMPLES_PER_REQUEST = 8  # a server refuses more than its --max-num-seqs
 _SECONDS_TO_SLEEP_AT_A_STOP = 20  # a scheduler leaves little time between its signal and its kill
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    """What a server was found to be like."""
-
-    has_masks: bool
-    context: int  # tokens
 
 
 @dataclass(frozen=True)
@@ -64,12 +57,12 @@ class VllmSampler:
         transfer: Transfer,
         codec: VllmCodec,
         tokenizer: Any,
-        capabilities: Capabilities,
+        server: ServerInfo,
         run_label: str,
         colocation: Colocation | None,
     ) -> None:
         self._pool, self._transfer, self._codec, self._tokenizer = pool, transfer, codec, tokenizer
-        self._capabilities, self._colocation = capabilities, colocation
+        self._server, self._colocation = server, colocation
         self._labels = (f"{run_label}-{serial}" for serial in count())
         self._held = _Held()
         self._tickets = count()
@@ -149,12 +142,12 @@ class VllmSampler:
 
     async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Rollout]:
         held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
-        if tokens > self._capabilities.context:  # the server would stop early, and call that `length`
+        if tokens > self._server.context:  # the server would stop early, and call that `length`
             raise UserError(
                 f"A prompt and its completion may reach {tokens} tokens, and the vLLM server takes "
-                f"{self._capabilities.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
+                f"{self._server.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
             )
-        parameters = self._codec.parameters(sampling, self._capabilities.has_masks) | {"n": samples, "seed": seed}
+        parameters = self._codec.parameters(sampling, self._server.has_masks) | {"n": samples, "seed": seed}
         body = await context.body() | held.request_keys | {"sampling_params": parameters, "cache_salt": held.label}
         try:
             reply = await self._pool.client.generate(url, body)
@@ -167,6 +160,6 @@ class VllmSampler:
         labels = {span["version"] for choice in reply["choices"] for span in choice.get("weight_versions") or ()}
         if held.label and not held.request_keys and labels - {held.label}:
             raise ServerFault("sampled with other weights than it was sent, as after a restart")
-        if self._capabilities.has_masks and sampling.truncates and any(one.support is None for one in drawn):
+        if self._server.has_masks and sampling.truncates and any(one.support is None for one in drawn):
             raise ServerFault("no longer sends sampling masks")
         return drawn

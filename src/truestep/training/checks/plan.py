@@ -48,9 +48,9 @@ class Plan:
         renderer, row, kind = self.renderers.student, self.data.train[0], self.recipe.algorithm.row_kind
         if kind == "prompt":
             return renderer.prompt(row).text
-        example = renderer.replies(row, kind)[0]
-        trained = renderer.tokenizer.decode(example.ids[example.trained])
-        return f"{example.prompt.text}{renderer.tokenizer.decode(example.ids)}\nOf that, this is trained:\n{trained}"
+        reply = renderer.replies(row, kind)[0]
+        trained = renderer.tokenizer.decode(reply.ids[reply.trained])
+        return f"{reply.prompt.text}{renderer.tokenizer.decode(reply.ids)}\nOf that, this is trained:\n{trained}"
 
 
 def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
