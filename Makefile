@@ -7,8 +7,10 @@ OLDEST_PACKAGES = transformers==5.17.0 torch==$(OLDEST_TORCH) peft==0.22.0 chard
 	httpx jinja2 pillow psutil pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
 OLDEST_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
 	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
-QUICK_TESTS = tests/recipes tests/algorithms/test_algorithms.py tests/data/test_data_render.py tests/engines/test_gradients.py \
-	tests/rewards/test_reward_conventions.py tests/training/test_own_loop.py tests/training/test_training.py
+QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py tests/algorithms/test_algorithms.py tests/rollouts \
+	tests/samplers/test_sampler_contract.py tests/models/test_fast_paths.py tests/data/test_data_render.py tests/system \
+	tests/rewards/test_reward_conventions.py tests/recipes/test_recipe_overrides.py tests/runs/test_resume_changes.py \
+	tests/test_released.py tests/service/test_service_released.py
 
 .PHONY: demo lint quick test test-oldest test-ranks test-real test-cluster
 

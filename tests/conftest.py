@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -41,3 +42,25 @@ def run(capsys, tmp_path, monkeypatch):
         return printed.err if status else printed.out
 
     return run
+
+
+@pytest.fixture
+def closing():
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture
+def serve(closing, monkeypatch):
+    from fake_vllm import FakeVllm
+
+    monkeypatch.setattr("truestep.servers.client._PAUSES", (0, 0))
+    monkeypatch.setattr("truestep.servers.pool._SECONDS_BETWEEN_POLLS", 0.02)
+    return lambda path, **behaviour: closing(FakeVllm(path, **behaviour))
+
+
+@pytest.fixture
+def build(closing):
+    import naive
+
+    return lambda path, **sections: closing(naive.build(path, **sections))

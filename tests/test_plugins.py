@@ -6,14 +6,20 @@ import re
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import EntryPoint, EntryPoints
 from pathlib import Path
 
 import numpy as np
 import pytest
 import toy
 
-from truestep import UserError
+from truestep import UserError, plugins
+from truestep.engines.config import EngineConfig
+from truestep.engines.setup import check_supported
 from truestep.recipes.load import load_recipe
+from truestep.rewards.config import RewardConfig
+from truestep.rewards.conventions import resolve
+from truestep.samplers.config import SamplerConfig
 
 PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
 ENGINE = """
@@ -70,3 +76,23 @@ def test_a_packages_loss_reward_sampler_and_engine_train_together(tiny_llama, tm
 def test_what_no_package_offers_is_refused(keys, message):
     with pytest.raises(UserError, match=message):
         load_recipe({}, keys)
+
+
+def test_mistakes_about_what_a_package_offers_are_named(monkeypatch):
+    offered = [
+        ("brevity", "toy:json.dumps", "truestep.rewards"),
+        ("gsm8k", "os:getpid", "truestep.rewards"),
+        ("plain", "operator:add", "truestep.samplers"),
+        ("mine", "not_there:build", "truestep.engines"),
+    ]
+    monkeypatch.setattr(plugins, "_points", lambda: EntryPoints(EntryPoint(*point) for point in offered))
+    loaded = [
+        reward.function.__qualname__ for reward in resolve([RewardConfig(fn="brevity"), RewardConfig(fn="gsm8k")])
+    ]
+    assert loaded == ["dumps", "gsm8k"]
+    with pytest.raises(UserError, match="Did you mean 'brevity'"):
+        resolve([RewardConfig(fn="brevty")])
+    with pytest.raises(UserError, match=r"sampler\.options.*'fast'"):
+        SamplerConfig.model_construct(name="plain", options={"fast": True}).load_factory()
+    with pytest.raises(UserError, match="importing not_there raised"):
+        check_supported(None, EngineConfig.model_construct(name="mine"), None)

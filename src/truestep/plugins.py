@@ -5,7 +5,7 @@ import importlib
 import inspect
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -31,16 +31,18 @@ def package_versions() -> dict[str, str]:
     return found
 
 
-@cache
+_points = cache(metadata.entry_points)  # each call reads every package's files
+
+
 def installed(kind: str) -> dict[str, str]:
     """By name, the entry points of the group `truestep.KIND`, each as `package.module:name`."""
-    return {point.name: f"{point.module}:{point.attr}" for point in metadata.entry_points(group=f"truestep.{kind}")}
+    return {point.name: f"{point.module}:{point.attr}" for point in _points().select(group=f"truestep.{kind}")}
 
 
 def load_function(
-    spec: str | Callable[..., Any], key: str, built_in: Mapping[str, Callable[..., Any]]
+    spec: str | Callable[..., Any], key: str, built_in: Mapping[str, Callable[..., Any]], offered: Iterable[str] = ()
 ) -> Callable[..., Any]:
-    """`key` is the recipe key that holds `spec`, for messages."""
+    """`key` is the recipe key that holds `spec`, and `offered` other packages' names, both for messages."""
     if callable(spec):
         return spec
     if spec in built_in:
@@ -49,8 +51,9 @@ def load_function(
         raise UserError(f"{key}: '{spec}' was passed from Python. Run that program again, or name it as file.py:name.")
     place, _, name = spec.rpartition(":")
     if not place:
+        known = list(dict.fromkeys([*built_in, *offered]))
         raise UserError(
-            f"{key}: '{spec}' is not built in.{did_you_mean(spec, list(built_in))} Use one of {', '.join(built_in)}, "
+            f"{key}: '{spec}' is not built in.{did_you_mean(spec, known)} Use one of {', '.join(known)}, "
             "or name your own function as file.py:name or package.module:name."
         )
     if place.endswith(".py") and not Path(place).is_file():
@@ -59,7 +62,9 @@ def load_function(
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {place} raised {type(error).__name__}: {error}. Fix that first.") from error
-    function = getattr(module, name, None)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         names = [its for its, value in vars(module).items() if callable(value) and not its.startswith("_")]
         raise UserError(f"{key}: {place} has no function '{name}'.{did_you_mean(name, names)}")

@@ -50,3 +50,11 @@ def test_the_last_word_wins_and_mappings_merge():
 def test_what_cannot_be_read_is_named(word, message):
     with pytest.raises(UserError, match=message):
         read_words([word])
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("['a',\n 'b']", ["a", "b"]), ("[a, ]", ["a"]), ("{a:1,\n}", {"a": 1}), ("['x,]\ny']", ["x,]\ny"])],
+)
+def test_a_line_break_between_items_and_a_comma_after_the_last_are_let_through(text, value):
+    assert read_value(text) == value

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from truestep.data import json_files, rowset, tables
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
+from truestep.data.text_files import find_encoding
 from truestep.errors import UserError
 
 PAIRS = [('Janet’s café, "open";\nhow much is €2?', "007"), ("Ten times 100?", "1,000")]
@@ -259,3 +260,9 @@ def test_a_damaged_file_gives_rows_or_a_user_error(read, name, place, removed, i
     with suppress(UserError):
         rows = read(name, content[:cut] + inserted + content[cut + removed :])
         assert rows and all(row.bare_prompt.strip() and name in row.origin for row in rows)
+
+
+def test_utf16_that_is_taken_for_a_code_page_is_warned_of_though_no_byte_is_over_127(monkeypatch, caplog):
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "cp1252"})
+    find_encoding("नमन,".encode("utf-16-le"), "rows.csv")
+    assert "Line 1 has '(\\t.\\t(\\t,\\x00'" in caplog.text and "data.encoding" in caplog.text

@@ -50,7 +50,7 @@ def test_layers_train_and_decode_as_their_own_forward_and_stop_compiling(tmp_pat
     for scale, prompts in ((1, (9, 5)), (4, (300, 20, 7))):
         with model.recomputing(scale > 1):
             assert_as_own(model, module, deep_examples(scale))
-        examples = probe.probe_rollouts(model, prompts, opening=2, tokens=3 + scale)
+        examples = probe.probe_rollouts(model, prompts, shared_prefix=2, tokens=3 + scale)
         with torch.no_grad():
             torch.testing.assert_close(
                 probe.decoded_states(model, examples), probe.own_states(model, examples), rtol=0, atol=1e-4
@@ -111,11 +111,11 @@ def test_inductor_builds_a_layers_cuda_kernels_and_never_copies_the_cache(
     path = tiny.save_model(tmp_path, "qwen2", hidden_size=896, num_attention_heads=14, head_dim=64)
     model = naive.build(path, model={"dtype": "bf16"}).model
     model.features.flex_attention = model.features.compiled_layers = model.features.paged_kernel = True
-    examples = probe.probe_rollouts(model, (300, 70), opening=2, tokens=3)
+    examples = probe.probe_rollouts(model, (300, 70), shared_prefix=2, tokens=3)
     probe.with_gradient(model, hidden_states, examples)
     probe.decoded_states(model, examples)
     graphs = model.compiler.graphs
-    probe.with_gradient(model, hidden_states, probe.probe_rollouts(model, (2000,) * 4, opening=2, tokens=3))
+    probe.with_gradient(model, hidden_states, probe.probe_rollouts(model, (2000,) * 4, shared_prefix=2, tokens=3))
     assert not model.declined and model.compiler.graphs == graphs, "a pass of full size has kernels of its own"
 
     *_, backward, prefill, decoding = backend.programs
@@ -132,7 +132,7 @@ def test_flex_attention_on_wide_heads_fits_a_consumer_gpus_shared_memory(tmp_pat
     monkeypatch.setattr("truestep.models.attention.flex.has_little_shared_memory", lambda _: True)
     model = naive.build(tiny.save_model(tmp_path, head_dim=size), model={"dtype": dtype}).model
     model.features.flex_attention = True
-    probe.with_gradient(model, hidden_states, probe.probe_rollouts(model, (9, 5), opening=2, tokens=3))
+    probe.with_gradient(model, hidden_states, probe.probe_rollouts(model, (9, 5), shared_prefix=2, tokens=3))
     assert len(backend.programs) == 2 and not model.declined
     assert max(max(program.shared_memory) for program in backend.programs) <= cuda_codegen.SHARED_MEMORY[86]
 

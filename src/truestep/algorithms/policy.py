@@ -31,7 +31,7 @@ from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
 class OnPolicy(Algorithm):
     """What all algorithms that learn from samples share. A subclass gives the objective."""
 
-    resample_attempts = 0
+    resample_attempts = _groups_so_far = 0
 
     def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
         self._config, self._rollout = config, rollout
@@ -45,7 +45,8 @@ class OnPolicy(Algorithm):
         """From the rollouts' rewards. It also marks what is trained."""
         if not (rollouts := flat(groups)):
             return []
-        values = torch.cat([group_advantages(self._advantage, list(map(self._shaped, group))) for group in groups])
+        rewards = ([self._shaped(r) if r.trained.any() else None for r in group] for group in groups)
+        values = torch.cat([group_advantages(self._advantage, its) for its in rewards])
         if self._config.whiten:
             tokens = [len(r.ids) if r.reward is not None and self._is_trained(r) else 0 for r in rollouts]
             values = whiten(values, torch.tensor(tokens))
@@ -54,7 +55,9 @@ class OnPolicy(Algorithm):
     def examples(self, groups: Sequence[Group], rewards: Sequence[Sequence[float | None]]) -> list[Group]:
         """As `advantages`, for rewards of one's own."""
         pairs = (zip(group, values, strict=True) for group, values in zip(groups, rewards, strict=True))
-        return self.advantages(numbered([replace(rollout, reward=value) for rollout, value in its] for its in pairs))
+        rewarded = numbered(([replace(r, reward=value) for r, value in its] for its in pairs), self._groups_so_far)
+        self._groups_so_far += len(groups)  # one update may take the results of several calls
+        return self.advantages(rewarded)
 
     def keeps(self, group: Group) -> bool:
         """Dynamic sampling replaces a group that this refuses."""

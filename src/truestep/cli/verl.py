@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from truestep.cli.commands import AllowChange
-from truestep.servers.config import vllm_at_hand
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +40,8 @@ def command(
 
 
 def has_vllm() -> bool:
+    from truestep.servers.config import vllm_at_hand  # imports pydantic, which `--help` does without
+
     return vllm_at_hand() is not None
 
 

@@ -43,6 +43,8 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
             yield from _read_content(file, str(path), columns, encoding)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from error
+    except MemoryError:
+        raise UserError(f"{path} does not fit in memory, unpacked. Split it, or save it as parquet.") from None
     except UnicodeError as error:
         raise UserError(f"{path}: the text is damaged ({error}). Save it again as UTF-8.") from error
     except OSError as error:

@@ -31,7 +31,7 @@ def find_encoding(content: bytes, name: str, code_page: str | None = None) -> st
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}, line {line}: the text is neither Unicode nor {encoding}. Save {_REMEDY}") from None
-    if first := re.search(r"[^\x00-\x7f][^\r\n]{0,60}", text):
+    if first := re.search(r"[^\x01-\x7f][^\r\n]{0,60}", text):  # else it is ASCII, and so Unicode too
         line, before = text.count("\n", 0, first.start()) + 1, text[: first.start()][-40:].rpartition("\n")[2]
         logger.warning(
             f"{name} is not Unicode, and is read as {encoding}. Line {line} has {before + first[0]!r}. "

@@ -1,5 +1,6 @@
 """What a sharded engine is built from, and how its package is found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -40,9 +41,10 @@ class EngineSetup:
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
     if engine.name in BUILT_IN:
         import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture)
+    else:
+        engine_factory(engine.name)
 
 
-def build_sharded_engine(setup: EngineSetup) -> Engine:
-    name = setup.engine.name
+def engine_factory(name: str) -> Callable[[EngineSetup], Engine]:
     spec = f"truestep.engines.{name}:build_engine" if name in BUILT_IN else installed("engines")[name]
-    return load_function(spec, "engine.name", {})(setup)
+    return load_function(spec, "engine.name", {})

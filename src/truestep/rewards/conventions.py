@@ -8,7 +8,7 @@ from typing import Any
 
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
-from truestep.plugins import load_function
+from truestep.plugins import installed, load_function
 from truestep.rewards import built_in
 from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
 from truestep.rewards.calls import TrainerState
@@ -85,7 +85,7 @@ def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
     rewards: list[Reward] = []
     for index, config in enumerate(configs):
         key = f"rewards[{index}]"
-        function = load_function(config.spec, key, built_in.BUILT_IN)
+        function = load_function(config.spec, key, built_in.BUILT_IN, installed("rewards"))
         if config.name and chosen.count(config.name) > 1:
             raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
         name = config.name or _unused(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -93,8 +94,8 @@ def _is_importable(name: str) -> bool:
 
 
 def _from_module(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+    return attrgetter(name)(importlib.import_module(module))
 
 
 def _from_source(path: Path, source: bytes, name: str) -> Any:
-    return getattr(run_as_module(path, source), name)
+    return attrgetter(name)(run_as_module(path, source))

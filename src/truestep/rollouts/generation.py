@@ -1,14 +1,16 @@
 """Samples a step's groups and gives them their rewards, with dynamic sampling and sampling ahead."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from truestep.algorithms.policy import OnPolicy
 from truestep.config import RolloutConfig, Sampling
 from truestep.data.order import DataIterator
+from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
 from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered, regrouped
 from truestep.rewards.records import Sample, Scored
@@ -35,6 +37,12 @@ class _Notes:
     fresh_gap: dict[str, float] | None = None
 
 
+def completion_text(tokenizer: Any, stop_ids: Collection[int], rollout: Rollout) -> str:
+    """What rewards read: the completion without special tokens, and without the id that stopped it."""
+    ids = rollout.ids.tolist()
+    return tokenizer.decode(ids[:-1] if ids[-1] in stop_ids else ids, skip_special_tokens=True)
+
+
 @dataclass
 class Rollouts:
     config: RolloutConfig
@@ -59,7 +67,7 @@ class Rollouts:
     def score(self, groups: Sequence[Group], step: int) -> list[Group]:
         """With their texts and rewards."""
         rollouts, out_of = flat(groups), self.config.prompts_per_step * self.config.samples_per_prompt
-        samples = [Sample(r.prompt.row, self.decode(r), r.ids.tolist(), r.group) for r in rollouts]
+        samples = [Sample(r.prompt.row, self.decode(r), r.ids.tolist(), r.group) for r in flat(numbered(groups))]
         scored = self.scorer.score(samples, step, self.total_steps, out_of)
         self._notes.scored.append(scored)
         rewarded = (
@@ -104,6 +112,11 @@ class Rollouts:
         pending = self._ahead or self._submit(rows, self.config, self.config.samples_per_prompt, (step, attempt))
         self._ahead, self._notes.requests = None, pending.requests
         groups = self.sampler.collect(pending.ticket)
+        if self.algorithm.options.replay and not all(rollout.support for rollout in flat(groups)):
+            raise UserError(
+                "sampler.name: this sampler records no supports, which replay needs. Use another, or sample without "
+                "truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)."
+            )
         if attempt == self.algorithm.resample_attempts:
             self._sample_ahead(step)
         return groups

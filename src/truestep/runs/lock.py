@@ -20,7 +20,10 @@ def acquire(run: Path) -> FileLock:
     try:
         lock.acquire(_WAIT_SECONDS)
     except Timeout:
-        raise UserError(f"output: {run} is in use by another process. Stop that one, or use a new output.") from None
+        raise UserError(
+            f"output: {run} is in use by another process. Stop that one (if it is a loop of your own, call "
+            "`parts.close()`), or use a new output."
+        ) from None
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
             raise

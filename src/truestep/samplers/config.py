@@ -1,13 +1,17 @@
 """The `sampler` section."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
 
 from truestep.config import RolloutConfig, Section, local_or_vllm
+from truestep.errors import UserError
 from truestep.models.config import ModelConfig
-from truestep.plugins import installed
+from truestep.plugins import installed, load_function
 from truestep.servers.config import ServerConfig
 
 SamplerName: Any = Literal["builtin", *(name for name in installed("samplers") if name != "vllm")]
@@ -21,9 +25,22 @@ class SamplerConfig(Section):
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed on to another package's sampler."""
 
+    @property
+    def is_installed(self) -> bool:
+        return self.name != "builtin"
+
+    def load_factory(self) -> Callable[[Any, Any], Any]:
+        """Of another package's sampler, with its options."""
+        factory = load_function(installed("samplers")[self.name], "sampler.name", {})
+        try:
+            inspect.signature(factory).bind("module", "tokenizer", **self.options)
+        except TypeError as error:
+            raise UserError(f"sampler.options: they do not fit {self.name} ({error}). Correct them.") from None
+        return partial(factory, **self.options)
+
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:
-        if self.options if self.name == "builtin" else self.max_rows != "auto":
+        if self.max_rows != "auto" if self.is_installed else self.options:
             raise ValueError("max_rows is for the built-in sampler, and options for another package's; remove one")
         return self
 

@@ -59,7 +59,7 @@ def train(
     `recipe` is a YAML file, a bundled recipe's name or a dict. `overrides` are `key=value` words, or a dict with dotted
     keys. `rewards`, `train_rows` and `eval_rows` take the place of the recipe's.
     """
-    allowed = [allow_change] if isinstance(allow_change, str) else list(allow_change)
+    allowed = _listed(allow_change)
     with show_logs(), StopSignals():
         settings = _without_replaced_data(_load(recipe, overrides, rewards), train_rows, eval_rows)
         check_for_training(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
@@ -106,7 +106,12 @@ def evaluate(
 
 
 def build(
-    recipe: RecipeSource, overrides: Overrides = (), *, rewards: Rewards | None = None, train_rows: Rows | None = None
+    recipe: RecipeSource,
+    overrides: Overrides = (),
+    *,
+    rewards: Rewards | None = None,
+    train_rows: Rows | None = None,
+    allow_change: Collection[str] = (),
 ) -> Components:
     """The parts that `train` uses, for a loop of your own. Data, rewards and `output` wait until it asks for them."""
     with show_logs():
@@ -115,7 +120,9 @@ def build(
         check_servers_see_weights(settings)
         from truestep.training.assembly import assemble_for_own_loop
 
-        return assemble_for_own_loop(settings, train_rows, partial(_ranks_for_own_loop, settings))
+        return assemble_for_own_loop(
+            settings, train_rows, _listed(allow_change), partial(_ranks_for_own_loop, settings)
+        )
 
 
 def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[str]) -> Iterator[str]:
@@ -128,6 +135,10 @@ def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[s
         yield from plan.findings
         start = "start" if resumes_at is None else f"resume from step {resumes_at}"
         yield f"The run would {start} in {settings.output}, and end at step {plan.total_steps}."
+
+
+def _listed(keys: Collection[str]) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys)
 
 
 def _load(recipe: RecipeSource, overrides: Overrides, rewards: Rewards | None) -> Recipe:

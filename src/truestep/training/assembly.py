@@ -3,7 +3,7 @@
 import atexit
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 from truestep.algorithms.choice import build_algorithm
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
-from truestep.engines.setup import EngineSetup, build_sharded_engine, check_supported
+from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, trainer_accelerators
@@ -21,7 +21,6 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
 from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
 from truestep.models.probes.fast_paths import as_loaded
-from truestep.plugins import installed, load_function
 from truestep.recipes.recipe import Recipe
 from truestep.rewards.scorer import Scorer
 from truestep.runs.shared import SharedFolder
@@ -38,6 +37,7 @@ from truestep.teachers.vllm import read_vocabulary, start_teacher
 from truestep.training.checks.footprint import plan_footprint
 from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
+from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
 
 logger = logging.getLogger(__name__)
@@ -81,16 +81,20 @@ def assemble(
 
 
 def assemble_for_own_loop(
-    given: Recipe, train_rows: Iterable[Mapping[str, Any]] | None, join_ranks: Callable[[], Ranks]
+    given: Recipe,
+    train_rows: Iterable[Mapping[str, Any]] | None,
+    allow_change: Collection[str],
+    join_ranks: Callable[[], Ranks],
 ) -> Components:
     def plan() -> Plan:
-        has_rows = train_rows is not None or given.data.train is not None
+        if has_rows := train_rows is not None or given.data.train is not None:
+            check_for_training(given, has_eval=given.data.eval is not None)
         data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))
         scorer = opened.enter_context(Scorer(given.rewards, given.scoring, ranks))
         return ranks.locally(lambda: plan_data(plain, data, scorer))
 
     def folder(plan: Plan) -> SharedFolder:
-        return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, (), ranks))
+        return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
         plain = with_plain_models(given, Path(cleanup.enter_context(TemporaryDirectory())))
@@ -104,10 +108,9 @@ def assemble_for_own_loop(
 
 def _local_sampler(config: AnySamplerConfig, model: LanguageModel, spare: int, ranks: Ranks) -> Sampler:
     config = config if isinstance(config, SamplerConfig) else SamplerConfig()  # where nothing is sampled
-    if config.name == "builtin":
+    if not config.is_installed:
         return SpreadSampler(BuiltinSampler(model, config, spare), ranks)
-    build = load_function(installed("samplers")[config.name], "sampler.name", {})
-    sampler = build(model.module, model.tokenizer, **config.options)
+    sampler = config.load_factory()(model.module, model.tokenizer)
     return SpreadSampler(sampler, ranks, partial(as_loaded, model))  # so that it can call the model's own forward
 
 
@@ -130,7 +133,7 @@ def _build_engine(recipe: Recipe, model: LanguageModel, ranks: Ranks, trains: bo
     setup = EngineSetup(
         recipe.model, recipe.engine, recipe.optimizer, recipe.seed, model, device, dtype, spare, uses_reference, ranks
     )
-    return build_sharded_engine(setup), spare
+    return engine_factory(recipe.engine.name)(setup), spare
 
 
 def _teachers(recipe: Recipe, renderers: Renderers) -> list[tuple[TeacherConfig, Renderer]]:

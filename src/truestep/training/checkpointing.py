@@ -28,6 +28,12 @@ class Checkpoints:
 
     def resume(self) -> int:
         """Loads the newest checkpoint. Returns its step, or 0 if there is none."""
+        step = self.restore()
+        self.record()
+        return step
+
+    def restore(self) -> int:
+        """As `resume`, but that step's line of metrics is left to be recorded, as an evaluation may add to it."""
         state = LoopState(**self.folder.on_main(RunFolder.restore, self._engine.load) or {})
         if state.step and self._sampler:
             self._sampler.load_weights(self._engine.weights(), version=state.step)
@@ -50,15 +56,14 @@ class Checkpoints:
         self.state = replace(self.state, line=self.state.line | metrics)
 
     def record(self) -> None:
-        """Writes the last step's line of metrics."""
-        self.folder.on_main(lambda run: run.logs.write_metrics(self.state.line))
+        """Writes the last step's line of metrics, if it has any."""
+        if len(self.state.line) > 1:
+            self.folder.on_main(lambda run: run.logs.write_metrics(self.state.line))
 
     def save(self, step: int) -> None:
         if not self._has_resumed or step < self.state.step:
             raise UserError("Call checkpoints.resume() before the first step, and count on from the step it returns.")
         if step > self.state.step:  # in a loop of one's own
-            if len(self.state.line) > 1:  # `resume` took the last line that `train` wrote, for the loop to write again
-                self.record()
             self.commit(step, {"step": step})
         writers = self._engine.save_weights, self._engine.save_optimizer
         self.folder.on_main(lambda run, *write: run.save_checkpoint(asdict(self.state), *write), *writers)

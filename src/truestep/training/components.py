@@ -21,11 +21,12 @@ from truestep.interfaces import Engine, Sampler
 from truestep.models.language_model import LanguageModel
 from truestep.recipes.recipe import Recipe
 from truestep.records import Group, Prompt, Rollout, Row, numbered
-from truestep.rollouts.generation import Rollouts
+from truestep.rollouts.generation import Rollouts, completion_text
 from truestep.rollouts.reporting import Reporter
 from truestep.runs.checkpoints import is_run, list_checkpoints
+from truestep.runs.fingerprints import model_fingerprint
 from truestep.runs.folder import RunFolder
-from truestep.runs.origin import StartingModel, keep_origin
+from truestep.runs.origin import START, StartingModel, keep_origin
 from truestep.runs.shared import SharedFolder
 from truestep.system.devices import dtype_name
 from truestep.system.disk import staged_in_new_folder
@@ -74,19 +75,20 @@ class Components:
     def rollouts(self) -> Rollouts:
         if not isinstance(self.algorithm, OnPolicy):
             raise UserError(f"{self.recipe.algorithm.name} samples nothing. Use `parts.render(rows)` for its groups.")
-        recipe, vocabulary = self.recipe, self.model.vocabulary
+        # Nothing in it may refer to `self`, or the weights would stay in memory until a garbage collection.
+        recipe, vocabulary, ranks, renderer = self.recipe, self.model.vocabulary, self.ranks, self.renderer
         drawable = vocabulary.size - len(vocabulary.banned)
         return Rollouts(
             config=recipe.rollout,
             data=self.data,
-            render=lambda rows: self.ranks.locally(lambda: list(map(self.renderer.prompt, rows))),
+            render=lambda rows: ranks.locally(lambda: list(map(renderer.prompt, rows))),
             sampler=self.sampler,
             decode=self.text,
             scorer=self.plan.scorer,
             algorithm=self.algorithm,
             engine=self.engine,
             reporter=Reporter(recipe.log, self.tokenizer, drawable, recipe.rollout.truncates),
-            total_steps=self.plan.total_steps,
+            total_steps=self.total_steps,
             samples_ahead=recipe.samples_ahead,
         )
 
@@ -115,14 +117,16 @@ class Components:
         """The replies that stand in the rows, for SFT and DPO."""
         return numbered(self.renderer.replies(row, self.recipe.algorithm.row_kind) for row in rows)
 
-    def text(self, rollout: Rollout) -> str:
-        """What rewards read: the completion without special tokens, and without the id that stopped it."""
-        ids = rollout.ids.tolist()
-        stopped = ids[-1] in (*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids)
-        return self.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+    @property
+    def text(self) -> Callable[[Rollout], str]:
+        return partial(completion_text, self.tokenizer, {*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids})
+
+    @property
+    def total_steps(self) -> int:
+        return self.recipe.steps or self.plan.total_steps
 
     def lr_at(self, step: int) -> float:
-        return self.recipe.optimizer.lr_at(step, self.recipe.steps or self.plan.total_steps)
+        return self.recipe.optimizer.lr_at(step, self.total_steps)
 
     def update(
         self, groups: Sequence[Group], step: int, before_update: Callable[[], object] = tuple
@@ -152,8 +156,13 @@ class Components:
             export_weights(origin, Path(scratch, "weights"), staging, merge=self._was_merged)
 
     def _describe(self, folder: RunFolder) -> None:
+        start, kept = Path(self.recipe.model.path), folder.path / START
         if not list_checkpoints(folder.path, "step"):
-            start = Path(self.recipe.model.path)
             keep_origin(folder.path, start if self._was_merged or is_run(start.parent) else None, self.renderer.save)
+        elif kept.is_dir() and model_fingerprint(str(kept)) != model_fingerprint(str(start)):  # `train` loads the copy
+            raise UserError(
+                f"model.path: {self.run.given.model.path} has changed since {folder.path} started from it. Resume with "
+                "`train`, which loads the run's own copy, or use a new output."
+            )
         features, end_ids = vars(self.model.features), list(self.model.vocabulary.end_ids)
         folder.describe(features=features, device=str(self.device), dtype=dtype_name(self.dtype), end_ids=end_ids)

@@ -54,7 +54,7 @@ class Loop(Hooks):
     def __init__(self, parts: Components, signals: StopSignals) -> None:
         self._parts, self._signals, self._checkpoints = parts, signals, parts.checkpoints
         self._folder, self._total_steps = parts.checkpoints.folder, parts.plan.total_steps
-        recipe, done = self._folder.recipe, self._checkpoints.resume()
+        recipe, done = self._folder.recipe, self._checkpoints.restore()
         if done == self._total_steps:
             logger.info("It has no step left to take. To train further, raise steps or epochs.")
         ignores_supports = recipe.rollout.truncates and not recipe.rollout.replay

@@ -1,4 +1,4 @@
-"""One step. Every rank runs it, and so can a loop of one's own."""
+"""One step. Every rank runs it."""
 
 from truestep.records import Group
 from truestep.training.components import Components

@@ -14,7 +14,7 @@ from truestep.engines.retry import within_memory
 from truestep.errors import Diverged
 from truestep.interfaces import Engine
 from truestep.metrics.gap import gap_metrics
-from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
+from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat, numbered
 from truestep.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Learner:
         self._bad_in_a_row = 0
 
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
-        batches, metrics = self._mini_batches(groups), MetricsAccumulator()
+        batches, metrics = self._mini_batches(numbered(groups)), MetricsAccumulator()
         at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:

@@ -20,6 +20,8 @@ _SHORT_FLAGS = {"-cn": "--config-name", "-cp": "--config-path"}
 _KEY = re.compile(r"\+{0,2}([\w$-]+(?:[./@][\w$-]+)*)")
 # Hydra refuses `~/josé`, `x=y` and `run#1` without quotes, so such characters pass its parser percent-encoded.
 _NOT_IN_GRAMMAR = re.compile(r"""(?<!\\)=|[^-\w\s/\\+.$*@?|:,=()\[\]{}'"]""", re.ASCII)
+# It also refuses a line break between items, and a comma after the last. Quoted text is matched first, and stays.
+_LOOSE = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<!\\),(?=\s*[\]}])|[\r\n]""", re.DOTALL)
 
 
 def read_words(words: Sequence[str]) -> dict[str, Any]:
@@ -34,7 +36,8 @@ def read_words(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_value(text: str) -> Any:
-    encoded = _NOT_IN_GRAMMAR.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%"), text.strip())
+    tidy = _LOOSE.sub(lambda found: found[1] or " ", text.strip())
+    encoded = _NOT_IN_GRAMMAR.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%"), tidy)
     try:
         override = OverridesParser(Functions()).parse_override(f"key={encoded}")
     except RecursionError:

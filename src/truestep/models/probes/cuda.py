@@ -89,8 +89,8 @@ class _Probe:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         # In the long ones, some blocks of the mask are full, some empty and some mixed.
-        self.long = probe_rollouts(model, prompt_lengths=(300, 70), opening=40, tokens=100)
-        self._short = probe_rollouts(model, prompt_lengths=(150, 9, 5), opening=2, tokens=4)
+        self.long = probe_rollouts(model, prompt_lengths=(300, 70), shared_prefix=40, tokens=100)
+        self._short = probe_rollouts(model, prompt_lengths=(150, 9, 5), shared_prefix=2, tokens=4)
         with as_loaded(model):  # also for what its backward pass recomputes
             self._states, self._gradient = with_gradient(model, own_states, self.long)
         with torch.no_grad():

@@ -28,7 +28,7 @@ TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-3, torch.bfloat16: 0.1, torc
 
 
 def enable_fast_paths(model: LanguageModel) -> None:
-    rollouts = probe_rollouts(model, prompt_lengths=(9, 5), opening=2, tokens=3)
+    rollouts = probe_rollouts(model, prompt_lengths=(9, 5), shared_prefix=2, tokens=3)
     with torch.no_grad():
         expected = own_states(model, rollouts)
 
@@ -44,7 +44,7 @@ def enable_fast_paths(model: LanguageModel) -> None:
 
 
 def enable_fp32_residual(model: LanguageModel) -> None:
-    rollouts = probe_rollouts(model, prompt_lengths=(9, 5), opening=2, tokens=3)
+    rollouts = probe_rollouts(model, prompt_lengths=(9, 5), shared_prefix=2, tokens=3)
 
     def check() -> None:
         _check_no_wide_products(model, rollouts)
@@ -71,7 +71,9 @@ def _try(model: LanguageModel, feature: str, check: Callable[[], None]) -> None:
         logger.info(f"This model runs without {feature.replace('_', ' ')}: {model.declined[feature]}.")
 
 
-def probe_rollouts(model: LanguageModel, prompt_lengths: Sequence[int], opening: int, tokens: int) -> list[Rollout]:
+def probe_rollouts(
+    model: LanguageModel, prompt_lengths: Sequence[int], shared_prefix: int, tokens: int
+) -> list[Rollout]:
     generator = torch.Generator().manual_seed(0)
     special = {*model.vocabulary.banned, *model.tokenizer.all_special_ids}
     ordinary = torch.tensor([i for i in range(min(model.vocabulary.size, 2000)) if i not in special])
@@ -79,8 +81,8 @@ def probe_rollouts(model: LanguageModel, prompt_lengths: Sequence[int], opening:
     def ids(count: int) -> Tensor:
         return ordinary[torch.randint(len(ordinary), (count,), generator=generator)]
 
-    shared = ids(opening)
-    prompts = [Prompt(torch.cat([shared, ids(length - opening)])) for length in prompt_lengths]
+    shared = ids(shared_prefix)
+    prompts = [Prompt(torch.cat([shared, ids(length - shared_prefix)])) for length in prompt_lengths]
     return [Rollout(prompt, ids(tokens)) for prompt in prompts for _ in range(_SAMPLES)]
 
 

@@ -15,6 +15,7 @@ from truestep.recipes.recipe import Recipe
 from truestep.rewards.scorer import Scorer
 from truestep.runs.origin import START
 from truestep.runs.trackers import missing_trackers
+from truestep.samplers.config import SamplerConfig
 from truestep.teachers.routing import teacher_of
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources
@@ -94,6 +95,8 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
     build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
     check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
+    if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
+        recipe.sampler.load_factory()
     plan = plan_data(recipe, data, scorer)
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)

@@ -171,7 +171,7 @@ def test_a_run_on_two_ray_nodes_survives_a_killed_worker_by_resuming(tiny_llama,
     tests = Path(__file__).parent.parent
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
         ended = subprocess.run(
-            [*isolated, sys.executable, tests / "engines/ray_cluster.py", tiny_llama, folder],
+            [*isolated, sys.executable, tests / "launch/ray_cluster.py", tiny_llama, folder],
             capture_output=True,
             text=True,
             env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), *sys.path[1:]])},
