@@ -275,7 +275,7 @@ def test_malformed_bodies_are_refused(served):
 
 @pytest.mark.parametrize("error", [RuntimeError("in /a/private/place"), torch.OutOfMemoryError()])
 def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatch, error):
-    trainer, score, passes = served.trainer(), LogprobHead._score_targets, []
+    trainer, score, passes = served.trainer(), LogprobHead._forward_targets, []
     data = [datum(text(seed, 6), weights=[1] * 5) for seed in range(4)]
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
     once = grad_norm(trainer)
@@ -287,7 +287,7 @@ def test_a_failure_in_a_later_pass_leaves_no_partial_gradient(served, monkeypatc
             raise error
         return score(head, hidden, spans)
 
-    monkeypatch.setattr(LogprobHead, "_score_targets", failing)
+    monkeypatch.setattr(LogprobHead, "_forward_targets", failing)
     again = trainer.forward_backward(data, "cross_entropy")
     if isinstance(error, torch.OutOfMemoryError):
         assert grad_norm(trainer) == pytest.approx(2 * once) and passes == [2, 2, 1, 1, 1, 1]
@@ -302,7 +302,7 @@ def test_a_sequence_that_never_fits_fails_alone_and_keeps_the_earlier_gradient(s
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
     once = grad_norm(trainer)
     trainer.forward_backward(data, "cross_entropy").result(WAIT)
-    monkeypatch.setattr(LogprobHead, "_score_targets", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(LogprobHead, "_forward_targets", lambda *_: torch.empty(2**50))
     with pytest.raises(tinker.RequestFailedError, match="The service ran out of memory"):
         trainer.forward_backward(data, "cross_entropy").result(WAIT)
     assert grad_norm(trainer) == once

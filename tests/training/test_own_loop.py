@@ -61,6 +61,8 @@ def test_it_takes_the_steps_that_train_takes(tiny_llama, tmp_path, monkeypatch, 
     names = run_the_manuals_loop(monkeypatch, toy.recipe(tiny_llama, tmp_path / "own", **sections), [reward])
     assert_same_state(tmp_path / "own", expected.path, 3)
     assert names["metrics"].items() <= expected.metrics[-1].items() and names["metrics"]["grad_norm"] > 0
+    unsaved = truestep.build(toy.recipe(tiny_llama, tmp_path / "unsaved", optimizer=COSINE, steps=3))
+    assert unsaved.lr_at(3) == expected.metrics[-1]["lr"] == pytest.approx(1e-2 / 2)
     assert (expected.metrics[-1]["epoch"] > 6 / len(toy.ROWS)) == (reward is sometimes_equal)
 
 

@@ -1,7 +1,7 @@
 """AdamW on fp32 masters. At RL's learning rates, a bf16 weight would round every update away."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 
 import torch
@@ -11,6 +11,8 @@ from truestep.engines.config import OptimizerConfig
 from truestep.models.attention import at_least_fp32
 from truestep.system.devices import widest_float
 from truestep.system.loss_scale import LossScale
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MasterOptimizer:
@@ -25,10 +27,7 @@ class MasterOptimizer:
 
     @cached_property
     def _adamw(self) -> torch.optim.AdamW:
-        config = self._config
-        return torch.optim.AdamW(
-            self.masters.values(), betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
-        )
+        return new_adamw(self.masters.values(), self._config)
 
     def reconfigure(self, config: OptimizerConfig) -> None:
         """For later steps. The moments stay."""
@@ -68,19 +67,20 @@ class MasterOptimizer:
         return [*self.masters.values(), *(tensor for state in self._adamw.state.values() for tensor in state.values())]
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors. A weight that has never had a gradient gets the state that AdamW would start it with."""
-        for master in self.masters.values():
-            if not self._adamw.state[master]:
-                self._adamw.state[master] = {
-                    "step": torch.zeros((), dtype=torch.float32, device=master.device),
-                    "exp_avg": torch.zeros_like(master),
-                    "exp_avg_sq": torch.zeros_like(master),
-                }
-        return {
-            f"{name}.{kind}": tensor
-            for name, master in self.masters.items()
-            for kind, tensor in self._adamw.state[master].items()
-        }
+        states = {name: adamw_state(self._adamw, master) for name, master in self.masters.items()}
+        return {f"{name}.{kind}": tensor for name, state in states.items() for kind, tensor in state.items()}
+
+
+def new_adamw(masters: Iterable[Tensor], config: OptimizerConfig) -> torch.optim.AdamW:
+    return torch.optim.AdamW(masters, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True)
+
+
+def adamw_state(adamw: torch.optim.AdamW, master: Tensor) -> dict[str, Tensor]:
+    """The live tensors. A weight that has never had a gradient gets the state that AdamW would start it with."""
+    if not (state := adamw.state[master]):
+        state["step"] = master.new_zeros((), dtype=torch.float32)
+        state.update({kind: torch.zeros_like(master) for kind in MOMENTS})
+    return state
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

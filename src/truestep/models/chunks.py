@@ -68,14 +68,14 @@ def picked_row_size(hidden_size: int) -> int:
 
 
 def logprobs_in_chunks(
-    score: Callable[[Chunk, Tensor], dict[str, Tensor]],
+    forward: Callable[[Chunk, Tensor], dict[str, Tensor]],
     hidden: Tensor,
     rollouts: Sequence[Rollout],
     options: ForwardOptions,
     sizes: HeadSizes,
     vocabulary_size: int,
 ) -> list[ForwardOutput]:
-    """hidden: [N, H]. `score` gives a chunk's fields of `ForwardOutput`, and may run again in the backward pass."""
+    """hidden: [N, H]. `forward` gives a chunk's fields of `ForwardOutput`, and may run again in the backward pass."""
     device, ids = hidden.device, torch.cat([rollout.ids for rollout in rollouts])
     pool, spans = (
         _checked_supports(rollouts, vocabulary_size) if options.replay else (None, np.ones((len(ids), 3), int))
@@ -108,7 +108,7 @@ def logprobs_in_chunks(
             top_ids=None if top is None else top[own],
             teacher_logprobs=partial(_teacher_logprobs, teachers, own, device),
         )
-        results.append(recomputed(score, chunk, states) if recomputes else score(chunk, states))
+        results.append(recomputed(forward, chunk, states) if recomputes else forward(chunk, states))
 
     fields = {name: torch.cat([result[name] for result in results]) for name in results[0]}
     if picks:
@@ -161,7 +161,7 @@ def _checked_supports(rollouts: Sequence[Rollout], vocabulary_size: int) -> tupl
 
 def _teacher(rollout: Rollout) -> TeacherOutput:
     if rollout.teacher is None:
-        raise ValueError("this loss needs a teacher's scores, and a rollout has none")
+        raise ValueError("this loss needs a teacher's log-probs, and a rollout has none")
     return rollout.teacher
 
 

@@ -16,21 +16,21 @@ from truestep.system.devices import send
 
 
 class LogprobHead:
-    """`score` is written in the methods after it, which a head that is split by vocabulary overrides."""
+    """`forward` is written in the methods after it, which a head that is split by vocabulary overrides."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model, self._vocabulary = model, model.vocabulary
 
-    def score(self, hidden: Tensor, rollouts: Sequence[Rollout], options: ForwardOptions) -> list[ForwardOutput]:
+    def forward(self, hidden: Tensor, rollouts: Sequence[Rollout], options: ForwardOptions) -> list[ForwardOutput]:
         """hidden: [N, H]"""
         if options.targets:
-            return self._score_targets(hidden, rollouts)
+            return self._forward_targets(hidden, rollouts)
         sizes = self.sizes(picked_row_size(hidden.shape[1]))
         return logprobs_in_chunks(
-            partial(self._score_chunk, options), hidden, rollouts, options, sizes, self._vocabulary.size
+            partial(self._forward_chunk, options), hidden, rollouts, options, sizes, self._vocabulary.size
         )
 
-    def _score_chunk(self, options: ForwardOptions, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
+    def _forward_chunk(self, options: ForwardOptions, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
         supports, temperature = chunk.supports, options.temperature
         if supports and chunk.picks:
             sampled, logprobs = supports.replay(self.picked_logits(hidden, supports.ids(), chunk.among) / temperature)
@@ -54,7 +54,7 @@ class LogprobHead:
                 outputs["divergence"] = self.divergence(options.divergence, whole, chunk.teacher_logprobs())
         return outputs
 
-    def _score_targets(self, hidden: Tensor, rollouts: Sequence[Rollout]) -> list[ForwardOutput]:
+    def _forward_targets(self, hidden: Tensor, rollouts: Sequence[Rollout]) -> list[ForwardOutput]:
         """Tokens whose distributions are of one kind are computed together, as one rollout."""
         targets = [rollout.targets for rollout in rollouts if rollout.targets]
         width = max(own.ids.shape[1] for own in targets)
@@ -67,7 +67,7 @@ class LogprobHead:
             support = _joined([distributions[row].support for row in rows]) if replay else None
             rollout = Rollout(Prompt(ids[:0]), ids[rows], support=support)
             states = hidden if len(kinds) == 1 else hidden[rows]
-            parts.append(self.score(states, [rollout], ForwardOptions(temperature, replay))[0].logprobs)
+            parts.append(self.forward(states, [rollout], ForwardOptions(temperature, replay))[0].logprobs)
         logprobs = torch.cat(parts).cpu()[torch.tensor([row for rows in kinds.values() for row in rows]).argsort()]
         split = logprobs.view(-1, width).split([len(rollout.ids) for rollout in rollouts])
         return [ForwardOutput(values[:, : own.ids.shape[1]]) for values, own in zip(split, targets, strict=True)]

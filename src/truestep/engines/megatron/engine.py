@@ -120,7 +120,7 @@ class MegatronEngine:
             return stage.run(batch, recompute), partial(finish, indices, batch)
 
         def finish(indices: list[int], batch: list[Rollout], hidden: Tensor) -> tuple[Tensor, int, None]:
-            outputs = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).score(hidden, batch, options)
+            outputs = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).forward(hidden, batch, options)
             value = loss.total(batch, outputs) if loss else torch.zeros(())
             results.add(indices, outputs, value)
             # Earlier stages wait for a gradient, even if the loss has none.

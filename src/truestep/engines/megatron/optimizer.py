@@ -13,12 +13,10 @@ from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.megatron.placement import Placement
-from truestep.engines.optimizer import gradient_norm
+from truestep.engines.optimizer import adamw_state, gradient_norm, new_adamw
 from truestep.engines.storage import Shard
 from truestep.system.loss_scale import LossScale
 from truestep.system.ranks import Ranks
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -52,13 +50,7 @@ class ShardedOptimizer:
         (self._distributed,) = getattr(built, "chained_optimizers", [built])
         self.parts = _parts(self._distributed, placements, set(gpt.tower.parameters()))
         # Megatron takes its AdamW from whichever library is installed. They count steps and keep state differently.
-        self._adamw = self._distributed.optimizer = torch.optim.AdamW(
-            [part.master for part in self.parts],
-            betas=config.betas,
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        self._adamw = self._distributed.optimizer = new_adamw([part.master for part in self.parts], config)
 
     @torch.no_grad()
     def step(self, lr: float, saw_images: bool, scale: LossScale) -> float:
@@ -100,12 +92,7 @@ class ShardedOptimizer:
                 yield from part.placement.shards(read(part), part.start)
 
     def state(self, part: Part) -> dict[str, Tensor]:
-        """The live tensors. A part that has never had a gradient gets the state that AdamW would start it with."""
-        state = self._adamw.state[part.master]
-        if not state:
-            state["step"] = part.master.new_zeros(())
-            state.update({kind: torch.zeros_like(part.master) for kind in MOMENTS})
-        return state
+        return adamw_state(self._adamw, part.master)
 
     def tensors(self) -> list[Tensor]:
         """All that it holds between updates."""

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from truestep.engines.megatron.optimizer import MOMENTS, ShardedOptimizer
+from truestep.engines.megatron.optimizer import ShardedOptimizer
 from truestep.engines.megatron.placement import Shapes, Shards, by_name
+from truestep.engines.optimizer import MOMENTS
 from truestep.engines.storage import Shard, load_tensors, save_tensors
 from truestep.system.ranks import Ranks
 

@@ -52,7 +52,7 @@ class MicroBatchLoop:
     ) -> list[ForwardOutput]:
         def forward_batch(batch: list[Rollout]) -> list[ForwardOutput]:
             hidden = hidden_states(model, batch or [dummy_rollout()])
-            return LogprobHead(model).score(hidden, batch, options) if batch else []
+            return LogprobHead(model).forward(hidden, batch, options) if batch else []
 
         if reference and not self._reference and not self._model.adapter:
             raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
@@ -152,7 +152,7 @@ class TorchEngine(MicroBatchLoop):
         hidden, runs, places = self._forward(batch), cut_for_head(self._model, batch, loss.options), iter(indices)
         parts = [x.requires_grad_() for x in hidden.detach().split([sum(len(e.ids) for e in run) for run in runs])]
         for rollouts, states in zip(runs, parts, strict=True):
-            outputs = LogprobHead(self._model).score(states, rollouts, loss.options)
+            outputs = LogprobHead(self._model).forward(states, rollouts, loss.options)
             value = loss.total(rollouts, outputs)
             results.add([next(places) for _ in rollouts], outputs, value)
             del outputs  # one that the loss left unused would keep the logits of every chunk, once those are recomputed

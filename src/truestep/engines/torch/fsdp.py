@@ -112,7 +112,7 @@ class FsdpEngine(MicroBatchLoop):
             nothing = hidden[:0].sum().float()  # takes the backward pass through every layer, whatever the loss uses
             if not batch:
                 return nothing
-            outputs = LogprobHead(self._model).score(hidden, batch, loss.options)
+            outputs = LogprobHead(self._model).forward(hidden, batch, loss.options)
             results.add(indices, outputs, value := loss.total(batch, outputs))
             return value + nothing
 
