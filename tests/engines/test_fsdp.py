@@ -134,7 +134,7 @@ def test_other_families_shard_too(tmp_path):
         contract.assert_agree(seen, contract.observe(paths, case, {}))
 
 
-def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_passes():
+def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_micro_batches():
     prompts = [Prompt(torch.zeros(length)) for length in (1, 3, 9, 27, 14)]
     examples = [
         Rollout(prompt, torch.zeros(1), group=number) for number, prompt in enumerate(prompts) for _ in range(2)

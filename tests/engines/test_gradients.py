@@ -145,7 +145,7 @@ def test_kl_and_entropy_are_taken_over_the_support(tiny_llama):
         ("seq-mean-token-sum-norm", lambda length: 1 / (4 * 32)),
     ],
 )
-def test_the_cut_into_passes_never_changes_the_normalisation(tiny_llama, mode, weight):
+def test_the_cut_into_micro_batches_never_changes_the_normalisation(tiny_llama, mode, weight):
     parts = naive.build(tiny_llama, rollout={"max_new_tokens": 32}, algorithm={"aggregation": mode})
     module, prompt = naive.load(tiny_llama), Prompt(torch.tensor([7, 8]))
     examples = [
@@ -207,7 +207,7 @@ def test_an_own_loop_with_a_reference_kl_is_told_what_to_do(tiny_llama):
     st.integers(1, 120),
     st.booleans(),
 )
-def test_passes_hold_every_example_once_and_cut_only_groups_over_the_budget(shapes, budget, shared):
+def test_micro_batches_hold_every_example_once_and_cut_only_groups_over_the_budget(shapes, budget, shared):
     prompts = [Prompt(torch.zeros(length)) for length, _ in shapes]
     groups = numbered(
         [Rollout(p, torch.zeros(n)) for n in lengths] for p, (_, lengths) in zip(prompts, shapes, strict=True)

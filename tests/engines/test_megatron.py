@@ -262,7 +262,7 @@ def test_an_update_with_no_gradient_or_a_nan_changes_nothing(rest):
         assert zero == after == 0 and math.isnan(nan) and is_unchanged
 
 
-def test_the_loss_sees_only_real_passes_and_whole_groups_when_it_asks(rest):
+def test_the_loss_sees_only_real_micro_batches_and_whole_groups_when_it_asks(rest):
     assert sorted(rest["passes"]) == [[], [], [], [1, 1, 1, 3]]
 
 

@@ -59,7 +59,7 @@ def test_layers_train_and_decode_as_their_own_forward_and_stop_compiling(tmp_pat
     assert not model.declined and 3 <= graphs[0] == graphs[1] <= 4
 
 
-def test_a_layer_that_cannot_be_compiled_gives_way_and_earlier_ones_are_recomputed_as_they_ran(
+def test_a_layer_that_cannot_be_compiled_falls_back_and_earlier_ones_are_recomputed_as_they_ran(
     tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
@@ -73,7 +73,7 @@ def test_a_layer_that_cannot_be_compiled_gives_way_and_earlier_ones_are_recomput
 
 
 @torch.no_grad()
-def test_layers_that_each_need_a_graph_give_way_within_one_forward(tmp_path, monkeypatch):
+def test_layers_that_each_need_a_graph_fall_back_within_one_forward(tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "MOST_GRAPHS_IN_A_FORWARD", 2)
     model, module = compiled(tmp_path, num_hidden_layers=6)
     numbered = type("Numbered", (MLP,), {"forward": lambda self, x: MLP.forward(self, x) + 0 * self.number})
@@ -137,7 +137,7 @@ def test_flex_attention_on_wide_heads_fits_a_consumer_gpus_shared_memory(tmp_pat
     assert max(max(program.shared_memory) for program in backend.programs) <= cuda_codegen.SHARED_MEMORY[86]
 
 
-def test_a_backward_pass_that_cannot_be_compiled_gives_way_in_the_forward(tmp_path, monkeypatch):
+def test_a_backward_pass_that_cannot_be_compiled_falls_back_in_the_forward(tmp_path, monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
     def fail(*_):

@@ -284,7 +284,7 @@ def reading_in_a_layer(monkeypatch):
         (reading_in_a_layer, {"cuda_graphs"}, "waits for the device"),
     ],
 )
-def test_a_faulty_path_gives_way_at_start_with_a_warning_and_the_others_stay(gpu, path, caplog, fault, lost, cause):
+def test_a_faulty_path_falls_back_at_start_with_a_warning_and_the_others_stay(gpu, path, caplog, fault, lost, cause):
     with pytest.MonkeyPatch.context() as patch:
         fault(patch)
         parts = build(path)
@@ -294,7 +294,7 @@ def test_a_faulty_path_gives_way_at_start_with_a_warning_and_the_others_stay(gpu
     assert cause in warning
 
 
-def test_in_bf16_too_a_kernel_that_misreads_one_token_in_64_gives_way(gpu, path):
+def test_in_bf16_too_a_kernel_that_misreads_one_token_in_64_falls_back(gpu, path):
     def misreading(query, keys, values, table, *others):
         tokens = torch.arange(table.shape[1])
         return paged_attention(query, keys, values, table[:, tokens * (tokens % 64 != 63)], *others)
@@ -316,7 +316,7 @@ def test_a_gpu_before_ampere_trains_without_flex_attention_and_without_a_warning
     ("target", "lost"),
     [("pretended_gpu.Graph.capture_begin", "cuda_graphs"), ("pretended_gpu.paged_attention", "paged_kernel")],
 )
-def test_a_path_that_fails_later_gives_way_too(unprobed, gpu, path, target, lost):
+def test_a_path_that_fails_later_falls_back_too(unprobed, gpu, path, target, lost):
     parts = build(path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(target, fail)

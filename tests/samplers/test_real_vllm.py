@@ -33,6 +33,7 @@ pytestmark = pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name
 
 def started(path, folder, *words, **sections):
     """A server as a user would start it: from what `truestep check` prints."""
+    naive.load(path)  # downloads it: vLLM would have to list the repository, which a mirror of the hub may not allow
     recipe = load_recipe(toy.recipe(path, folder, sampler=OWN, **sections))
     (command,) = sampler_commands(recipe.served, recipe.sampler, 1, trains=True)
     server = ServerProcess(replace(command, words=[*command.words, *words]), folder / "server.log")

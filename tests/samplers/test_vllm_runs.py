@@ -193,6 +193,7 @@ def train_each(path, runs):
     return [toy.train(path, output, **sections) for output, sections in runs]
 
 
+@pytest.mark.ranks
 def test_two_ranks_share_the_servers_and_recover_together(serve, tiny_llama, tmp_path):
     servers, own, teacher = (
         [serve(tiny_llama), serve(tiny_llama)],
