@@ -75,7 +75,7 @@ def assert_same_losses(student, teacher, server_keys, rows, **model):
     local = naive.build(student, teacher=teacher, **settings)
     groups = naive.sample(local, rows, 2)
     with closing(naive.build(student, teacher=teacher | server_keys, **settings)) as served:
-        sides = [naive.flat(parts.teacher.score(groups)) for parts in (served, local)]
+        sides = [naive.flat(local.algorithm.advantages(parts.teacher.score(groups))) for parts in (served, local)]
     for name in ("forward_kl_topk", "reverse_kl", "k3"):
         algorithm = Distillation(DistillConfig(loss=name), local.recipe.rollout, 64)
         losses = [
