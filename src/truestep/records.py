@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:  # reward workers read rows, and start without torch
     from PIL.Image import Image
     from torch import Tensor
 
+Item = TypeVar("Item")
 Message = dict[str, Any]
 RawRow = tuple[str, Any]  # a row's origin and what a reader found there, before its shape is checked
 FinishReason = Literal["stop", "length"]
@@ -154,9 +155,9 @@ def flat(groups: Iterable[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group]
 
 
-def regrouped(rollouts: Iterable[Rollout], like: Iterable[Group]) -> list[Group]:
-    """Undoes `flat`."""
-    remaining = iter(rollouts)
+def regrouped(items: Iterable[Item], like: Iterable[Group]) -> list[list[Item]]:
+    """Undoes `flat`, for rollouts or for anything that there is one of for each."""
+    remaining = iter(items)
     return [list(islice(remaining, len(group))) for group in like]
 
 

@@ -154,8 +154,8 @@ def _grade(rule: Rule, completions: Completions, columns: dict[str, Any]) -> lis
 
 
 def _best(rule: Rule, text: str, reference: Any) -> float | None:
-    outputs = (rule(text, spelling) for spelling in spellings(reference))
-    return max((score for score in outputs if score is not None), default=None)
+    scores = (rule(text, spelling) for spelling in spellings(reference))
+    return max((score for score in scores if score is not None), default=None)
 
 
 def _rows(columns: dict[str, Any], count: int) -> list[dict[str, Any]]:

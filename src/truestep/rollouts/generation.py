@@ -67,7 +67,8 @@ class Rollouts:
     def score(self, groups: Sequence[Group], step: int) -> list[Group]:
         """With their texts and rewards."""
         rollouts, out_of = flat(groups), self.config.prompts_per_step * self.config.samples_per_prompt
-        samples = [Sample(r.prompt.row, self.decode(r), r.ids.tolist(), r.group) for r in flat(numbered(groups))]
+        places = enumerate(groups)  # not their own numbers, which groups from two calls of `generate` may share
+        samples = [Sample(r.prompt.row, self.decode(r), r.ids.tolist(), n) for n, group in places for r in group]
         scored = self.scorer.score(samples, step, self.total_steps, out_of)
         self._notes.scored.append(scored)
         rewarded = (

@@ -50,9 +50,10 @@ class Reporter:
         metrics["completion_length_mean"] = tokens / len(rollouts)
         metrics["entropy_mean"] = -sum(rollout.logprobs.sum().item() for rollout in rollouts) / tokens
         if rollouts[0].support or not self._truncates:  # without replay, vLLM sends none
-            sizes = [r.support.sizes if r.support else torch.full_like(r.ids, self._drawable_ids) for r in rollouts]
-            metrics["support_size_mean"] = torch.cat(sizes).double().mean().item()
-            metrics["support_singleton_share"] = (torch.cat(sizes) == 1).double().mean().item()
+            each = [r.support.sizes if r.support else torch.full_like(r.ids, self._drawable_ids) for r in rollouts]
+            sizes = torch.cat(each)
+            metrics["support_size_mean"] = sizes.double().mean().item()
+            metrics["support_singleton_share"] = (sizes == 1).double().mean().item()
         if scored:
             logged = Counter(name for result in scored for name in result.metrics)
             metrics |= {name: sum(result.metrics.get(name, 0) for result in scored) / n for name, n in logged.items()}

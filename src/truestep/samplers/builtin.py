@@ -99,7 +99,7 @@ class BuiltinSampler:
     def _extend(
         self, decoder: Decoder, sampling: Sampling, is_stop: np.ndarray, seqs: list[_Sequence], drawn: list[Draws]
     ) -> list[_Sequence]:
-        """Gives each row its tokens, up to its end. Returns the rows that go on, which the decoder then holds."""
+        """Gives each sequence its tokens, up to its end. Returns those that go on, which the decoder then holds."""
         for seq, draws in zip(seqs, drawn, strict=True):
             before, stops = len(seq.ids), is_stop[draws.ids].nonzero()[0]
             seq.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
@@ -153,7 +153,7 @@ def _last_ids(seqs: list[_Sequence]) -> Tensor:
 
 
 def _uniforms(seqs: list[_Sequence], tokens: int) -> Tensor:
-    """[tokens, R], for each row's next positions. A position that is drawn again gets the same number."""
+    """[tokens, R], for each sequence's next positions. A position that is drawn again gets the same number."""
     for seq in seqs:
         if len(seq.uniforms) < len(seq.ids) + tokens:
             seq.uniforms = np.append(seq.uniforms, seq.random.random(len(seq.uniforms) + tokens + 256))

@@ -11,7 +11,7 @@ from truestep.data.render import Renderer
 from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import top_k_logprobs
 from truestep.models.packing import hidden_states, plan_micro_batches
-from truestep.records import Group, Rollout, TeacherOutput
+from truestep.records import Group, Rollout, TeacherOutput, regrouped
 from truestep.system.devices import device_limits, fetch, send
 from truestep.system.ranks import Ranks
 from truestep.teachers.config import TeacherConfig
@@ -41,8 +41,7 @@ class LocalTeacher:
         budget = device_limits(self._model.device).tokens_per_pass
         for indices in plan_micro_batches(rollouts, budget, self._model.features.shared_prompts):
             outputs.update(zip(indices, self._forward_batch([rollouts[i] for i in indices]), strict=True))
-        in_order = (outputs[index] for index in range(len(rollouts)))
-        return [[next(in_order) for _ in group] for group in groups]
+        return regrouped((outputs[index] for index in range(len(rollouts))), groups)
 
     def _forward_batch(self, rollouts: list[Rollout]) -> list[Fields]:
         hidden = hidden_states(self._model, rollouts)

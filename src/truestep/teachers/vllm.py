@@ -19,7 +19,7 @@ from truestep.data.render import Renderer
 from truestep.errors import UserError
 from truestep.models.loading import build_without_weights
 from truestep.models.vocabulary import Vocabulary
-from truestep.records import Group, TeacherOutput
+from truestep.records import Group, TeacherOutput, regrouped
 from truestep.servers.client import ServerFault
 from truestep.servers.command import Command, server_commands
 from truestep.servers.context import Context
@@ -52,8 +52,7 @@ class VllmTeacher:
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         contexts = self._pool.ranks.locally(lambda: list(map(self._context, groups)))
         calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
-        results = iter(self._pool.results(self._pool.post(calls)))
-        return [[next(results) for _ in group] for group in groups]
+        return regrouped(self._pool.results(self._pool.post(calls)), groups)
 
     async def ask(self, prompt: Context, ids: list[int], url: str) -> TeacherOutput:
         context = prompt.followed_by(ids)

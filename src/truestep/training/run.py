@@ -98,7 +98,9 @@ def _train_and_export(
 
 
 def _announce(parts: Components) -> None:
-    engine, rollout, dtype = parts.recipe.engine, parts.recipe.rollout, str(parts.dtype).removeprefix("torch.")
+    from truestep.system.devices import dtype_name
+
+    engine, rollout, dtype = parts.recipe.engine, parts.recipe.rollout, dtype_name(parts.dtype)
     active = ", ".join(name.replace("_", " ") for name, on in vars(parts.model.features).items() if on)
     logger.info(f"Training {parts.run.given.model.path} on {parts.device} in {dtype}, with {active}.")
     if parts.ranks.group:

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,7 @@ from truestep.system.loss_scale import LossScale
 from truestep.system.ranks import ONE_RANK
 
 
-class MicroBatchLoop:
+class MicroBatchLoop(ABC):
     """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy rollout."""
 
     _ranks, _is_replica_leader = ONE_RANK, True
@@ -72,11 +73,12 @@ class MicroBatchLoop:
         """Yields the function that runs each micro-batch."""
         return contextlib.nullcontext(operator.call)
 
+    @abstractmethod
     def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterable[list[int]]:
-        raise NotImplementedError
+        """The indices in each micro-batch that this rank computes."""
 
-    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None: ...
 
 
 class TorchEngine(MicroBatchLoop):

@@ -19,15 +19,15 @@ _OLDER_CACHE_NAMES = ("past_key_values", "cache_params")  # as in transformers 5
 
 
 class Decoder(Protocol):
-    """Holds the state of rows being decoded, and gives the hidden states that predict their next tokens."""
+    """Holds the state of sequences being decoded, and gives the hidden states that predict their next tokens."""
 
     def has_room(self, requests: Sequence[Request]) -> bool: ...
 
     def admit(self, requests: Sequence[Request]) -> Tensor:
-        """Appends a row per sample, and returns the new rows' states, [rows, H]."""
+        """Appends a sequence per sample, and returns the new sequences' states, [R, H]."""
 
     def keep(self, seqs: Sequence[int]) -> None:
-        """Only these rows go on, in this order."""
+        """Only these sequences go on, in this order."""
 
     def advance(self, ids: Tensor) -> Tensor:
         """[R] -> [R, H]"""
@@ -40,7 +40,7 @@ def open_decoder(model: LanguageModel, requests: Sequence[Request], max_rows: in
 
 
 class OwnCacheDecoder:
-    """Uses the model's own cache, on left-padded rows. Such a cache takes no new rows, so requests go in waves."""
+    """Uses the model's own cache, on left-padded sequences. It takes no new ones, so requests go in waves."""
 
     def __init__(self, model: LanguageModel, max_rows: int) -> None:
         self._model, self._max_rows = model, max_rows

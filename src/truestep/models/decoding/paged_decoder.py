@@ -18,7 +18,7 @@ from truestep.records import Request
 from truestep.system.devices import device_limits, send
 from truestep.system.memory import is_out_of_memory
 
-_PAGES_AT_ONCE = 256  # that a row is given, as most stop far short of a large limit
+_PAGES_AT_ONCE = 256  # that a sequence is given, as most stop far short of a large limit
 
 
 class PagedDecoder:
@@ -71,16 +71,16 @@ class PagedDecoder:
         return hidden
 
     def try_kernel_step(self) -> None:
-        """Lets any error through. No row is advanced, so the next step writes over what this one stores."""
+        """Lets any error through. No sequence is advanced, so the next step writes over what this one stores."""
         seqs = send(torch.tensor(self._seqs), self._model.device)
         self._kernel_step(seqs.new_zeros(len(seqs)), seqs)
 
     def take_back(self, tokens: Sequence[int]) -> None:
-        """Each row forgets that many of the last tokens that it was advanced by."""
+        """Each sequence forgets that many of the last tokens that it was advanced by."""
         self._seqs[:, [LENGTH, POSITION]] -= np.array(tokens)[:, None]
 
     def _make_room(self) -> None:
-        """For one more token in each row."""
+        """For one more token in each sequence."""
         seqs = self._seqs
         if len(full := np.flatnonzero(seqs[:, LENGTH] == seqs[:, ROOM])):
             more = np.minimum(seqs[full, PROMPT_LENGTH] + self._max_new_tokens - seqs[full, ROOM], _PAGES_AT_ONCE)
@@ -93,7 +93,7 @@ class PagedDecoder:
             self._moves_at_capture = self._cache.moves
 
     def _prefill(self, requests: Sequence[Request], own_pages: int) -> Tensor:
-        """Appends their rows. -> the state at the end of each row's prompt, [rows, H]"""
+        """Appends their sequences. -> the state at the end of each sequence's prompt, [R, H]"""
         model, cache = self._model, self._cache
         tree = pack(model.module, [(request.prompt, request.prompt.ids[:0]) for request in requests])
         paths = [path for path, request in zip(tree.paths, requests, strict=True) for _ in range(request.samples)]

@@ -83,8 +83,8 @@ class _Products:
         """[R, heads, 1, D] -> [R, 1, heads, D]"""
         query = at_least_fp32(query[:, :, 0]).unflatten(1, (len(cache.keys), -1)).transpose(0, 1) * style.scale
         prompt_keys, own_keys = map(at_least_fp32, self._read(cache.keys))
-        outputs = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=3)
-        weights = (style.cap(outputs) + self._bias(style.window)).softmax(3).to(cache.values.dtype)
+        scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=3)
+        weights = (style.cap(scores) + self._bias(style.window)).softmax(3).to(cache.values.dtype)
         (on_prompt, on_own), (prompt_values, own_values) = weights.split(self._widths, dim=3), self._read(cache.values)
         output = self._by_prompt(on_prompt, prompt_values).add_(on_own @ own_values)
         return output.transpose(0, 1).flatten(1, 2)[:, None]
