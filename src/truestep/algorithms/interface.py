@@ -52,6 +52,10 @@ class Algorithm(ABC):
         """False if the group's gradient is known to be 0."""
         return any(rollout.trained.any() for rollout in group)
 
+    def has_signal(self, group: Group) -> bool:
+        """Whether it teaches the task. A KL or entropy term gives a gradient without that."""
+        return self.has_gradient(group)
+
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         """What an evaluation reports beside rewards: by name, one value per group."""
         return {}

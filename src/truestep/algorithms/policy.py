@@ -129,7 +129,13 @@ class PolicyGradient(OnPolicy):
         # A user's loss may have a term that no advantage multiplies.
         if self._config.kl_coef or self._config.entropy_coef or self._loss not in POLICY_LOSSES.values():
             return super().has_gradient(group)
-        return has_signal(group)
+        return _has_advantage(group)
+
+    def has_signal(self, group: Group) -> bool:
+        # Whitening or a user's advantage can turn equal rewards into advantages, which then only tell prompts apart.
+        rewards = [shaped for rollout in group if (shaped := self._shaped(rollout)) is not None]
+        has_baseline = len(group) > 1 and self._advantage is not ADVANTAGES["reward"]
+        return _has_advantage(group) and not (has_baseline and are_equal(torch.tensor(rewards, dtype=torch.float64)))
 
     def _shaped(self, rollout: Rollout) -> float | None:
         limit = self._rollout.max_new_tokens
@@ -159,8 +165,7 @@ class PolicyGradient(OnPolicy):
         return torch.cat(losses).to(tokens.logprobs.dtype).to(tokens.logprobs.device)
 
 
-def has_signal(group: Group) -> bool:
-    """Whether the rewards tell its rollouts apart. Other terms of a loss can give a gradient without that."""
+def _has_advantage(group: Group) -> bool:
     return any(rollout.advantages is None or rollout.advantages[rollout.trained].any() for rollout in group)
 
 

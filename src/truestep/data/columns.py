@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from truestep.data.corrections import Corrections
 from truestep.data.images import to_image_ref
 from truestep.data.messages import holds_messages, parse_written_out, read_messages, text_of
 from truestep.data.targets import shared_turns
@@ -31,8 +32,8 @@ def fold(name: str) -> str:
 class Columns:
     """Applies `data.columns`, and remembers which columns it has met."""
 
-    def __init__(self, renamed: Mapping[str, str]) -> None:
-        self._renamed = renamed
+    def __init__(self, renamed: Mapping[str, str], corrections: Corrections) -> None:
+        self._renamed, self.corrections = renamed, corrections
         self._prompt_columns = sorted(_PROMPT_COLUMNS, key=lambda name: name not in renamed)
         self._prompt_names = {*_PROMPT_COLUMNS, *(fold(renamed[ours]) for ours in _PROMPT_COLUMNS if ours in renamed)}
         self._met: set[str] = set()

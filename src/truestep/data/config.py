@@ -1,6 +1,6 @@
 """The `data` section."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -47,6 +47,8 @@ class DataConfig(Section):
     """Longer prompts, measured after the template and with their images, are dropped and counted."""
     max_sequence_tokens: PositiveInt = 4096
     """For `sft` and `dpo`: longer sequences are dropped and counted."""
+    reading_version: Literal[1, 2] = 2
+    """Of the rules by which rows are read and split. A run keeps the one that it began with."""
 
     @field_validator("train", "eval", mode="before")
     @classmethod

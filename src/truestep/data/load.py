@@ -11,6 +11,7 @@ import numpy as np
 
 from truestep.data.columns import Columns
 from truestep.data.config import DataConfig, DataSource, DataSources, HubSource, TaskSource
+from truestep.data.corrections import Corrections, RowRefused
 from truestep.data.order import permutation
 from truestep.data.readers import read_file, read_hub, read_memory
 from truestep.data.rowset import RowSet
@@ -59,6 +60,7 @@ def load_data(
 
     if train or sets:
         loader.columns.check_renames_were_used(every_set_was_read=reads_train)
+    loader.columns.corrections.report()
     named = "\0".join(f"{name}\0{sets[name].fingerprint()}" for name in sorted(sets))
     return Data(
         train, sets, {"data.train": train.fingerprint(), "data.eval": hashlib.sha256(named.encode()).hexdigest()}
@@ -81,7 +83,7 @@ def _hold_out(rows: RowSet, fraction: float, seed: int) -> tuple[RowSet, RowSet]
 
 class _Loader:
     def __init__(self, config: DataConfig) -> None:
-        self.columns = Columns(config.columns)
+        self.columns = Columns(config.columns, Corrections(config.reading_version))
         self._encoding = config.encoding
 
     def from_memory(self, rows: Iterable[Mapping[str, Any]], name: str) -> RowSet:
@@ -107,6 +109,8 @@ class _Loader:
         for origin, record in records:
             try:
                 row = self.columns.to_row(record, origin, folder)
+            except RowRefused:
+                raise
             except UserError as error:
                 raise UserError(f"{origin}: {error}") from error
             except RecursionError:

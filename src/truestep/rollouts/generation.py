@@ -99,7 +99,7 @@ class Rollouts:
         by_number = {group[0].group: group for group in (*groups, *dropped)}
         sampled = [by_number[number] for number in sorted(by_number)]
         metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.names else [])
-        metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_gradient, groups)) / len(sampled)
+        metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_signal, groups)) / len(sampled)
         age = {"staleness_mean": fmean(step - 1 - r.weight_version for r in flat(sampled))}
         return Report(metrics, self.reporter.sample_lines(sampled), notes.fresh_gap and notes.fresh_gap | age)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 import torch
@@ -30,11 +30,16 @@ def token_counts(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
+def _given_rewards(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+    """By the suffix of their metrics: the total's is empty."""
+    columns = {"": [rollout.reward for rollout in rollouts]}
+    columns |= {f"/{name}": [r.rewards[name] for r in rollouts] for name in rollouts[0].rewards}
+    given = {suffix: [value for value in values if value is not None] for suffix, values in columns.items()}
+    return {suffix: values for suffix, values in given.items() if values}
+
+
 def outcome_means(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    columns = {"reward_mean": [rollout.reward for rollout in rollouts]}
-    columns |= {f"reward_mean/{name}": [r.rewards[name] for r in rollouts] for name in rollouts[0].rewards}
-    present = {name: [value for value in values if value is not None] for name, values in columns.items()}
-    means = {name: fmean(values) for name, values in present.items() if values}
+    means = {f"reward_mean{suffix}": fmean(values) for suffix, values in _given_rewards(rollouts).items()}
     return means | {"truncated_share": fmean(rollout.finish_reason == "length" for rollout in rollouts)}
 
 
@@ -46,6 +51,7 @@ class Reporter:
     def metrics(self, groups: Sequence[Group], scored: Sequence[Scored]) -> dict[str, float]:
         rollouts = flat(groups)
         metrics = outcome_means(rollouts) | token_counts(groups)
+        metrics |= {f"reward_std{suffix}": pstdev(values) for suffix, values in _given_rewards(rollouts).items()}
         tokens = metrics["completion_tokens"]
         metrics["completion_length_mean"] = tokens / len(rollouts)
         metrics["entropy_mean"] = -sum(rollout.logprobs.sum().item() for rollout in rollouts) / tokens

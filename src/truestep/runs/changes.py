@@ -43,7 +43,8 @@ class Settings:
     def from_json(cls, record: Mapping[str, Any], path: Path) -> "Settings":
         """Keys that were added since `record` was written take their defaults."""
         try:
-            return cls(Recipe.model_validate(record.get("recipe")), record.get("fingerprints", {}))
+            recipe = with_reading_version(Recipe.model_validate(record.get("recipe")), 1)
+            return cls(recipe, record.get("fingerprints", {}))
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"])) or "the recipe"
             raise UserError(
@@ -62,6 +63,13 @@ class Change:
         return f"{self.key}: the content of {new} changed" if old == new else f"{self.key}: was {old}, is now {new}"
 
 
+def with_reading_version(recipe: Recipe, version: int) -> Recipe:
+    """Unless it names one itself."""
+    if "reading_version" in recipe.data.model_fields_set:
+        return recipe
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"reading_version": version})})
+
+
 def find_changes(old: Settings, new: Settings) -> list[Change]:
     """Those that are not operational."""
     changes = []
@@ -70,7 +78,9 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
         if key in old.fingerprints and key in new.fingerprints:
             held_out_share = isinstance(was, float) or isinstance(now, float)
             differs = old.fingerprints[key] != new.fingerprints[key] or (differs and held_out_share)
-        left_to_the_run = key == "optimizer.schedule_steps" and now is None
+        left_to_the_run = (key == "optimizer.schedule_steps" and now is None) or (
+            key == "data.reading_version" and "reading_version" not in new.recipe.data.model_fields_set
+        )
         if differs and not left_to_the_run and not is_under(key, OPERATIONAL):
             changes.append(Change(key, recipe_values(was), recipe_values(now)))
     return changes

@@ -2,13 +2,21 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
-from truestep.runs.changes import Change, Settings, find_changes, refuse_reshaping, refuse_unless_allowed
+from truestep.runs.changes import (
+    Change,
+    Settings,
+    find_changes,
+    refuse_reshaping,
+    refuse_unless_allowed,
+    with_reading_version,
+)
 from truestep.runs.checkpoints import (
     MANIFEST,
     Checkpoint,
@@ -37,6 +45,16 @@ class Resume:
     """Since the checkpoint, all of them allowed."""
     problems: list[str]
     """Of newer checkpoints."""
+
+
+def with_reading_of_run(recipe: Recipe) -> Recipe:
+    """A run that has taken a step goes on reading its rows by the rules that it began with."""
+    run = Path(recipe.output)
+    with suppress(OSError):  # `check_place` has the better message
+        if (record := read_record(run / "run.json")) and (list_checkpoints(run, "step") or Logs(run).has_steps()):
+            began = Settings.from_json(record, run / "run.json").recipe
+            return with_reading_version(recipe, began.data.reading_version)
+    return recipe
 
 
 def check_place(run: Path, recipe: Recipe) -> None:

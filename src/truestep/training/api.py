@@ -19,6 +19,7 @@ from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import dump_recipe, load_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs.logs import read_lines
+from truestep.runs.resume import with_reading_of_run
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.system.signals import StopSignals
 from truestep.training.checks.settings import (
@@ -127,7 +128,7 @@ def build(
 
 def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[str]) -> Iterator[str]:
     """Yields what `train` would find before it loads weights, and raises what would stop it."""
-    settings = load_recipe(recipe, overrides)
+    settings = _load(recipe, overrides, None)
     yield dump_recipe(settings)
     check_for_training(settings, has_eval=settings.data.eval is not None)
     with planned(settings, None, None, allow_change, ONE_RANK) as (plan, resumes_at):
@@ -142,7 +143,7 @@ def _listed(keys: Collection[str]) -> list[str]:
 
 
 def _load(recipe: RecipeSource, overrides: Overrides, rewards: Rewards | None) -> Recipe:
-    settings = load_recipe(recipe, overrides)
+    settings = with_reading_of_run(load_recipe(recipe, overrides))
     return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
 
 

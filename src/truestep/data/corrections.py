@@ -1,0 +1,50 @@
+"""What the user is told of rows that are not taken as they stand, or that look wrong."""
+
+import logging
+from collections import Counter
+
+from truestep.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Corrections:
+    """Under `data.reading_version` 1 none is made and none refuses, so that a run which began so keeps its rows.
+
+    Rows with the same text are counted as one finding, so a text names nothing that differs from row to row.
+    """
+
+    def __init__(self, reading_version: int) -> None:
+        self._are_made = reading_version > 1
+        self._first: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def makes(self, origin: str, correction: str, *, is_certain: bool = True) -> bool:
+        """Whether to make it. `correction` is a clause, such as "a merged cell's value counts for each of its rows"."""
+        if not self._are_made:
+            self.warn(origin, f"in a new run, {correction}. {_KEPT}")
+        elif not is_certain:
+            self.warn(origin, f"{correction}.")
+        return self._are_made
+
+    def refuse(self, origin: str, problem: str) -> None:
+        """`problem` is sentences, the last of them the remedy."""
+        if self._are_made:
+            raise RowRefused(f"{origin}: {problem}")
+        self.warn(origin, f"{problem} A new run refuses this. {_KEPT}")
+
+    def warn(self, origin: str, problem: str) -> None:
+        self._first.setdefault(problem, origin)
+        self._counts[problem] += 1
+
+    def report(self) -> None:
+        for problem, origin in self._first.items():
+            more = self._counts[problem] - 1
+            logger.warning("%s%s: %s", origin, f" (and {more:,} more)" if more else "", problem)
+
+
+class RowRefused(UserError):
+    """Its message names the row already."""
+
+
+_KEPT = "This run keeps its rows as it first read them (data.reading_version is 1)."
