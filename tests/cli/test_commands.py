@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -91,6 +92,8 @@ def test_a_model_too_large_for_the_machine_is_refused_from_its_config_alone(run,
         (["eval", "quickstart", "data.eval=null"], "data.eval is not set"),
         (["export", "absent", "out"], "not a run"),
         (["report", "absent"], "absent"),
+        (["train", "quickstart", "model.revision=v2"], "give its folder as path"),
+        (["train", "quickstart", "optimizer.name=sgd"], "always AdamW"),
         (["recipes", "absent"], "quickstart"),
     ],
 )
@@ -131,15 +134,23 @@ def test_every_bundled_recipe_runs_at_a_tiny_size(run, tmp_path, name):
     assert toy.lines(tmp_path / "runs/copy/metrics.jsonl")[-1]["logp_diff_abs_max"] < 1e-4
 
 
-def test_sigterm_exits_with_75_and_the_same_command_goes_on(run, tiny_llama, tmp_path):
+def test_a_closed_terminal_saves_and_exits_with_75_and_the_same_command_goes_on(run, tiny_llama, tmp_path):
     arguments = ["train", "quickstart", f"model.path={tiny_llama}", *SMALL]
-    command = [sys.executable, "-m", "truestep", *arguments, "steps=100000"]
+    in_a_terminal = (
+        "import os, signal, truestep.cli; os.login_tty(os.dup(0)); signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+        "truestep.cli.main()"
+    )
+    command = [sys.executable, "-c", in_a_terminal, *arguments, "steps=100000", "checkpoint.every=0"]
     command.remove("steps=1")
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(line.startswith("step 2") for line in process.stderr)
-        process.send_signal(signal.SIGTERM)
-        said = process.stderr.read()
-    assert process.returncode == 75 and "same command" in said and "Traceback" not in said
+    window, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(terminal)
+        shown = b""
+        while not re.search(rb"step ([2-9]|\d\d+)/", shown):
+            shown += os.read(window, 4096)
+        os.close(window)
+        process.send_signal(signal.SIGHUP)  # a shell passes on its own
+    assert process.returncode == 75 and b"The first row, as the model gets it:\r\n<|im_start|>" in shown
     (checkpoint,) = (tmp_path / "runs/quickstart/checkpoints").glob("step-*")
     steps = int(checkpoint.name.removeprefix("step-")) + 1
     earlier = toy.lines(metrics := tmp_path / "runs/quickstart/metrics.jsonl")
@@ -214,3 +225,8 @@ def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_
     assert {"torch", "transformers"} <= json.loads((tmp_path / "runs/quickstart/run.json").read_text())[
         "versions"
     ].keys()
+
+
+def test_a_stop_names_its_signal_and_the_way_on(run, monkeypatch):
+    monkeypatch.setattr("truestep.training.api.train_here", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert "Stopped by SIGTERM. Run the same command" in run("train", "quickstart", status=75)

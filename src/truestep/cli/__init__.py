@@ -7,7 +7,7 @@ import typer
 
 from truestep.cli import commands, selftest, verl
 from truestep.errors import Interrupted, RunFailed, UserError
-from truestep.messages import plain, show_logs
+from truestep.messages import print_line, show_logs
 
 FAILED, MISTAKE, RESUMABLE = 1, 2, 75
 
@@ -45,5 +45,10 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _leave(status: int, message: str) -> None:
-    print(plain(message), file=sys.stderr)
+    print_line(message)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # the terminal is gone, and Python would fail at this once more and exit with 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)

@@ -36,12 +36,17 @@ def check(recipe: RecipeName, overrides: Overrides = None, allow_change: AllowCh
         print(plain(finding), flush=True)
 
 
-def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Score `model.path` on `data.eval`, and print the metrics as one line of JSON."""
+def evaluate(
+    recipe: Annotated[str, typer.Argument(metavar="RUN|RECIPE", help="RUN@best or RUN@340 picks a checkpoint.")],
+    overrides: Overrides = None,
+    completions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every sample there, as JSONL.")] = None,
+) -> None:
+    """Score a run's trained model, or a recipe's `model.path`, on `data.eval`. Prints one line of JSON."""
     from truestep.system.safe_json import json_safe
     from truestep.training import api
 
-    print(json.dumps({"eval_reward_mean": None} | json_safe(api.evaluate(recipe, overrides or ()))))
+    metrics = api.evaluate(recipe, overrides or (), completions=completions)
+    print(json.dumps({"eval_reward_mean": None} | json_safe(metrics)))
 
 
 def report(

@@ -9,6 +9,7 @@ import typer
 
 from truestep.errors import UserError
 from truestep.messages import plain
+from truestep.system.signals import stop_signals
 
 if TYPE_CHECKING:
     from truestep.selftest.worker import Check
@@ -31,11 +32,12 @@ def command(
     if out:
         _write(out, None)  # now, so that a wrong path does not cost the results
     print(", ".join(f"{name} {version}" for name, version in versions().items()), flush=True)
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files go too
+    before = {stop: signal.signal(stop, signal.default_int_handler) for stop in stop_signals()}  # to end the workers
     try:
         report = run_selftest(device.lower(), [_DTYPES[dtype.lower()]] if dtype else [], _show)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
     if out:
         _write(out, json.dumps(asdict(report), indent=1) + "\n")
     statuses = [check.status for check in report.checks]

@@ -16,6 +16,7 @@ from truestep.launch.layout import layout_here
 from truestep.launch.node import ExitStatus, Node
 from truestep.launch.worker import Entrypoint
 from truestep.recipes.recipe import Recipe
+from truestep.system.signals import how_to_hurry
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def _supervise(nodes: Sequence[Supervised], ranks: int) -> None:
         exits = _wait(nodes, ranks)
     except Interrupted as first:  # a second one leaves at once, and the ranks are killed
         stop = first
-        logger.warning("%s: the ranks stop at the next safe point. Send it again to stop at once.", first)
+        logger.warning("%s: the ranks stop at the next safe point.%s", first, how_to_hurry(str(first)))
         for node in nodes:
             node.ask_to_stop()
         exits = _wait(nodes, ranks)

@@ -85,7 +85,7 @@ def logprobs_in_chunks(
     tiers = np.ceil(np.log2(spans[:, 1]) / 2) if picks else np.zeros(len(ids))
     order, among = np.argsort(tiers, kind="stable"), None
     if picks and pool is not None:
-        among = send(torch.from_numpy(np.flatnonzero(np.bincount(pool.numpy()))), device)
+        among = send(_distinct(pool, vocabulary_size), device)
         hidden = hidden.index_select(0, send(torch.from_numpy(order), device))
     sizes = replace(sizes, picked_row=None) if among is None else replace(sizes, columns=len(among))
     parts = _cut(tiers[order], spans[order, 1], sizes)
@@ -157,6 +157,12 @@ def _checked_supports(rollouts: Sequence[Rollout], vocabulary_size: int) -> tupl
         spans.append(np.stack([first + offsets[:-1], np.diff(offsets), places - offsets[:-1]], axis=1))
         first += len(pool)
     return torch.cat(pools), np.concatenate(spans)
+
+
+def _distinct(pool: Tensor, vocabulary_size: int) -> Tensor:
+    is_present = np.zeros(vocabulary_size, dtype=bool)
+    is_present[pool.numpy()] = True  # `bincount` would first copy the whole pool to int64
+    return torch.from_numpy(np.flatnonzero(is_present))
 
 
 def _teacher(rollout: Rollout) -> TeacherOutput:

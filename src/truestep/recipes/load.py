@@ -1,5 +1,6 @@
 """Reads a recipe from a file, a bundled name or a dict, and writes one out."""
 
+import io
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,13 @@ def load_recipe(
 
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.dump(recipe_values(recipe), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def dump_compactly(recipe: Recipe) -> str:
+    """The same YAML, with each section as one flowing line."""
+    tree = _Dumper(io.StringIO(), default_flow_style=True, sort_keys=False).represent_data(recipe_values(recipe))
+    tree.flow_style = False  # type: ignore[attr-defined]
+    return yaml.serialize(tree, Dumper=_Dumper, allow_unicode=True, width=120)
 
 
 def recipe_values(value: Any) -> Any:

@@ -48,13 +48,18 @@ class Recipe(Section):
         return self.algorithm.samples
 
     @property
+    def needs_sampler(self) -> bool:
+        """SFT and DPO sample only where an evaluation has rewards to give."""
+        return self.samples or bool(self.rewards)
+
+    @property
     def samples_in_process(self) -> bool:
-        return self.samples and not self.vllm_sampler
+        return self.needs_sampler and not self.vllm_sampler
 
     @property
     def vllm_sampler(self) -> VllmSamplerConfig | None:
         """None also where nothing is sampled."""
-        return self.sampler if self.samples and isinstance(self.sampler, VllmSamplerConfig) else None
+        return self.sampler if self.needs_sampler and isinstance(self.sampler, VllmSamplerConfig) else None
 
     @property
     def served(self) -> Served:

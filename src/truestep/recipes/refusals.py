@@ -19,6 +19,7 @@ _CRITIC = "PPO with a critic is not supported. Use an algorithm that compares a 
 _QUANTISED = "quantised base models are not supported. To save memory, use model.lora with model.dtype=bf16"
 _SGLANG = "SGLang is not supported. Use sampler.name=vllm or sampler.name=builtin"
 
+_MOST_GUESSES = 3
 _REFUSED_KEYS = {
     r"(repetition|presence|frequency|length|encoder_repetition)_penalty|(logit|sequence)_bias": _RESHAPES,
     r"logits?_(processors?|warpers?)|guidance_scale|num_beams|(use_)?beam_search|best_of|mirostat\w*": _RESHAPES,
@@ -37,6 +38,10 @@ _REFUSED_VALUES = {
     r"algorithm\.name=(ppo|gae)|algorithm\.advantage=gae": _CRITIC,
     r"sampler\.name=sglang": _SGLANG,
     r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,
+}
+_NO_SUCH_CHOICE = {
+    r"optimizer\.(name|type|optim)": "the optimizer is always AdamW. Remove it",
+    r"(model|teacher(\.\d+)?)\.(revision|branch|subfolder)": "download that version, and give its folder as path",
 }
 _NAMES_ELSEWHERE = {
     "learning_rate": "optimizer.lr",
@@ -71,6 +76,8 @@ def unknown_key(key: Key, section: type[Section], algorithm: str) -> str:
     name = key[-1].strip("-+ ").lower().replace("-", "_")
     if reason := _lookup(_REFUSED_KEYS, name):
         return f"{dotted(key)} is refused: {reason}."
+    if reason := _lookup(_NO_SUCH_CHOICE, dotted((*key[:-1], name))):
+        return f"{dotted(key)} is not a key: {reason}."
     if key[:-1] == ("algorithm",) and (owners := _algorithms_with(key[-1])):
         return (
             f"{dotted(key)} is not a key of {algorithm}, only of {', '.join(owners)}. Remove it, or replace the whole "
@@ -109,9 +116,9 @@ def _meant(name: str, parent: Key, section: type[Section]) -> list[str]:
     if name == "name" and (identity := {"path", "fn", "hub"} & set(section.model_fields)):
         return [dotted((*parent, identity.pop()))]
     keys = list(dict.fromkeys(all_keys(Recipe)))
-    if elsewhere := [dotted(key) for key in keys if key[-1] == name]:
+    if 0 < len(elsewhere := [dotted(key) for key in keys if key[-1] == name]) <= _MOST_GUESSES:
         return elsewhere
-    if near := get_close_matches(name, list(section.model_fields), n=1):
+    if near := get_close_matches(name, list(section.model_fields), n=1, cutoff=0.7):
         return [dotted((*parent, near[0]))]
     near = get_close_matches(name, [key[-1] for key in keys], n=1, cutoff=0.75)
-    return [dotted(key) for key in keys if key[-1] in near]
+    return [] if elsewhere else [dotted(key) for key in keys if key[-1] in near]

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from truestep.config import Section
 
+COMPLETIONS_AT_ONCE = 512  # of an evaluation
+
 
 class ClusterConfig(Section):
     address: str | None = None
@@ -35,7 +37,7 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 20
-    """In steps. One is always also saved at the end, and on Ctrl-C or SIGTERM."""
+    """In steps. One is always also saved at the end, and on a stop signal."""
     every_minutes: PositiveFloat | None = None
     """Also save when this long has passed since the last."""
     keep_last: PositiveInt = 2

@@ -129,6 +129,8 @@ def _mismatch(node: Node, forms: list[Form], key: Key) -> UserError:
         hint = did_you_mean(node.value.lower(), [str(choice) for choice in choices(forms)])
     elif isinstance(node.value, dict | list) and str in kinds(forms):
         hint = " If this is text, put it in single quotes."
+    elif hasattr(node.value, "save_pretrained"):
+        hint = " Give its name on the hub, or the folder that its save_pretrained writes."
     return node.origin.error(f"{dotted(key)} is {_as_written(node)}, but must be {describe(forms)}.{hint}")
 
 
@@ -136,4 +138,6 @@ def _as_written(node: Node) -> str:
     if isinstance(node.value, list):
         items = [*map(_as_written, node.value[:8]), *["..."] * (len(node.value) > 8)]
         return f"[{', '.join(items)}]"
+    if not isinstance(node.value, str | int | float | dict | NoneType):
+        return f"a {type(node.value).__name__}"
     return shown(node.value).strip("'") if node.unquoted else shown(node.value)

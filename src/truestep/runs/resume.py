@@ -32,6 +32,7 @@ from truestep.runs.logs import Logs
 from truestep.system.disk import STAGING
 
 _IN_AN_EMPTY_FOLDER = {LOCK_FILE, f"{STAGING}run.json", ".DS_Store", "lost+found", ".ipynb_checkpoints"}
+_LOG_SUFFIXES = (".log", ".out", ".err")  # a shell or a scheduler opens its file before the run begins
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def check_place(run: Path, recipe: Recipe) -> None:
         raise UserError(f"output: {existing} is not a folder. Use another output.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UserError(f"output: {existing} is not writable. Use another output, or change its permissions.")
-    if existing == run and not is_run(run) and (foreign := sorted(set(os.listdir(run)) - _IN_AN_EMPTY_FOLDER)):
+    if existing == run and not is_run(run) and (foreign := _foreign_files(run)):
         raise UserError(
             f"output: {run} holds something other than a run ({', '.join(foreign[:3])}), and is left as it is. "
             "Use a new or empty folder."
@@ -98,6 +99,10 @@ def find_resume(run: Path, settings: Settings, total_steps: int | None, allow_ch
         )
     schedule_steps = last_start.recipe.optimizer.schedule_steps or saved.recipe.optimizer.schedule_steps
     return Resume(checkpoint, manifest, record, schedule_steps, changes, problems)
+
+
+def _foreign_files(folder: Path) -> list[str]:
+    return sorted(name for name in set(os.listdir(folder)) - _IN_AN_EMPTY_FOLDER if not name.endswith(_LOG_SUFFIXES))
 
 
 def _overlaps(key: str, others: Collection[str]) -> bool:

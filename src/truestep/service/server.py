@@ -18,6 +18,7 @@ from truestep.errors import UserError
 from truestep.runs.checkpoints import find_checkpoint, is_adapter
 from truestep.service.settings import KEYS_VARIABLE, Settings, read_keys
 from truestep.service.store import State
+from truestep.system.signals import stop_signals
 
 if TYPE_CHECKING:
     from truestep.service.operations import Service
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: int) -> None:
-    """Returns after Ctrl-C or SIGTERM."""
+    """Returns after a stop signal."""
     _check_is_whole_model(settings.recipe.model.path)
     with bind(host, port) as listener, contextlib.closing(State(folder)) as state:
         state.open_for(settings.recipe.model.path)
@@ -42,7 +43,7 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
             logger.warning("Other machines can reach the service, and keys travel unencrypted. Put TLS in front of it.")
         for key in own_keys:
             print(f"{KEYS_VARIABLE} is not set, so the key is {key}")
-        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has stopped
+        for number in stop_signals():  # uvicorn raises its own again once it has stopped
             signal.signal(number, server.handle_exit)
         listener.listen()
         print(f"Serving {settings.name} at http://{f'[{address}]' if ':' in address else address}:{port}", flush=True)

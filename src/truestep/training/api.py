@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
-import tempfile
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,7 @@ from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.messages import show_logs
 from truestep.metrics.measures import MEASURES
-from truestep.recipes.load import dump_recipe, load_recipe
+from truestep.recipes.load import dump_compactly, load_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs.logs import read_lines
 from truestep.runs.resume import with_reading_of_run
@@ -28,7 +30,8 @@ from truestep.training.checks.settings import (
     check_servers_see_weights,
     check_teachers,
 )
-from truestep.training.run import Rows, is_in_group, planned, train_here
+from truestep.training.run import Rows, first_row, is_in_group, planned, train_here
+from truestep.training.standalone_evaluation import evaluate_alone, recipe_of_run
 
 if TYPE_CHECKING:
     from truestep.training.components import Components
@@ -76,34 +79,23 @@ def train(
 
 
 def evaluate(
-    recipe: RecipeSource, overrides: Overrides = (), *, rewards: Rewards | None = None, eval_rows: Rows | None = None
+    recipe: RecipeSource,
+    overrides: Overrides = (),
+    *,
+    rewards: Rewards | None = None,
+    eval_rows: Rows | None = None,
+    completions: str | os.PathLike[str] | None = None,
 ) -> dict[str, float]:
-    """Scores `model.path` on `data.eval`, and returns the `eval_` metrics. Writes nothing."""
+    """Scores a run's trained model, or a recipe's `model.path`, on `data.eval`, and returns the `eval_` metrics.
+
+    `completions` is a new file for all the samples. Nothing else is written.
+    """
     with show_logs():
-        settings = _load(recipe, overrides, rewards)
-        if settings.rewards and not settings.samples:  # rewards need samples
+        settings = _load(recipe_of_run(recipe) or recipe, overrides, rewards)
+        if settings.rewards and not settings.samples and settings.algorithm.uses_reference:  # there is none here
             settings = settings.model_copy(update={"algorithm": PolicyConfig()})
         check_for_evaluation(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
-        from truestep.data.load import load_data
-        from truestep.rewards.scorer import Scorer
-
-        data = load_data(settings.data, settings.seed, eval_rows=eval_rows, need_train=False)
-        with Scorer(settings.rewards, settings.scoring) as scorer, tempfile.TemporaryDirectory() as scratch:
-            from truestep.system.memory import outside_update
-            from truestep.training import evaluation
-            from truestep.training.assembly import assemble
-            from truestep.training.checks.plan import plan_data, with_plain_models
-            from truestep.training.components import RunInputs
-
-            plain = with_plain_models(settings.model_copy(update={"steps": 1, "epochs": None}), Path(scratch))
-            plan = plan_data(plain, data, scorer)
-            with outside_update():
-                parts = assemble(plain, plan.renderers, RunInputs(settings, lambda: plan), trains=False)
-                with contextlib.closing(parts):
-                    metrics = evaluation.evaluate(parts, step=0).metrics
-    if not any(measure.held_out in metrics for measure in MEASURES):
-        raise UserError("No reward scored any sample. Check that the rows have the references that the rewards need.")
-    return metrics
+        return evaluate_alone(settings, eval_rows, Path(completions).expanduser() if completions else None)
 
 
 def build(
@@ -129,20 +121,33 @@ def build(
 def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[str]) -> Iterator[str]:
     """Yields what `train` would find before it loads weights, and raises what would stop it."""
     settings = _load(recipe, overrides, None)
-    yield dump_recipe(settings)
-    check_for_training(settings, has_eval=settings.data.eval is not None)
-    with planned(settings, None, None, allow_change, ONE_RANK) as (plan, resumes_at):
-        yield f"The first row, as the model gets it:\n{plan.first_row()}\n"
-        yield from plan.findings
-        start = "start" if resumes_at is None else f"resume from step {resumes_at}"
-        yield f"The run would {start} in {settings.output}, and end at step {plan.total_steps}."
+    with _counting_warnings() as warnings:
+        check_for_training(settings, has_eval=settings.data.eval is not None)
+        with planned(settings, None, None, allow_change, ONE_RANK) as (plan, resumes_at):
+            findings = [dump_compactly(settings), first_row(plan), *plan.findings]
+    yield from findings
+    start = "start" if resumes_at is None else f"resume from step {resumes_at}"
+    yield f"The run would {start} in {settings.output}, and end at step {plan.total_steps}."
+    if warnings:
+        yield f"See the {'warning' if len(warnings) == 1 else f'{len(warnings)} warnings'} above the recipe."
+
+
+@contextlib.contextmanager
+def _counting_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler, logger = BufferingHandler(sys.maxsize), logging.getLogger("truestep")
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
 
 
 def _listed(keys: Collection[str]) -> list[str]:
     return [keys] if isinstance(keys, str) else list(keys)
 
 
-def _load(recipe: RecipeSource, overrides: Overrides, rewards: Rewards | None) -> Recipe:
+def _load(recipe: RecipeSource | Recipe, overrides: Overrides, rewards: Rewards | None) -> Recipe:
     settings = with_reading_of_run(load_recipe(recipe, overrides))
     return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
 

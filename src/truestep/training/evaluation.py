@@ -9,11 +9,10 @@ from itertools import pairwise
 from statistics import fmean, stdev
 
 from truestep.metrics.measures import MEASURES
+from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.records import Row, flat
 from truestep.rollouts.reporting import SampleLine, outcome_means
 from truestep.training.components import Components
-
-_COMPLETIONS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Evaluation:
 def evaluate(parts: Components, step: int) -> Evaluation:
     """Every row counts once, whatever its set and however many samples or tokens it has."""
     recipe, sets = parts.recipe, parts.plan.data.eval
-    start, size = time.perf_counter(), max(1, _COMPLETIONS_AT_ONCE // recipe.eval.samples)
+    start, size = time.perf_counter(), max(1, COMPLETIONS_AT_ONCE // recipe.eval.samples)
     values: dict[str, list[float]] = defaultdict(list)
     counts: Counter[str] = Counter()
     samples: dict[str, list[SampleLine]] = {}

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # slow imports come late, so that a mistake is reported at on
 logger = logging.getLogger(__name__)
 
 Rows = Iterable[Mapping[str, Any]]
+_SHOWN_CHARACTERS = 2000
 
 
 def is_in_group(recipe: Recipe) -> bool:
@@ -40,7 +41,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
         plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
         from truestep.runs.report import verdict
 
-        for finding in plan.findings:
+        for finding in (first_row(plan, _SHOWN_CHARACTERS), *plan.findings):
             logger.info(finding)
         _train_and_export(recipe, plan, signals, allow_change, ranks)
         run = Path(recipe.output)
@@ -73,6 +74,14 @@ def planned(
             as_steps = recipe.model_copy(update={"steps": plan.total_steps, "epochs": None})
             ranks.on_main(lambda: inspect_run(as_steps, data.fingerprints, allow_change))
         yield plan, resumes_at
+
+
+def first_row(plan: Plan, most: int | None = None) -> str:
+    text = plan.first_row()
+    if most and len(text) > most:
+        left_out = f"[{len(text) - most:,} characters, which `truestep check` shows]"
+        text = f"{text[: most // 2]}\n{left_out}\n{text[-most // 2 :]}"
+    return f"The first row, as the model gets it:\n{text}\n"
 
 
 def _train_and_export(

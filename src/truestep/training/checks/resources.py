@@ -2,9 +2,11 @@
 
 import logging
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import torch
+from rich import filesize
 
 from truestep.engines.memory import plan_memory
 from truestep.errors import UserError
@@ -13,10 +15,16 @@ from truestep.models.loading import read_architecture
 from truestep.models.sizes import context_length
 from truestep.models.vision import IMAGE_MODEL_TYPES
 from truestep.recipes.recipe import Recipe
-from truestep.system.devices import free_memory, total_memory
+from truestep.recipes.sections import COMPLETIONS_AT_ONCE
+from truestep.samplers.builtin import MAX_SUPPORT_IDS
+from truestep.system.devices import free_memory, pick_device, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
 
 logger = logging.getLogger(__name__)
+
+_BYTES_PER_SUPPORT_ID = 12  # an int32, as drawn, as recorded, and in a micro-batch
+_BYTES_PER_LOGGED_ID = 48  # a Python int in a list, and its JSON
+_WORTH_A_LINE = 10**8  # bytes
 
 
 def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
@@ -47,12 +55,31 @@ def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]
     tokens = max(budget, longest)
     per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
     activations = tokens * per_token * footprint.sharers
-    remedy = recipe.engine.memory_remedy
-    lines = [_check_memory(at, footprint, activations * (at == footprint.device), remedy) for at in footprint.held]
+    supports = _support_bytes(recipe, footprint.device, tokens, layout.ranks_per_node)
+    lines = [
+        _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe.engine.memory_remedy)
+        for at in footprint.held | Counter({at: size for at, size in supports.items() if size >= _WORTH_A_LINE})
+    ]
     return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
 
 
-def _check_memory(device: torch.device, footprint: Footprint, activations: int, remedy: str) -> str:
+def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, ranks: int) -> Counter[torch.device]:
+    """At the most. Without top-k a support can hold the whole vocabulary, as it does where the model is unsure."""
+    rollout, evaluation = recipe.rollout, recipe.eval
+    if not rollout.truncates or (recipe.vllm_sampler and not rollout.replay):
+        return Counter()
+    vocabulary = read_architecture(recipe.model).get_text_config().vocab_size
+    width, attempts = min(rollout.top_k or vocabulary, vocabulary), 1 + getattr(recipe.algorithm, "resample_attempts", 0)
+    trained = rollout.prompts_per_step * rollout.samples_per_prompt * recipe.samples
+    held_out = min(COMPLETIONS_AT_ONCE, (evaluation.max_rows or COMPLETIONS_AT_ONCE) * evaluation.samples)
+    held_out *= bool(evaluation.temperature and recipe.needs_sampler)
+    of_step, of_evaluation = (min(n * rollout.max_new_tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
+    on_host = max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * ranks
+    on_host += of_step * _BYTES_PER_LOGGED_ID * recipe.log.supports
+    return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})
+
+
+def _check_memory(device: torch.device, footprint: Footprint, activations: int, supports: int, remedy: str) -> str:
     held, copies = footprint.held[device], footprint.copies[device]
     if copies:
         remedy = (
@@ -63,13 +90,16 @@ def _check_memory(device: torch.device, footprint: Footprint, activations: int, 
         raise UserError(
             f"Weights and optimizer state need {_gb(held)}, and {device} has {_gb(total_memory(device))}. {remedy}"
         )
+    needed, free = held + activations + supports, free_memory(device)
     of_copies = f", {_gb(copies)} of it in inference copies" if copies else ""
+    of_supports = f"; up to {_gb(supports)} for supports" if supports >= _WORTH_A_LINE else ""
     line = (
-        f"Memory on {device}: about {_gb(held + activations)} ({_gb(held)} for weights and optimizer state"
-        f"{of_copies}), of {_gb(free_memory(device))} free."
+        f"Memory on {device}: about {_gb(needed)} ({_gb(held)} for weights and optimizer state{of_copies}"
+        f"{of_supports}), of {_gb(free)} free."
     )
-    if held + activations > free_memory(device):
-        logger.warning(f"{line} It may not fit. {remedy}")
+    if needed > free:
+        narrower = "Supports are that wide only where the model is unsure; a low rollout.top_k bounds them."
+        logger.warning(f"{line} It may not fit. {narrower if needed - supports <= free else remedy}")
     return line
 
 
@@ -88,4 +118,4 @@ def _check_disk(recipe: Recipe, weights: int, resumes: bool) -> str:
 
 
 def _gb(size: int) -> str:
-    return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e8 else filesize.decimal(size)

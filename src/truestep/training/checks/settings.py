@@ -29,8 +29,11 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
     if recipe.eval.every and not has_eval:
         raise UserError("eval.every is set, but data.eval is not. Set data.eval, or eval.every=0.")
     if not isinstance(algorithm, OnPolicyConfig):
-        if recipe.rewards:
-            raise UserError(f"rewards: {algorithm.name} samples nothing, so no reward would be used. Set rewards=[].")
+        if recipe.rewards and not has_eval:
+            raise UserError(
+                f"rewards: {algorithm.name} samples nothing but held-out rows, so no reward would be used. "
+                "Set data.eval, or rewards=[]."
+            )
         return
     if algorithm.learns_from_rewards:
         _check_reward_signal(recipe, algorithm)
@@ -50,7 +53,7 @@ def check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
     check_teachers(recipe)
     if not has_eval:
         raise UserError("data.eval is not set, so there is nothing to score. Give a file: data.eval=test.jsonl.")
-    if not recipe.samples and recipe.algorithm.uses_reference:
+    if not recipe.needs_sampler and recipe.algorithm.uses_reference:
         raise UserError(
             "DPO's held-out loss compares a model with the one it started from, so only `train` reports it. "
             "To score this model's samples, name rewards, such as rewards=[gsm8k]."
