@@ -1,32 +1,49 @@
 """Finds the reference in a row and the final answer in a text. Models write anything, so this takes linear time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-Number = Decimal | Fraction
+from truestep.rewards.markers import after_reasoning, tagged_answer, without_markers
+from truestep.rewards.numerals import (
+    ARITHMETIC_WORDS,
+    SCALE_WORDS,
+    Quantity,
+    first_number,
+    last_number,
+    only_number,
+    read_number,
+    with_ascii_signs,
+)
 
 REFERENCE_COLUMNS = ("answer", "solution", "reward_model")
 
-_LONGEST_FRACTION = 200  # characters; reducing a fraction takes quadratic time
-_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))++|\d++)(?:\.\d++)?|(?<![\w.])\.\d++)"
-_NUMBER = re.compile(
-    rf"""
-    (?P<minus>(?<![\w)}}%-])-)?  # after an operand it is a subtraction or a hyphen
-    (?:
-        (?P<whole>\d++)?\\[dt]?frac\{{(?P<above>-?{_UNSIGNED})\}}\{{(?P<below>{_UNSIGNED})\}}
-      | (?P<left>{_UNSIGNED})(?:/(?P<right>{_UNSIGNED})|(?P<exponent>[eE][-+]?\d{{1,3}}(?!\d)))?
-    )
-    """,
-    re.VERBOSE,
-)
-_HASHES = re.compile(r"####(?!#)(?:[\s*:]|\\[(\[]|\\boxed\{)*+")
-_NUMBERED_HEADING = re.compile(r"\d+[.)] +\S")
-_BOX = re.compile(r"\\(?:boxed|fbox) *\{")
+MATH_SPAN = re.compile(r"\$\$[^$]++\$\$|(?<!\\)\$[^$]++\$(?!\d)|\\[(\[](?:[^\\]|\\[^()\[\]])++\\[)\]]")
+_BOX = re.compile(r"\\(?:boxed|fbox) *+\{")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed (\d++)")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_UNIT_POWER = re.compile(r"(?<=[A-Za-z}])\^\{?\d\}?")
+_BETWEEN_LISTED = re.compile(r"(?:[\s$]|\\[()\[\] ]|\\q?quad|\\text\{|\}|(,|\band\b|\bor\b)|\b\w(?:_\w)? ?=)++")
+_HASHES = re.compile(r"####(?!#)[\s*:]*+")
+_ANSWER_IS = re.compile(r"\banswer(?: (is)\b|\**+:)[\s*:]*+", re.IGNORECASE)
+_SENTENCE = re.compile(r"\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$|(?:(?!\.\s|\n|####).)*+", re.DOTALL)
+_NUMBERED_ITEM = re.compile(r"\d++[.)] ++\S[^\n]{0,300}+\n\s*+\S")
+_CORRECTION = re.compile(r"\b(?:wait|actually|no[,:]|mistake|wrong\b|correction)", re.IGNORECASE)
+_IN_FORMULAS = f"and|or|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|mod|max|min|percent|{SCALE_WORDS}"
+# A word that another word or a number follows. The first group passes over what LaTeX marks as a formula or as text.
+_PROSE = re.compile(
+    rf"({MATH_SPAN.pattern}|\\[A-Za-z]++(?: ?\{{[^{{}}]*+\}})?)|[\u3040-\u9fff]{{2}}"
+    rf"|(?<![^\s(*])(?!(?:{_IN_FORMULAS})\b)(?:[^\W\d_]{{3,}}+|(?i:no|is|it|of|to|in|at|if|so|we|as|on|by))"
+    r"(?:'\w\w?)?[,:]?\**+\s++(?=[\w$*]|-\d|\\[(\[]|\\frac)"
+)
+
+
+class Answer(NamedTuple):
+    text: str
+    marked: bool
+    """If not, `text` is prose with the answer somewhere in it."""
+    remark: str = ""
+    """What its sentence goes on to say."""
 
 
 def ground_truth_in(reward_model: Any) -> Any:
@@ -51,8 +68,50 @@ def spellings(reference: Any) -> list[str]:
     return [text] if text else []
 
 
+def final_answer(completion: str) -> Answer:
+    """After the reasoning and inside any answer tags: the last box or `####`, else what "the answer is"."""
+    reply = after_reasoning(completion)
+    tagged = tagged_answer(reply)
+    text = with_ascii_signs(tagged or without_markers(reply)).strip()
+    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
+    boxes = _listed_boxes(text)
+    if after_hashes := _after_hashes(text, boxes[-1].end if boxes else 0):
+        return after_hashes
+    if boxes:
+        return Answer(", ".join(dict.fromkeys(box.content for box in boxes)), marked=True)
+    return _stated(text) or Answer(text, marked=tagged is not None and is_formula(text))
+
+
+def final_number(completion: str) -> Quantity | None:
+    answer = final_answer(completion)
+    if not answer.marked:
+        return last_number(answer.text)
+    return read_number(answer.text) or only_number(answer.text.rpartition("=")[2])
+
+
 def last_box(text: str) -> str | None:
     """The content of the last `\\boxed{...}` that is closed and not empty."""
+    return next((box.content for box in _boxes_from_last(text)), None)
+
+
+def marked_number(text: str) -> Quantity | None:
+    """The number after the last `####` that has one."""
+    text = without_markers(text)
+    lines = (line.replace("\\boxed{", "") for line in _lines_after_hashes(text, 0))
+    return next(filter(None, map(first_number, lines)), None)
+
+
+def is_formula(text: str) -> bool:
+    return _start_of_prose(text) is None
+
+
+class _Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def _boxes_from_last(text: str) -> Iterator[_Box]:
     end = len(text)
     for box in reversed(list(_BOX.finditer(text))):
         depth = 1
@@ -60,55 +119,71 @@ def last_box(text: str) -> str | None:
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if depth == 0:
                 if content := text[box.end() : brace.start()].strip():
-                    return content
+                    yield _Box(box.start(), brace.end(), content)
                 break
         end = box.start()
+
+
+def _listed_boxes(text: str) -> list[_Box]:
+    """The last box, with those that only commas, "and" or "or" part from it."""
+    listed: list[_Box] = []
+    for box in _boxes_from_last(text):
+        if listed:
+            between = _BETWEEN_LISTED.fullmatch(text, box.end, listed[-1].start)
+            if not between or not between[1]:
+                break
+        listed.append(box)
+    return listed[::-1]
+
+
+def _lines_after_hashes(text: str, start: int) -> Iterator[str]:
+    """From the last, and without Markdown's numbered headings."""
+    for hashes in reversed(list(_HASHES.finditer(text, start))):
+        if not _NUMBERED_ITEM.match(text, hashes.end()):
+            yield _sentence(text, hashes.end())
+
+
+def _after_hashes(text: str, start: int) -> Answer | None:
+    """Headings start with `####` too, so anything but a number must be a formula that ends the text."""
+    for place, line in enumerate(_lines_after_hashes(text, start)):
+        ends_text = place == 0 and text.removesuffix(".").endswith(line.removesuffix("."))
+        if first_number(line) or (ends_text and is_formula(line) and _has_value(line)):
+            return _leading(line)
     return None
 
 
-def marked_number(text: str) -> Number | None:
-    """The number after the last `####` that has one."""
-    text = _plain(text)
-    last_box_start = text.rfind("\\boxed")
-    for hashes in reversed(list(_HASHES.finditer(text))):
-        is_heading = last_box_start > hashes.end() and _NUMBERED_HEADING.match(text, hashes.end())
-        if not is_heading and (number := _NUMBER.match(text, hashes.end())):
-            return _value(number)
+def _stated(text: str) -> Answer | None:
+    end = len(text)
+    for phrase in reversed(list(_ANSWER_IS.finditer(text))):
+        sentence, end = _sentence(text, phrase.end(), end), phrase.start()
+        answer, rest = _leading(sentence), text[phrase.end() + len(sentence) :]
+        if not _has_value(answer.text) or _NUMBERED_ITEM.match(text, phrase.end()):
+            continue
+        if (correction := _CORRECTION.search(rest)) and re.search(r"\d", rest[correction.end() :]):
+            return Answer(rest[correction.end() :], marked=False)
+        if phrase[1]:
+            is_working = re.search(rf"^(?:{ARITHMETIC_WORDS})\b|=", answer.remark)
+        else:  # a base model may start its working with "Answer:"
+            is_working = re.search(r"\d", answer.remark + (rest if "=" in sentence else ""))
+        return None if is_working else answer
     return None
 
 
-def final_number(text: str) -> Number | None:
-    """The number marked by `####`, else the one in the last box, else the last one in the text."""
-    if (marked := marked_number(text)) is not None:
-        return marked
-    text = _plain(text)
-    box = last_box(text)
-    if box is not None and _NUMBER.search(box):
-        return _only_number(box.rpartition("=")[2])
-    numbers = list(_NUMBER.finditer(text))
-    return _value(numbers[-1]) if numbers else None
+def _sentence(text: str, start: int, end: int | None = None) -> str:
+    sentence = _SENTENCE.match(text, start, end or len(text))
+    return sentence[0].rstrip() if sentence else ""
 
 
-def _plain(text: str) -> str:
-    """Without currency signs, and with LaTeX's digit separators as commas."""
-    text = re.sub(r"\\?\$|[€£¥]|\\!", "", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
-    text = re.sub(r"(?<=\d)\\,(?=\d{3})", ",", text)
-    return re.sub(r"(\\[dt]?frac) ?(\d)(\d)", r"\1{\2}{\3}", text)
+def _leading(sentence: str) -> Answer:
+    aside = re.search(r"(?<=[\d*]) \([\d$]", sentence)
+    cuts = [cut for cut in (_start_of_prose(sentence), aside.start() if aside else None) if cut is not None]
+    cut = min(cuts, default=len(sentence))
+    return Answer(sentence[:cut].rstrip(" ,;("), True, sentence[cut:])
 
 
-def _only_number(box: str) -> Number | None:
-    """None for a list of guesses, and for an expression whose value is not the number in it."""
-    numbers = list(_NUMBER.finditer(_UNIT_POWER.sub("", box)))
-    return _value(numbers[0]) if len(numbers) == 1 and not re.search(r"\\sqrt|\\pi", box) else None
+def _has_value(text: str) -> bool:
+    return re.search(r"[\d\\$]|^\W*+(?:[B-Zb-z]\b|[Aa]\W*+$)", text) is not None and text.strip() != ""
 
 
-def _value(number: re.Match[str]) -> Number | None:
-    minus = number["minus"] or ""
-    above = (number["above"] or number["left"]).replace(",", "")
-    below = (number["below"] or number["right"] or "").replace(",", "")
-    if not below:
-        return Decimal(minus + above + (number["exponent"] or ""))
-    if len(number[0]) > _LONGEST_FRACTION or not Decimal(below):
-        return None
-    size = int(number["whole"] or 0) + Fraction(above) / Fraction(below)
-    return -size if minus else size
+def _start_of_prose(text: str) -> int | None:
+    return next((word.start() for word in _PROSE.finditer(text) if not word[1]), None)

@@ -1,13 +1,16 @@
 """The built-in rewards. Each returns None for a row whose reference is empty or unreadable: it does not apply."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from truestep.errors import UserError
 from truestep.rewards import symbolic
 from truestep.rewards.answers import (
     REFERENCE_COLUMNS,
+    Answer,
+    final_answer,
     final_number,
     ground_truth_in,
     last_box,
@@ -15,10 +18,15 @@ from truestep.rewards.answers import (
     reference_in,
     spellings,
 )
+from truestep.rewards.markers import after_reasoning, without_markers, without_special_tokens
+from truestep.rewards.numerals import read_number
+from truestep.rewards.references import Reference, read_reference
 
 Completions = Sequence[str | Sequence[dict[str, Any]]]
 Rule = Callable[[str, str], float | None]
 """Scores a completion's text against one reference."""
+Reader = Callable[[str], Reference | None]
+"""What a rule makes of a reference."""
 
 _VERL_TAIL = 300  # the characters, at a completion's end, in which verl looks for the answer
 
@@ -91,28 +99,50 @@ FORMATS: tuple[Callable[..., Any], ...] = (think_format, boxed_format, gsm8k_for
 BUILT_IN = {function.__name__: function for function in GRADERS + FORMATS}
 
 
+def _numeric_reference(text: str) -> Reference | None:
+    reference = read_reference(text)
+    return reference if reference and reference.number else None
+
+
 def _same_number(text: str, reference: str) -> float | None:
-    expected = final_number(reference)
-    return None if expected is None else float(final_number(text) == expected)
+    expected = read_reference(reference)
+    if expected is None or expected.number is None:
+        return None
+    given = final_number(text)
+    return float(given is not None and given.equals(expected.number))
+
+
+def _marked_digits(reference: str) -> str:
+    return reference.rpartition("####")[2].strip().replace(",", "")
+
+
+def _strict_reference(text: str) -> Reference | None:
+    """None if no completion can match it, or only a wrong one: without its comma, 2,5 is 25."""
+    reference, digits = read_reference(text), _marked_digits(text)
+    spelled = read_number(digits) if re.fullmatch(r"-?[0-9.]+", digits) else None
+    return reference if spelled and reference and reference.number and spelled.equals(reference.number) else None
 
 
 def _same_marked_digits(text: str, reference: str) -> float:
-    marked = re.findall(r"#### (-?[0-9.,]+)", text[-_VERL_TAIL:])
-    expected = reference.rpartition("####")[2].strip()
-    return float(bool(marked) and marked[-1].replace(",", "") == expected.replace(",", ""))
+    marked = re.findall(r"#### (-?[0-9.,]+)", without_special_tokens(text)[-_VERL_TAIL:])
+    return float(bool(marked) and marked[-1].replace(",", "") == _marked_digits(reference))
+
+
+def _credit(answer: Answer, reference: str) -> float | None:
+    expected = read_reference(reference)
+    return None if expected is None else float(symbolic.is_equivalent(answer, expected.formula))
 
 
 def _equivalent(text: str, reference: str) -> float | None:
-    verdict = symbolic.states_answer(text, reference)
-    return None if verdict is None else float(verdict)
+    return _credit(final_answer(text), reference)
 
 
 def _equivalent_box(text: str, reference: str) -> float | None:
-    box = last_box(text)
-    return _equivalent(symbolic.boxed(box) if box else "", reference)
+    return _credit(Answer(last_box(without_special_tokens(text)) or "", marked=True), reference)
 
 
 def _geometry(text: str, reference: str) -> float | None:
+    text = without_special_tokens(text)
     accuracy = _equivalent_box(text, reference)
     after_thought = text.partition("</think>")[2]
     well_formed = text.startswith("<think>") and "}" in after_thought.partition("\\boxed{")[2]
@@ -120,9 +150,9 @@ def _geometry(text: str, reference: str) -> float | None:
 
 
 def _signed_answer_line(text: str, reference: str) -> float | None:
-    lines = re.findall(r"answer\s*:\s*(.+)", text[-_VERL_TAIL:], re.IGNORECASE)
+    lines = re.findall(r"answer\s*:\s*(.+)", without_special_tokens(text)[-_VERL_TAIL:], re.IGNORECASE)
     answer = lines[-1].replace("$", "").strip(" *.") if lines else ""
-    accuracy = _equivalent(symbolic.boxed(last_box(answer) or answer) if answer else "", reference)
+    accuracy = _credit(Answer(last_box(answer) or answer, marked=True), reference)
     return None if accuracy is None else 2 * accuracy - 1
 
 
@@ -148,9 +178,37 @@ def rule_for(data_source: Any) -> Rule:
     return _RULES[name]
 
 
+def references_read(grader: Callable[..., Any], row: Mapping[str, Any]) -> tuple[list[str], list[Reference]]:
+    """A row's references, and those that one of `GRADERS` can read."""
+    if grader is by_data_source:
+        texts = spellings(ground_truth_in(row.get("reward_model"))) or spellings(reference_in(row))
+        is_strict = rule_for(row.get("data_source")) is _same_marked_digits
+        read = _strict_reference if is_strict else read_reference
+    else:
+        texts, read = spellings(reference_in(row)), _READERS[grader]
+    return texts, [reference for reference in map(read, texts) if reference]
+
+
+_READERS: dict[Callable[..., Any], Reader] = {
+    gsm8k: _numeric_reference,
+    gsm8k_strict: _strict_reference,
+    math: read_reference,
+    geo3k: read_reference,
+    exact_match: lambda text: Reference(text, None),
+}
+
+
 def _grade(rule: Rule, completions: Completions, columns: dict[str, Any]) -> list[float | None]:
     rows = _rows(columns, len(completions))
+    if rule not in (_same_number, _same_marked_digits, _equivalent, _geometry):
+        rule = partial(_whole_or_reply, rule)
     return [_best(rule, text, reference_in(row)) for text, row in zip(_texts(completions), rows, strict=True)]
+
+
+def _whole_or_reply(rule: Rule, text: str, reference: str) -> float | None:
+    """For a rule that knows no markers. The reference may have some itself."""
+    views = text, without_special_tokens(text), without_markers(after_reasoning(text))
+    return max(rule(view, reference) or 0.0 for view in views)
 
 
 def _best(rule: Rule, text: str, reference: Any) -> float | None:

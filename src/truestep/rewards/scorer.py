@@ -8,22 +8,19 @@ from typing import Any, Self
 
 from truestep.errors import RunFailed, UserError
 from truestep.records import Row
-from truestep.rewards import built_in
-from truestep.rewards.answers import reference_in, spellings
 from truestep.rewards.calls import TrainerState
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.conventions import Reward, resolve
-from truestep.rewards.grading import Grading, RewardResults
+from truestep.rewards.grading import Grading
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
+from truestep.rewards.row_checks import check_references
 from truestep.rewards.runners import InProcess, Pool, Runner
+from truestep.rewards.trial import failure_line, run_trial
 from truestep.system.ranks import ONE_RANK, Ranks
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_ROWS = 4
-_TRIAL_TEXT = "This row has no answer to try."
-_ACCEPT_BARE_ANSWERS = (built_in.gsm8k, built_in.math, built_in.exact_match)
 _REMEDIES = {
     "error": "Fix the function, or return None where it does not apply; scoring.in_process=true suits a debugger",
     "timeout": "Find what it waits for, or raise the reward's `timeout`",
@@ -69,8 +66,7 @@ class Scorer:
         return scored
 
     def check_every_row(self, rows: Iterable[Row]) -> None:
-        if any(reward.function is built_in.by_data_source for reward in self._rewards):
-            _check_data_sources(rows)
+        check_references(self._rewards, rows)
 
     def try_on(self, rows: Sequence[Row]) -> list[str]:
         """Checks the columns of all `rows`, then scores a few rows' own answers. Returns a line for each reward."""
@@ -80,13 +76,10 @@ class Scorer:
         self._columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-        samples = [_own_answer(row, group) for group, row in enumerate(rows[:_TRIAL_ROWS])]
-        grading = Grading(self._rewards, samples, self._columns, TrainerState(0, 1), on_failure=lambda *_: None)
-        grading.run(self._runner)
-        return [_trial_line(*pair, samples) for pair in zip(self._rewards, grading.by_reward, strict=True)]
+        return run_trial(self._rewards, rows, self._columns, self._runner)
 
     def _note_failure(self, count: int, reward: Reward, sample: Sample, failure: Failure, failed: int) -> None:
-        what = _failure_line(reward, sample, failure)
+        what = failure_line(reward, sample, failure)
         if failure.kind == "misuse":
             raise UserError(what)
         self._warn_once(
@@ -108,10 +101,6 @@ class Scorer:
 
 def _columns_of(rows: Sequence[Row]) -> dict[str, None]:
     return {name: None for row in rows for name in row.columns}
-
-
-def _failure_line(reward: Reward, sample: Sample, failure: Failure) -> str:
-    return f"{reward.label}, on {sample.row.origin}, {failure.summary.rstrip('.')}."
 
 
 def _summarise(rewards: Sequence[Reward], grading: Grading, count: int) -> Scored:
@@ -138,48 +127,3 @@ def _summarise(rewards: Sequence[Reward], grading: Grading, count: int) -> Score
 def _total(rewards: Sequence[Reward], by_reward: Mapping[str, list[float | None]], position: int) -> float | None:
     terms = [each.config.weight * score for each in rewards if (score := by_reward[each.name][position]) is not None]
     return sum(terms) if terms else None
-
-
-def _check_data_sources(rows: Iterable[Row]) -> None:
-    for row in rows:
-        try:
-            built_in.rule_for(row.columns.get("data_source"))
-        except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from None
-
-
-def _own_answer(row: Row, group: int) -> Sample:
-    """verl's rows keep the worked solution in `extra_info`. There is no tokenizer yet, so bytes stand in for ids."""
-    extra_info = row.columns.get("extra_info")
-    worked = spellings(extra_info.get("answer")) if isinstance(extra_info, Mapping) else []
-    text = (worked or spellings(reference_in(row.columns)) or [_TRIAL_TEXT])[0]
-    return Sample(row, text, list(text.encode(errors="replace")), group)
-
-
-def _trial_line(reward: Reward, results: RewardResults, samples: Sequence[Sample]) -> str:
-    scores = results.scores(len(samples))
-    shown = ["failed" if at in results.failures else "None" if s is None else f"{s:g}" for at, s in enumerate(scores)]
-    has_answers = any(sample.text != _TRIAL_TEXT for sample in samples)
-    line = f"{reward.name}: {', '.join(shown)} on {'reference answers' if has_answers else 'a stand-in text'}"
-    given = [score for score in scores if score is not None]
-    reads_reference = not reward.named.isdisjoint(["answer", "solution", "ground_truth"])
-    expects_credit = reads_reference and (
-        reward.is_one_of(_ACCEPT_BARE_ANSWERS) or not reward.is_one_of(built_in.GRADERS)
-    )
-    if results.failures:
-        position = min(results.failures)
-        failure = results.failures[position]
-        trouble = f"{_failure_line(reward, samples[position], failure)}\n{failure.traceback}".rstrip()
-        logger.warning("In a trial before training: %s", trouble)
-    elif not given and reward.is_one_of(built_in.GRADERS):
-        logger.warning(
-            "%s finds no reference that it can read in %s. Check that row.", reward.label, samples[0].row.origin
-        )
-    elif given and has_answers and expects_credit and max(given) <= 0:
-        logger.warning(
-            "%s gives no credit to the rows' own answers, such as that of %s. That is fine if it also asks for a "
-            "format; otherwise check it, and data.columns.",
-            reward.label,
-            samples[0].row.origin,
-        )
-    return line

@@ -1,16 +1,24 @@
-"""Compares mathematical answers with math-verify, which is imported on first use."""
+"""Compares mathematical answers: numbers by themselves, and the rest with math-verify, imported on first use."""
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from itertools import product
 from typing import Any
 
 from truestep.plugins import import_for
-from truestep.rewards.answers import last_box
+from truestep.rewards.answers import Answer, is_formula
+from truestep.rewards.numerals import Quantity, last_number, read_number, with_ascii_signs
+from truestep.rewards.references import bare_formula, split_name
 
 _SECONDS = 5
-_PROSE = re.compile(r"\$.+\$|\\[(\[]|(?<![\\{\w])[A-Za-z]{2,} [A-Za-z]{2,}\b(?![^{]{0,80}\})")
+_DECIMALS, _PRECISION = 6, 15  # math-verify's defaults, both counted from the decimal point
+_MOST_ZEROS = 1000
+_TWO_MEANINGS = re.compile(r"-?\d+(?:,\d+|e[-+]\d)")  # 2,5 may be a list, and 2e-1 may hold Euler's number
+_E_NOTATION = re.compile(r"(?<![\w.])(\d++\.\d++|\d++(?!e[-+]\d\b))[eE]([-+]?\d{1,3})(?![\d.])")
+_VARIABLES = re.compile(r"(?:[A-Za-z]{1,3}\b|[\u0370-\u03ff]|[\W\d])+")
+_BASE = re.compile(r"\w+_\{?(\d+)\}?")
 
 
 def warm_up() -> None:
@@ -18,36 +26,92 @@ def warm_up() -> None:
     _math_verify().parse(r"\boxed{\frac{1}{2}}", parsing_timeout=600)
 
 
-def states_answer(text: str, reference: str) -> bool | None:
-    """Whether the final answer of `text` is the reference's. None if the reference cannot be read."""
-    verify = _math_verify().verify
-    expected = _parse_reference(reference)
-    if not expected:
-        return None
-    if text.strip() == reference:
+def is_equivalent(answer: Answer, expected: str) -> bool:
+    given = _formula_in(answer)
+    if given is None:
+        return _any_match(_readings(expected), _parse(answer.text))
+    if given in ("", expected):
+        return given == expected
+    numbers = _plain_number(given), _plain_number(expected)
+    if numbers[0] and numbers[1] and numbers[0].equals(numbers[1]):
         return True
-    pairs = product(expected, _parse(text))
-    return any(_attempt(verify, gold, given, timeout_seconds=_time_limit()) for gold, given in pairs)
+    bases = [base[1] for base in map(_BASE.fullmatch, (given, expected)) if base]  # math-verify drops them
+    return len(set(bases)) < 2 and _any_match(_readings(expected), _readings(given))
 
 
-def boxed(expression: str) -> str:
-    return f"\\boxed{{{expression}}}"
+def _formula_in(answer: Answer) -> str | None:
+    """None for prose, which math-verify searches. There it would take the 4.5 out of 4.5e33."""
+    if answer.marked or ("\n" not in answer.text and is_formula(answer.text)):
+        return bare_formula(with_ascii_signs(answer.text))
+    last = last_number(answer.text)
+    return last.spelling if last and re.search(r"\d[eE]|\d.+10 ?\^", last.spelling) else None
+
+
+def _plain_number(formula: str) -> Quantity | None:
+    """None if the unit may be variables, as in `2 ab`."""
+    number = read_number(formula)
+    if number is None or re.search(r"\\(?:text|mbox|mathrm)", formula) or not re.search(r"[^\W\d]", number.unit):
+        return number
+    return None if _VARIABLES.fullmatch(number.unit) else number
+
+
+def _readings(formula: str) -> list[Any]:
+    formula = with_ascii_signs(formula)
+    name, value = split_name(formula)
+    spellings = [_E_NOTATION.sub(r"\1\\times10^{\2}", formula)]
+    if number := read_number(value):
+        is_percent = number.unit.startswith(("%", "percent"))
+        unit = "\\%" if is_percent else "" if _plain_number(value) else f" {number.unit}"
+        exact = number.scaled
+        digits = f"\\frac{{{exact.numerator}}}{{{exact.denominator}}}" if isinstance(exact, Fraction) else str(number)
+        spellings = [name + digits + unit, *([formula] if _TWO_MEANINGS.fullmatch(value) else [])]
+    # Without a box, math-verify would pick one number out of a bare expression such as `5 \sqrt{3}`.
+    return [parsed for spelling in dict.fromkeys(spellings) for parsed in _parse(f"\\boxed{{{spelling}}}")]
+
+
+def _any_match(expected: list[Any], given: list[Any]) -> bool:
+    return any(_matches(*pair) for pair in product(expected, given))
+
+
+def _matches(expected: Any, given: Any) -> bool:
+    """To math-verify all tiny numbers are 0, so a match must hold again at the scale of the smallest."""
+    from math_verify.utils import timeout
+
+    if not _verify(expected, given, 0):
+        return False
+    zeros = 0 if expected == given else _attempt(timeout(_time_limit())(_leading_zeros), expected, given) or 0
+    return zeros < 3 or _verify(expected, given, zeros)
+
+
+def _verify(expected: Any, given: Any, zeros: int) -> bool:
+    places = {"float_rounding": _DECIMALS + zeros, "numeric_precision": _PRECISION + zeros}
+    options = {"timeout_seconds": _time_limit(), "raise_on_error": True}
+    return bool(_attempt(_math_verify().verify, expected, given, **places, **options))
+
+
+def _leading_zeros(*expressions: Any) -> int:
+    """After the decimal point, of the smallest constant."""
+    import mpmath
+
+    sizes = [abs(constant.evalf()) for expression in expressions for constant in _constants(expression)]
+    smallest = min((size for size in sizes if size.is_Float and size > 0), default=1)
+    return int(min(max(-mpmath.log10(smallest), 0), _MOST_ZEROS))
+
+
+def _constants(expression: Any) -> Iterator[Any]:
+    if getattr(expression, "is_number", False):
+        yield expression
+    else:
+        for part in expression if getattr(expression, "is_Matrix", False) else getattr(expression, "args", ()):
+            yield from _constants(part)
 
 
 def _math_verify() -> Any:
     return import_for("Comparing mathematical answers", "math_verify")
 
 
-def _parse_reference(reference: str) -> list[Any]:
-    if box := last_box(reference):
-        return _parse(boxed(box))
-    answer = reference.rpartition("####")[2].strip()
-    # Without delimiters, math-verify would pick one number out of a bare expression such as `5 \sqrt{3}`.
-    return _parse(answer if _PROSE.search(answer) else boxed(answer))
-
-
 def _parse(text: str) -> list[Any]:
-    return _attempt(_math_verify().parse, text, parsing_timeout=_time_limit()) or []
+    return _attempt(_math_verify().parse, text, parsing_timeout=_time_limit(), raise_on_error=True) or []
 
 
 def _time_limit() -> int | None:
@@ -60,7 +124,7 @@ def _attempt(step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     from math_verify.errors import TimeoutException
 
     try:
-        return step(*arguments, **options, raise_on_error=True)
+        return step(*arguments, **options)
     except TimeoutException:
         raise TimeoutError(f"math-verify gave no verdict in {_SECONDS} s") from None
     except Exception:
