@@ -23,10 +23,12 @@ MATH_SPAN = re.compile(r"\$\$[^$]++\$\$|(?<!\\)\$[^$]++\$(?!\d)|\\[(\[](?:[^\\]|
 _BOX = re.compile(r"\\(?:boxed|fbox) *+\{")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed (\d++)")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_BETWEEN_LISTED = re.compile(r"(?:[\s$]|\\[()\[\] ]|\\q?quad|\\text\{|\}|(,|\band\b|\bor\b)|\b\w(?:_\w)? ?=)++")
+_LAYOUT = re.compile(r"[\s$}]|\\[()\[\] ]|\\q?quad|\\text\{|\b\w(?:_\w)? ?=")
+_CALCULATOR = re.compile(r"<<[^<>]*+>>")  # GSM8K's notes, which models learn to write
 _HASHES = re.compile(r"####(?!#)[\s*:]*+")
-_ANSWER_IS = re.compile(r"\banswer(?: (is)\b|\**+:)[\s*:]*+", re.IGNORECASE)
+_ANSWER_IS = re.compile(r'\banswer(?: (is)\b|[*"]*+:)[\s*:"]*+(?:about |approximately |\([A-E]\) (?=[\d$]))?', re.I)
 _SENTENCE = re.compile(r"\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$|(?:(?!\.\s|\n|####).)*+", re.DOTALL)
+_ASIDE = re.compile(r'(?<=[\d*]) \([\d$]| (?:and|or|-) [a-z]{2,}+ |!(?:$| [A-Z])|"')
 _NUMBERED_ITEM = re.compile(r"\d++[.)] ++\S[^\n]{0,300}+\n\s*+\S")
 _CORRECTION = re.compile(r"\b(?:wait|actually|no[,:]|mistake|wrong\b|correction)", re.IGNORECASE)
 _IN_FORMULAS = f"and|or|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|mod|max|min|percent|{SCALE_WORDS}"
@@ -34,7 +36,7 @@ _IN_FORMULAS = f"and|or|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|mod|m
 _PROSE = re.compile(
     rf"({MATH_SPAN.pattern}|\\[A-Za-z]++(?: ?\{{[^{{}}]*+\}})?)|[\u3040-\u9fff]{{2}}"
     rf"|(?<![^\s(*])(?!(?:{_IN_FORMULAS})\b)(?:[^\W\d_]{{3,}}+|(?i:no|is|it|of|to|in|at|if|so|we|as|on|by))"
-    r"(?:'\w\w?)?[,:]?\**+\s++(?=[\w$*]|-\d|\\[(\[]|\\frac)"
+    r"(?:'\w\w?)?[,:!.?*]*+\s++(?=[\w$*]|-\d|\\[(\[]|\\frac)"
 )
 
 
@@ -73,7 +75,7 @@ def final_answer(completion: str) -> Answer:
     reply = after_reasoning(completion)
     tagged = tagged_answer(reply)
     text = with_ascii_signs(tagged or without_markers(reply)).strip()
-    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
+    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", _CALCULATOR.sub("", text))
     boxes = _listed_boxes(text)
     if after_hashes := _after_hashes(text, boxes[-1].end if boxes else 0):
         return after_hashes
@@ -128,10 +130,8 @@ def _listed_boxes(text: str) -> list[_Box]:
     """The last box, with those that only commas, "and" or "or" part from it."""
     listed: list[_Box] = []
     for box in _boxes_from_last(text):
-        if listed:
-            between = _BETWEEN_LISTED.fullmatch(text, box.end, listed[-1].start)
-            if not between or not between[1]:
-                break
+        if listed and _LAYOUT.sub("", text[box.end : listed[-1].start]) not in (",", "and", "or", ",and", ",or"):
+            break
         listed.append(box)
     return listed[::-1]
 
@@ -156,16 +156,17 @@ def _stated(text: str) -> Answer | None:
     end = len(text)
     for phrase in reversed(list(_ANSWER_IS.finditer(text))):
         sentence, end = _sentence(text, phrase.end(), end), phrase.start()
-        answer, rest = _leading(sentence), text[phrase.end() + len(sentence) :]
+        answer = _leading(sentence)
         if not _has_value(answer.text) or _NUMBERED_ITEM.match(text, phrase.end()):
             continue
+        rest = text[phrase.end() + len(sentence) :]
         if (correction := _CORRECTION.search(rest)) and re.search(r"\d", rest[correction.end() :]):
             return Answer(rest[correction.end() :], marked=False)
         if phrase[1]:
             is_working = re.search(rf"^(?:{ARITHMETIC_WORDS})\b|=", answer.remark)
         else:  # a base model may start its working with "Answer:"
-            is_working = re.search(r"\d", answer.remark + (rest if "=" in sentence else ""))
-        return None if is_working else answer
+            is_working = re.search(r"\d", answer.remark.partition('"')[0] + (rest if "=" in sentence else ""))
+        return Answer(sentence + rest, marked=False) if is_working else answer
     return None
 
 
@@ -175,14 +176,16 @@ def _sentence(text: str, start: int, end: int | None = None) -> str:
 
 
 def _leading(sentence: str) -> Answer:
-    aside = re.search(r"(?<=[\d*]) \([\d$]", sentence)
+    """Cut where words or an aside begin."""
+    aside = _ASIDE.search(sentence)
     cuts = [cut for cut in (_start_of_prose(sentence), aside.start() if aside else None) if cut is not None]
     cut = min(cuts, default=len(sentence))
     return Answer(sentence[:cut].rstrip(" ,;("), True, sentence[cut:])
 
 
 def _has_value(text: str) -> bool:
-    return re.search(r"[\d\\$]|^\W*+(?:[B-Zb-z]\b|[Aa]\W*+$)", text) is not None and text.strip() != ""
+    """A digit, LaTeX or a lone letter: "the answer is correct" states nothing."""
+    return re.search(r"[\d\\$]|^\W*+(?:[B-Zb-z]\b|[Aa]\W*+$)", text) is not None
 
 
 def _start_of_prose(text: str) -> int | None:

@@ -183,7 +183,7 @@ def references_read(grader: Callable[..., Any], row: Mapping[str, Any]) -> tuple
     if grader is by_data_source:
         texts = spellings(ground_truth_in(row.get("reward_model"))) or spellings(reference_in(row))
         is_strict = rule_for(row.get("data_source")) is _same_marked_digits
-        read = _strict_reference if is_strict else read_reference
+        read: Reader = _strict_reference if is_strict else read_reference
     else:
         texts, read = spellings(reference_in(row)), _READERS[grader]
     return texts, [reference for reference in map(read, texts) if reference]

@@ -8,10 +8,10 @@ _THOUGHT_OPENS = re.compile(
     r"|<\|channel\|>(?:analysis|commentary)|<\|channel>thought",
     re.IGNORECASE,
 )
-_UP_TO_REPLY = re.compile(
-    rf".*(?:</{_THOUGHT}>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>"
-    r"|<\|channel\|>final(?:[^<]{0,20}(?:<\|constrain\|>[^<]{0,20})?<\|message\|>)?|<channel\|>)",
-    re.IGNORECASE | re.DOTALL,
+_THOUGHT_CLOSES = re.compile(
+    rf"</{_THOUGHT}>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>"
+    r"|<\|channel\|>final(?:[^<]{0,20}(?:<\|constrain\|>[^<]{0,20})?<\|message\|>)?|<channel\|>",
+    re.IGNORECASE,
 )
 _ANSWER_TAG = re.compile(r"<(/?)(?:answer|final_answer|solution)>|<\|(?:begin|(end))_of_box\|>", re.IGNORECASE)
 # There is no tokenizer here, so special tokens are known by the ways in which tokenizers spell them.
@@ -24,8 +24,7 @@ _SPECIAL_TOKEN = re.compile(
 
 def after_reasoning(text: str) -> str:
     """Empty if a thought never closes. One that the prompt opened shows only its end."""
-    reasoning = _UP_TO_REPLY.match(text)
-    reply = text[reasoning.end() :] if reasoning else text
+    reply = _THOUGHT_CLOSES.split(text)[-1]
     return "" if _THOUGHT_OPENS.search(reply) else reply
 
 

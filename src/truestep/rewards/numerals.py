@@ -2,10 +2,10 @@
 
 import re
 import struct
-import unicodedata
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
+from unicodedata import normalize
 
 _MOST_CHARACTERS = 200  # of what becomes a fraction, as reducing one takes quadratic time
 _SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
@@ -46,12 +46,13 @@ _NO_UNIT = re.compile(
     rf"\b(?:{ARITHMETIC_WORDS}|{SCALE_WORDS}|or|and|not|dozen|half|halves|thirds?|fourths?|fifths?|tenths?"
     r"|pi|sqrt|root|sin|cos|tan|log|ln)\b|π|^[ (]*+(?:[^\W\dmgshlLdKCFVWJNA\u0400-\uffff]\b(?![ .]\w)|-)"
 )
-_UNIT_POWER = re.compile(r"(?<=[A-Za-z}])\^\{?-?\d\}?")
+_UNIT_POWER = re.compile(r"(?<=[A-Za-z}])\^(?:-?\d(?!\d)|\{-?\d\})")
 _SIGNS = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\ufe63\uff0d", "-")
     | dict.fromkeys("\u00a0\u2007\u2009\u202f", " ")
     | dict.fromkeys("\u200b\u200e\u200f\ufeff", "")
     | {"\u2019": "'", "\u2044": "/", "\uff0e": ".", "\uff05": "%", "\u066b": ".", "\u066c": ","}
+    | {sign: "\\frac{{{}}}{{{}}}".format(*normalize("NFKC", sign).split("\u2044")) for sign in "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
 _RESPELLINGS = [
@@ -80,7 +81,7 @@ class Quantity:
     @property
     def scaled(self) -> Decimal | Fraction:
         if isinstance(self.value, Fraction):
-            return self.value * 10**self.scale
+            return self.value * Fraction(10) ** self.scale
         sign, digits, exponent = self.value.as_tuple()
         return Decimal((sign, digits, int(exponent) + self.scale))
 
@@ -98,7 +99,6 @@ def with_ascii_signs(text: str) -> str:
     if text.isascii():
         return text
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda raised: f"^{{{raised[0].translate(_SUPERSCRIPTS)}}}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda sign: _as_latex(Fraction(unicodedata.numeric(sign[0]))), text)
     return text.translate(_SIGNS)
 
 
@@ -106,6 +106,8 @@ def read_number(text: str) -> Quantity | None:
     """None unless all of `text` is one number, with at most a currency and a unit."""
     if text.isdecimal():
         return Quantity(Decimal(text), text)
+    if "\n" in text.strip():
+        return None
     text = _plain(text).strip().removesuffix(".")
     if text.startswith("- ") and text[-1] in "0123456789}":  # before words it is a list's bullet
         text = "-" + text[2:]
@@ -113,7 +115,7 @@ def read_number(text: str) -> Quantity | None:
     text = text[before.end() if before else 0 :]
     number = _NUMBER.match(text)
     unit = text[number.end() :] if number else ""
-    if not number or not _UNIT.fullmatch(unit) or _NO_UNIT.search(unit) or unit.count("(") != unit.count(")"):
+    if not number or not _is_unit(unit):
         return None
     quantity = _quantity(number)
     return replace(quantity, unit=unit.strip()) if quantity and unit else quantity
@@ -126,7 +128,7 @@ def first_number(text: str) -> Quantity | None:
 
 
 def last_number(text: str) -> Quantity | None:
-    numbers = list(_NUMBER.finditer(_plain(text)))
+    numbers = list(_NUMBER.finditer(_UNIT_POWER.sub("", _plain(text))))
     return _quantity(numbers[-1]) if numbers else None
 
 
@@ -146,9 +148,11 @@ def decimal_mark(digits: str) -> str:
     return "." if digits.count(".") == 1 else ""
 
 
-def _as_latex(nearly: Fraction) -> str:
-    fraction = nearly.limit_denominator(10)
-    return f"\\frac{{{fraction.numerator}}}{{{fraction.denominator}}}"
+def _is_unit(text: str) -> bool:
+    """Words that leave the value of the number before them as it is."""
+    if not _UNIT.fullmatch(text) or text.count("(") != text.count(")"):
+        return False
+    return bool(re.fullmatch(r" times| \([\w -]{3,}\)", text)) or not _NO_UNIT.search(text)
 
 
 def _plain(text: str) -> str:
@@ -174,6 +178,8 @@ def _quantity(number: re.Match[str]) -> Quantity | None:
 
 
 def _digits(spelled: str) -> str:
+    if spelled.isdecimal():
+        return spelled
     mark = decimal_mark(spelled.lstrip("-"))
     return "".join("." if sign == mark else sign for sign in spelled if sign == mark or sign not in " ',.")
 

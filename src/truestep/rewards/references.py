@@ -7,10 +7,11 @@ from typing import NamedTuple
 from truestep.rewards.answers import MATH_SPAN, final_answer, is_formula
 from truestep.rewards.numerals import Quantity, read_number
 
-_LONGEST_FORMULA = 2000  # characters
+_LONGEST_SOLUTION, _LONGEST_FORMULA = 500_000, 2000  # characters
 _NAME = re.compile(r"\$?\\?[A-Za-z]{1,20}(?:_\w|_\{\w{1,20}\})? ?= ?")
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 _PLACEHOLDER = re.compile(r"n/a|n\.a|na|nan|null|none|nil|tb[acd]|todo|unknown|missing|notfound|proof|#.*|[\W_]*", re.I)
+_IN_WORDS = re.compile(r"(?:no|infinitely many)(?: real)?(?: solutions?)?|all real numbers|does not exist", re.I)
 _DAMAGE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffd]|\?$")
 
 
@@ -23,10 +24,14 @@ class Reference(NamedTuple):
 @lru_cache(maxsize=4096)
 def read_reference(text: str) -> Reference | None:
     """A number, a formula, or a worked solution that marks its final answer."""
+    if len(text) > _LONGEST_SOLUTION:
+        return None
     if number := read_number(text):
         return Reference(bare_formula(text), number)
     answer = final_answer(text)
     stated = f"{answer.text} {answer.remark}".strip()
+    if " " in stated and _IN_WORDS.fullmatch(bare_formula(stated)):
+        return Reference(f"\\text{{{bare_formula(stated)}}}", None)
     is_delimited = answer.marked and not answer.remark
     if not is_delimited and not is_formula(stated) and not read_number(stated):
         stated = _only_formula(stated)
@@ -59,6 +64,6 @@ def _is_intact(formula: str) -> bool:
         return False
     if formula not in ("<", ">", "=", "∞", "∅", "\\{\\}") and _PLACEHOLDER.fullmatch(formula):
         return False
-    signs = re.sub(r"\\[{}]|\\(?:left|right)[^A-Za-z]", "", formula)
+    signs = re.sub(r"\\[{}]|\\(?:left|right)[()\[\]]", "", formula)
     brackets = sum(map(signs.count, "()[]"))  # an interval may open with one kind and close with another
     return signs.count("{") == signs.count("}") and brackets % 2 == 0

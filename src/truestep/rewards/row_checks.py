@@ -16,14 +16,24 @@ from truestep.rewards.numerals import decimal_mark
 
 logger = logging.getLogger(__name__)
 
-ANSWER_NAMES = ("answer", "solution", "ground_truth", "final_answer", "label", "target", "reference", "gold", "expected")
+ANSWER_NAMES = (
+    "answer",
+    "solution",
+    "ground_truth",
+    "final_answer",
+    "label",
+    "target",
+    "reference",
+    "gold",
+    "expected",
+)
 _DECIMAL = re.compile(r"-?([\d ',.]+)")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _REMEDIES = {
     "gsm8k": "It leaves those rows unscored. Write each as one number, or end its solution with `#### N`",
     "gsm8k_strict": "No right answer can score there. Write each in plain digits, or use gsm8k",
     "exact_match": "It leaves those rows unscored. Fill them in",
-    "by_data_source": "No right answer can score there. Write each as a number or a formula; for GSM8K, in plain digits",
+    "by_data_source": "No right answer can score there. Write each as a number or formula; for GSM8K, in plain digits",
 }
 _FORMULA_REMEDY = (
     "It leaves those rows unscored. Write each as a number, a formula or \\text{words}, or put its solution's answer "

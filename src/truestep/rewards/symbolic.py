@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from itertools import product
 from typing import Any
@@ -15,9 +16,10 @@ from truestep.rewards.references import bare_formula, split_name
 _SECONDS = 5
 _DECIMALS, _PRECISION = 6, 15  # math-verify's defaults, both counted from the decimal point
 _MOST_ZEROS = 1000
-_TWO_MEANINGS = re.compile(r"-?\d+(?:,\d+|e[-+]\d)")  # 2,5 may be a list, and 2e-1 may hold Euler's number
+_TWO_MEANINGS = re.compile(r"-?\d+(?:,\d+|e[-+]\d|\\?%)")  # 2,5 may be a list, 2e-1 hold Euler's e, 5% be 5
 _E_NOTATION = re.compile(r"(?<![\w.])(\d++\.\d++|\d++(?!e[-+]\d\b))[eE]([-+]?\d{1,3})(?![\d.])")
-_VARIABLES = re.compile(r"(?:[A-Za-z]{1,3}\b|[\u0370-\u03ff]|[\W\d])+")
+_SHORT_UNITS = "[cmkn]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|sec|hrs?|yd|Hz|eV|mol|°[CF]|USD|EUR"
+_VARIABLES = re.compile(rf"(?!(?:{_SHORT_UNITS})\b)(?:[A-Za-z]{{1,3}}\b|[\u0370-\u03ff]|[\W\d])+")
 _BASE = re.compile(r"\w+_\{?(\d+)\}?")
 
 
@@ -30,8 +32,8 @@ def is_equivalent(answer: Answer, expected: str) -> bool:
     given = _formula_in(answer)
     if given is None:
         return _any_match(_readings(expected), _parse(answer.text))
-    if given in ("", expected):
-        return given == expected
+    if given == "" or expected in (given, f"\\text{{{given}}}"):
+        return given != ""
     numbers = _plain_number(given), _plain_number(expected)
     if numbers[0] and numbers[1] and numbers[0].equals(numbers[1]):
         return True
@@ -48,8 +50,10 @@ def _formula_in(answer: Answer) -> str | None:
 
 
 def _plain_number(formula: str) -> Quantity | None:
-    """None if the unit may be variables, as in `2 ab`."""
+    """None if the unit may be variables, as in `2 xy`. 50% is both 50 and 0.5."""
     number = read_number(formula)
+    if number and number.unit.startswith(("%", "percent")):
+        return replace(number, scale=-2)
     if number is None or re.search(r"\\(?:text|mbox|mathrm)", formula) or not re.search(r"[^\W\d]", number.unit):
         return number
     return None if _VARIABLES.fullmatch(number.unit) else number
@@ -60,8 +64,7 @@ def _readings(formula: str) -> list[Any]:
     name, value = split_name(formula)
     spellings = [_E_NOTATION.sub(r"\1\\times10^{\2}", formula)]
     if number := read_number(value):
-        is_percent = number.unit.startswith(("%", "percent"))
-        unit = "\\%" if is_percent else "" if _plain_number(value) else f" {number.unit}"
+        number, unit = (plain, "") if (plain := _plain_number(value)) else (number, f" {number.unit}")
         exact = number.scaled
         digits = f"\\frac{{{exact.numerator}}}{{{exact.denominator}}}" if isinstance(exact, Fraction) else str(number)
         spellings = [name + digits + unit, *([formula] if _TWO_MEANINGS.fullmatch(value) else [])]

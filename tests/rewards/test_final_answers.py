@@ -1,0 +1,203 @@
+"""Where a completion's answer is, and what a reference means. Each case has a right value and a tempting wrong one."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truestep import rewards
+
+HARMONY = "<|channel|>analysis<|message|>Maybe \\boxed{5}.<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+def scores(reward, texts, references):
+    return reward(completions=texts, answer=references)
+
+
+@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>Each side is $s=5$.</think>\n<answer>20</answer>",
+        "<think>It may be \\boxed{5}.</think>\nThe perimeter is 20.",
+        "<think>So \\boxed{5}. No, I mis-added.</think> \\boxed{20}",
+        "#### 5</think>It is 20.",
+        "<think>a</think>\\boxed{5}<think>Again.</think>20",
+        "<reasoning>#### 5</reasoning><answer>\n20\n</answer>",
+        "[THINK]\\boxed{5}[/THINK]20",
+        "<|channel>thought\n\\boxed{5}<channel|>20",
+        HARMONY + "20",
+        "<answer>5</answer> or rather <answer>20</answer>, with sides of 5",
+        "\\boxed{5} for a side. <answer>20",
+        "<answer>With sides of 5 it is 20</answer>",
+        "<answer>It is <|begin_of_box|>20<|end_of_box|> for sides of 5.</answer>",
+        "It is 20<|reserved_special_token_5|>",
+        "It is 20<unused5>",
+        "So \\boxed{5}. No, I mis-added: \\boxed{20}",
+        "The final answer is $5$. I hope so. No: \\boxed{20}",
+        "#### 5\nNo: \\boxed{20}",
+        "\\boxed{20}, \\boxed{20}",
+        "\\boxed{5}\n#### 20",
+        "#### 20 (4 * 5)",
+        "Sure! 20",
+        "The answer is (B) 20!",
+        "The answer is about $20 and he has $5 left.",
+        '{"answer": 20, "side": 5}',
+        "With sides of 5, the answer is <<4*5=20>>20.",
+        "#### 5. Add the sides\nThat makes 20.",
+        "#### Step 5\nThat makes 20.",
+        "So $\\boxed 20$ for sides of 5",
+        "The answer is 20 for sides of 5.",
+        "The answer is **20** meters. Each side is 5.",
+        "The answer is\n\\[\n20\n\\]\nfor sides of 5.",
+        "**Answer:** 20\n\nEach side is 5.",
+        "The answer is 5. Wait, that is one side, so 20.",
+        "The answer is 5 times 4, which is 20.",
+        "The answer is 20. With sides of 5, the answer is correct.",
+    ],
+)
+def test_the_final_answer_is_graded_and_not_the_way_there(reward, text):
+    assert scores(reward, [text, text], [20, 5]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Answer: 5 meters on 4 sides make 20 m².", "Answer: 2 + 3 = 5\nSo all sides make 20.", "Answer:\n5. Add\nSo 20"],
+)
+def test_working_that_starts_with_the_word_answer_is_no_answer(text):
+    assert scores(rewards.gsm8k, [text, text], [20, 5]) == [1, 0]
+
+
+@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math, rewards.exact_match])
+def test_a_thought_or_a_list_of_guesses_is_no_answer(reward):
+    texts = [
+        "<think>It may be \\boxed{20}, though I should check",
+        "<think><answer>20</answer>",
+        "<think>20</think>",
+        "[THINK]20",
+        "<|channel|>analysis<|message|>20",
+        "<think>a</think>20<think>But",
+        "<answer>5 or 20</answer>",
+        "$\\boxed{5}$ or $\\boxed{20}$",
+    ]
+    assert scores(reward, texts, [20] * len(texts)) == [0] * len(texts)
+
+
+def test_markers_spoil_no_answer():
+    texts = ["<|begin_of_box|>Paris<|end_of_box|>", HARMONY + "Paris", "[THINK][/THINK]Paris", "<b>Paris</b>"]
+    assert scores(rewards.exact_match, texts, ["Paris"] * 4) == [1, 1, 1, 0]
+    assert scores(rewards.exact_match, ["<answer>a</answer>", "a"], ["<answer>a</answer>"] * 2) == [1, 0]
+    marked = "#### <|begin_of_box|>4<|end_of_box|>"
+    assert scores(rewards.gsm8k_strict, [marked], [4]) == rewards.gsm8k_format([marked]) == [1]
+    assert rewards.by_data_source(["Answer: 4<|im_start|>"], ["math_dapo"], answer=[4]) == [1]
+
+
+def test_verls_rules_still_look_inside_a_thought():
+    texts, sources = ["<think>#### 4", "<think>\\boxed{4}"], ["openai/gsm8k", "lighteval/MATH"]
+    assert rewards.by_data_source(texts, sources, answer=[4, 4]) == [1, 1]
+
+
+@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math])
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("2,5", "2.5", "5"),
+        ("0,125", "1/8", "125"),
+        ("1,234", "1234", "1.234"),
+        ("1.234", "1.234", "1234"),
+        ("1 234", "1234", "234"),
+        ("1\N{NARROW NO-BREAK SPACE}234,5", "1234.5", "5"),
+        ("1.234,50 €", "1234.5", "50"),
+        ("1.234.567", "1,234,567", "567"),
+        ("1'234.5", "1234.5", "234.5"),
+        ("Rs. 12,34,567", "1234567", "567"),
+        ("11,\\! 111,\\! 100", "11111100", "100"),
+        ("2.5", "2{,}5", "25"),
+        ("\N{EN DASH}5", "-5", "5"),
+        ("- 27", "\N{MINUS SIGN}27", "27"),
+        ("4.5e3", "4500", "4.5"),
+        ("3.9E+26", "3.9 \\times 10^{26}", "3.9 \\times 10^{25}"),
+        ("6.4 \\times 10^{-19}", "6.4e-19", "2.0 \\times 10^{-19}"),
+        (6.4e-19, "6.4 \N{MULTIPLICATION SIGN} 10⁻¹⁹", "3 \\times 10^{-9}"),
+        ("10^{-20}", "1e-20", "10^{-21}"),
+        ("0.0000002", "2e-7", "0.0000001"),
+        (0, "0.0", "0.0000001"),
+        ("2 1/2", "2.5", "1/2"),
+        ("2½", "\\frac52", "2"),
+        ("\\frac { 7 } { 2 }", "3.5", "2"),
+        ("12,5 %", "12.5\\%", "5"),
+        ("9 (apples)", "9", "0"),
+        ("3 (times)", "3", "0"),
+        ("15 cm²", "15\\text{ cm}^2", "2"),
+        ("$1.5 million", "1,500,000", "1.5 \\text{ billion}"),
+        ("$x = 5$", "5", "-5"),
+        ("0.333333333333333", "\\frac{1}{3}", "0.333"),
+        (0.1 + 0.2, "0.3", "0.31"),
+        (np.float32(0.1), "0.1", "0.11"),
+        ("1234567890.5", "1234567890.50", "1234567890"),
+        ("Half of 48 is 24.\n#### 1 024", "1024", "24"),
+        ("Of the 3 roots, $\\boxed{\\frac{1}{4}}$ is below 1.", "0.25", "1"),
+        ("It takes $12$ hours.", "12", "1"),
+    ],
+)
+def test_a_reference_is_read_whole(reward, reference, right, wrong):
+    assert scores(reward, [f"\\boxed{{{right}}}", f"\\boxed{{{wrong}}}"], [reference] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math])
+def test_or_not_at_all(reward):
+    references = [
+        "n/a",
+        "#DIV/0!",
+        "-",
+        "NaN",
+        "see above",
+        "see note 5",
+        "000 plus 5?",
+        "#### 5 to 6",
+        "5)",
+        "2\frac15",
+    ]
+    assert scores(reward, ["5"] * len(references), references) == [None] * len(references)
+
+
+def test_gsm8k_takes_no_number_out_of_a_formula():
+    references = ["5x", "5k", "5 pi", "4 or 5", "4-5", "3:05", "1/2/5", "1,2,5", "\\sqrt{5}", "2^5", "<5", "5 thirds"]
+    assert scores(rewards.gsm8k, ["5"] * len(references), references) == [None] * len(references)
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("1,2", "So $x=\\boxed{2}$ or $x=\\boxed{1}$.", "\\boxed{2}"),
+        ("$48$, $384$", "\\boxed{384, 48}", "\\boxed{384}"),
+        ("2e-1", "\\boxed{-1 + 2e}", "\\boxed{2e}"),
+        ("2 xy", "\\boxed{2yx}", "\\boxed{2}"),
+        ("x=5", "\\boxed{5}", "\\boxed{y=5}"),
+        ("50\\%", "\\boxed{0.5}", "\\boxed{5}"),
+        ("12.5\\%", "\\boxed{\\frac{25}{2}}\\%", "\\boxed{0.125\\%}"),
+        ("No solution", "\\boxed{\\text{no solution}}", "\\boxed{0}"),
+        ("does not exist", "\\boxed{does not exist}", "\\boxed{0}"),
+        ("52_8", "\\boxed{52_{8}}", "\\boxed{52_7}"),
+        ("\\left\\{x\\right.", "\\boxed{\\left\\{x\\right.}", "\\boxed{y}"),
+        ("x^2+1", "#### 1+x^2", "#### x^2"),
+        ("\\frac{1}{2^{99}}", "\\boxed{2^{-99}}", "\\boxed{2^{-98}}"),
+        ("\\frac{1}{30000}", "\\boxed{0.0000333333}", "\\boxed{0.000033}"),
+        ("(1.5e-9, 2)", "\\boxed{(0.0000000015, 2)}", "\\boxed{(0.0000000025, 2)}"),
+        ("4.5e33", "\\boxed{L = 4.5 \\times 10^{33}}", "\\boxed{L = 4.6 \\times 10^{33}}"),
+        ("4.5e33", "It shines with 4.5e33 ergs.", "It shines with 4.5 ergs."),
+    ],
+)
+def test_math_tells_formulas_apart(reference, right, wrong):
+    assert scores(rewards.math, [right, wrong], [reference] * 2) == [1, 0]
+
+
+@given(st.integers(-(10**15), 10**15), st.sampled_from([",.", ".,", " ,", " .", "'."]))
+def test_every_style_of_grouping_gives_the_same_amount(cents, signs):
+    plain = f"{'-' * (cents < 0)}{abs(cents) // 100}.{abs(cents) % 100:02}"
+    styled = f"{'-' * (cents < 0)}{abs(cents) // 100:,}".replace(",", signs[0]) + signs[1] + plain[-2:]
+    assert scores(rewards.gsm8k, [plain, f"It costs {styled} in all.", plain + "1"], [styled, plain, styled]) == [
+        1,
+        1,
+        0,
+    ]
