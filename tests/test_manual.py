@@ -124,7 +124,7 @@ def test_the_python_page_trains(tiny_llama, tmp_path, monkeypatch):
 
 
 def test_the_built_in_reward_gives_what_the_manual_shows():
-    (block,) = [block for block in blocks("rewards.md", "python") if "from truestep.rewards import gsm8k" in block]
+    (block,) = [block for block in blocks("graders.md", "python") if "from truestep.rewards import gsm8k" in block]
     *setup, last = block.strip().splitlines()
     exec("\n".join(setup), names := {})
     call, shown = last.rsplit("  # ", 1)
@@ -148,7 +148,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_public_name_is_in_the_manual():
-    built_in = PAGES["rewards.md"].read_text().partition("## Built-in rewards")[2].partition("\n##")[0]
+    built_in = PAGES["graders.md"].read_text().partition("## Built-in rewards")[2].partition("\n##")[0]
     for package, text in ((truestep, PAGES["python.md"].read_text()), (truestep.rewards, built_in)):
         rows = re.findall(r"^\| `(\w+)[`(]", text, re.M)
         assert [name for name in package.__all__ if not getattr(package, name) or name not in rows] == []
