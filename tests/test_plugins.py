@@ -1,4 +1,4 @@
-"""The worked examples of docs/architecture.md, as a package with entry points."""
+"""The worked examples of docs/architecture.md, as a package with entry points, and how a user's file is loaded."""
 
 import json
 import os
@@ -76,6 +76,44 @@ def test_a_packages_loss_reward_sampler_and_engine_train_together(tiny_llama, tm
 def test_what_no_package_offers_is_refused(keys, message):
     with pytest.raises(UserError, match=message):
         load_recipe({}, keys)
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def load(file, files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\ndef f(): return N")
+        return plugins.load_function(f"{tmp_path / file}:f", "algorithm.loss", {})()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a/b/mine.py": "from .near import N", "a/b/near.py": "N = 7"},
+        {"a/b/mine.py": "from . import near; N = near.N", "a/b/near.py": "from ..far import N", "a/far.py": "N = 7"},
+        {"a/b/mine.py": "from . import N", "a/b/__init__.py": "N = 7", "a/b.py": "N = 0"},
+        {"a/b/mine.py": "from .near import N", "a/b/near.py": "N = 7", "a/b/__init__.py": "from .mine import N"},
+        {"a/b/mine.py": "N = 7", "a/b/__init__.py": "import not_installed"},
+        {"a/b/mine.py": "from a.far import N", "a/far.py": "N = 7", "a/__init__.py": "", "a/b/__init__.py": ""},
+        {"a/b/mine.py": "from plain_neighbour import N", "a/b/plain_neighbour.py": "N = 7"},
+    ],
+)
+def test_a_file_imports_what_is_around_it(load, files):
+    assert load("a/b/mine.py", files) == 7
+
+
+def test_two_folders_neighbours_of_one_name_are_never_mixed_up(load):
+    assert load("one/r.py", {"one/r.py": "from twin import N", "one/twin.py": "N = 1"}) == 1
+    with pytest.raises(UserError, match=r"one/twin.py already.*two/twin.py.*from \. import twin"):
+        load("two/r.py", {"two/r.py": "from twin import N", "two/twin.py": "N = 2"})
+    assert load("two/r.py", {"two/r.py": "from .twin import N"}) == 2
+    with pytest.raises(UserError, match="No module named 'absent'"):
+        load("two/r.py", {"two/r.py": "from .absent import N"})
 
 
 def test_mistakes_about_what_a_package_offers_are_named(monkeypatch):

@@ -1,10 +1,8 @@
 """What is installed, and imports on demand: a user's function, other packages' entry points, a feature's package."""
 
-import hashlib
 import importlib
 import inspect
 import platform
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -16,6 +14,7 @@ from typing import Any
 from truestep.config import IN_MEMORY
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
+from truestep.user_files import check_neighbours, run_as_module, without_module_names
 
 _TORCH_PACKAGES = ("torch", "torch_npu", "torchvision", "triton")
 _PACKAGES = ("truestep", *_TORCH_PACKAGES, "transformers", "tokenizers", "peft", "safetensors", "datasets", "numpy")
@@ -61,7 +60,8 @@ def load_function(
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: importing {place} raised {type(error).__name__}: {error}. Fix that first.") from error
+        cause = f"{type(error).__name__}: {without_module_names(str(error))}"
+        raise UserError(f"{key}: importing {place} raised {cause}. Fix that first.") from error
     function: Any = module
     for part in name.split("."):
         function = getattr(function, part, None)
@@ -93,21 +93,7 @@ def check_takes(function: Callable[..., Any], key: str, *arguments: str) -> None
 
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that the file can import its neighbours, as a script can
-    return run_as_module(path, path.read_bytes())
-
-
-def run_as_module(path: Path, source: bytes) -> ModuleType:
-    """Once for each content of the file."""
-    name = f"_truestep_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
     try:
-        exec(compile(source, path, "exec"), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
+        return run_as_module(path, path.read_bytes())
+    finally:
+        check_neighbours(path)
