@@ -1,5 +1,6 @@
 import asyncio
 import json
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,11 +12,64 @@ from truestep.records import Row
 from truestep.rewards.records import Sample
 
 CHAT = [{"role": "user", "content": "Q"}]
+VERL_ADDS = {"num_turns": 2, "rollout_reward_scores": {}}
 
 
 def score(samples, *rewards, **scoring):
     with scorer(*rewards, in_process=True, **scoring) as scoring_run:
         return scoring_run.score(samples, step=3, total_steps=10)
+
+
+class Length:
+    def __init__(self, scale=1):
+        self.scale = scale
+
+    def __call__(self, completion_ids, **kwargs):
+        return [self.scale * len(ids) for ids in completion_ids]
+
+
+def get_length_reward(scale, **options) -> Callable:
+    return Length(float(scale))
+
+
+@pytest.mark.parametrize(
+    ("fn", "kwargs", "totals"),
+    [
+        (get_length_reward, {"scale": 3}, [3, 6]),
+        (partial(get_length_reward, scale=4), {}, [4, 8]),
+        (Length, {"scale": 5}, [5, 10]),
+        (Length, {}, [1, 2]),
+        (lambda scale=6: Length(scale), {}, [6, 12]),
+        (lambda texts: lambda solution_str: solution_str in texts, {"texts": ["bb"]}, [0, 1]),
+        # These are rewards, though their settings are all given or have defaults.
+        (lambda texts=(), scale=1: [scale] * len(texts), {"scale": 7}, [7, 7]),
+        (lambda scale, **given: [scale] * len(given["texts"]), {"scale": 8}, [8, 8]),
+        (lambda level, scale: [scale * each for each in level], {"scale": 2}, [18, 18]),
+        (lambda level=None: list(level), {}, [9, 9]),
+        (lambda level=(): list(level), {}, [9, 9]),
+    ],
+)
+def test_a_factory_takes_the_kwargs_and_a_reward_is_not_taken_for_one(fn, kwargs, totals):
+    assert score(batch("a bb", level=9), {"fn": fn, "kwargs": kwargs}).totals == totals
+
+
+def test_a_factory_is_called_once():
+    made = []
+    score(batch("a", "b"), lambda: made.append(1) or Length())
+    assert made == [1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reward", "hint"),
+    [
+        ("Q", lambda completions: [each[0]["content"] for each in completions], "hold strings.*`question`"),
+        (CHAT, lambda completions: [each.strip() for each in completions], "hold message lists.*`texts`"),
+        (CHAT, lambda completions: [float(each) for each in completions], "hold message lists.*`texts`"),
+    ],
+)
+def test_a_reward_for_the_other_kind_of_completion_is_told_so(prompt, reward, hint):
+    with pytest.raises(RunFailed, match=hint):
+        score([Sample(Row(prompt), "a", [1], 0)], reward)
 
 
 def test_a_trl_function_gets_trls_arguments_a_group_at_a_time():
@@ -59,12 +113,13 @@ def test_a_verl_function_gets_verls_arguments_and_its_dict_is_logged():
     scored = score(batch("4 5 6 7", **columns), {"fn": compute_score, "name": "own", "kwargs": {"prize": 2}})
     assert scored.totals == [2, 0, 0, 0]
     assert scored.metrics == {"own/acc": 0.25}
-    assert scored.extras[0] == {"own/acc": True, "own/seen": ["mine", {"index": 0}, {"prize": 2}]}
+    assert scored.extras[0] == {"own/acc": True, "own/seen": ["mine", {"index": 0, **VERL_ADDS}, {"prize": 2}]}
+    assert columns["extra_info"] == {"index": 0}
 
 
 def test_a_verl_function_runs_on_plain_rows():
     def compute_score(data_source, solution_str, ground_truth, extra_info):
-        return solution_str == ground_truth and not data_source and extra_info == {}
+        return solution_str == ground_truth and not data_source and extra_info == VERL_ADDS
 
     assert score(batch("007 7", answer="007"), compute_score).totals == [1, 0]
 
@@ -131,6 +186,7 @@ def test_tensors_are_numbers_too():
         (lambda texts: "10", "the str '10'"),
         (lambda texts: 1.0, "the float"),
         (lambda texts: None, "returned None"),
+        (lambda **settings: len, "-> Callable"),
         (lambda texts: {0: 1, 1: 0}, "the dict"),
         (lambda solution_str: "1", "the str"),
         (lambda solution_str: 1j, "the complex"),
@@ -223,6 +279,9 @@ def test_a_step_may_lack_a_column_that_other_rows_have():
         ([{"fn": "gsm8k", "name": "a"}, {"fn": "math", "name": "a"}], "two rewards are named 'a'"),
         ([lambda texts, /: []], "positional-only"),
         ([dict], "is a class"),
+        ([get_length_reward], r"rewards\[0\].kwargs.*missing a required argument: 'scale'"),
+        ([{"fn": Length, "kwargs": {"scael": 1}}], "Did you mean 'scale'"),
+        ([{"fn": get_length_reward, "kwargs": {"scale": "x"}}], "making the reward raised ValueError"),
         ([{"fn": lambda solution_str: 0, "whole_batch": True}], "one sample at a time"),
     ],
 )

@@ -1,7 +1,9 @@
 """The rewards here are local functions, which travel by value, so that workers need not import this file."""
 
 import asyncio
+import gc
 import importlib.util
+import multiprocessing
 import os
 import random
 import signal
@@ -9,7 +11,9 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
@@ -17,6 +21,7 @@ import pytest
 from reward_batches import batch, score, scorer
 
 from truestep.errors import Interrupted, RunFailed, UserError
+from truestep.rewards.results import Answer
 from truestep.system.signals import StopSignals
 
 DEADLINE = 1.0
@@ -89,6 +94,104 @@ def test_a_crash_costs_only_its_sample(end, cause, caplog):
     scored = score(batch("1 crash 2", "3"), reward, workers=1)
     assert (scored.totals, scored.failed, scored.timed_out) == ([1, None, 2, 3], 1, 0)
     assert cause in caplog.text
+
+
+def test_a_worker_that_a_leak_ends_costs_no_sample(caplog):
+    leaked = []
+
+    def reward(solution_str):
+        leaked.append(solution_str)
+        if len(leaked) == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return int(solution_str)
+
+    assert score(batch("1 2 3 4 5"), reward, workers=1).totals == [1, 2, 3, 4, 5]
+    assert "SIGKILL" in caplog.text and "leak" in caplog.text
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_forked_child_ends_as_a_script_would_and_never_answers(in_process):
+    def forks(solution_str):
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        eval(solution_str, {"sys": sys, "signal": signal})
+        return 99
+
+    async def forks_later(solution_str):
+        await asyncio.sleep(0)
+        return forks(solution_str)
+
+    samples = batch("1/0 sys.exit(7) None sys.exit() sys.exit('why') signal.default_int_handler(2,None)")
+    scored = score(samples, forks, forks_later, in_process=in_process, workers=1)
+    assert scored.by_reward == {"forks": [1, 7, 0, 0, 1, 1], "forks_later": [1, 7, 0, 0, 1, 1]}
+
+
+def test_a_reply_to_an_earlier_job_is_not_taken_for_the_present_one():
+    def reward(solution_str):
+        if solution_str == "2":
+            (channel,) = (each for each in gc.get_objects() if type(each) is Connection)
+            channel.send((1, 0, Answer([99], [{}], [])))
+        return int(solution_str)
+
+    assert score(batch("1 2 3"), reward, workers=1).totals == [1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere an orphan cannot be traced")
+def test_a_crash_is_seen_though_a_child_lives_and_an_orphan_in_its_own_session_ends(tmp_path):
+    def reward(solution_str):
+        if not (child := os.fork()):
+            os.setsid()
+            time.sleep(30)
+        Path(tmp_path, str(child)).touch()
+        time.sleep(0.1)
+        os._exit(3)
+
+    scored = score(batch("a"), {"fn": reward, "timeout": 20}, max_failure_share=1)
+    assert "exit status 3" in scored.extras[0]["reward/error"]
+    (child,) = (int(path.name) for path in tmp_path.iterdir())
+    give_up = time.monotonic() + 5
+    while psutil.pid_exists(child) and is_alive(psutil.Process(child)):
+        assert time.monotonic() < give_up
+
+
+POOLED = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from .prizes import PRIZE
+
+def grade(text):
+    return PRIZE * int(text)
+
+def make(method):
+    def reward(texts):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            return list(pool.map(grade, texts))
+    return reward
+"""
+POOLED_IN_PROCESS = """
+import sys
+from reward_batches import batch, score
+print(score(batch("1 2"), {"fn": sys.argv[1], "kwargs": {"method": "spawn"}}, in_process=True).totals)
+"""
+
+
+def test_a_pool_of_new_interpreters_takes_a_files_or_a_scripts_own_functions(tmp_path):
+    (folder := tmp_path / "my.rewards é").mkdir()
+    (folder / "prizes.py").write_text("PRIZE = 3")
+    (folder / "code.py").write_text(POOLED)  # named like one of Python's modules
+    spec = f"{folder}/code.py:make"
+    in_script = types.FunctionType((lambda text: 5 * int(text)).__code__, {"__name__": "__main__"})
+
+    def from_script(texts):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.map(in_script, texts)
+
+    rewards = [{"fn": spec, "name": method, "kwargs": {"method": method}} for method in ("spawn", "forkserver")]
+    scored = score(batch("1 2"), *rewards, from_script, workers=1)
+    assert scored.by_reward == {"spawn": [3, 6], "forkserver": [3, 6], "from_script": [5, 10]}
+    # In a process of its own, since multiprocessing leaves a helper running.
+    command = [sys.executable, "-c", POOLED_IN_PROCESS, spec]
+    assert subprocess.check_output(command, cwd=Path(__file__).parent, text=True) == "[3.0, 6.0]\n"
 
 
 def test_a_worker_that_dies_between_steps_costs_nothing():
@@ -276,7 +379,7 @@ with open("starts", "a") as file:
     file.write("x")
 
 def runaway(solution_str):
-    subprocess.Popen(["sleep", "1000"])
+    subprocess.Popen(["sleep", "1000"], start_new_session=True)
     pathlib.Path("hanging").touch()
     re.match("(a+)+b", "a" * 100)
 

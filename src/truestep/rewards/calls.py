@@ -2,18 +2,25 @@
 
 import asyncio
 import inspect
+import os
+import re
+import sys
 import traceback
 from bdb import BdbQuit
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from truestep.errors import Interrupted, UserError
 from truestep.rewards.results import Failure, Logbook, Outcome, WrongResult, read_batch, read_single
 from truestep.system.signals import LONGEST_WAIT_SECONDS, result_of
+from truestep.user_files import without_module_names
 
 _REQUESTS_TO_STOP = (Interrupted, KeyboardInterrupt, BdbQuit)
+_TOOK_STRING_FOR_MESSAGES = re.compile("string indices must be integers|'str' object has no attribute 'get'")
+_TOOK_MESSAGES_FOR_STRING = re.compile("'list' object has no attribute|(got|not) [\"']?list")
 
 
 @dataclass(frozen=True)
@@ -54,14 +61,15 @@ class Caller:
             logbook = Logbook()
             loggers = {name: getattr(logbook, name) for name in call.loggers}
             try:
-                result = self._functions[call.reward](**call.arguments, **loggers)
-                if inspect.isawaitable(result):
-                    waiting.append(_finish(result, call, logbook, index, report))
-                    continue
-                outcome = _read(result, call, logbook)
+                with _ending_forks():
+                    result = self._functions[call.reward](**call.arguments, **loggers)
+                    outcome: Outcome | None = None if inspect.isawaitable(result) else _read(result, call, logbook)
             except BaseException as error:
-                outcome = _failure(error)
-            report(index, outcome)
+                outcome = _failure(error, call)
+            if outcome is None:
+                waiting.append(_finish(result, call, logbook, index, report))
+            else:
+                report(index, outcome)
         if waiting:
             self._await_all(waiting)
 
@@ -93,17 +101,38 @@ async def _finish(
     awaitable: Any, call: Call, logbook: Logbook, index: int, report: Callable[[int, Outcome], None]
 ) -> None:
     try:
-        outcome = _read(await awaitable, call, logbook)
+        with _ending_forks():
+            outcome = _read(await awaitable, call, logbook)
     except BaseException as error:
-        outcome = _failure(error)
+        outcome = _failure(error, call)
     report(index, outcome)
+
+
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A child that the reward forked ends here, as a script's would at its end. Else it would answer calls too."""
+    process, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == process:
+            raise
+        code = error.code if isinstance(error, SystemExit) else error
+        status = code & 0xFF if isinstance(code, int) else int(code is not None)
+        if not isinstance(code, int | None):
+            traceback.print_exception(error)
+    finally:
+        if os.getpid() != process:
+            with suppress(BaseException):
+                sys.stdout.flush()
+            os._exit(status)
 
 
 def _read(result: Any, call: Call, logbook: Logbook) -> Outcome:
     return read_single(result) if call.per_sample else read_batch(result, len(call.positions), logbook)
 
 
-def _failure(error: BaseException) -> Failure:
+def _failure(error: BaseException, call: Call) -> Failure:
     if isinstance(error, _REQUESTS_TO_STOP):
         raise error
     if isinstance(error, WrongResult):
@@ -112,8 +141,26 @@ def _failure(error: BaseException) -> Failure:
         return Failure("misuse", f"cannot go on: {str(error).rstrip('.')}")
     own_frames = error.__traceback__.tb_next if error.__traceback__ else None
     lines = traceback.format_exception(type(error), error, own_frames)
-    summary = traceback.format_exception_only(error)[0].strip()[:300]
-    return Failure("error", f"raised {summary}", "".join(lines).rstrip())
+    summary = without_module_names(traceback.format_exception_only(error)[0]).strip()[:300]
+    return Failure(
+        "error", f"raised {summary}{_form_hint(summary, call)}", without_module_names("".join(lines)).rstrip()
+    )
+
+
+def _form_hint(summary: str, call: Call) -> str:
+    """For a function that was written for strings and got messages, or the reverse."""
+    given = call.arguments.get("completions") or call.arguments.get("prompts") or [None]
+    if isinstance(given[0], str) and _TOOK_STRING_FOR_MESSAGES.search(summary):
+        return (
+            ". `prompts` and `completions` hold strings here, because the row's `prompt` is a string. For message "
+            "lists, name that column `question`"
+        )
+    if isinstance(given[0], list) and _TOOK_MESSAGES_FOR_STRING.search(summary):
+        return (
+            ". `prompts` and `completions` hold message lists here, as for every row whose `prompt` column is not a "
+            "string. For the completions as strings, take the argument `texts`"
+        )
+    return ""
 
 
 def _inside_a_loop() -> bool:

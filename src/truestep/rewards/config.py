@@ -16,6 +16,7 @@ class RewardConfig(Section):
     """In metrics. The function's own by default."""
     weight: float = 1.0
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for every call, or the settings of a class or a function that makes the reward."""
     timeout: PositiveFloat = 60.0
     """Seconds for one call."""
     form: Literal["auto", "trl", "verl"] = "auto"
@@ -37,3 +38,5 @@ class ScoringConfig(Section):
     """True: call rewards in the training process, for a debugger. There is then no deadline."""
     max_failure_share: float = Field(default=0.25, ge=0, le=1)
     """The run stops when rewards fail on more than this share of a step's samples."""
+    special_tokens: bool = True
+    """Rewards read special tokens, such as `<think>`, except end tokens and padding. False: they read none."""

@@ -1,7 +1,7 @@
 """Tells TRL's calling convention from verl's, and builds the arguments that a function names."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from truestep.rewards import built_in
 from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
 from truestep.rewards.calls import TrainerState
 from truestep.rewards.config import RewardConfig
+from truestep.rewards.factories import made_by, without_partial
 from truestep.rewards.records import Sample
 
 _LOGGERS = ("log_extra", "log_metric")
@@ -26,6 +27,8 @@ class Reward:
     name: str
     config: RewardConfig
     function: Callable[..., Any]
+    is_made: bool
+    """Whether the recipe names a factory, which took the `kwargs` and returned `function`."""
     per_sample: bool
     """True for verl's convention, false for TRL's."""
     is_async: bool
@@ -94,6 +97,8 @@ def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
 
 
 def _describe(key: str, name: str, config: RewardConfig, function: Callable[..., Any]) -> Reward:
+    made = made_by(function, config.kwargs, key, (*_TRL_ARGUMENTS, *_VERL_ARGUMENTS))
+    function, settings = (function, config.kwargs) if made is None else (made, {})
     parameters = _parameters(key, function)
     by_name = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     named = {each.name for each in by_name}
@@ -103,7 +108,7 @@ def _describe(key: str, name: str, config: RewardConfig, function: Callable[...,
             raise UserError(f"{key}.form: {name} is built in, and has one form. Remove the key.")
         takes_everything = False
         named |= set(REFERENCE_COLUMNS) if function in built_in.GRADERS else set()
-    for setting in config.kwargs:
+    for setting in settings:
         if setting not in named and not takes_everything:
             suggestion = did_you_mean(setting, sorted(named))
             raise UserError(f"{key}.kwargs: {name} takes no '{setting}'.{suggestion} Correct or remove it.")
@@ -114,12 +119,13 @@ def _describe(key: str, name: str, config: RewardConfig, function: Callable[...,
     per_sample = "solution_str" in named if config.form == "auto" else config.form == "verl"
     if per_sample and config.whole_batch:
         raise UserError(f"{key}.whole_batch: {name} has verl's form, of one sample at a time. Remove the key.")
-    preset = frozenset([*config.kwargs, *(function.keywords if isinstance(function, partial) else ())])
-    inner = _without_partial(function)
+    preset = frozenset([*settings, *(function.keywords if isinstance(function, partial) else ())])
+    inner = without_partial(function)
     return Reward(
         name=name,
         config=config,
         function=function,
+        is_made=made is not None,
         per_sample=per_sample,
         is_async=any(map(inspect.iscoroutinefunction, (inner, inspect.unwrap(inner), type(inner).__call__))),
         named=frozenset(named),
@@ -131,8 +137,6 @@ def _describe(key: str, name: str, config: RewardConfig, function: Callable[...,
 
 def _parameters(key: str, function: Callable[..., Any]) -> list[inspect.Parameter]:
     remedy = "Write it as `def reward(completions, **kwargs)` or `def reward(solution_str, ground_truth, **kwargs)`."
-    if inspect.isclass(function):
-        raise UserError(f"{key}: {function.__name__} is a class. Name an instance of it, or a function.")
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -142,14 +146,10 @@ def _parameters(key: str, function: Callable[..., Any]) -> list[inspect.Paramete
     return parameters
 
 
-def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _without_partial(function.func) if isinstance(function, partial) else function
-
-
 def _own_name(spec: str | Callable[..., Any]) -> str:
     if isinstance(spec, str):
         return spec.rpartition(":")[2]
-    function = _without_partial(spec)
+    function = without_partial(spec)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
@@ -174,9 +174,11 @@ def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     columns = sample.row.columns
     truths = ground_truth_in(columns.get("reward_model")), columns.get("ground_truth"), reference_in(columns)
+    extra = columns.get("extra_info") or {}
+    added = {"num_turns": 2, "rollout_reward_scores": {}}  # by verl's reward manager, where the prompt is a turn too
     return {
         "data_source": columns.get("data_source") or "",
         "solution_str": sample.text,
         "ground_truth": next((truth for truth in truths if truth is not None), None),
-        "extra_info": columns.get("extra_info") or {},
+        "extra_info": {**added, **extra} if isinstance(extra, Mapping) else extra,
     }

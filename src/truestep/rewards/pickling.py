@@ -8,16 +8,17 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from truestep.errors import UserError
-from truestep.plugins import run_as_module
 from truestep.rewards import built_in, symbolic
+from truestep.user_files import run_as_module
 
 IN_PROCESS_REMEDY = (
     "Create such objects inside the function, or put it in a file and name it as file.py:name, "
@@ -31,23 +32,37 @@ class PickledReward:
     loader: bytes
     """A pickled function that returns the reward function."""
     kwargs: bytes
+    is_factory: bool
 
     def load(self) -> Callable[..., Any]:
         function = pickle.loads(self.loader)()
         if any(function is each for each in (built_in.math, built_in.geo3k, built_in.by_data_source)):
             symbolic.warm_up()
-        return partial(function, **pickle.loads(self.kwargs))
+        function = partial(function, **pickle.loads(self.kwargs))
+        return function() if self.is_factory else function
 
 
-def pickle_reward(label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any]) -> PickledReward:
+def pickle_reward(
+    label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any], is_factory: bool
+) -> PickledReward:
     """`spec` has been loaded in this process already, so it is known to be good."""
     try:
-        return PickledReward(label, _pickled_loader(spec), _dumps(kwargs))
+        return PickledReward(label, _pickled_loader(spec), _dumps(kwargs), is_factory)
     except Exception as error:
         raise UserError(
             f"{label} cannot be sent to a worker process, as it holds something that cannot be pickled "
             f"({type(error).__name__}: {error}). {IN_PROCESS_REMEDY}"
         ) from error
+
+
+def let_pools_take_script_functions() -> None:
+    """multiprocessing pickles a function by its name, and a worker has no script in which to look that up."""
+
+    def by_value(_: object, value: Any) -> Any:
+        is_from_script = isinstance(value, FunctionType) and value.__module__ == "__main__"
+        return (pickle.loads, (_dumps(value),)) if is_from_script else NotImplemented
+
+    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -50,6 +50,7 @@ class Logbook:
 
 def read_batch(result: Any, count: int, logbook: Logbook) -> Answer:
     """TRL's form: one number or None for each of `count` completions."""
+    _refuse_function(result)
     result = native(result)
     remedy = "Return a list with one number, or None, for each completion"
     if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | Set):
@@ -67,6 +68,7 @@ def read_batch(result: Any, count: int, logbook: Logbook) -> Answer:
 
 def read_single(result: Any) -> Answer:
     """verl's form: a number, or a dict with `score` whose other entries are logged."""
+    _refuse_function(result)
     if not isinstance(result, Mapping):
         return Answer([_score(result)], [{}], [])
     if "score" not in result:
@@ -74,6 +76,13 @@ def read_single(result: Any) -> Answer:
     extra = {str(key): json_safe(value) for key, value in result.items() if key != "score"}
     numbers = [(key, _float(value)) for key, value in extra.items() if isinstance(value, int | float)]
     return Answer([_score(result["score"])], [extra], [pair for pair in numbers if math.isfinite(pair[1])])
+
+
+def _refuse_function(result: Any) -> None:
+    if callable(result):
+        raise WrongResult(
+            "returned a function. If it makes the reward, annotate it `-> Callable` and give its settings as kwargs"
+        )
 
 
 def _score(value: Any) -> float | None:

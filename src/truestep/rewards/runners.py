@@ -1,5 +1,6 @@
 """The two places where calls run: a pool of replaceable processes with deadlines, or the training process."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -17,9 +18,12 @@ import cloudpickle
 from truestep.errors import RunFailed, UserError
 from truestep.rewards.calls import Call, CallBatch, Caller
 from truestep.rewards.conventions import Reward
+from truestep.rewards.dependencies import noting_state
 from truestep.rewards.pickling import pickle_reward
 from truestep.rewards.results import Failure, Outcome
 from truestep.system.signals import LONGEST_WAIT_SECONDS
+
+logger = logging.getLogger(__name__)
 
 _MOST_WORKERS = 8
 _START_SECONDS = 900
@@ -36,14 +40,18 @@ class InProcess:
     size = 1  # how many batches run at a time
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._caller = Caller([partial(reward.function, **reward.config.kwargs) for reward in rewards])
+        self._caller = Caller(
+            [partial(each.function, **{} if each.is_made else each.config.kwargs) for each in rewards]
+        )
+        self._from_python = [each.config.fn for each in rewards if callable(each.config.fn)]
 
     def run(self, queue: deque[CallBatch]) -> Outcomes:
-        while queue:
-            batch = queue.popleft()
-            outcomes: dict[int, Outcome] = {}
-            self._caller.run(deepcopy(batch), outcomes.__setitem__)  # a copy, as a reward may alter its arguments
-            yield from ((call, outcomes[index]) for index, call in enumerate(batch))
+        with noting_state(self._from_python):
+            while queue:
+                batch = queue.popleft()
+                outcomes: dict[int, Outcome] = {}
+                self._caller.run(deepcopy(batch), outcomes.__setitem__)  # a copy, as a reward may alter its arguments
+                yield from ((call, outcomes[index]) for index, call in enumerate(batch))
 
     def close(self) -> None:
         self._caller.close()
@@ -53,7 +61,8 @@ class Worker:
     def __init__(self) -> None:
         self.channel, far_end = Pipe()
         self.ready = False
-        self.batch: CallBatch = ()
+        self.jobs = 0  # batches so far, which also numbers them
+        self.batch: CallBatch = ()  # before it is ready: the batch that waits for it
         self.unanswered: dict[int, Call] = {}
         self.deadline = time.monotonic() + _START_SECONDS
         with far_end:
@@ -92,9 +101,12 @@ class Pool:
         self.size = workers or min(_usable_cores(), _MOST_WORKERS)
         self._size_while_hanging = workers or _MOST_WORKERS
         self._rewards = rewards
-        self._pickled = [pickle_reward(each.label, each.config.spec, each.config.kwargs) for each in rewards]
+        self._pickled = [
+            pickle_reward(each.label, each.config.spec, each.config.kwargs, each.is_made) for each in rewards
+        ]
         self._workers: list[Worker] = []
         self._limit = self.size
+        self._has_retried = False
 
     def run(self, queue: deque[CallBatch]) -> Outcomes:
         self._limit = self.size
@@ -116,16 +128,21 @@ class Pool:
                 self._remove(worker)
             elif queue:
                 self._assign(worker, queue.popleft())
-        starting = sum(not worker.ready for worker in self._workers)
-        newcomers = [Worker() for _ in range(min(len(queue) - starting, self._limit - len(self._workers)))]
+        starting = sum(not worker.ready and not worker.batch for worker in self._workers)
+        self._start(min(len(queue) - starting, self._limit - len(self._workers)))
+
+    def _start(self, count: int) -> list[Worker]:
+        newcomers = [Worker() for _ in range(count)]
         self._workers += newcomers
         for worker in newcomers:
             worker.send(cloudpickle.dumps(self._pickled))
+        return newcomers
 
     def _assign(self, worker: Worker, batch: CallBatch) -> None:
         reward = self._rewards[batch[0].reward]
+        worker.jobs += 1
         try:
-            message = cloudpickle.dumps(batch)
+            message = cloudpickle.dumps((worker.jobs, batch))
         except Exception as error:
             raise UserError(
                 f"{reward.label} takes a column that cannot be pickled for a worker process ({error}). "
@@ -156,20 +173,39 @@ class Pool:
                     f"A reward worker ended with {ending} while it loaded the rewards. If memory is short, lower "
                     "scoring.workers; to debug, set scoring.in_process=true."
                 ) from None
-            yield from _blame(worker, Failure("crash", f"ended its process with {ending}"), queue)
+            if worker.jobs > 1 and len(worker.batch) == 1:
+                self._retry(worker.batch, ending)
+            else:
+                yield from _blame(worker, Failure("crash", f"ended its process with {ending}"), queue)
             return
         if not worker.ready:
             if message is not None:
                 self._remove(worker)
                 raise UserError(message)
             worker.ready = True
+            if worker.batch:
+                self._assign(worker, worker.batch)
             return
-        index, outcome = message
+        job, index, outcome = message
+        if job != worker.jobs or index not in worker.unanswered:
+            return
         call = worker.unanswered.pop(index)
         worker.deadline = time.monotonic() + self._rewards[call.reward].config.timeout
         if not worker.unanswered:
             worker.batch = ()
         yield call, outcome
+
+    def _retry(self, batch: CallBatch, ending: str) -> None:
+        """Earlier calls may have worn the worker out, as a leak does. Only a new one's death is the sample's fault."""
+        if not self._has_retried:
+            logger.warning(
+                "%s ended a worker with %s. Such a call is tried again in a new worker. If it succeeds there, look "
+                "for a leak.",
+                *(self._rewards[batch[0].reward].label, ending),
+            )
+        self._has_retried = True
+        (worker,) = self._start(1)
+        worker.batch = batch
 
     def _time_out(self, worker: Worker, queue: deque[CallBatch]) -> Iterator[tuple[Call, Outcome]]:
         self._remove(worker)

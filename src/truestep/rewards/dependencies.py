@@ -1,0 +1,225 @@
+"""Hashes what a function from Python reads beside its arguments: globals, helpers, and its object's settings.
+
+Left out is the state that it changes itself, such as a counter or a cache. Its bytecode shows most of that, and a
+look before and after its calls shows the rest.
+"""
+
+import argparse
+import dataclasses
+import dis
+import hashlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum
+from functools import cache, cached_property, partial
+from numbers import Number
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from truestep.user_files import is_library
+
+_MOST_ITEMS, _DEEPEST = 10_000, 12
+_CHANGING_METHODS = {
+    *("append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"),
+    *("add", "discard", "update", "setdefault", "popitem"),
+}
+_CLOCK_TIMES = (1.5e9, 4e9)
+_seen_to_change: set[str] = set()
+
+Route = tuple[str, ...]
+"""The names that lead from the function to a value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Names:
+    globals: frozenset[str]
+    used: frozenset[str]
+    changed: frozenset[str]
+
+
+def dependencies(function: Callable[..., Any]) -> dict[str, str]:
+    """By a name such as `SCALE`, `helper()` or `helper.LIMIT`."""
+    used: set[str] = {"__call__", "forward"}
+    while (walk := _Walk(function, used)).used != used:  # an attribute counts once any code names it
+        used = walk.used
+    kept = {route: value for route, value in walk.found.items() if walk.changed.isdisjoint(route)}
+    named = {_name_of(route): value for route, value in kept.items()}
+    return {
+        name: hashlib.sha256(ascii(value).encode()).hexdigest()
+        for name, value in named.items()
+        if name not in _seen_to_change
+    }
+
+
+@contextmanager
+def noting_state(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
+    """What changes in this block, in which they are called, is their own state from then on."""
+    before = [dependencies(function) for function in functions]
+    try:
+        yield
+    finally:
+        for old, new in zip(before, map(dependencies, functions), strict=True):
+            _seen_to_change.update(name for name, _ in old.items() ^ new.items())
+
+
+def spelled_code(value: Any) -> Any:
+    """The same in every process, which the repr of code and the order of a set are not."""
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, *map(spelled_code, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+class _Walk:
+    def __init__(self, function: Callable[..., Any], used: set[str]) -> None:
+        self.found: dict[Route, Any] = {}
+        self.used, self.changed = set(used), set[str]()
+        self._attributes, self._items = sorted(used), 0
+        self._visited: dict[int, Any] = {}  # holds each object, so that no other gets its id
+        self._note((), function)
+
+    def _note(self, route: Route, value: Any) -> None:
+        outer, self._items = self._items, 0
+        if (spelled := self._spelled(route, value)) is not ... and self._items <= _MOST_ITEMS:
+            self.found[route] = spelled
+        self._items = outer
+
+    def _spelled(self, route: Route, value: Any) -> Any:
+        """Plain data, or `...` for anything else, whose parts are noted under names of their own."""
+        self._items += 1
+        kind = type(value)
+        if self._items > _MOST_ITEMS or len(route) > _DEEPEST or _belongs_to_this_start(value):
+            return ...
+        if issubclass(kind, Enum):
+            return value.name
+        if kind is int and value.bit_length() > 64:  # Python refuses to print the longest in decimal
+            return hex(value)
+        if value is None or issubclass(kind, str | bytes | Number | range):
+            return value
+        if kind is re.Pattern:
+            return value.pattern, value.flags
+        if kind.__module__ == "numpy" and kind.__name__ == "ndarray" and value.size <= _MOST_ITEMS:
+            return self._spelled(route, value.tolist())
+        if kind in (dict, list, set, frozenset) or issubclass(kind, tuple):
+            return self._container(route, value) if len(value) <= _MOST_ITEMS else ...
+        if id(value) not in self._visited:
+            self._visited[id(value)] = value
+            for name, part in self._parts(route, value):
+                self._note((*route, name) if name else route, part)
+        return ...
+
+    def _container(self, route: Route, value: Any) -> list[Any]:
+        if isinstance(value, set | frozenset):
+            return sorted(ascii(self._spelled((*route, "[]"), item)) for item in value if not callable(item))
+        if isinstance(value, dict):
+            keys = [(ascii(self._spelled((*route, "[]"), key)), item) for key, item in list(value.items())]
+            return sorted(ascii((key, self._spelled((*route, f"[{key:.40}]"), item))) for key, item in keys)
+        return [self._spelled((*route, f"[{index}]"), item) for index, item in enumerate(value)]
+
+    def _parts(self, route: Route, value: Any) -> list[tuple[str, Any]]:
+        """With their names. One without a name is the thing itself, unwrapped."""
+        kind = type(value)
+        if kind is FunctionType:
+            return self._function(route, value)
+        if kind is partial:
+            return [("", value.func), ("args", value.args), *value.keywords.items()]
+        if kind is MethodType:
+            return [("", value.__func__), ("self", value.__self__)]
+        if kind in (staticmethod, classmethod):
+            return [("", value.__func__)]
+        if kind in (property, cached_property):
+            return [("", value.fget if kind is property else value.func)]
+        return self._object(value)
+
+    def _function(self, route: Route, function: FunctionType) -> list[tuple[str, Any]]:
+        code, names = function.__code__, _names_in(function.__code__)
+        self.changed |= names.changed
+        parts = []
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                parts += [] if name == "__class__" else [(name, cell.cell_contents)]
+        if _is_own(function.__globals__.get("__name__")):
+            self.found[*route, "()"] = spelled_code(code)
+            self.used |= names.used
+            parts += zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+            parts += (function.__kwdefaults__ or {}).items()
+            parts += [
+                (name, function.__globals__[name]) for name in sorted(names.globals & function.__globals__.keys())
+            ]
+        return parts
+
+    def _object(self, value: Any) -> list[tuple[str, Any]]:
+        """Runs none of its code, since a lazy module or a property may do anything."""
+        own: dict[str, Any] = {}
+        with suppress(Exception):  # a proxy may raise anything
+            own = dict(object.__getattribute__(value, "__dict__"))
+        kind, is_class = type(value), issubclass(type(value), type)
+        if "__wrapped__" in own:
+            return [("", own["__wrapped__"])]
+        if issubclass(kind, ModuleType):
+            return [(name, own[name]) for name in self._attributes if name in own and _is_own(own.get("__name__"))]
+        classes = [each for each in inspect.getmro(value if is_class else kind) if _is_own(each.__module__)]
+        if not (classes or kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)):
+            is_only_settings = callable(value) and all(isinstance(each, str | Number | None) for each in own.values())
+            return list(own.items()) if is_only_settings and not is_class else []
+        parts = [] if is_class else [(name, own[name]) for name in self._attributes if name in own]
+        for name in [*self._attributes, *(["__init__"] if is_class else [])]:
+            inherited = [vars(each)[name] for each in classes if name in vars(each) and (is_class or name not in own)]
+            for depth, part in enumerate(inherited):
+                with suppress(AttributeError):  # an empty slot
+                    in_slot = type(part) is MemberDescriptorType and not is_class
+                    parts.append(("super()." * depth + name, part.__get__(value) if in_slot else part))
+        return parts
+
+
+def _name_of(route: Route) -> str:
+    return "its own code" if route == ("()",) else re.sub(r"\.(?=[\[(])", "", ".".join(route))
+
+
+def _is_own(module: str | None) -> bool:
+    if module == "__main__":
+        return True
+    package = str(module).partition(".")[0]
+    files = [vars(sys.modules[name]).get("__file__") for name in (module, package) if name in sys.modules]
+    file = next(filter(None, files), None)
+    return not (_is_library_file(file) if file else package in sys.stdlib_module_names)
+
+
+_is_library_file = cache(is_library)
+
+
+def _belongs_to_this_start(value: Any) -> bool:
+    """A temporary folder, a key or an address from the environment, the time at which the program began."""
+    if type(value) is str:
+        return len(value) >= 8 and (re.fullmatch(r"/\S+", value) is not None or value in os.environ.values())
+    return type(value) is float and _CLOCK_TIMES[0] < value < _CLOCK_TIMES[1]
+
+
+@cache
+def _names_in(code: CodeType) -> _Names:
+    read, changed = set(), set()
+    # The instructions of `self.cache[key] = 1` or `LOG.append(1)` all start at one place in the source.
+    last_name_at: dict[tuple[int | None, int | None], str] = {}
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for step in dis.get_instructions(code):
+        at = (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if re.fullmatch("(STORE|DELETE)_(GLOBAL|DEREF|ATTR)", step.opname):
+            changed.add(step.argval)
+        elif re.fullmatch("(STORE|DELETE)_(SUBSCR|SLICE)", step.opname) or (
+            is_attribute and step.argval in _CHANGING_METHODS
+        ):
+            changed.add(last_name_at.get(at, ""))
+        elif is_attribute or step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or step.argval in arguments:
+            last_name_at[at] = step.argval
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
+            read.add(step.argval)
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return _Names(
+        frozenset(read.union(*(each.globals for each in inner))),
+        frozenset(code.co_names).union(*(each.used for each in inner)),
+        frozenset(changed.union(*(each.changed for each in inner)) - {"", *code.co_cellvars}),
+    )
