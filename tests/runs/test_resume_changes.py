@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,7 +7,11 @@ from toy_run import contents, recipe_for, train
 
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe
+from truestep.records import Row
+from truestep.rewards.records import Sample
+from truestep.rewards.scorer import Scorer
 from truestep.runs.changes import Settings, find_changes
+from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.folder import RunFolder, inspect_run
 
 
@@ -28,6 +33,7 @@ def test_operational_keys_change_freely_and_a_run_can_move(run, tmp_path):
     [
         ("optimizer.lr=0.5", "optimizer.lr: was 1e-06, is now 0.5", ["optimizer.lr", "optimizer"]),
         ("seed=1", "seed: was 0, is now 1", ["seed"]),
+        ("scoring.special_tokens=false", r'allow_change=\["scoring.special_tokens"\]', ["scoring"]),
         ("eval.samples=2", "eval.samples: was 1, is now 2", ["eval"]),
         ("rewards.0.weight=2", "rewards.0.weight: was 1.0, is now 2.0", ["rewards", "rewards.0", "rewards.weight"]),
         ("rewards.1=math", "rewards: was", ["rewards"]),
@@ -82,6 +88,88 @@ def test_a_moved_file_is_no_change_and_an_edited_one_is(run, tmp_path, key, file
         handle.write(b"1")
     with pytest.raises(UserError, match=key):
         inspect_run(moved, {})
+
+
+def cell(source):
+    """A recipe with the `f` that a notebook's cell defines."""
+    names = {"__name__": "__main__"}
+    exec("import dataclasses, functools, os, re, tempfile, time, types\n" + source, names)
+    return load_recipe({"rewards": [names["f"]], "scoring": {"in_process": True}})
+
+
+def settings(recipe):
+    return Settings(recipe, file_fingerprints(recipe))
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("SCALE = @\ndef f(texts): return [SCALE * len(text) for text in texts]", "SCALE"),
+        ("def g(): return @\ndef f(texts): return g() + f(texts)", "g()"),
+        ("N = @\n@functools.cache\ndef g(): return N\ndef f(texts): return g()", "g.N"),
+        ("def g(n=[@]): return n\ndef f(texts): return g()", "g.n"),
+        ("W = {'a': [@], 'b': {'x', 'y'}}\ndef f(texts):\n out = []\n out.append(W.get('a'))", "W"),
+        ("CHECKS = [lambda: @]\ndef f(texts): return [check() for check in CHECKS]", "CHECKS[0]()"),
+        ("P = re.compile('@')\ndef f(texts): return P.match(texts)", "P"),
+        ("C = types.SimpleNamespace(n=@, unread=@)\ndef f(texts): return C.n", "C.n"),
+        ("f = (lambda w: lambda texts: w[0])([@])", "w"),
+        ("f = functools.partial(lambda texts, w: w, w=(@,))", "w"),
+        ("class F:\n def __init__(s): s.n, s.k = @, 0\n def __call__(s, texts): s.k += s.n\nf = F()", "n"),
+        ("class F:\n def g(s): return @\n def score(s, texts): return s.g()\nf = F().score", "self.g()"),
+        ("@dataclasses.dataclass(slots=True)\nclass F:\n n: int\n def __call__(s, texts): s.n\nf = F(@)", "n"),
+        ("class F:\n __module__ = 'json'\n def __call__(s, texts): ...\ng = F()\ng.n = @\nf = lambda: g()", "g.n"),
+    ],
+)
+def test_a_change_to_what_a_function_reads_is_named_unless_the_run_recorded_none(source, name):
+    old, same, new = (settings(cell(re.sub(r"@(?!\w)", value, source))) for value in "112")
+    assert find_changes(old, same) == []
+    (change,) = find_changes(old, new)
+    assert change.key == "rewards.0.fn" and str(change).endswith(f"depends on {name}, which changed")
+    released = Settings(old.recipe, {key: value for key, value in old.fingerprints.items() if " " not in key})
+    assert find_changes(released, new) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "by_hand"),
+    [
+        ("N = 0\ndef g():\n global N\n N += 1\ndef f(solution_str): g(); return N", True),
+        ("SEEN = {'n': [0]}\ndef f(solution_str): SEEN['n'][0] += 1", True),
+        ("LOG = []\ndef f(solution_str): LOG.append(solution_str)", True),
+        ("def f(solution_str, memo={}): memo[solution_str] = 1", True),
+        ("class F:\n seen = set()\n def __call__(s, solution_str): s.seen.add(solution_str)\nf = F()", True),
+        ("KEPT = []\ndef keep(where): where += [1]\ndef f(solution_str): keep(KEPT)", False),
+        ("T, D = time.time(), f'/tmp/{time.time_ns()}'\ndef f(solution_str): return len([T, D])", True),
+        ("KEY = os.environ['JUDGE_KEY']\ndef f(solution_str): return len(KEY)", True),
+        ("LOOP = [10**5000]\nLOOP.append(LOOP)\ndef f(solution_str): return len(LOOP)", True),
+    ],
+)
+def test_a_rewards_own_state_and_surroundings_are_no_change(source, by_hand, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "the first key")
+    recipe = cell(source)
+    before = settings(recipe)
+    if by_hand:
+        recipe.rewards[0].fn("a")
+    else:
+        with Scorer(recipe.rewards, recipe.scoring) as scorer:
+            scorer.score([Sample(Row("Q"), "a", [1], 0)], 1, 1)
+    after = settings(recipe)
+    monkeypatch.setenv("JUDGE_KEY", "the second key")
+    assert find_changes(before, after) == find_changes(after, settings(cell(source))) == []
+
+
+def test_an_edit_to_a_file_that_a_rewards_file_imports_is_a_change(run, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    for name, text in {"r": "import json, near", "near": "from .far import N", "far": "N = 1", "unused": ""}.items():
+        (first / f"{name}.py").write_text(text)
+    train(recipe_for(run, f"rewards={first}/r.py:f"))
+    second = first.rename(tmp_path / "second")
+    moved = recipe_for(run, f"rewards={second}/r.py:f", "steps=6")
+    (second / "unused.py").write_text("N = 2")
+    assert inspect_run(moved, {}) == 4
+    (second / "far.py").write_text("N = 2")
+    with pytest.raises(UserError, match=r"depends on far\.py, which changed"):
+        inspect_run(moved, {})
+    assert inspect_run(moved, {}, ["rewards"]) == 4
 
 
 def test_a_starting_checkpoint_is_known_by_its_weights(run, tmp_path):

@@ -15,11 +15,13 @@ from truestep.messages import did_you_mean
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys, forms_at
+from truestep.runs.fingerprints import READS
 from truestep.runs.origin import START
 from truestep.servers.config import ServerConfig
 
 OPERATIONAL = (
-    *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint", "scoring"),
+    *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint"),
+    *("scoring.workers", "scoring.in_process", "scoring.max_failure_share"),
     *("eval.every", "model.device", "teacher.device", "model.compile", "teacher.compile"),
     *("rewards.timeout", "data.encoding"),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
@@ -57,9 +59,13 @@ class Change:
     key: str
     old: Any
     new: Any
+    read: tuple[str, ...] = ()
+    """Of a function: the changed globals, helpers and files that it depends on."""
 
     def __str__(self) -> str:
         old, new = (json.dumps(value, ensure_ascii=False)[:200] for value in (self.old, self.new))
+        if self.read:
+            return f"{self.key}: {new} depends on {', '.join(self.read[:5])}, which changed"
         return f"{self.key}: the content of {new} changed" if old == new else f"{self.key}: was {old}, is now {new}"
 
 
@@ -81,9 +87,16 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
         left_to_the_run = (key == "optimizer.schedule_steps" and now is None) or (
             key == "data.reading_version" and "reading_version" not in new.recipe.data.model_fields_set
         )
-        if differs and not left_to_the_run and not is_under(key, OPERATIONAL):
-            changes.append(Change(key, recipe_values(was), recipe_values(now)))
+        read = () if differs else _changed_dependencies(key, old.fingerprints, new.fingerprints)
+        if (differs or read) and not left_to_the_run and not is_under(key, OPERATIONAL):
+            changes.append(Change(key, recipe_values(was), recipe_values(now), read))
     return changes
+
+
+def _changed_dependencies(key: str, old: Mapping[str, str], new: Mapping[str, str]) -> tuple[str, ...]:
+    """Only those that both sides have: a function's own state has no hash, and older runs recorded none at all."""
+    names = [name for name in old if name.startswith(key + READS) and new.get(name, old[name]) != old[name]]
+    return tuple(name.removeprefix(key + READS) for name in names)
 
 
 def is_under(key: str, prefixes: Collection[str]) -> bool:
@@ -98,7 +111,9 @@ def check_allowed_keys(allow_change: Collection[str]) -> None:
             known = [".".join(parts) for parts in all_keys(Recipe)]
             same_name = [name for name in known if name.endswith(f".{key}")]
             hint = did_you_mean(same_name[0] if same_name else key, known)
-            raise UserError(f"--allow-change {key}: this is not a recipe key.{hint} Name a key or a section.")
+            raise UserError(
+                f"--allow-change (allow_change=): '{key}' is not a recipe key.{hint} Name a key or a section."
+            )
 
 
 def refuse_reshaping(changes: Sequence[Change], run: Path) -> None:
@@ -115,7 +130,8 @@ def refuse_unless_allowed(changes: Sequence[Change], allow_change: Collection[st
         flags = " ".join(f"--allow-change {change.key}" for change in refused)
         raise UserError(
             f"{run} holds a run with other settings:\n{_listed(refused)}\n"
-            f"Undo that, use a new output, or go on with the change by adding {flags}"
+            f"Undo that, use a new output, or go on with the change by adding {flags} "
+            f"(from Python, allow_change={json.dumps([change.key for change in refused])})."
         )
 
 

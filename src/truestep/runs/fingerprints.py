@@ -10,14 +10,17 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from truestep.config import describe_function
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
+from truestep.rewards.dependencies import dependencies, spelled_code
 from truestep.runs.checkpoints import Damaged, candidates_for, read_manifest
+from truestep.user_files import imported_files, is_library
 
+READS = " reads "
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja", ".tiktoken", ".py"}
 _WHOLE_BYTES = 32 * 2**20
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -31,10 +34,16 @@ def model_paths(recipe: Recipe) -> dict[str, str]:
 
 
 def file_fingerprints(recipe: Recipe) -> dict[str, str]:
-    """By recipe key. What cannot be read has none: the code that loads it gives the better message."""
+    """By recipe key, and as `KEY reads NAME` for what a function depends on.
+
+    What cannot be read has none: the code that loads it gives the better message.
+    """
     functions = {f"rewards.{index}.fn": reward.spec for index, reward in enumerate(recipe.rewards)}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
     found = {key: _of_function(spec) for key, spec in functions.items()}
+    for key, spec in functions.items():
+        read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)
+        found |= {f"{key}{READS}{name}": fingerprint for name, fingerprint in read.items()}
     found |= {key: model_fingerprint(path) for key, path in model_paths(recipe).items()}
     return {key: fingerprint for key, fingerprint in found.items() if fingerprint}
 
@@ -42,13 +51,29 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
 def _of_function(spec: str | Callable[..., Any]) -> str | None:
     if not isinstance(spec, str):
         return _of_callable(spec)
-    place, _, name = spec.rpartition(":")
-    place = place if place.endswith(".py") else _own_module_file(place)
+    return _of_source(_file_of(spec), spec.rpartition(":")[2])
+
+
+def _of_source(file: Path, name: str = "") -> str | None:
     try:
-        lines = Path(place).read_bytes().splitlines()  # git may change line ends between machines
+        lines = file.read_bytes().splitlines()  # git may change line ends between machines
     except OSError:
         return None
     return hashlib.sha256(b"\n".join([name.encode(), *lines])).hexdigest()
+
+
+def _of_imports(spec: str) -> dict[str, str | None]:
+    """Of the files beside the function's that it imports, directly or not, by their paths from there."""
+    files = [_file_of(spec).resolve()]
+    for file in files:
+        near = dict.fromkeys(each for _, each in imported_files(file))
+        files += [each for each in near if each not in files and not is_library(each)]
+    return {os.path.relpath(file, files[0].parent): _of_source(file) for file in files[1:]}
+
+
+def _file_of(spec: str) -> Path:
+    place = spec.rpartition(":")[0]
+    return Path(place if place.endswith(".py") else _own_module_file(place))
 
 
 def _own_module_file(name: str) -> str:
@@ -74,18 +99,11 @@ def _of_callable(function: Callable[..., Any]) -> str | None:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             values += [] if name in assigned else [cell.cell_contents]
-    return hashlib.sha256(repr([_spelled(code), _constants(values)]).encode()).hexdigest()
+    return hashlib.sha256(repr([spelled_code(code), _constants(values)]).encode()).hexdigest()
 
 
 def _constants(values: list[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, int | float | str)]
-
-
-def _spelled(value: Any) -> Any:
-    """The same in every process, which the repr of code and the order of a set are not."""
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, *map(_spelled, value.co_consts)]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def model_fingerprint(spec: str) -> str | None:
