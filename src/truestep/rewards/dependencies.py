@@ -6,7 +6,6 @@ look before and after its calls shows the rest.
 
 import argparse
 import dataclasses
-import dis
 import hashlib
 import inspect
 import os
@@ -17,28 +16,18 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cache, cached_property, partial
 from numbers import Number
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from truestep.rewards.bytecode import names_in, spelled_code
 from truestep.user_files import is_library
 
 _MOST_ITEMS, _DEEPEST = 10_000, 12
-_CHANGING_METHODS = {
-    *("append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"),
-    *("add", "discard", "update", "setdefault", "popitem"),
-}
 _CLOCK_TIMES = (1.5e9, 4e9)
 _seen_to_change: set[str] = set()
 
 Route = tuple[str, ...]
 """The names that lead from the function to a value."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Names:
-    globals: frozenset[str]
-    used: frozenset[str]
-    changed: frozenset[str]
 
 
 def dependencies(function: Callable[..., Any]) -> dict[str, str]:
@@ -66,19 +55,13 @@ def noting_state(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
             _seen_to_change.update(name for name, _ in old.items() ^ new.items())
 
 
-def spelled_code(value: Any) -> Any:
-    """The same in every process, which the repr of code and the order of a set are not."""
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, *map(spelled_code, value.co_consts)]
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
-
-
 class _Walk:
     def __init__(self, function: Callable[..., Any], used: set[str]) -> None:
         self.found: dict[Route, Any] = {}
         self.used, self.changed = set(used), set[str]()
         self._attributes, self._items = sorted(used), 0
         self._visited: dict[int, Any] = {}  # holds each object, so that no other gets its id
+        self._environment = set(os.environ.values())
         self._note((), function)
 
     def _note(self, route: Route, value: Any) -> None:
@@ -91,7 +74,7 @@ class _Walk:
         """Plain data, or `...` for anything else, whose parts are noted under names of their own."""
         self._items += 1
         kind = type(value)
-        if self._items > _MOST_ITEMS or len(route) > _DEEPEST or _belongs_to_this_start(value):
+        if self._items > _MOST_ITEMS or len(route) > _DEEPEST or _belongs_to_this_start(value, self._environment):
             return ...
         if issubclass(kind, Enum):
             return value.name
@@ -135,7 +118,7 @@ class _Walk:
         return self._object(value)
 
     def _function(self, route: Route, function: FunctionType) -> list[tuple[str, Any]]:
-        code, names = function.__code__, _names_in(function.__code__)
+        code, names = function.__code__, names_in(function.__code__)
         self.changed |= names.changed
         parts = []
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -191,35 +174,8 @@ def _is_own(module: str | None) -> bool:
 _is_library_file = cache(is_library)
 
 
-def _belongs_to_this_start(value: Any) -> bool:
+def _belongs_to_this_start(value: Any, environment: set[str]) -> bool:
     """A temporary folder, a key or an address from the environment, the time at which the program began."""
     if type(value) is str:
-        return len(value) >= 8 and (re.fullmatch(r"/\S+", value) is not None or value in os.environ.values())
+        return len(value) >= 8 and (re.fullmatch(r"/\S+", value) is not None or value in environment)
     return type(value) is float and _CLOCK_TIMES[0] < value < _CLOCK_TIMES[1]
-
-
-@cache
-def _names_in(code: CodeType) -> _Names:
-    read, changed = set(), set()
-    # The instructions of `self.cache[key] = 1` or `LOG.append(1)` all start at one place in the source.
-    last_name_at: dict[tuple[int | None, int | None], str] = {}
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    for step in dis.get_instructions(code):
-        at = (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
-        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if re.fullmatch("(STORE|DELETE)_(GLOBAL|DEREF|ATTR)", step.opname):
-            changed.add(step.argval)
-        elif re.fullmatch("(STORE|DELETE)_(SUBSCR|SLICE)", step.opname) or (
-            is_attribute and step.argval in _CHANGING_METHODS
-        ):
-            changed.add(last_name_at.get(at, ""))
-        elif is_attribute or step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or step.argval in arguments:
-            last_name_at[at] = step.argval
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
-            read.add(step.argval)
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return _Names(
-        frozenset(read.union(*(each.globals for each in inner))),
-        frozenset(code.co_names).union(*(each.used for each in inner)),
-        frozenset(changed.union(*(each.changed for each in inner)) - {"", *code.co_cellvars}),
-    )

@@ -16,7 +16,8 @@ from typing import Any
 from truestep.config import describe_function
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
-from truestep.rewards.dependencies import dependencies, spelled_code
+from truestep.rewards.bytecode import spelled_code
+from truestep.rewards.dependencies import dependencies
 from truestep.runs.checkpoints import Damaged, candidates_for, read_manifest
 from truestep.user_files import imported_files, is_library
 
