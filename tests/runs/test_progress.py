@@ -17,6 +17,7 @@ STEP = {
     "step": 1,
     "loss": 0.001,
     "reward_mean": 0.4375,
+    "reward_std": 0.496,
     "no_signal_share": 0.25,
     "logp_diff_choice_abs_mean": 3.5e-6,
     "completion_tokens": 3000,
@@ -60,6 +61,15 @@ def test_plain_shows_codes_and_keeps_ordinary_text():
     assert plain("a\tb\nc \\boxed{é} 中 👩‍🔬") == "a\tb\nc \\boxed{é} 中 👩‍🔬"
 
 
+def test_a_supervised_run_with_rewards_shows_both_scores(capsys):
+    scores = {"eval_reward_mean": 0.5, "eval_reward_stderr": 0.1, "eval_loss": 1.25, "eval_loss_stderr": 0.2}
+    Progress(1, 0).show({"step": 1, "loss": 1.5} | scores)
+    assert capsys.readouterr().err.splitlines() == [
+        "step 1/1  loss 1.5",
+        "eval at step 1  reward 0.500 +/- 0.100  loss 1.250 +/- 0.200",
+    ]
+
+
 def test_a_pipe_gets_one_plain_line_per_step_and_per_evaluation(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setattr(progress, "monotonic", iter([0, 30, 40, 50]).__next__)
@@ -72,7 +82,7 @@ def test_a_pipe_gets_one_plain_line_per_step_and_per_evaluation(capsys, monkeypa
     assert out == ""
     assert err.splitlines() == [
         "eval at step 0  reward 0.250 +/- 0.040  128 rows",
-        "step 1/10  reward 0.438  no signal 25%  log-prob gap 3.5e-06  1,500 tokens/s  1m 30s left",
+        "step 1/10  reward 0.438  spread 0.496  no signal 25%  log-prob gap 3.5e-06  1,500 tokens/s  1m 30s left",
         "step 2/10  1m 20s left",
         r"eval at step 2  reward 0.500  \x1b[2J 0.750",
     ]
@@ -103,8 +113,8 @@ def test_a_terminal_gets_a_live_display_with_warnings_above_it(monkeypatch, caps
     written = terminal.getvalue()
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", written)
     below = text.split(r"warning: [bold]\x1b]0;title\x07[/nothing]" + "\n")[1]
-    assert re.match(r"step 2/10 .* left +updating *\nreward 0.438  no signal 25%", below)
-    assert text.endswith("step 2/10  reward 0.438  no signal 25%  log-prob gap 3.5e-06  1,500 tokens/s\n")
+    assert re.match(r"step 2/10 .* left +updating *\nreward 0.438  spread 0.496  no signal 25%", below)
+    assert text.endswith("step 2/10  reward 0.438  spread 0.496  no signal 25%  log-prob gap 3.5e-06  1,500 tokens/s\n")
     assert "\x1b" not in text
     assert written.rindex("\x1b[?25h") > written.rindex("\x1b[?25l")
     assert capsys.readouterr().out == "a result\n"

@@ -8,13 +8,17 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from truestep.errors import UserError
+from truestep.metrics.significance import Estimate, margin
 from truestep.metrics.warning_signs import WarningSigns
 from truestep.runs import report
 from truestep.runs.logs import json_line
 from truestep.runs.report import LiveReport, verdict, write_report
 from truestep.runs.report.curves import MAX_POINTS, thin
+from truestep.runs.report.findings import comparisons
+from truestep.runs.report.reading import read_runs
 
 
 def write_lines(path, lines):
@@ -22,10 +26,11 @@ def write_lines(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def make_run(folder, lines=(), recipe=None, dtype="float32", samples=None):
+def make_run(folder, lines=(), recipe=None, dtype="float32", samples=None, fingerprints=None):
     write_lines(folder / "metrics.jsonl", lines)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe or {"algorithm": {"name": "grpo"}}))
-    (folder / "run.json").write_text(json.dumps({"features": {"shared_prompts": True}, "dtype": dtype}))
+    facts = {"features": {"shared_prompts": True}, "dtype": dtype, "fingerprints": fingerprints or {}}
+    (folder / "run.json").write_text(json.dumps(facts))
     for name, rows in (samples or {}).items():
         write_lines(folder / "samples" / f"{name}.jsonl", rows)
     return folder
@@ -56,7 +61,7 @@ def test_the_verdict_gives_before_after_and_the_margin(tmp_path):
     run = make_run(tmp_path, [evaluation(0, 0.28, 0.03), evaluation(15, 0.61, 0.04)])
     assert verdict(run) == [
         "Held-out reward rose from 0.280 at step 0 to 0.610 at step 15, on 128 rows: "
-        "a change of +0.330 ± 0.100 (95%), beyond noise."
+        "a change of +0.330 ± 0.099 (95%), beyond noise."
     ]
 
 
@@ -67,10 +72,16 @@ def test_the_verdict_gives_before_after_and_the_margin(tmp_path):
         ([evaluation(0, 0.5, 0.0), evaluation(9, 0.5, 0.0)], "no clear change"),
         ([evaluation(0, 0.5, 0.03), evaluation(9, 0.39, 0.04)], "reward fell"),
         ([evaluation(0, 0.0, 0.0, rows=2), evaluation(9, 1.0, 0.0, rows=2)], "too few to tell"),
+        (
+            [evaluation(0, 1.133, 0.046, "loss", 9), evaluation(9, 0.01, 0.005, "loss", 9)],
+            "on 9 rows: a change of -1.123 ± 0.107 (95%), beyond noise",
+        ),
+        ([evaluation(0, 0.0, 0.0, rows=9), evaluation(9, 3 / 9, 1 / 6, rows=9)], "no clear change"),
+        ([evaluation(0, 0.0, 0.0, rows=9), evaluation(9, 1.0, 0.0, rows=9) | {"eval_unscored": 6}], "too few to tell"),
         ([evaluation(0, 0.2, None), evaluation(9, 0.9, None)], "may be noise"),
         ([evaluation(0, 2.0, 0.1, "divergence"), evaluation(9, 1.0, 0.1, "divergence")], "divergence fell"),
         ([evaluation(0, 2.0, 0.1, "loss"), evaluation(9, 3.0, 0.1, "loss")], "loss rose"),
-        ([evaluation(0, 0.5, 0.03)], "0.500 ± 0.060 (95%) at step 0, the only such evaluation"),
+        ([evaluation(0, 0.5, 0.03)], "0.500 ± 0.059 (95%) at step 0, the only such evaluation"),
         (steps(reward_mean=lambda s: s / 40, loss=0.0), "Training reward rose from 0.075 in the first 5 steps"),
         (steps(loss=lambda s: 50 - s), "Training loss fell"),
         (steps(3, reward_mean=lambda s: s), "too few steps"),
@@ -88,6 +99,145 @@ def test_noise_is_rarely_called_a_change(tmp_path):
         lines = [evaluation(step, mean, math.sqrt(mean * (1 - mean) / 127)) for step, mean in enumerate(means)]
         claims += "beyond noise" in verdict(make_run(tmp_path, lines))[0]
     assert 2 <= claims <= 18
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 9, 30, 128, 1001, 50_000])
+def test_margins_are_students_and_welchs(count):
+    assert margin(Estimate(0, 0.5, count)) == pytest.approx(0.5 * stats.t.ppf(0.975, count - 1), rel=2e-3)
+    rng = random.Random(count)
+    a, b = ([rng.gauss(0, spread) for _ in range(size)] for spread, size in ((1, min(count + 6, 500)), (3, 12)))
+    low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
+    assert 1 <= round(margin(Estimate.of(a), Estimate.of(b)) / ((high - low) / 2), 9) < 1.04  # whole degrees
+
+
+@pytest.mark.parametrize("rows", [6, 9, 15])
+def test_few_rows_that_are_right_or_wrong_are_rarely_called_a_change(rows):
+    scores = [Estimate.of([1] * right + [0] * (rows - right)) for right in range(rows + 1)]
+    claims = [[abs(a.mean - b.mean) > margin(a, b) for a in scores] for b in scores]
+    for share in (0.1, 0.3, 0.5):
+        chances = stats.binom.pmf(range(rows + 1), rows, share)
+        assert chances @ claims @ chances < 0.06
+
+
+def test_a_supervised_run_with_rewards_is_judged_by_both(tmp_path):
+    scores = [(0, 0.1, 2.0), (5, 0.3, 0.5), (9, 0.6, 1.0)]
+    lines = [evaluation(step, reward, 0.03) | evaluation(step, loss, 0.03, "loss") for step, reward, loss in scores]
+    run = make_run(tmp_path / "run", [line | {"loss": 1.0} for line in lines], {"algorithm": {"name": "sft"}})
+    assert [text[:20] for text in verdict(run)] == ["Held-out reward rose", "Held-out loss fell f"]
+    assert [chart["metric"] for chart in page_data(tmp_path, run)["charts"][:3]] == [
+        "eval_reward_mean",
+        "eval_loss",
+        "loss",
+    ]
+
+
+def test_scores_of_two_eras_are_neither_compared_nor_joined(tmp_path):
+    lines = [evaluation(0, 0.1, 0.03), *(evaluation(step, 0.6, 0.03) | {"eval_era": 1} for step in (5, 9))]
+    [said] = verdict(run := make_run(tmp_path / "run", lines))
+    assert "no clear change: from 0.600 at step 5" in said and "Earlier scores do not compare" in said
+    curves = page_data(tmp_path, run)["charts"][0]["curves"]
+    assert [curve["points"] for curve in curves] == [[[0, 0.1]], [[5, 0.6], [9, 0.6]]]
+
+
+def scored(mean=0.6, rows=128, weight=1.0, fingerprint="a"):
+    recipe = {"rewards": [{"fn": "gsm8k", "weight": weight}]}
+    return {
+        "lines": [evaluation(9, mean, 0.04, rows=rows)],
+        "recipe": recipe,
+        "fingerprints": {"data.eval": fingerprint},
+    }
+
+
+@pytest.mark.parametrize(
+    ("other", "words", "charts"),
+    [
+        (scored(0.65), "a difference of +0.050 ± 0.111 (95%), within noise.", 1),
+        (scored(0.4), "a difference of -0.200 ± 0.111 (95%), beyond noise. The better is a.", 1),
+        (scored(fingerprint="b"), "b and a were scored on other rows", 2),
+        (scored(rows=64), "b and a were scored on other rows", 2),
+        (scored(weight=2.0), "b and a were scored by other rewards", 2),
+        ({"lines": steps(2, loss=1.0)}, "no held-out score in common", 1),
+    ],
+)
+def test_runs_are_compared_only_where_they_were_scored_alike(tmp_path, other, words, charts):
+    runs = [make_run(tmp_path / "a", **scored()), make_run(tmp_path / "b", **other)]
+    [finding] = comparisons(read_runs(runs))
+    assert words in finding.text
+    assert [chart["metric"] for chart in page_data(tmp_path, *runs)["charts"]].count("eval_reward_mean") == charts
+    assert words in (tmp_path / "report.html").read_text()
+
+
+def test_every_run_has_its_own_colour(tmp_path):
+    data = page_data(tmp_path, *(make_run(tmp_path / str(index)) for index in range(20)))
+    assert len({run["colour"] for run in data["runs"]}) == 20
+
+
+def rewarded(no_signal=1.0, **rewards):
+    """A step's metrics. Each reward is its mean and its spread."""
+    line = {"no_signal_share": no_signal, "updates": int(no_signal < 1), "unscored": 0}
+    for suffix, (mean, spread) in {"": (1.0, 0.0), **{f"/{name}": of for name, of in rewards.items()}}.items():
+        line |= {f"reward_mean{suffix}": mean, f"reward_std{suffix}": spread}
+    return line
+
+
+@pytest.mark.parametrize(
+    ("metrics", "words"),
+    [
+        (rewarded(a=(0.35, 0)), "'a' gave 0.35 to every sample. A constant teaches nothing"),
+        (rewarded(a=(0, 0)), "'a' gave 0 to every sample. Either the reward never fires, or the task is too hard."),
+        (rewarded(a=(0, 0)) | {"truncated_share": 1}, "too hard. Every completion was cut off. Raise"),
+        (rewarded(a=(1, 0), b=(0, 0)), "'a' gave 1 to every sample, and the reward 'b' gave 0 to every sample"),
+        (rewarded(a=(0.5, 0.5), b=(1, 0)), "apart. As for the other rewards, each group's rewards were equal"),
+        (rewarded(0.25, a=(0.5, 0.5), b=(1, 0)), "the reward 'b' gave 1 to every sample."),
+        (rewarded(a=(0.5, 0.5)), "each group's rewards were equal"),
+        (rewarded(a=(1, 0)) | {"reward_mean/a": lambda step: step % 2}, "each group's rewards were equal"),
+    ],
+)
+def test_the_log_and_the_first_line_name_the_same_cause(tmp_path, caplog, metrics, words):
+    signs = WarningSigns()
+    for line in (lines := steps(8, **metrics)):
+        signs.watch(line["step"], line)
+    assert words in caplog.messages[-1] and words in verdict(make_run(tmp_path, lines))[0]
+
+
+def test_a_reward_that_is_only_reported_may_be_constant(tmp_path, caplog):
+    lines = steps(8, **rewarded(0.25, a=(0.5, 0.5), b=(1, 0)))
+    for signs in (WarningSigns(weightless=["b"]), WarningSigns(learns_from_rewards=False)):
+        for line in lines:
+            signs.watch(line["step"], line)
+    assert caplog.messages == []
+    for recipe in ({"rewards": ["a.py:a", {"fn": "a.py:b", "weight": 0.0}]}, {"algorithm": {"name": "distill"}}):
+        assert "'b'" not in "".join(verdict(make_run(tmp_path, lines, recipe)))
+
+
+@pytest.mark.parametrize(("scores", "is_named"), [((0.5, 0.5), True), ((0.0, 1.0), False)])
+def test_a_released_runs_samples_tell_a_constant_reward_from_a_constant_mean(tmp_path, scores, is_named):
+    lines = steps(2, reward_mean=0.5, no_signal_share=0.0, updates=1, **{"reward_mean/a": 0.5})
+    samples = {"step-000001": [sample(["x"], rewards={"a": score}) for score in scores]}
+    said = verdict(make_run(tmp_path, lines, samples=samples))[0]
+    assert said.startswith("No step learned from the rewards: the reward 'a' gave 0.5") == is_named
+
+
+def test_a_teacher_goes_on_teaching_when_no_reward_applies(caplog):
+    signs = WarningSigns()
+    for step in range(1, 9):
+        signs.watch(step, {"divergence": 0.5, "unscored": 8, "no_signal_share": 0.0, "updates": 1})
+    assert caplog.messages[-1].startswith("Step 8 learned only from the teacher: no reward applied")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "titles"),
+    [
+        (["<u>\nWhat is 12 + 3?<e>\n<a>", "<u>\nWhat is 15 + 3?<e>\n<a>"], ["What is 12 + 3?", "What is 15 + 3?"]),
+        (["Be brief. " * 900 + "Add 12", "Be brief. " * 900 + "Add 13"], ["12", "13"]),
+        (["Hi", "Hi there"], ["Hi", "Hi there"]),
+        (["Only\nthis"], ["Only this"]),
+    ],
+)
+def test_a_group_is_listed_by_what_tells_its_prompt_apart(tmp_path, prompts, titles):
+    rows = [sample(["x"], group=index, prompt=prompt) for index, prompt in enumerate(prompts)]
+    data = page_data(tmp_path, make_run(tmp_path / "run", samples={"step-000001": rows}))
+    assert [group["title"] for group in data["samples"][0]["files"][0]["groups"]] == titles
 
 
 HEALTHY = {

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 Point = tuple[int, float]
@@ -27,6 +28,11 @@ class History:
                 if metric != "step" and number(value) is not None:
                     series[metric].append((step, value))
         return dict(series)
+
+    @cached_property
+    def means(self) -> Mapping[str, float]:
+        """Each metric's, over the recent steps."""
+        return {metric: fmean(first_and_last(self.values(metric))[1]) for metric in self.series}
 
     @property
     def last_step(self) -> int:

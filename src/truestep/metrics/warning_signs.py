@@ -2,12 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from truestep.errors import UserError
 from truestep.messages import figure
 from truestep.metrics.history import FEWEST_STEPS, History, first_and_last, number
+from truestep.metrics.no_signal import ConstantRewards, is_unscored, why_constant, why_no_signal
 
 logger = logging.getLogger(__name__)
 
@@ -24,15 +25,28 @@ _TRUNCATED_SHARE = 0.5
 class WarningSigns:
     """Warns the first time, and then ever more rarely."""
 
-    def __init__(self) -> None:
+    def __init__(self, learns_from_rewards: bool = True, weightless: Collection[str] = ()) -> None:
+        self._learns_from_rewards, self._weightless = learns_from_rewards, weightless
         self._seen: Counter[str] = Counter()
-        self._unscored_in_a_row = 0
+        self._rewards = ConstantRewards()
+        self._steps = self._unscored_in_a_row = 0
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._steps += 1
+        self._rewards.add(metrics)
+        trained_on = self._rewards.names - set(self._weightless) if self._learns_from_rewards else set()
+        constants = {name: score for name, score in self._rewards.constants.items() if name in trained_on}
+        is_taught = "divergence" in metrics  # by a teacher, whatever the rewards
         if metrics.get("no_signal_share") == 1:
-            self._warn("no signal", f"Step {step} changed nothing: {_why_no_signal(metrics)}")
-        is_unscored = metrics.get("no_signal_share") == 1 and "reward_mean" not in metrics and "unscored" in metrics
-        self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored else 0
+            # A KL or entropy term, or a user's loss, moves the weights without a signal.
+            what = "learned nothing from its rewards" if metrics.get("updates") else "changed nothing"
+            why = why_no_signal(metrics, {} if is_unscored(metrics) else constants, trained_on == constants.keys())
+            self._warn("no signal", f"Step {step} {what}: {why}")
+        elif is_taught and is_unscored(metrics):
+            self._warn("unscored", f"Step {step} learned only from the teacher: {why_no_signal(metrics, {})}")
+        elif constants and self._steps >= FEWEST_STEPS and not self._seen["constant"]:
+            self._warn("constant", f"In the last {self._steps} steps, {why_constant(constants, metrics)}")
+        self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored(metrics) and not is_taught else 0
         if self._unscored_in_a_row == MAX_UNSCORED_STEPS:
             raise UserError(
                 f"No reward applied to any sample in {MAX_UNSCORED_STEPS} steps in a row: all gave None. Check that "
@@ -95,11 +109,13 @@ class GapAlarm:
         )
 
 
-def run_warnings(run: History, dtype: str, learns_from_reward: bool, ignores_supports: bool) -> Iterator[str]:
-    means = {metric: fmean(first_and_last(run.values(metric))[1]) for metric in run.series}
-    if learns_from_reward and (share := means.get("no_signal_share", 0)) >= _NO_SIGNAL_SHARE:
-        yield f"{share:.0%} of recent groups had no signal: {_why_no_signal(means)}"
-    if (share := means.get("truncated_share", 0)) > _TRUNCATED_SHARE:
+def run_warnings(
+    run: History, dtype: str, needs_signal: bool, ignores_supports: bool, needs_room: bool
+) -> Iterator[str]:
+    means = run.means
+    if needs_signal and (share := means.get("no_signal_share", 0)) >= _NO_SIGNAL_SHARE:
+        yield f"{share:.0%} of recent groups had no signal: {why_no_signal(means, {})}"
+    if needs_room and (share := means.get("truncated_share", 0)) > _TRUNCATED_SHARE:
         yield f"{share:.0%} of recent completions were truncated. Raise rollout.max_new_tokens, or ask for brevity."
     yield from _masked("Recent steps", means)
     yield from _entropy_collapse(run)
@@ -115,23 +131,6 @@ def _masked(when: str, metrics: Mapping[str, float]) -> Iterator[str]:
             f"samples and {tokens:.0%} of the tokens. A small gap per token compounds, so sequence weights drop "
             "long samples first: use algorithm.importance_weights=token, or a wider band."
         )
-
-
-def _why_no_signal(metrics: Mapping[str, float]) -> str:
-    reward = metrics.get("reward_mean")
-    if reward is None and "unscored" in metrics:
-        return "no reward applied to any sample. Check that the rewards fit the data."
-    if reward is None or metrics.get("truncated_share") == 1:
-        return (
-            "every completion was cut off, and no group had a signal. Raise rollout.max_new_tokens; if that is not the "
-            "cause, the task is too easy or too hard."
-        )
-    if reward <= 0:
-        return f"each group's rewards were equal, at {reward:.3g}. The task is too hard, or the reward never fires."
-    return (
-        f"each group's rewards were equal, at {reward:.3g} on average. The prompts are too easy or too hard, or the "
-        "samples too alike: use other data, a higher rollout.temperature or more rollout.samples_per_prompt."
-    )
 
 
 def _entropy_collapse(run: History) -> Iterator[str]:

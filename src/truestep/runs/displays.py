@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from truestep.recipes.recipe import Recipe
 from truestep.runs.progress import Progress
-from truestep.runs.report import LiveReport
+from truestep.runs.report import PAGE, LiveReport
+from truestep.runs.status import Status, write_status
 from truestep.runs.trackers import Trackers
 
 
@@ -15,7 +17,8 @@ class Displays:
     def __init__(self, run: Path, recipe: Recipe, total_steps: int, done_steps: int, is_main: bool) -> None:
         self.progress = Progress(total_steps, done_steps)
         self._trackers = Trackers(recipe.log.trackers, run, recipe.model_dump(mode="json"), done_steps)
-        self._report, self._is_main = LiveReport(run), is_main
+        self._run, self._report, self._is_main = run, LiveReport(run), is_main
+        self._running = Status("running", total_steps)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -23,7 +26,7 @@ class Displays:
             if self._is_main:
                 stack.enter_context(self.progress)
                 stack.enter_context(self._trackers)
-                stack.callback(self._report.refresh, force=True)
+                stack.enter_context(self._telling_status())
             yield
 
     def show(self, line: Mapping[str, Any]) -> None:
@@ -33,4 +36,20 @@ class Displays:
 
     def refresh(self) -> None:
         if self._is_main:
-            self._report.refresh()
+            self._report.refresh(self._running)
+
+    @contextlib.contextmanager
+    def _telling_status(self) -> Iterator[None]:
+        try:
+            write_status(self._run, self._running)
+            if (self._run / PAGE).exists():  # it tells how the last start ended
+                LiveReport(self._run).refresh(self._running)
+            yield
+        except BaseException as error:
+            self._end(self._running.ended_by(error))
+            raise
+        self._end(replace(self._running, state="finished"))
+
+    def _end(self, status: Status) -> None:
+        write_status(self._run, status)
+        self._report.refresh(status, force=True)

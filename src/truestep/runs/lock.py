@@ -1,6 +1,7 @@
 """One process to a run folder. The kernel frees the lock when that process ends, however it ends."""
 
 import errno
+import fcntl
 import logging
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from truestep.errors import UserError
 logger = logging.getLogger(__name__)
 
 LOCK_FILE = ".truestep-lock"
-_WAIT_SECONDS = 0.2  # a `check` in another process holds the lock for an instant
+_WAIT_SECONDS = 0.2  # a `check` or a `report` in another process holds the lock for an instant
 
 
 def acquire(run: Path) -> FileLock:
@@ -29,3 +30,17 @@ def acquire(run: Path) -> FileLock:
             raise
         logger.warning("%s is on a file system without locks. Start only one process on it.", run)
     return lock
+
+
+def is_held(run: Path) -> bool | None:
+    """None where the file system cannot tell. Unlike `acquire`, it needs no right to write, and changes nothing."""
+    try:
+        with (run / LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return False

@@ -104,6 +104,7 @@ def _step_figures(line: Mapping[str, Any]) -> str:
     return _join(
         _figure("loss {:.4g}", line.get("loss") if loss_matters else None),
         _figure("reward {:.3f}", line.get("reward_mean")),
+        _figure("spread {:.3f}", line.get("reward_std")),
         _figure("accuracy {:.0%}", line.get("preference_accuracy")),
         _figure("no signal {:.0%}", line.get("no_signal_share")),
         _figure("log-prob gap {:.1e}", line.get("logp_diff_abs_mean") if gap is None else gap),

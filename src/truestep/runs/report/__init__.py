@@ -10,15 +10,19 @@ from truestep.errors import RunFailed, UserError
 from truestep.runs.report.findings import findings
 from truestep.runs.report.page import render
 from truestep.runs.report.reading import read_runs
+from truestep.runs.status import Status, read_status
 from truestep.system import disk
 
 logger = logging.getLogger(__name__)
 
+PAGE = "report.html"
 _LIVE_TIME_SHARE = 0.02
 
 
-def write_report(runs: Sequence[Path], destination: Path) -> None:
-    page = render(read_runs(runs))
+def write_report(runs: Sequence[Path], destination: Path, status: Status | None = None) -> None:
+    """`status` is for a run that reports on itself, and holds its lock even as it ends."""
+    read = read_runs(runs)
+    page = render(read, [status or read_status(run.folder) for run in read])
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with disk.staged(destination, writer=f"{os.getpid()}-") as staging:
@@ -41,12 +45,12 @@ class LiveReport:
         self._due = monotonic()
         self._warned = False
 
-    def refresh(self, force: bool = False) -> None:
+    def refresh(self, status: Status | None = None, force: bool = False) -> None:
         started = monotonic()
         if started < self._due and not force:
             return
         try:
-            write_report([self._run], self._run / "report.html")
+            write_report([self._run], self._run / PAGE, status)
         except Exception as error:
             if not self._warned:
                 logger.warning("report.html was not updated (%s); `truestep report %s` writes it.", error, self._run)

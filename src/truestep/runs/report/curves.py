@@ -1,18 +1,21 @@
 """Chooses, orders and thins the curves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean
 
 from truestep.messages import plain
 from truestep.metrics.history import Point
 from truestep.metrics.measures import MEASURES
+from truestep.metrics.significance import margin
 from truestep.runs.report.reading import Run, rounded
+from truestep.runs.report.scores import score_at, scored_alike
 
 MAX_CHARTS = 200
 MAX_POINTS = 600
-_LEADING_CHARTS = 6
+_LEADING_CHARTS = 8
 _TREND_POINTS = 60
 _FEWEST_POINTS_FOR_TREND = 80
 
@@ -24,8 +27,9 @@ _TITLES = {
     "reward_mean": "Training reward",
     "divergence": "Divergence from the teacher",
     "preference_accuracy": "Preference accuracy",
-    "logp_diff_choice_abs_mean": "Log-prob gap",
+    "reward_std": "Spread of rewards",
     "no_signal_share": "Groups with no signal",
+    "logp_diff_choice_abs_mean": "Log-prob gap",
     "entropy_mean": "Entropy",
     "completion_length_mean": "Completion length",
     "loss": "Loss",
@@ -38,7 +42,7 @@ _TITLES = {
     "support_size_mean": "Support size",
     "importance_ratio_mean": "Importance ratio",
 }
-_STANDARD_ERRORS = {measure.held_out: measure.held_out_error for measure in MEASURES}
+_HELD_OUT = {measure.held_out: measure for measure in MEASURES}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Curve:
     trend: list[tuple[float, float | None]]
     """Means over stretches of steps. Empty where the points are few enough to read."""
     margins: list[float | None]
-    """Two standard errors for each point. Empty if the metric has none."""
+    """Half of each point's 95% interval. Empty if the metric has none."""
+    thinned: bool
 
 
 @dataclass(frozen=True)
@@ -57,13 +62,16 @@ class Chart:
     title: str
     leading: bool
     logarithmic: bool
+    is_share: bool
+    only_for: str
+    """The runs' names, if others that have this metric were scored differently."""
     curves: list[Curve]
 
 
 def charted_metrics(runs: Sequence[Run]) -> list[str]:
     """The important ones first. Standard errors are drawn with their means."""
     present = {metric for run in runs for metric in run.series}
-    present -= {error for mean, error in _STANDARD_ERRORS.items() if mean in present}
+    present -= {measure.held_out_error for mean, measure in _HELD_OUT.items() if mean in present}
     return [metric for metric in _TITLES if metric in present] + sorted(present - _TITLES.keys())
 
 
@@ -74,9 +82,13 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
             title=_TITLES.get(metric, plain(metric)),
             leading=rank < _LEADING_CHARTS,
             logarithmic=metric.startswith("logp_diff") and "_abs_" in metric and _is_positive(runs, metric),
-            curves=[_curve(index, run, metric) for index, run in enumerate(runs) if run.points(metric)],
+            is_share=metric.partition("/")[0].endswith(("_share", "preference_accuracy")),
+            only_for=", ".join(runs[index].name for index in places) if len(sets) > 1 else "",
+            curves=[curve for index in places for curve in _curves(index, runs[index], metric)],
         )
         for rank, metric in enumerate(charted_metrics(runs)[:MAX_CHARTS])
+        for sets in [scored_alike(runs, metric)]
+        for places in sets
     ]
 
 
@@ -90,15 +102,18 @@ def thin(points: Sequence[Point]) -> Sequence[Point]:
     return sorted(kept)
 
 
-def _curve(index: int, run: Run, metric: str) -> Curve:
-    points = thin(run.points(metric))
-    errors = [run.value_at(step, _STANDARD_ERRORS[metric]) for step, _ in points] if metric in _STANDARD_ERRORS else []
-    return Curve(
-        run=index,
-        points=[(step, rounded(value, 8)) for step, value in points],
-        trend=_trend(run.points(metric)),
-        margins=[None if error is None else rounded(2 * error, 3) for error in errors],
-    )
+def _curves(index: int, run: Run, metric: str) -> Iterator[Curve]:
+    """No line joins the scores before and after a change to the evaluation."""
+    measure, is_held_out = _HELD_OUT.get(metric), metric.startswith("eval_")
+    for _, of_era in groupby(run.points(metric), lambda point: is_held_out and run.value_at(point[0], "eval_era")):
+        points = thin(every := list(of_era))
+        yield Curve(
+            run=index,
+            points=[(step, rounded(value, 8)) for step, value in points],
+            trend=_trend(every),
+            margins=[rounded(margin(score_at(run, measure, step)), 3) for step, _ in points] if measure else [],
+            thinned=len(points) < len(every),
+        )
 
 
 def _trend(points: Sequence[Point]) -> list[tuple[float, float | None]]:

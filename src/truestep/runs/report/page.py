@@ -1,37 +1,41 @@
 """Puts the page together."""
 
+import colorsys
 import json
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from truestep.messages import duration, plain
-from truestep.metrics.history import number
 from truestep.runs.report.curves import MAX_CHARTS, MAX_POINTS, charted_metrics, charts
-from truestep.runs.report.findings import findings
+from truestep.runs.report.findings import comparisons, findings
 from truestep.runs.report.reading import Run
 from truestep.runs.report.samples import select_samples
+from truestep.runs.report.standing import standing
+from truestep.runs.status import Status
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_COLOURS = ("#2f6fde", "#e07b26", "#1b9a77", "#b04fb5", "#c9a100", "#2aa5c7", "#d1495b", "#667085")
+_COLOURS = ("#3b7be8", "#e07b26", "#1b9a77", "#b04fb5", "#c9a100", "#2aa5c7", "#d1495b", "#7d879b")
 _LONGEST_SETTING = 500
 
 
-def render(runs: Sequence[Run]) -> str:
-    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(runs))]
-    data = {
-        "runs": [{"name": run.name, "colour": colour} for run, colour in zip(runs, colours, strict=True)],
+def render(runs: Sequence[Run], statuses: Sequence[Status]) -> str:
+    data: dict[str, Any] = {
+        "runs": [{"name": run.name, "colour": _colour(index)} for index, run in enumerate(runs)],
         "charts": charts(runs),
         "samples": select_samples(runs),
     }
     return _template().render(
         runs=[
-            {"name": run.name, "colour": colour, "summary": _summary(run), "findings": findings(run)}
-            for run, colour in zip(runs, colours, strict=True)
+            label | {"summary": _summary(run), "standing": standing(run, status), "findings": findings(run)}
+            for run, status, label in zip(runs, statuses, data["runs"], strict=True)
         ],
+        written=datetime.now(UTC).replace(microsecond=0),
+        comparisons=comparisons(runs),
         charts=data["charts"],
         charts_left_out=max(len(charted_metrics(runs)) - MAX_CHARTS, 0),
         thinned=any(len(points) > MAX_POINTS for run in runs for points in run.series.values()),
@@ -49,7 +53,8 @@ def _template() -> "Template":
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    assets = {"style": asset("page.css"), "script": asset("page.js"), "plotly": _plotly_script()}
+    script = "\n".join(map(asset, ("page.js", "curves.js", "samples.js")))
+    assets = {"style": asset("page.css"), "script": script, "plotly": _plotly_script()}
     return environment.from_string(asset("page.html"), globals=assets)
 
 
@@ -62,12 +67,20 @@ def _plotly_script() -> str:
     return get_plotlyjs()
 
 
+def _colour(index: int) -> str:
+    """After the chosen ones, hues a golden angle apart, which never repeat."""
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    turns = index - len(_COLOURS)
+    channels = colorsys.hls_to_rgb((0.25 + 0.381966 * turns) % 1, (0.42, 0.7)[turns % 2], 0.7)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+
 def _summary(run: Run) -> list[str]:
-    planned, seconds = number(run.settings.get("steps")), sum(run.values("step_seconds"))
+    seconds = sum(run.values("step_seconds"))
     parts = [
         run.settings.get("algorithm.name"),
         run.settings.get("model.path"),
-        f"step {run.last_step:,}" + (f" of {planned:,}" if planned else ""),
         f"{duration(seconds)} of training" if seconds else None,
         run.facts.get("device"),
         run.facts.get("dtype"),

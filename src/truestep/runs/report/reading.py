@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,17 @@ class Run(History):
     """`recipe.yaml`, under dotted keys."""
     facts: Mapping[str, Any]
     """`run.json`, under dotted keys."""
+
+    @property
+    def rewards(self) -> list[Mapping[str, Any]]:
+        listed = self.settings.get("rewards")
+        return [one if isinstance(one, dict) else {"fn": one} for one in listed] if isinstance(listed, list) else []
+
+    @property
+    def weightless_rewards(self) -> set[str]:
+        """The names of those that are only reported."""
+        weightless = (one for one in self.rewards if one.get("weight") == 0)
+        return {str(one.get("name") or re.split("[: ]", str(one.get("fn")))[-1].strip("<>")) for one in weightless}
 
 
 def rounded(value: Any, digits: int) -> float | None:

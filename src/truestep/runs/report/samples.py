@@ -1,12 +1,17 @@
 """Chooses the samples that the page embeds, within a budget that does not grow with the run."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from truestep.messages import plain
+from truestep.metrics.history import number
 from truestep.runs.logs import SAMPLE_FILE, read_lines
 from truestep.runs.report.reading import Run, rounded
 
@@ -19,9 +24,11 @@ _SAMPLES_PER_GROUP = 16
 _CHARACTERS_PER_TOKEN = 6
 _LONGEST_PROMPT = 4000
 _LONGEST_LABEL = 200
+_SHARED_CHARACTERS_KEPT = 30
 _PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs")
 
 Item = TypeVar("Item")
+Rewarded = TypeVar("Rewarded", "Sample", "Group")
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Group:
     name: str
     origin: str
     prompt: str
+    title: str
+    """The part of the prompt that tells it from the others."""
+    reward: float | None
     samples: list[Sample]
     size: int
 
@@ -49,6 +59,8 @@ class Group:
 @dataclass(frozen=True)
 class SampleFile:
     label: str
+    step: int
+    is_greedy: bool
     groups: list[Group]
     has_more_groups: bool
 
@@ -84,6 +96,16 @@ def select_samples(runs: Sequence[Run]) -> list[Selection]:
     return selections
 
 
+def unvaried_rewards(run: Run) -> set[str]:
+    """The rewards that gave one score to all samples of some evenly spaced steps."""
+    scores = defaultdict(set)
+    for file in _spread([file for file in _stored_files(run.folder) if not file.is_evaluation], _STEP_FILES):
+        for line in read_lines(file.path):
+            for name, score in _rewards(line).items():
+                scores[name].add(number(score))
+    return {name for name, given in scores.items() if len(given - {None}) == 1}
+
+
 def _stored_files(folder: Path) -> list[_StoredFile]:
     matches = ((SAMPLE_FILE.fullmatch(path.name), path) for path in folder.glob("samples/*.jsonl"))
     return sorted(_StoredFile(int(name[2]), name[1] == "eval", name[3] or "", path) for name, path in matches if name)
@@ -105,44 +127,75 @@ def _spread(items: list[Item], count: int) -> list[Item]:
 
 
 def _read_file(file: _StoredFile, budget: int) -> SampleFile:
+    """Its first groups, the best first."""
+    by_group = groupby(read_lines(file.path), key=lambda line: line.get("group"))
+    members = [list(lines) for _, lines in islice(by_group, _GROUPS_PER_FILE + 1)]
+    # Greedy decoding leaves one token to choose from, whose log-prob is 0 however unsure the model was.
+    logprobs = [value for lines in members for line in lines for value in _list(line.get("logprobs"))]
+    is_greedy = bool(logprobs) and not any(logprobs)
+    keys = ("teacher_logprobs",) if is_greedy else _PER_TOKEN
+    titles = _titles([str(lines[0].get("prompt") or "") for lines in members])
     groups: list[Group] = []
     spent = 0
-    for _, members in groupby(read_lines(file.path), key=lambda line: line.get("group")):
-        group = _group(list(members), budget)
+    for lines, title in zip(members[:_GROUPS_PER_FILE], titles, strict=False):
+        group = _group(lines, title, budget, keys)
         spent += sum(max(len(sample.tokens), len(sample.text) // _CHARACTERS_PER_TOKEN) for sample in group.samples)
-        if groups and (spent > budget or len(groups) == _GROUPS_PER_FILE):
-            return SampleFile(file.label, groups, has_more_groups=True)
+        if groups and spent > budget:
+            break
         groups.append(group)
-    return SampleFile(file.label, groups, has_more_groups=False)
+    return SampleFile(file.label, file.step, is_greedy, _best_first(groups), len(groups) < len(members))
 
 
-def _group(lines: Sequence[Mapping[str, Any]], budget: int) -> Group:
+def _titles(prompts: Sequence[str]) -> list[str]:
+    """Without what all prompts share, such as the chat template and a system prompt."""
+    if len(set(prompts)) < 2:
+        return [_text(" ".join(prompt[-_LONGEST_LABEL // 2 :].split())) for prompt in prompts]
+    head = os.path.commonprefix(list(prompts))  # noqa: RUF071 (by character, as meant)
+    line = head.rpartition("\n")[2]
+    start = len(head) - len(line if len(line) <= _SHARED_CHARACTERS_KEPT else line[-20:].rpartition(" ")[2])
+    tail = os.path.commonprefix([prompt[len(head) :][::-1] for prompt in prompts])[::-1]  # noqa: RUF071
+    cut = len(re.sub(rf"\A[^<\n]{{0,{_SHARED_CHARACTERS_KEPT}}}", "", tail))
+    return [_text(" ".join(prompt[start : len(prompt) - cut].split())) for prompt in prompts]
+
+
+def _best_first(items: Iterable[Rewarded]) -> list[Rewarded]:
+    return sorted(items, key=lambda item: (item.reward is None, -(item.reward or 0)))
+
+
+def _group(lines: Sequence[Mapping[str, Any]], title: str, budget: int, keys: Sequence[str]) -> Group:
     first, shown = lines[0], lines[:_SAMPLES_PER_GROUP]
+    rewards = [reward for line in lines if (reward := number(line.get("reward"))) is not None]
     return Group(
         name=_text(first.get("group")),
         origin=_text(first.get("origin")),
         prompt=_text(first.get("prompt"), _LONGEST_PROMPT),
-        samples=[_sample(line, half=max(budget // len(shown) // 2, 8)) for line in shown],
+        title=title,
+        reward=rounded(fmean(rewards), 3) if rewards else None,
+        samples=_best_first(_sample(line, max(budget // len(shown) // 2, 8), keys) for line in shown),
         size=len(lines),
     )
 
 
-def _sample(line: Mapping[str, Any], half: int) -> Sample:
+def _sample(line: Mapping[str, Any], half: int, keys: Sequence[str]) -> Sample:
     def ends(key: str) -> list[Any]:
         items = _list(line.get(key))
         return items if len(items) <= 2 * half else items[:half] + items[-half:]
 
-    tokens, rewards = ends("tokens"), line.get("rewards")
+    tokens = ends("tokens")
     return Sample(
         text=_text(line.get("completion"), 2 * half * _CHARACTERS_PER_TOKEN),
         tokens=[_text(token) for token in tokens],
-        per_token={key: [rounded(value, 6) for value in ends(key)] for key in _PER_TOKEN if tokens and ends(key)},
+        per_token={key: [rounded(value, 6) for value in ends(key)] for key in keys if tokens and ends(key)},
         tokens_left_out=len(_list(line.get("tokens"))) - len(tokens),
         reward=rounded(line.get("reward"), 4),
-        rewards={_text(k): rounded(v, 4) for k, v in rewards.items()} if isinstance(rewards, dict) else {},
+        rewards={_text(k): rounded(v, 4) for k, v in _rewards(line).items()},
         advantage=rounded(line.get("advantage"), 3),
         finish_reason=_text(line.get("finish_reason")),
     )
+
+
+def _rewards(line: Mapping[str, Any]) -> Mapping[str, Any]:
+    return rewards if isinstance(rewards := line.get("rewards"), dict) else {}
 
 
 def _list(value: Any) -> list[Any]:
