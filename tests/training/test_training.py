@@ -136,7 +136,7 @@ def test_a_step_without_signal_changes_nothing_and_still_measures_the_gap(tiny_l
     for line in result.metrics:
         assert (line["no_signal_share"], line["updates"], line["grad_norm"]) == (1, 0, 0)
         assert line["logp_diff_tokens"] > 0 and line["logp_diff_abs_max"] < 5e-5
-    assert "too easy or too hard" in caplog.text
+    assert "changed nothing: the reward 'constant' gave 0.35 to every sample" in caplog.text
 
 
 def test_a_skipped_group_still_counts_in_the_denominator(tiny_llama, tmp_path):

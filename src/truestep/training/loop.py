@@ -61,7 +61,9 @@ class Loop(Hooks):
         alarm = GapAlarm(
             dtype_name(parts.dtype), recipe.rollout.temperature, ignores_supports, bool(recipe.vllm_sampler)
         )
-        self._watchers, self._timer = (alarm, WarningSigns()), Timer()
+        weightless = [name for name, one in zip(parts.plan.scorer.names, recipe.rewards, strict=True) if not one.weight]
+        signs = WarningSigns(recipe.algorithm.learns_from_rewards, weightless)
+        self._watchers, self._timer = (alarm, signs), Timer()
         self._displays = Displays(self._folder.path, recipe, self._total_steps, done, parts.ranks.is_main)
         self._unstoppable = contextlib.ExitStack()  # from a step's first update until the step is whole
         self._is_between_steps = False  # the weights are then no step's, and must not be saved
