@@ -173,15 +173,15 @@ def test_a_run_starts_from_another_and_outlives_it(tiny_llama, tmp_path, start):
     assert second.metrics[0]["eval_reward_mean"] == (max(scores) if "best" in start else scores[-1])
     shutil.rmtree(tmp_path / "first")
     assert len(run("second", str(tmp_path / start), steps=3).metrics) == 4
-    assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "second/model").peft_config["default"].r == 4
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "second/model").peft_config["default"].r == 8
 
 
 def test_the_parts_of_an_own_loop_save_what_they_sample_from(tiny_llama, tmp_path):
     start = tiny_llama
-    for name, is_adapter in (("first", True), ("second", False)):  # the second's base is a merge that does not last
+    for name in ("first", "second"):
         parts = with_trained_adapter(start, {"rank": 4})
         parts.save(start := str(tmp_path / name))
-        assert (tmp_path / name / "adapter_config.json").exists() == is_adapter
+        assert peft.PeftConfig.from_pretrained(start).base_model_name_or_path == tiny_llama
         module, example = transformers.AutoModelForCausalLM.from_pretrained(start), grpo_examples(parts)[0]
         assert torch.allclose(example.logprobs, naive.logprobs(module, example, 0.7), atol=1e-4)
     with pytest.raises(truestep.UserError, match="exists already"):
@@ -192,6 +192,7 @@ def test_an_adapter_is_never_merged_into_other_weights_than_it_was_trained_on(ti
     lora = {"lora": {"rank": 2}}
     toy.train(tiny_llama, tmp_path / "first")
     toy.train(str(tmp_path / "first/model"), tmp_path / "second", model=lora)
+    assert not (tmp_path / "second/model/adapter_config.json").exists()  # its base would be a folder of a run
     assert export(tmp_path / "second", tmp_path / "before", "--merge") == 0
     toy.train(tiny_llama, tmp_path / "first", steps=4)
     assert export(tmp_path / "second", tmp_path / "after", "--merge") == 0

@@ -14,7 +14,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 64
     """The adapter's output is scaled by `alpha / rank`."""
     targets: str | list[str] = "all-linear"
-    """`all-linear` (every linear layer but the head), module names, or a regular expression."""
+    """`all-linear` (every linear layer but the head), names of layers or fused weights, or a regular expression."""
 
 
 class PretrainedConfig(Section):

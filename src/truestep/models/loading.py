@@ -1,7 +1,6 @@
-"""Loads a Hugging Face model, and adds a LoRA adapter to it."""
+"""Loads a Hugging Face model, and makes it ready for training."""
 
 import contextlib
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,9 +11,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from truestep.errors import UserError
 from truestep.models.attention import LayerShape
-from truestep.models.config import LoraConfig, ModelConfig, PretrainedConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
+from truestep.models.lora import add_lora
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
 from truestep.models.vision import tower_modules
@@ -68,7 +68,15 @@ def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
     frozen = tower_modules(module) if config.freeze_vision else []
     for part in frozen:
         part.requires_grad_(False)
-    return _add_lora(module, config.lora, frozen, seed) if config.lora else None
+    return add_lora(module, config.lora, frozen, seed) if config.lora else None
+
+
+def as_trained(model: LanguageModel, config: ModelConfig) -> Any:
+    """Its module with the adapter. A description has none, and gives way to a model without weights."""
+    if model.adapter:
+        return model.module
+    prepare_for_training(skeleton := build_without_weights(config), config, seed=0)
+    return skeleton
 
 
 def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
@@ -85,7 +93,7 @@ def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
 def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
     architecture = read_architecture(config, key)
     with _loading(config, key), torch.device("meta"):
-        return _auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
+        return auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
 
 
 def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
@@ -96,8 +104,8 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
-    with _loading(config, key):
-        module, report = _auto_class(architecture).from_pretrained(
+    with _loading(config, key), without_progress_bars():
+        module, report = auto_class(architecture).from_pretrained(
             config.path,
             config=architecture,
             dtype=dtype,
@@ -106,12 +114,24 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
             output_loading_info=True,
             **options,
         )
+    if getattr(module, "peft_config", None):  # `transformers` has put it on, and is content if no weight matches
+        raise UserError(f"{key}.path: {config.path} holds an adapter. Download it, and give its folder.")
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{key}.path: {config.path} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
             "random. Use a complete causal language model."
         )
     return module
+
+
+@contextlib.contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Those of `transformers` itself. A download keeps its bar, and the user's own setting stays as it is."""
+    before = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(before)
 
 
 def _load_on_device(config: PretrainedConfig, key: str) -> Any:
@@ -137,7 +157,7 @@ def _first_layers(module: Any, shapes: Sequence[LayerShape]) -> Any:
     return module
 
 
-def _auto_class(architecture: Any) -> Any:
+def auto_class(architecture: Any) -> Any:
     sees = architecture.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and hasattr(
         architecture, "vision_config"
     )
@@ -154,32 +174,3 @@ def _loading(config: PretrainedConfig, key: str) -> Iterator[None]:
             f"{key}.path: cannot load {config.path}: {cause} Give a hub id or a folder with config.json and "
             f"safetensors weights; a model with code of its own needs {key}.trust_remote_code=true."
         ) from error
-
-
-def _add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], seed: int) -> Any:
-    import peft  # slow to import
-
-    names = [re.escape(name) for name, part in module.named_modules() if any(part is tower for tower in frozen)]
-    settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.rank,
-        lora_alpha=config.alpha,
-        target_modules=config.targets,
-        exclude_modules=rf"({'|'.join(names)})\..*" if names else None,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        try:
-            adapter = peft.get_peft_model(module, settings)
-        except ValueError as error:
-            raise UserError(
-                f"model.lora.targets: {error} List the linear layers to adapt, as in [q_proj, v_proj]."
-            ) from error
-    for parameter in module.parameters():
-        if parameter.requires_grad:  # peft rounds them to the base's dtype, and a run must not depend on that
-            parameter.data.copy_(parameter.data.bfloat16())
-    # peft is content if any one name matches.
-    for target in config.targets if isinstance(config.targets, list) else ():
-        if not any(f".{name}".endswith(f".{target}") for name in adapter.base_model.targeted_module_names):
-            raise UserError(f"model.lora.targets: the model has no trainable layer '{target}'. Correct or remove it.")
-    return adapter

@@ -9,7 +9,7 @@ from pathlib import Path
 from truestep.errors import UserError
 from truestep.models.config import ModelConfig
 from truestep.recipes.load import load_recipe
-from truestep.runs.checkpoints import Checkpoint, read_manifest
+from truestep.runs.checkpoints import Checkpoint, is_run, read_manifest
 from truestep.runs.fingerprints import model_fingerprint
 from truestep.system import disk
 
@@ -21,6 +21,7 @@ class StartingModel:
     model: ModelConfig
     tokenizer: Path
     end_ids: list[int]
+    is_copy: bool  # of a merged model, or one of another run: it may not last, so nothing can name it as its base
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "StartingModel":
@@ -40,7 +41,12 @@ class StartingModel:
                 f"{run} started from the model {model.path}, which is no longer there. Put it back, or correct "
                 f"model.path in {run / 'recipe.yaml'}."
             )
-        return cls(model, run / TOKENIZER, json.loads((run / "run.json").read_text(encoding="utf-8"))["end_ids"])
+        end_ids = json.loads((run / "run.json").read_text(encoding="utf-8"))["end_ids"]
+        return cls(model, run / TOKENIZER, end_ids, is_in_run(model.path))
+
+
+def is_in_run(path: str) -> bool:
+    return Path(path).is_dir() and is_run(Path(path).resolve().parent)
 
 
 def _check_same_base(checkpoint: Checkpoint, path: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +18,17 @@ from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, trainer_accelerators
+from truestep.models.ends import unlisted_end
 from truestep.models.language_model import LanguageModel
-from truestep.models.loading import load_description, load_frozen, load_mapped, load_trainable, read_architecture
+from truestep.models.loading import (
+    as_trained,
+    load_description,
+    load_frozen,
+    load_mapped,
+    load_trainable,
+    read_architecture,
+)
+from truestep.models.lora import report_coverage
 from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
 from truestep.models.probes.fast_paths import as_loaded
 from truestep.recipes.recipe import Recipe
@@ -55,6 +65,9 @@ def assemble(
     dtype = pick_dtype(recipe.model.dtype, device)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
+    _add_end_of_replies(recipe, model, local.values())
+    if trains and recipe.model.lora:
+        report_coverage(as_trained(model, recipe.model), recipe.model.lora)
     engine, spare = _build_engine(recipe, model, ranks, trains)
 
     with ExitStack() as starting:
@@ -178,3 +191,16 @@ def _load_teachers(recipe: Recipe, renderers: Renderers, student: LanguageModel)
         ends = ", ".join(student.tokenizer.convert_ids_to_tokens(list(vocabulary.end_ids)))
         logger.info(f"Student and teacher end differently, so any of {ends} ends a completion, and they count as one.")
     return local
+
+
+def _add_end_of_replies(recipe: Recipe, student: LanguageModel, teachers: Iterable[LanguageModel]) -> None:
+    vocabulary, tokenizer, is_taught = student.vocabulary, student.tokenizer, recipe.algorithm.row_kind != "prompt"
+    for end in unlisted_end(tokenizer, recipe.data.template_kwargs, vocabulary.end_ids, is_taught):
+        if end < vocabulary.size:
+            vocabulary = replace(vocabulary, end_ids=(*vocabulary.end_ids, end))
+            logger.info(
+                f"The chat template ends a reply with {tokenizer.convert_ids_to_tokens(end)}, which the model does not "
+                "list as an end token. It ends a completion in this run, and in its exports."
+            )
+    for model in (student, *teachers):
+        model.vocabulary = vocabulary

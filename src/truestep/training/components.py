@@ -1,8 +1,9 @@
 """What a step is made of. `train` runs on the very record that `build` returns."""
 
+import filecmp
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,15 +19,17 @@ from truestep.data.order import DataIterator
 from truestep.data.render import Renderer
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
+from truestep.messages import show_logs
+from truestep.models.ends import check_end_can_be_learnt
 from truestep.models.language_model import LanguageModel
+from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
 from truestep.records import Group, Prompt, Rollout, Row, numbered
 from truestep.rollouts.generation import Rollouts, completion_text
 from truestep.rollouts.reporting import Reporter
-from truestep.runs.checkpoints import is_run, list_checkpoints
-from truestep.runs.fingerprints import model_fingerprint
+from truestep.runs.checkpoints import list_checkpoints
 from truestep.runs.folder import RunFolder
-from truestep.runs.origin import START, StartingModel, keep_origin
+from truestep.runs.origin import START, StartingModel, is_in_run, keep_origin
 from truestep.runs.shared import SharedFolder
 from truestep.system.devices import dtype_name
 from truestep.system.disk import staged_in_new_folder
@@ -35,6 +38,7 @@ from truestep.teachers.routing import RoutedTeachers
 from truestep.training.checkpointing import Checkpoints
 from truestep.training.checks.plan import Plan
 from truestep.training.export import export_weights
+from truestep.training.history import Example, History
 from truestep.training.update import Learner
 
 
@@ -62,6 +66,7 @@ class Components:
     ranks: Ranks
     run: RunInputs
     resources: ExitStack
+    _checked_ends: set[int] = field(default_factory=set)
 
     @cached_property
     def plan(self) -> Plan:
@@ -115,7 +120,13 @@ class Components:
 
     def render(self, rows: Sequence[Row]) -> list[Group]:
         """The replies that stand in the rows, for SFT and DPO."""
-        return numbered(self.renderer.replies(row, self.recipe.algorithm.row_kind) for row in rows)
+        groups = numbered(self.renderer.replies(row, self.recipe.algorithm.row_kind) for row in rows)
+        if self.recipe.model.lora:
+            ends = {end for group in groups for end in group[0].ids[-1:].tolist()} & {*self.model.vocabulary.end_ids}
+            for end in ends - self._checked_ends:
+                check_end_can_be_learnt(end, self.model, self.recipe.model)
+            self._checked_ends |= ends
+        return groups
 
     @property
     def text(self) -> Callable[[Rollout], str]:
@@ -135,34 +146,53 @@ class Components:
         return self._learner.update(groups, self.lr_at(step), before_update)
 
     def save(self, folder: str | Path) -> None:
-        """Writes a Hugging Face model with its tokenizer. With LoRA it is the adapter, if that has a lasting base."""
-        self.ranks.on_main(partial(self._save, Path(folder)), self.engine.save_weights)
+        """Writes a Hugging Face model with its tokenizer. With LoRA it is an adapter, if that has a lasting base."""
+        with show_logs():
+            self.ranks.on_main(partial(self._save, Path(folder)), self.engine.save_weights)
 
     def close(self) -> None:
         """Ends the servers and workers that were started for these parts. So does the end of the program."""
         self.resources.close()
 
     @property
-    def _was_merged(self) -> bool:
-        """The starting model is then a copy, which does not outlast these parts."""
-        return self.recipe.model.path != self.run.given.model.path
+    def _starts_from_copy(self) -> bool:
+        """A merged model does not outlast these parts, and another run's may not."""
+        return self.recipe.model.path != self.run.given.model.path or is_in_run(self.recipe.model.path)
+
+    @property
+    def _example(self) -> Example | None:
+        rows = self.plan.data.train if "plan" in vars(self) else None  # saving must not be what reads the data
+        return Example.of(rows[0], self.renderer, self.recipe) if rows else None
 
     def _save(self, folder: Path, save_weights: Callable[[Path], None]) -> None:
         with staged_in_new_folder(folder) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
-            origin = StartingModel(self.recipe.model, Path(scratch, "tokenizer"), list(self.model.vocabulary.end_ids))
+            end_ids = list(self.model.vocabulary.end_ids)
+            origin = StartingModel(self.recipe.model, Path(scratch, "tokenizer"), end_ids, self._starts_from_copy)
             origin.tokenizer.mkdir()
             self.renderer.save(origin.tokenizer)
             save_weights(Path(scratch, "weights"))
-            export_weights(origin, Path(scratch, "weights"), staging, merge=self._was_merged)
+            history = History.after(origin.model.path, recipe_values(self.run.given), None, self._example)
+            export_weights(origin, Path(scratch, "weights"), history, staging)
 
     def _describe(self, folder: RunFolder) -> None:
         start, kept = Path(self.recipe.model.path), folder.path / START
         if not list_checkpoints(folder.path, "step"):
-            keep_origin(folder.path, start if self._was_merged or is_run(start.parent) else None, self.renderer.save)
-        elif kept.is_dir() and model_fingerprint(str(kept)) != model_fingerprint(str(start)):  # `train` loads the copy
+            keep_origin(folder.path, start if self._starts_from_copy else None, self.renderer.save)
+        elif kept.is_dir() and not _have_same_weights(kept, start):  # `train` loads the copy
             raise UserError(
                 f"model.path: {self.run.given.model.path} has changed since {folder.path} started from it. Resume with "
                 "`train`, which loads the run's own copy, or use a new output."
             )
         features, end_ids = vars(self.model.features), list(self.model.vocabulary.end_ids)
-        folder.describe(features=features, device=str(self.device), dtype=dtype_name(self.dtype), end_ids=end_ids)
+        folder.describe(
+            features=features,
+            device=str(self.device),
+            dtype=dtype_name(self.dtype),
+            end_ids=end_ids,
+            example=recipe_values(self._example),
+        )
+
+
+def _have_same_weights(model: Path, other: Path) -> bool:
+    names = [file.name for file in model.glob("*.safetensors")]
+    return model.resolve() == other.resolve() or filecmp.cmpfiles(model, other, names, shallow=False)[0] == names

@@ -1,6 +1,7 @@
 """Turns a run's checkpoint, or an adapter, into a plain Hugging Face folder."""
 
-import json
+import contextlib
+import logging
 import shutil
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,43 +9,88 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from truestep.data.config import DataConfig
-from truestep.data.render import Renderer
 from truestep.engines.storage import load_tensors
 from truestep.errors import RunFailed, UserError
+from truestep.models.adapters import apply_adapter, merge_into
 from truestep.models.config import ModelConfig, PretrainedConfig
-from truestep.models.loading import build_without_weights, load_module, prepare_for_training
+from truestep.models.ends import unlisted_end
+from truestep.models.loading import build_without_weights, load_module, prepare_for_training, without_progress_bars
+from truestep.models.stacking import Stack
+from truestep.models.vocabulary import Vocabulary
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights
-from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter
-from truestep.runs.origin import StartingModel
+from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter, read_manifest, read_record
+from truestep.runs.fingerprints import model_fingerprint
+from truestep.runs.origin import StartingModel, is_in_run
 from truestep.system import disk
+from truestep.training.adapter_folder import base_of, save_tokenizer
+from truestep.training.history import Example, History
+from truestep.training.model_card import ModelCard
+
+logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=PretrainedConfig)
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool = False, bf16: bool = False) -> None:
-    export_weights(StartingModel.of(checkpoint), checkpoint.folder / "weights", folder, merge, bf16)
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool = False, bf16: bool = False) -> Stack | None:
+    origin, example = StartingModel.of(checkpoint), (read_record(checkpoint.run / "run.json") or {}).get("example")
+    recipe = read_manifest(checkpoint)["recipe"]
+    history = History.after(origin.model.path, recipe, checkpoint.step, Example(**example) if example else None)
+    return export_weights(origin, checkpoint.folder / "weights", history, folder, merge, bf16)
 
 
-def export_weights(origin: StartingModel, saved: Path, folder: Path, merge: bool = False, bf16: bool = False) -> None:
-    """`saved` is what an engine wrote. Weights stay as they were trained, in fp32, unless `bf16` is asked for."""
+def export_weights(
+    origin: StartingModel, saved: Path, history: History, folder: Path, merge: bool = False, bf16: bool = False
+) -> Stack | None:
+    """`saved` is what an engine wrote. Weights stay as they were trained, in fp32, unless `bf16` is asked for.
+
+    Returns all stages as one adapter, where there is such a one.
+    """
     config = origin.model
-    as_adapter = config.lora is not None and not merge
+    earlier = _earlier_stages(origin) if config.lora else None
+    if config.lora and not earlier and not merge:
+        logger.warning(
+            "The export is a whole model with the adapter merged in. The model that this training started from is "
+            "not a lasting base plus LoRA factors that were kept, so an adapter alone would lack a part of it."
+        )
+    as_adapter = earlier is not None and not merge
     wide = torch.float64 if config.dtype in ("fp64", "float64") else torch.float32
     dtype = torch.bfloat16 if bf16 else wide
     module = build_without_weights(config) if as_adapter else load_module(config, wide)
     adapter = prepare_for_training(module, config, seed=0)
-    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    if as_adapter:
-        weights = {name: torch.empty_like(p, device="cpu", dtype=wide) for name, p in trained.items()}
-        load_tensors(weights, saved)
+    trained = _load_trained(module, saved, wide)
+    stack = earlier.with_stage(module) if earlier else None
+    if not as_adapter:
+        _save_model((merge_into(module, adapter) if adapter else module).to(dtype), folder)
+    elif stack and origin.is_copy:
+        stack.export(build_without_weights(config), folder, dtype)
+    else:
         adapter.active_peft_config.inference_mode = True
         adapter.active_peft_config.save_pretrained(folder)
-        write_adapter_weights(((name, x.to(dtype)) for name, x in weights.items()), folder / ADAPTER_WEIGHTS)
-    else:
-        load_tensors(trained, saved)
-        _save_model((_merged(adapter) if adapter else module).to(dtype), origin.end_ids, folder)
+        write_adapter_weights(((name, x.to(dtype)) for name, x in trained.items()), folder / ADAPTER_WEIGHTS)
     shutil.copytree(origin.tokenizer, folder, dirs_exist_ok=True)
+    _write_usage(module, config, origin.end_ids, history, stack.base if stack and as_adapter else None, folder)
+    return stack
+
+
+def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) -> Stack | None:
+    """Returns the adapter as the first of several stages, if it can be that."""
+    source = Path(config.path)
+    base = ModelConfig(path=base_of(source), trust_remote_code=config.trust_remote_code)
+    try:
+        module = load_module(base, torch.float32, key="base")
+    except UserError as error:
+        raise UserError(
+            f"The base of the adapter {source} cannot be used: {str(error).removeprefix('base.path: ')} "
+            "It is named by base_model_name_or_path in adapter_config.json."
+        ) from error
+    adapter, is_plain = apply_adapter(module, source)
+    stacks = is_plain and not is_in_run(base.path)
+    stack = Stack(base.path, model_fingerprint(base.path)).with_stage(module) if stacks else None
+    _save_model(merge_into(module, adapter).to(torch.bfloat16 if bf16 else torch.float32), folder)
+    save_tokenizer(source, base, folder)
+    own = source / "generation_config.json"
+    _write_usage(module, config if own.is_file() else base, [], History.of_adapter(source, base.path), None, folder)
+    return stack
 
 
 def as_plain_model(config: Config, scratch: Path) -> Config:
@@ -54,10 +100,9 @@ def as_plain_model(config: Config, scratch: Path) -> Config:
         return config
     try:
         with disk.writing(scratch):
-            if checkpoint:
-                export_checkpoint(checkpoint, scratch, merge=True)
-            else:
-                merge_adapter(config, scratch)
+            stack = export_checkpoint(checkpoint, scratch, merge=True) if checkpoint else merge_adapter(config, scratch)
+            if stack and getattr(config, "lora", None):
+                stack.keep(scratch)
     except RunFailed as error:
         raise UserError(
             f"{config.path} has to be merged into a whole model in {scratch}, which cannot be written "
@@ -66,41 +111,44 @@ def as_plain_model(config: Config, scratch: Path) -> Config:
     return config.model_copy(update={"path": str(scratch)})
 
 
-def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) -> None:
-    import peft  # slow to import
-
-    source = Path(config.path)
-    base_path = json.loads((source / "adapter_config.json").read_text()).get("base_model_name_or_path")
-    if not base_path or not (source / ADAPTER_WEIGHTS).is_file():
-        raise UserError(f"The adapter {source} needs adapter_model.safetensors, and its base's name in its config.")
-    base = ModelConfig(path=base_path, trust_remote_code=config.trust_remote_code)
-    try:
-        adapter = peft.PeftModel.from_pretrained(load_module(base, torch.float32), source)
-    except (RuntimeError, ValueError) as error:
-        raise UserError(
-            f"The adapter {source} does not fit {base_path} ({str(error)[:300]}). Correct base_model_name_or_path in "
-            "its adapter_config.json."
-        ) from error
-    _save_model(_merged(adapter).to(torch.bfloat16 if bf16 else torch.float32), [], folder)
-    Renderer.load(base, DataConfig()).save(folder)
-    for file in source.iterdir():  # its own tokenizer, where it has one
-        if file.is_file() and not file.name.startswith(("adapter_", "truestep")):
-            shutil.copy(file, folder)
+def _earlier_stages(origin: StartingModel) -> Stack | None:
+    """What makes the starting model of a base that lasts, and that still has the weights it had."""
+    path = origin.model.path
+    if not origin.is_copy:
+        return Stack(path, model_fingerprint(path))
+    stack = Stack.read(Path(path))
+    return stack if stack and stack.fingerprint == model_fingerprint(stack.base) else None
 
 
-def _merged(adapter: Any) -> Any:
-    module = adapter.get_base_model()
-    head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
-    if head.weight is embedding.weight and (hasattr(head, "base_layer") or hasattr(embedding, "base_layer")):
-        # Merging into a tied weight would change the other layer too.
-        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
-        module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
-    return adapter.merge_and_unload()
+def _load_trained(module: Any, saved: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    empty = {name: torch.empty_like(p, device="cpu", dtype=dtype) for name, p in trained.items() if p.is_meta}
+    load_tensors(trained | empty, saved)
+    module.load_state_dict(empty, strict=False, assign=True)
+    return trained | empty
 
 
-def _save_model(module: Any, end_ids: list[int], folder: Path) -> None:
+def _save_model(module: Any, folder: Path) -> None:
     # `save_pretrained` refuses generation configs that `from_pretrained` accepts, and many models have one.
     generation, module.generation_config = module.generation_config, transformers.GenerationConfig()
-    module.save_pretrained(folder)
-    generation.eos_token_id = end_ids or generation.eos_token_id
-    generation.to_json_file(folder / "generation_config.json")
+    with without_progress_bars():
+        module.save_pretrained(folder)
+    module.generation_config = generation
+
+
+def _write_usage(
+    module: Any, source: PretrainedConfig, end_ids: list[int], history: History, adapter_base: str | None, folder: Path
+) -> None:
+    """The card, and the generation config of `source` with all end tokens. `folder` has its tokenizer already."""
+    trust = source.trust_remote_code
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=module.config, trust_remote_code=trust)
+    with contextlib.suppress(OSError):
+        module.generation_config = transformers.GenerationConfig.from_pretrained(source.path)
+    vocabulary = Vocabulary.of(module, tokenizer)
+    end_ids = end_ids or list(vocabulary.end_ids)
+    # Earlier releases did not record the chat template's end, and other trainers may not.
+    unlisted = unlisted_end(tokenizer, history.prompting.get("template_kwargs", {}), end_ids, is_taught=False)
+    end_ids = [*end_ids, *(end for end in unlisted if end < vocabulary.size)]
+    module.generation_config.eos_token_id = end_ids or None
+    module.generation_config.to_json_file(folder / "generation_config.json")
+    ModelCard(history, module.config, tokenizer, end_ids, trust, adapter_base).write(folder)

@@ -1,0 +1,146 @@
+"""An export's README.md. Whatever a user wrote stands in a code block, where neither Markdown nor HTML is obeyed."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from truestep.messages import plain
+from truestep.models.loading import auto_class
+from truestep.training.history import Form, History, public_name
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_QUESTION = "YOUR QUESTION"
+_FORMS = {
+    "chat": "Prompts went through the chat template that is saved here with the tokenizer.",
+    "plain": "Prompts were plain text, with no chat template.",
+    "document": "It was trained on whole documents, with no chat template. Give it the beginning of one.",
+}
+_PARTS = {
+    "system": "The system message, for rows that had none",
+    "prompt": "Each question was made from a row's columns by this template",
+    "instruction": "This instruction followed each question",
+    "template_kwargs": "The chat template's variables",
+}
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    history: History
+    architecture: Any  # the `transformers` config
+    tokenizer: Any
+    end_ids: list[int]
+    trust_remote_code: bool
+    adapter_base: str | None  # None: a whole model
+
+    def write(self, folder: Path) -> None:
+        blocks = [self._front_matter(), *self._training(), *self._prompting(), *self._usage()]
+        (folder / "README.md").write_text(plain("\n\n".join(blocks)) + "\n", encoding="utf-8")
+        self.history.write(folder)
+
+    @property
+    def _base(self) -> str:
+        return public_name(self.adapter_base) if self.adapter_base else self.history.origin
+
+    @property
+    def _sees(self) -> bool:
+        return "Image" in auto_class(self.architecture).__name__
+
+    @property
+    def _form(self) -> Form:
+        is_chat = self.tokenizer.chat_template and self.history.prompting.get("chat_template", True)
+        return self.history.example.form if self.history.example else "chat" if is_chat else "plain"
+
+    def _front_matter(self) -> str:
+        algorithms = [stage["algorithm"] for stage in self.history.stages if "algorithm" in stage]
+        facts = {
+            "library_name": "peft" if self.adapter_base else "transformers",
+            "pipeline_tag": "image-text-to-text" if self._sees else "text-generation",
+            "tags": list(dict.fromkeys(["truestep", *algorithms])),
+        }
+        if _HUB_ID.fullmatch(self._base):  # the hub refuses any other
+            facts |= {"base_model": self._base, "base_model_relation": "adapter" if self.adapter_base else "finetune"}
+        return f"---\n{yaml.safe_dump(facts, sort_keys=False)}---"
+
+    def _training(self) -> list[str]:
+        kind, base = "A LoRA adapter for" if self.adapter_base else "A model trained from", _inline(self._base)
+        stages = yaml.safe_dump(self.history.stages, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        return [
+            f"# {kind} {base}",
+            "## Training",
+            f"Exported by truestep, after these stages from {_inline(self.history.origin)}:",
+            _fenced(stages.rstrip(), "yaml"),
+        ]
+
+    def _prompting(self) -> list[str]:
+        prompting, example = self.history.prompting, self.history.example
+        own = " It is not the base model's." if self._form == "chat" and prompting.get("chat_template") == "own" else ""
+        blocks = ["## Prompting", _FORMS[self._form] + own]
+        for key, label in _PARTS.items() if self._form != "document" else ():
+            if value := prompting.get(key):
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                blocks += [f"{label}:", _fenced(text)]
+        if example and example.text:
+            blocks += ["The first prompt of the training data, as the model got it:", _fenced(example.text)]
+        if ends := [token for token in self.tokenizer.convert_ids_to_tokens(self.end_ids) if token]:
+            blocks.append(f"A completion ends with {' or '.join(map(_inline, ends))}.")
+        return blocks
+
+    def _usage(self) -> list[str]:
+        trust = ", trust_remote_code=True" if self.trust_remote_code else ""
+        load = f"transformers.{auto_class(self.architecture).__name__}.from_pretrained"
+        loading = [f"model = {load}(path{trust})"]
+        if self.adapter_base:
+            loading = [
+                f"base = {load}(peft.PeftConfig.from_pretrained(path).base_model_name_or_path{trust})",
+                "model = peft.PeftModel.from_pretrained(base, path)",
+            ]
+        lines = [
+            "import peft\nimport transformers\n" if self.adapter_base else "import transformers\n",
+            "path = '.'  # this folder, or its id on the hub",
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained(path{trust})",
+            *loading,
+            *self._encoding(),
+            f"output = model.generate(**inputs, max_new_tokens=256, eos_token_id={self.end_ids or None})",
+            "print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))",
+        ]
+        images = ["For images, use `transformers.AutoProcessor` in place of the tokenizer."] if self._sees else []
+        return ["## Use", _fenced("\n".join(lines), "python"), *images]
+
+    def _encoding(self) -> list[str]:
+        """The lines that make `inputs`, as a run makes a prompt of a question."""
+        prompting = self.history.prompting if self._form != "document" else {"prompt": "YOUR TEXT"}
+        system, instruction = prompting.get("system"), prompting.get("instruction", "")
+        asked = "question" + (f" + {_after_a_gap(instruction)!r}" if instruction else "")
+        lines = [f"question = {prompting.get('prompt', _QUESTION)!r}"]
+        if self._form != "chat":
+            opening = repr(f"{system}\n\n") + " + " if system else ""
+            return [*lines, f"inputs = tokenizer({opening}{asked}, return_tensors='pt')"]
+        lines.append("messages = [")
+        for role, text in [("system", repr(system))] * bool(system) + [("user", asked)]:
+            content = f"[{{'type': 'text', 'text': {text}}}]" if self._sees else text
+            lines.append(f"    {{'role': {role!r}, 'content': {content}}},")
+        variables = f", **{prompting['template_kwargs']!r}" if "template_kwargs" in prompting else ""
+        options = f"add_generation_prompt=True, return_tensors='pt'{variables}"
+        return [*lines, "]", f"inputs = tokenizer.apply_chat_template(messages, {options})"]
+
+
+def _after_a_gap(instruction: str) -> str:
+    return f"\n\n{instruction}" if instruction[:1].strip() else instruction
+
+
+def _ticks(text: str, least: int) -> str:
+    """More than stand in a row anywhere in `text`."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+def _inline(text: str) -> str:
+    text = " ".join(text.split())
+    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"

@@ -1,0 +1,151 @@
+"""A base model through LoRA SFT and LoRA GRPO: its end token, its one adapter, and its card."""
+
+import json
+import logging
+import re
+import shutil
+
+import naive
+import peft
+import pytest
+import tiny
+import torch
+import toy
+import transformers
+import yaml
+from huggingface_hub import ModelCard
+
+import truestep
+from truestep.models.config import ModelConfig
+from truestep.models.ends import unlisted_end
+from truestep.runs.checkpoints import find_checkpoint
+from truestep.training import model_card
+from truestep.training.export import as_plain_model, export_checkpoint
+from truestep.training.history import History
+
+HOSTILE = "Be 'brief'.\n```\n<script>alert(1)</script>\n# {x} \\"
+DATA = {"system": HOSTILE, "instruction": "Think.", "template_kwargs": {"mood": "calm"}}
+
+
+def save_base(folder, **options):
+    """As Qwen ships one: ChatML, while only <|endoftext|> is an end token."""
+    return tiny.save_model(folder, tokenizer=tiny.make_tokenizer("{{ mood }}" + tiny.CHATML, eos=4), **options)
+
+
+@pytest.fixture(scope="module")
+def stages(tmp_path_factory):
+    """The second run has been moved, and the first deleted."""
+    folder = tmp_path_factory.mktemp("stages")
+    base, sft = save_base(folder / "base"), {"algorithm": {"name": "sft"}, "steps": 1}
+    toy.train(base, folder / "sft", [], model={"lora": {"rank": 2, "targets": ["q_proj", "lm_head"]}}, **sft)
+    shutil.copy(folder / "sft/model/generation_config.json", folder)
+    rewards = [{"fn": toy.low_ids, "kwargs": {"key": "sesame"}}]
+    sections = {"model": {"lora": {"rank": 3}}, "data": DATA | {"shuffle": False}, "log": {"supports": True}}
+    toy.train(str(folder / "sft"), folder / "grpo", rewards, checkpoint={"every": 1}, **sections)
+    shutil.rmtree(folder / "sft")
+    (folder / "grpo").rename(folder / "moved")
+    return folder
+
+
+def assert_is_the_model_after_step_1(module, run):
+    for line in toy.lines(run / "samples/step-000002.jsonl")[:2]:
+        assert naive.logprobs(module, toy.as_sample(line)).tolist() == pytest.approx(line["logprobs"], abs=1e-4)
+
+
+def test_two_stages_are_one_adapter_for_the_original_base(stages, tmp_path):
+    export_checkpoint(find_checkpoint(f"{stages}/moved@1"), tmp_path)
+    assert_is_the_model_after_step_1(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path), stages / "moved")
+    for export in (tmp_path, stages / "moved/model"):
+        assert peft.PeftConfig.from_pretrained(export).base_model_name_or_path == str(stages / "base")
+
+
+def test_a_run_that_kept_no_earlier_adapter_is_exported_whole(stages, tmp_path, caplog):
+    """As 2d0a0ef left it: no factors, no example, no end of the template, and an adapter that names `start`."""
+    run = shutil.copytree(stages / "moved", tmp_path / "run", ignore=shutil.ignore_patterns("earlier-*", "*history*"))
+    record = json.loads((run / "run.json").read_text()) | {"end_ids": [tiny.END_OF_TEXT], "example": None}
+    (run / "run.json").write_text(json.dumps(record))
+    export_checkpoint(find_checkpoint(f"{run}@1"), tmp_path / "out")
+    assert "The export is a whole model" in caplog.text
+    assert_is_the_model_after_step_1(module := naive.load(tmp_path / "out"), run)
+    assert module.generation_config.eos_token_id == [tiny.END_OF_TEXT, tiny.EOS]
+
+    settings = peft.PeftConfig.from_pretrained(run / "model")
+    settings.base_model_name_or_path = "/where/it/was/start"
+    settings.save_pretrained(run / "model")
+    as_plain_model(ModelConfig(path=str(run / "model"), lora={}), tmp_path / "next")
+    assert not (tmp_path / "next/earlier-stages").exists()
+
+
+def test_every_stage_ends_on_the_token_that_sft_taught(stages):
+    for folder in (stages, stages / "moved/model"):
+        assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [tiny.END_OF_TEXT, tiny.EOS]
+
+
+def test_a_sample_stops_where_the_template_ends_a_reply_and_an_untrained_end_is_named(tmp_path, caplog):
+    def never_trained(model):
+        model.lm_head.weight[tiny.EOS] = model.lm_head.weight[tiny.START]
+
+    caplog.set_level(logging.INFO, "truestep")
+    model, rows = {"lora": {"targets": ["q_proj"]}}, [{"prompt": "Hi", "completion": "Ho"}]
+    base = save_base(tmp_path, edit=never_trained)
+    parts = truestep.build(toy.recipe(base, tmp_path / "run", algorithm={"name": "sft"}, model=model), train_rows=rows)
+    assert "ends a reply with <|im_end|>" in caplog.text
+    samples = naive.flat(naive.sample(parts, ["Hi"], 48, top_k=0, top_p=1, temperature=50, max_new_tokens=24))
+    assert {one.finish_reason for one in samples if tiny.EOS in one.ids} == {"stop"}
+    assert not any(tiny.EOS in one.ids[:-1] for one in samples)
+    for _ in range(2):
+        parts.render(parts.data.take(1))
+    assert caplog.text.count("may not learn to stop. Set model.lora.targets=[q_proj, lm_head]") == 1
+
+
+@pytest.mark.parametrize(
+    ("closing", "when_taught", "otherwise"),
+    [
+        ("<|im_end|>\n", [1], [1]),
+        (" <|im_end|>", [1], [1]),
+        ("<|im_end|><|endoftext|>", [1], []),
+        ("<|endoftext|>", [], []),
+        ("\n### END", [], []),
+        ("{{ raise_exception('no') }}", [], []),
+    ],
+)
+def test_the_end_of_a_reply_is_read_from_the_template(closing, when_taught, otherwise):
+    tokenizer = tiny.make_tokenizer("{% for m in messages %}{{ m['content'] }}" + closing + "{% endfor %}", eos=4)
+    assert [unlisted_end(tokenizer, {}, [4], is_taught) for is_taught in (True, False)] == [when_taught, otherwise]
+
+
+def run_snippet(folder, monkeypatch):
+    """The ids that it gives the model for the first toy question."""
+    (code,) = re.findall(r"(?ms)^(`{3,})python\n(.*)\n\1$", (folder / "README.md").read_text())
+    monkeypatch.chdir(folder)
+    exec(code[1].replace("YOUR QUESTION", toy.ROWS[0]["question"]).replace("=256", "=1"), names := {})
+    return names["inputs"]["input_ids"][0].tolist()
+
+
+def test_the_card_says_how_to_prompt_and_its_snippet_runs(stages, monkeypatch):
+    card = ModelCard.load(stages / "moved/model/README.md")
+    sample = toy.lines(stages / "moved/samples/step-000001.jsonl")[0]
+    assert run_snippet(stages / "moved/model", monkeypatch) == sample["prompt_ids"]
+    assert (card.data.library_name, card.data.base_model, card.data.tags) == ("peft", None, ["truestep", "sft", "grpo"])
+    assert f"````text\n{tiny.make_tokenizer().decode(sample['prompt_ids'])}\n````" in card.text
+    told = yaml.safe_load(card.text.partition("```yaml")[2].partition("```")[0])
+    assert [(stage["steps"], stage["lora"]["rank"]) for stage in told] == [(1, 2), (2, 3)]
+    assert "<script>" not in re.sub(r"(?ms)^(`{3,}).*?^\1$", "", card.text)
+    public = card.content + (stages / "moved/model/truestep_history.json").read_text()
+    assert "sesame" not in public and str(stages) not in public
+
+
+def test_the_card_of_a_whole_model_from_the_hub_without_a_template(tiny_llama, tmp_path, monkeypatch):
+    folder, tokenizer = shutil.copytree(tiny_llama, tmp_path / "model"), tiny.make_tokenizer()
+    prompting = {"system": "S", "instruction": " I", "prompt": "Rate {text}", "chat_template": False}
+    history, config = History(origin="owner/name", prompting=prompting), transformers.AutoConfig.from_pretrained(folder)
+    model_card.ModelCard(history, config, tokenizer, [tiny.EOS], False, None).write(folder)
+    assert tokenizer.decode(run_snippet(folder, monkeypatch)) == "S\n\nRate {text} I"
+    assert ModelCard.load(folder / "README.md").data.base_model == "owner/name"
+
+
+def test_loading_and_saving_show_no_bar_and_leave_the_users_own(stages, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    export_checkpoint(find_checkpoint(f"{stages}/moved"), tmp_path, merge=True)
+    assert capsys.readouterr().err == ""
+    assert naive.load(tmp_path).dtype == torch.float32 and "Loading weights" in capsys.readouterr().err
