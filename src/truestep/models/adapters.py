@@ -46,7 +46,7 @@ def apply_adapter(module: Any, folder: Path) -> Applied:
     except (RuntimeError, ValueError, KeyError, TypeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300] if isinstance(error, RuntimeError) else summary(error)
         raise UserError(f"The adapter {folder} does not fit {module.name_or_path} ({cause}). {_REMEDY}") from error
-    _check_all_found(found, module, folder)
+    _check_all_found(found, adapter, module.name_or_path, folder)
     module.set_output_embeddings(host.get_output_embeddings())
     has_variants = any(layer.lora_variant for _, _, layer in lora_layers(module))
     return Applied(adapter, not has_variants and _checksums(module) == before)
@@ -65,10 +65,12 @@ def merge_into(module: Any, adapter: Any) -> Any:
     return module
 
 
-def _check_all_found(found: Any, module: Any, folder: Path) -> None:
-    if stray := [name.replace(".default", "") for name in found.unexpected_keys]:
+def _check_all_found(found: Any, adapter: Any, base: str, folder: Path) -> None:
+    # peft saves a resized embedding a second time, under its name inside the wrapper, and reads only the first.
+    places = {name.replace(".default", "") for name in adapter.state_dict()}
+    if stray := sorted({name.replace(".default", "") for name in found.unexpected_keys} - places):
         raise UserError(
-            f"The adapter {folder} has weights for which {module.name_or_path} has no place: {stray[0]} and "
+            f"The adapter {folder} has weights for which {base} has no place: {stray[0]} and "
             f"{len(stray) - 1} more. {_REMEDY}"
         )
     if missing := [name.replace(".default", "") for name in found.missing_keys]:
