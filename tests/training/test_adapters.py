@@ -65,6 +65,13 @@ def test_an_adapter_is_merged_as_peft_computes_it(tmp_path, family, added, setti
     assert bool(Stack.read(tmp_path / "start")) == stacks
 
 
+def test_added_tokens_without_an_embedding_are_named(tiny_llama, tmp_path, caplog):
+    trained(naive.load(tiny_llama), tmp_path)
+    tiny.make_tokenizer(filler=2).save_pretrained(tmp_path)
+    merged(tmp_path, tmp_path / "start")
+    assert "adds 2 token(s), from w0 on, but holds no embedding" in caplog.text
+
+
 def test_an_adapter_for_the_text_model_is_applied_to_the_model_that_sees(tmp_path):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
     text = tiny.FAMILIES["qwen3_5_text"] | {"vocab_size": 262, "rope_parameters": rope, "initializer_range": 0.2}

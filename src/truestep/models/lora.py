@@ -14,8 +14,8 @@ from truestep.models.layers import decoder_layers
 
 logger = logging.getLogger(__name__)
 
-# On these, peft refuses `out_proj`: Mamba's fused kernels read its weight, and would pass an adapter by.
-_WITH_FUSED_OUTPUT = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+# Mamba reads the weights of `out_proj` and `dt_proj` and would pass an adapter by, so peft refuses the first on these.
+_MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 _REMEDY = "List the linear layers to adapt, as in [q_proj, v_proj]."
 
 
@@ -24,8 +24,7 @@ def add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], see
     import peft  # slow to import
 
     excluded = [rf"{re.escape(name)}\..*" for name, part in module.named_modules() if part in frozen]
-    if config.targets == "all-linear" and module.config.model_type in _WITH_FUSED_OUTPUT:
-        excluded += [r".*\.out_proj"] * any(name.endswith(".out_proj") for name, _ in module.named_modules())
+    excluded += _unfit_layers(module) if config.targets == "all-linear" else []
     named = config.targets if isinstance(config.targets, list) else []
     bare = [target for target in named if _names_only_weights(module, target)]
     settings = peft.LoraConfig(
@@ -86,9 +85,17 @@ def report_coverage(module: Any, config: LoraConfig) -> None:
     remedy = f" For the experts too, set model.lora.targets=[{', '.join(names + experts)}]." if experts else ""
     logger.log(
         logging.WARNING if share > 0.5 and config.targets == "all-linear" else logging.INFO,
-        f"LoRA adapts {', '.join(names)}. Not adapted: {', '.join(left)}, with {share:.0%} of the weights in the "
+        f"LoRA adapts {', '.join(names)}. Not adapted: {', '.join(left)}, with {share:.1%} of the weights in the "
         f"decoder's layers.{remedy}",
     )
+
+
+def _unfit_layers(module: Any) -> list[str]:
+    """Patterns for the linear layers that cannot take an adapter. Some routers are such a layer, but return a tuple."""
+    read_directly = ("out_proj", "dt_proj") if module.config.model_type in _MAMBA_TYPES else ()
+    linear = {name: part for name, part in module.named_modules() if isinstance(part, torch.nn.Linear)}
+    unfit = (name for name, part in linear.items() if name.endswith(read_directly) or "Router" in type(part).__name__)
+    return sorted({rf".*\.{name.rpartition('.')[2]}" for name in unfit})
 
 
 def _target_name(module: Any, path: str) -> str:

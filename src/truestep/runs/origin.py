@@ -42,7 +42,7 @@ class StartingModel:
                 f"model.path in {run / 'recipe.yaml'}."
             )
         end_ids = json.loads((run / "run.json").read_text(encoding="utf-8"))["end_ids"]
-        return cls(model, run / TOKENIZER, end_ids, is_in_run(model.path))
+        return cls(model, run / TOKENIZER, end_ids, (run / START).is_dir() or is_in_run(model.path))
 
 
 def is_in_run(path: str) -> bool:

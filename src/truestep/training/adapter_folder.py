@@ -3,9 +3,12 @@
 import json
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
+
+import transformers
 
 from truestep.data.config import DataConfig
 from truestep.data.render import Renderer
@@ -18,8 +21,8 @@ from truestep.runs.origin import START
 logger = logging.getLogger(__name__)
 
 # A trainer's folder holds much else, and its config.json or weights would take the place of the merged model's.
-_TOKENIZER_FILES = (
-    *("*token*", "*vocab*", "merges.txt", "*.model", "chat_template.*", "*processor_config.json", "*.py"),
+_TOKENIZER_FILES = re.compile(
+    r"tokeniz.*|.*_tokens.*\.json|.*vocab.*|merges\.txt|.*\.(model|tiktoken)|chat_template\..*|.*processor_config\.json"
 )
 
 
@@ -47,13 +50,21 @@ def base_of(adapter: Path) -> str:
     return base
 
 
-def save_tokenizer(adapter: Path, base: PretrainedConfig, folder: Path) -> None:
-    """The base's, but for what the adapter has of its own."""
-    Renderer.load(base, DataConfig()).save(folder)
+def save_tokenizer(adapter: Path, base: PretrainedConfig, module: Any, folder: Path) -> None:
+    """The base's, but for what the adapter has of its own. `module` is the merged model."""
+    (renderer := Renderer.load(base, DataConfig())).save(folder)
     if (settings := adapter / "tokenizer_config.json").is_file() and _read_json(settings).get("chat_template"):
         (folder / "chat_template.jinja").unlink(missing_ok=True)  # the base's, which would come first
-    for file in {file for pattern in _TOKENIZER_FILES for file in adapter.glob(pattern) if file.is_file()}:
-        shutil.copyfile(file, folder / file.name)
+    for file in adapter.iterdir():
+        if file.is_file() and _TOKENIZER_FILES.fullmatch(file.name):
+            shutil.copyfile(file, folder / file.name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
+    if len(tokenizer) > (rows := max(len(module.get_input_embeddings().weight), len(renderer.tokenizer))):
+        first = tokenizer.convert_ids_to_tokens(rows)
+        logger.warning(
+            f"The adapter {adapter} adds {len(tokenizer) - rows} token(s), from {first} on, but holds no embedding for "
+            "them, so no text may contain them. If they were trained, save it again with save_embedding_layers=True."
+        )
 
 
 def _read_json(file: Path) -> dict[str, Any]:

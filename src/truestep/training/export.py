@@ -49,8 +49,8 @@ def export_weights(
     earlier = _earlier_stages(origin) if config.lora else None
     if config.lora and not earlier and not merge:
         logger.warning(
-            "The export is a whole model with the adapter merged in. The model that this training started from is "
-            "not a lasting base plus LoRA factors that were kept, so an adapter alone would lack a part of it."
+            "The export is a whole model, with the adapter merged in. This training started from another run or "
+            "adapter, and no adapter on a base outside the runs can hold what that had learnt as well."
         )
     as_adapter = earlier is not None and not merge
     wide = torch.float64 if config.dtype in ("fp64", "float64") else torch.float32
@@ -87,7 +87,7 @@ def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) ->
     stacks = is_plain and not is_in_run(base.path)
     stack = Stack(base.path, model_fingerprint(base.path)).with_stage(module) if stacks else None
     _save_model(merge_into(module, adapter).to(torch.bfloat16 if bf16 else torch.float32), folder)
-    save_tokenizer(source, base, folder)
+    save_tokenizer(source, base, module, folder)
     own = source / "generation_config.json"
     _write_usage(module, config if own.is_file() else base, [], History.of_adapter(source, base.path), None, folder)
     return stack

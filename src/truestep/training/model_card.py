@@ -86,7 +86,8 @@ class ModelCard:
         if example and example.text:
             blocks += ["The first prompt of the training data, as the model got it:", _fenced(example.text)]
         if ends := [token for token in self.tokenizer.convert_ids_to_tokens(self.end_ids) if token]:
-            blocks.append(f"A completion ends with {' or '.join(map(_inline, ends))}.")
+            own = " A loaded adapter has only its base's end tokens, so name them." if self.adapter_base else ""
+            blocks.append(f"A completion ends with {' or '.join(map(_inline, ends))}.{own}")
         return blocks
 
     def _usage(self) -> list[str]:
@@ -95,8 +96,8 @@ class ModelCard:
         loading = [f"model = {load}(path{trust})"]
         if self.adapter_base:
             loading = [
-                f"base = {load}(peft.PeftConfig.from_pretrained(path).base_model_name_or_path{trust})",
-                "model = peft.PeftModel.from_pretrained(base, path)",
+                "base = peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
+                f"model = peft.PeftModel.from_pretrained({load}(base{trust}), path)",
             ]
         lines = [
             "import peft\nimport transformers\n" if self.adapter_base else "import transformers\n",
