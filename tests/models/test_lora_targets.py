@@ -37,7 +37,7 @@ def adapted(family, targets):
             "gpt_oss",
             "all-linear",
             ATTENTION,
-            "Not adapted: router, experts.gate_up_proj, experts.down_proj, with 85.9%",
+            "Not adapted: router, experts.gate_up_proj, experts.down_proj, with 85.8%",
         ),
         ("gpt_oss", ["experts.gate_up_proj", "down_proj"], "experts base_layer", "Not adapted: q_proj"),
         ("qwen3_moe", ["q_proj", "gate_proj", "up_proj", "down_proj"], "q_proj experts base_layer", "d: k_proj"),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from truestep import UserError
 from truestep.models.config import ModelConfig
-from truestep.models.loading import build_without_weights
+from truestep.models.loading import build_without_weights, load_module
 from truestep.models.stacking import Stack
 from truestep.training.export import as_plain_model
 
@@ -63,6 +63,13 @@ def test_an_adapter_is_merged_as_peft_computes_it(tmp_path, family, added, setti
     assert_same_logits(naive.load(start), expected, IDS + added)
     assert transformers.AutoTokenizer.from_pretrained(start).chat_template == "{{ 'own' }}"
     assert bool(Stack.read(tmp_path / "start")) == stacks
+
+
+def test_a_base_that_holds_an_adapter_is_refused(tiny_llama, tmp_path):
+    """As a repository on the hub may, where nothing else would look for one."""
+    trained(naive.load(tiny_llama), shutil.copytree(tiny_llama, tmp_path / "both"))
+    with pytest.raises(UserError, match="holds an adapter"):
+        load_module(ModelConfig(path=str(tmp_path / "both")), torch.float32)
 
 
 def test_added_tokens_without_an_embedding_are_named(tiny_llama, tmp_path, caplog):

@@ -17,7 +17,8 @@ from huggingface_hub import ModelCard
 
 import truestep
 from truestep.models.config import ModelConfig
-from truestep.models.ends import unlisted_end
+from truestep.models.ends import check_end_can_be_learnt, unlisted_end
+from truestep.models.language_model import LanguageModel
 from truestep.runs.checkpoints import find_checkpoint
 from truestep.training import model_card
 from truestep.training.export import as_plain_model, export_checkpoint
@@ -76,6 +77,15 @@ def test_a_run_that_kept_no_earlier_adapter_is_exported_whole(stages, tmp_path, 
     assert not (tmp_path / "next/earlier-stages").exists()
 
 
+def test_no_adapter_names_a_base_that_has_changed(stages, tmp_path):
+    (extra := stages / "base/extra.json").write_text("{}")
+    try:
+        export_checkpoint(find_checkpoint(f"{stages}/moved"), tmp_path)
+    finally:
+        extra.unlink()
+    assert (tmp_path / "model.safetensors").exists() and not (tmp_path / "adapter_config.json").exists()
+
+
 def test_every_stage_ends_on_the_token_that_sft_taught(stages):
     for folder in (stages, stages / "moved/model"):
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [tiny.END_OF_TEXT, tiny.EOS]
@@ -96,6 +106,12 @@ def test_a_sample_stops_where_the_template_ends_a_reply_and_an_untrained_end_is_
     for _ in range(2):
         parts.render(parts.data.take(1))
     assert caplog.text.count("may not learn to stop. Set model.lora.targets=[q_proj, lm_head]") == 1
+
+    caplog.clear()
+    description = LanguageModel(naive.load(base), parts.tokenizer)  # as beside a sharded engine
+    check_end_can_be_learnt(tiny.END_OF_TEXT, description, parts.recipe.model)
+    check_end_can_be_learnt(tiny.EOS, description, ModelConfig(path=base, lora={"targets": ["lm_head"]}))
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
