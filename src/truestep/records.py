@@ -52,6 +52,13 @@ class Row:
     images: tuple[ImageRef, ...] = ()
     from_question: bool = False
     """The one message in `prompt` was made from a plain `question` or `problem`."""
+    prompt_columns: tuple[str, ...] = ("prompt",)
+    """Those that `prompt` is made of."""
+    system: str = ""
+    template_kwargs: Mapping[str, Any] | None = None
+    """The row's own variables of the chat template, with its `tools`."""
+    null_filled: bool = False
+    """It comes from Arrow, which gives a mapping the keys of all the others in its column, with nulls."""
 
     @property
     def bare_prompt(self) -> str | list[Message]:

@@ -2,52 +2,92 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from truestep.data import chat_columns
+from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
 from truestep.data.images import to_image_ref
-from truestep.data.messages import holds_messages, parse_written_out, read_messages, text_of
-from truestep.data.targets import shared_turns
+from truestep.data.messages import holds_messages, holds_sharegpt, parse_written_out, read_messages
+from truestep.data.names import CONVERSATIONS, INPUTS, OUTPUTS, PROMPTS, by_folded
+from truestep.data.names import fold as fold
+from truestep.data.prompt_template import PromptTemplate
+from truestep.data.prompts import Cells, from_template, other_source, prompt_in, with_input_and_history
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.records import ImageRef, Message, Row
 
-_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "text")  # the first that a row has is used
 _MESSAGE_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "rejected", "completion")
 _IMAGE_COLUMNS = ("images", "image")
 _MAPPING_COLUMNS = ("reward_model", "extra_info")
-_OUR_COLUMNS = {*_PROMPT_COLUMNS, *_MESSAGE_COLUMNS, *_IMAGE_COLUMNS, *_MAPPING_COLUMNS}
+_OUR_COLUMNS = {*PROMPTS, *_MESSAGE_COLUMNS, *_IMAGE_COLUMNS, *_MAPPING_COLUMNS}
 _OUR_COLUMNS |= {"answer", "solution", "ground_truth", "data_source"}
+_ALPACA = ("instruction", *INPUTS, *OUTPUTS, "history", "system")
+_MEANINGFUL = {*_OUR_COLUMNS, *_ALPACA, *chat_columns.NAMES}
 
 
-def fold(name: str) -> str:
-    """What is left of a column's name once case and spacing are set aside."""
-    return "_".join(name.replace("\ufeff", "").replace("-", " ").lower().split())
+@dataclass(frozen=True)
+class _Header:
+    """What follows from the names of a row's columns, which most rows share with the one before."""
+
+    names: tuple[str, ...]
+    aliases: dict[str, str]  # our name, then the row's, for each column that goes by another
+    folded: dict[str, str]
+    unclaimed: dict[str, str]  # of `folded`, those that data.columns gives no other meaning
+    instructions: tuple[str, ...]  # our names for Alpaca's `instruction`
+    has_chat_columns: bool
 
 
 class Columns:
-    """Applies `data.columns`, and remembers which columns it has met."""
+    """Applies `data.columns` and `data.prompt`, and remembers which columns it has met."""
 
-    def __init__(self, renamed: Mapping[str, str], corrections: Corrections) -> None:
-        self._renamed, self.corrections = renamed, corrections
-        self._prompt_columns = sorted(_PROMPT_COLUMNS, key=lambda name: name not in renamed)
-        self._prompt_names = {*_PROMPT_COLUMNS, *(fold(renamed[ours]) for ours in _PROMPT_COLUMNS if ours in renamed)}
+    def __init__(self, config: DataConfig) -> None:
+        renamed = self._renamed = config.columns
+        self.corrections = Corrections(config.reading_version)
+        self._template = PromptTemplate(config.prompt) if config.prompt else None
+        self._prompt_columns = sorted(PROMPTS, key=lambda name: name not in renamed)
+        self._prompt_names = {*PROMPTS, *(fold(renamed[ours]) for ours in PROMPTS if ours in renamed)}
+        self._known = {*_OUR_COLUMNS, *map(fold, renamed.values())}
+        self._fields = {
+            name: fold(renamed.get(name, name)) for name in (self._template.names if self._template else ())
+        }
+        self._finds_other_shapes = config.reading_version > 1
         self._met: set[str] = set()
-        self._last_aliases: tuple[tuple[str, ...], dict[str, str]] = (), {}
+        self._last_header = _Header((), {}, {}, {}, (), False)
 
     def names_a_prompt(self, names: Iterable[str]) -> bool:
-        return any(fold(name) in self._prompt_names for name in names)
+        """Of a table's line, or of a JSON object with its values."""
+        wraps_rows = isinstance(names, Mapping) and any(
+            isinstance(value := names.get(name), list) and not (holds_messages(value) or holds_sharegpt(value))
+            for name in CONVERSATIONS
+        )
+        found = set(map(fold, names))
+        if self._template:
+            return found.issuperset(self._fields.values())
+        return bool(found & self._prompt_names) or (not wraps_rows and self._names_another_shape(found))
 
     def count_known(self, names: Iterable[str]) -> int:
-        return len(set(map(fold, names)) & {*_OUR_COLUMNS, *map(fold, self._renamed.values())})
+        found = set(map(fold, names))
+        others = _ALPACA if self._names_another_shape(found) else ()
+        return len(found & {*self._known, *self._fields.values(), *others})
+
+    def _names_another_shape(self, found: set[str]) -> bool:
+        """A title may well say `Instruction`, so Alpaca's header takes two of its names."""
+        found = found | {ours for ours, theirs in self._renamed.items() if fold(theirs) in found}
+        is_alpaca = bool(found & {"instruction", "input"}) and len(found & {*_ALPACA, *self._known}) > 1
+        return self._finds_other_shapes and (is_alpaca or not found.isdisjoint(CONVERSATIONS))
 
     def no_prompt(self, names: Iterable[Any]) -> str:
         found = [str(name)[:40] for name in names][:20]
-        wanted = next((self._renamed[ours] for ours in _PROMPT_COLUMNS if ours in self._renamed), None)
+        for name, folded in self._fields.items():
+            if folded not in map(fold, found):
+                return PromptTemplate.missing(name, found)
+        wanted = next((self._renamed[ours] for ours in PROMPTS if ours in self._renamed), None)
         if wanted:
             return (
                 f"data.columns takes the prompt from '{wanted}', but the columns are {found}."
@@ -55,7 +95,7 @@ class Columns:
             )
         return (
             f"none of the columns {found} is a prompt. Call it prompt, question, problem or messages, "
-            "or set data.columns: {question: YOUR_COLUMN}."
+            "set data.columns: {question: YOUR_COLUMN}, or join several with data.prompt."
         )
 
     def check_renames_were_used(self, *, every_set_was_read: bool) -> None:
@@ -67,40 +107,72 @@ class Columns:
                     "Write our name first and yours second, as in {question: my_column}."
                 )
 
-    def to_row(self, record: Any, origin: str, folder: Path) -> Row:
+    def to_row(self, record: Any, origin: str, folder: Path, null_filled: bool = False) -> Row:
         """Image paths are relative to `folder`. The caller adds the origin to an error's message."""
         if not isinstance(record, Mapping):
             raise UserError(f'a row must have named columns, as in {{"question": "..."}}, but this is {record!r:.60}.')
         columns = {str(name): _plain(value) for name, value in record.items()}
-        aliases = self._aliases(tuple(columns))
-        columns |= {ours: columns[theirs] for ours, theirs in aliases.items()}
-        images = _take_images(columns, aliases)
-        inline_images = _parse_structured_columns(columns)
+        header = self._header(tuple(columns))
+        columns |= {ours: columns[theirs] for ours, theirs in header.aliases.items()}
+        cells = Cells(columns, header.unclaimed, origin, self.corrections)
+        images = _take_images(columns, header.aliases)
+        source = self._source(cells)
+        inline_images = _parse_structured_columns(cells, source)
         if images and inline_images:
             raise UserError("there are images both in a column and inside the messages. Keep one of the two.")
         image_refs = tuple(to_image_ref(image, folder) for image in images or inline_images)
-        source = next((name for name in self._prompt_columns if columns.get(name) is not None), None)
-        if source is None and (blank := next((name for name in self._prompt_columns if name in columns), None)):
-            raise UserError(f"column '{blank}' is empty. Fill it in, or remove the row.")
-        if source is None:
-            raise UserError(self.no_prompt(record))
-        prompt = _prompt(columns, source, has_images=bool(image_refs))
+        prompt, names = self._prompt(cells, header, source, has_images=bool(image_refs))
         columns.pop("prompt", None)
-        if isinstance(prompt, str) and source != "prompt":
-            return Row([{"role": "user", "content": prompt}], columns, origin, image_refs, from_question=True)
-        return Row(prompt, columns, origin, image_refs)
+        system, variables = "", None
+        if header.has_chat_columns:
+            system, variables = chat_columns.read_system(cells), chat_columns.read_template_kwargs(cells, null_filled)
+        if is_question := isinstance(prompt, str) and source != "prompt":
+            prompt = [{"role": "user", "content": prompt}]
+        return Row(prompt, columns, origin, image_refs, is_question, names, system, variables, null_filled)
 
-    def _aliases(self, names: tuple[str, ...]) -> dict[str, str]:
-        """Our name, then the row's, for each column that goes by another."""
-        if names != self._last_aliases[0]:
+    def _source(self, cells: Cells) -> str | None:
+        """The prompt's column. Messages under another name become the row's `messages`."""
+        if self._template:
+            return None
+        source = next((name for name in self._prompt_columns if cells.columns.get(name) is not None), None)
+        if source in (None, "chosen", "text") and source not in self._renamed:
+            other = other_source(cells, instead_of=source)
+            if other and (holds_messages(cells.columns[other]) or holds_sharegpt(cells.columns[other])):
+                cells.columns["messages"] = cells.columns[other]
+                return "messages"
+            return other or source
+        return source
+
+    def _prompt(
+        self, cells: Cells, header: _Header, source: str | None, has_images: bool
+    ) -> tuple[str | list[Message], tuple[str, ...]]:
+        if self._template:
+            return from_template(cells, self._template, header.folded)
+        if source is None:
+            names = (*self._prompt_columns, header.unclaimed.get("instruction", "instruction"))
+            if blank := next((name for name in names if name in cells.columns), None):
+                raise UserError(f"column '{blank}' is empty. Fill it in, or remove the row.")
+            raise UserError(self.no_prompt(cells.columns))
+        prompt = prompt_in(cells.columns, source, has_images)
+        if isinstance(prompt, str) and (source not in PROMPTS or source in header.instructions):
+            return with_input_and_history(cells, prompt, source, is_mapped=source in PROMPTS)
+        return prompt, (source,)
+
+    def _header(self, names: tuple[str, ...]) -> _Header:
+        if names != self._last_header.names:
             self._met.update(names)
             folded = {fold(name): name for name in names}
             aliases = {ours: name for ours, name in folded.items() if ours in _OUR_COLUMNS and ours not in names}
             for ours, theirs in self._renamed.items():
                 if fold(theirs) in folded:
                     aliases[ours] = theirs if theirs in names else folded[fold(theirs)]
-            self._last_aliases = names, aliases
-        return self._last_aliases[1]
+            everything = by_folded([*names, *aliases])
+            claimed = {theirs for ours, theirs in aliases.items() if fold(theirs) != ours and ours in _MEANINGFUL}
+            unclaimed = {key: name for key, name in everything.items() if name not in claimed or name in aliases}
+            instructions = tuple(ours for ours, theirs in aliases.items() if fold(theirs) == "instruction")
+            has_chat_columns = not chat_columns.NAMES.isdisjoint(unclaimed)
+            self._last_header = _Header(names, aliases, everything, unclaimed, instructions, has_chat_columns)
+        return self._last_header
 
 
 def _plain(value: Any) -> Any:
@@ -138,38 +210,20 @@ def _is_blank(image: Any) -> bool:
     return not isinstance(image, ImageRef) and image in (None, "")
 
 
-def _parse_structured_columns(columns: dict[str, Any]) -> list[Any]:
+def _parse_structured_columns(cells: Cells, source: str | None) -> list[Any]:
     """Parses the columns that hold messages or mappings, in place. Returns the images inside the messages."""
+    columns = cells.columns
     inline_images: list[Any] = []
     for name in _MESSAGE_COLUMNS:
-        if name in columns and holds_messages(columns[name]):
-            columns[name], images = read_messages(columns[name], name)
+        if (value := columns.get(name)) is None:
+            continue
+        if holds_messages(value) or (
+            holds_sharegpt(value)
+            and (name == source == "messages" or cells.makes(f"column '{name}' is read as ShareGPT's messages"))
+        ):
+            columns[name], images = read_messages(value, name)
             inline_images = inline_images or images  # `chosen` and `rejected` may repeat the prompt
     for name in _MAPPING_COLUMNS:
         if isinstance(columns.get(name), str) and columns[name].lstrip().startswith("{"):
             columns[name] = parse_written_out(columns[name], name)
     return inline_images
-
-
-def _prompt(columns: Mapping[str, Any], source: str, has_images: bool) -> str | list[Message]:
-    value = columns[source]
-    if type(value) in (int, float):
-        value = str(value)
-    if source == "text" and not isinstance(value, str):
-        raise UserError(f"column 'text' is {value!r:.60}. Give text, or set data.columns: {{messages: text}}.")
-    if not (holds_messages(value) or (isinstance(value, str) and source != "messages") or value == []):
-        raise UserError(
-            f"column '{source}' is {value!r:.60}. Give {'' if source == 'messages' else 'text, or '}"
-            'a list of messages such as {"role": "user", "content": "..."}.'
-        )
-    if source == "chosen":
-        if type(columns.get("rejected")) is not type(value):
-            raise UserError("column 'rejected' is missing, or not of the same kind as 'chosen'. Give both alike.")
-        if isinstance(value, list):
-            value = value[: shared_turns(value, columns["rejected"])]
-    if source == "messages" and value and value[-1]["role"] == "assistant":
-        value = value[:-1]
-    text = value if isinstance(value, str) else "".join(map(text_of, value))
-    if not text.strip() and not (has_images and value != []):
-        raise UserError(f"the prompt in column '{source}' is empty. Fill it in, or remove the row.")
-    return [] if source in ("chosen", "text") and isinstance(value, str) else value

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from truestep.config import Section
+from truestep.data.prompt_template import PromptTemplate
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
@@ -33,12 +34,14 @@ class DataConfig(Section):
     """Our name for a column, then yours: `{question: my_column, answer: solution}`."""
     encoding: str | None = None
     """The code page of text files that are not Unicode, such as `cp1251` or `gbk`."""
+    prompt: str | None = None
+    """The question as a template over a row's columns, such as `"Translate to {language}: {text}"`."""
     system: str | None = None
     """A system message for rows that have none."""
     instruction: str | None = None
     """Appended to each question."""
-    chat_template: bool = True
-    """False: a plain-string prompt is encoded as it is, not as a user message."""
+    chat_template: bool | str = Field(default=True, union_mode="left_to_right")
+    """A `.jinja` file or a template's text replaces the model's. False: a plain-string prompt is encoded as it is."""
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `{enable_thinking: false}`."""
     shuffle: bool = True
@@ -58,6 +61,13 @@ class DataConfig(Section):
             return value
         source = HubSource if "hub" in value else TaskSource
         return source(**value)
+
+    @field_validator("prompt")
+    @classmethod
+    def _check_prompt(cls, text: str | None) -> str | None:
+        if text is not None and not PromptTemplate(text).names:
+            raise ValueError("it names no column, so all prompts would be the same; write one as {name}")
+        return text
 
     @field_validator("encoding")
     @classmethod

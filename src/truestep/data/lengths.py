@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truestep.data.render import Kind, Renderer
+from truestep.data.render import Estimate, Renderer
 from truestep.data.rowset import RowSet
+from truestep.data.targets import Kind
 from truestep.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_BATCH_ROWS = 128
+_BATCH_ROWS, _BATCH_BYTES = 128, 2**21
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,15 @@ class Lengths:
     median: int
     longest: int
     longest_kept: int
+    longest_is_estimated: bool = False
 
 
 def drop_overlong(rows: RowSet, renderer: Renderer, limit: int, kind: Kind) -> tuple[RowSet, Lengths]:
-    tokens = np.empty(len(rows), dtype=np.int32)
-    for start in range(0, len(rows), _BATCH_ROWS):
-        batch = slice(start, start + _BATCH_ROWS)
-        tokens[batch] = renderer.measure(list(rows[batch]), kind)
+    tokens, start, most = np.empty(len(rows), dtype=np.int32), 0, 0
+    for batch in rows.batches(_BATCH_ROWS, _BATCH_BYTES):
+        tokens[start : start + len(batch)] = sizes = renderer.measure(list(batch), kind, limit)
+        start, most = start + len(batch), max(most, *sizes)
+    about = "about " if isinstance(most, Estimate) else ""
     key = "data.max_prompt_tokens" if kind == "prompt" else "data.max_sequence_tokens"
     kept = np.flatnonzero(tokens <= limit)
     longest, dropped = int(tokens.max()), len(rows) - len(kept)
@@ -37,12 +40,12 @@ def drop_overlong(rows: RowSet, renderer: Renderer, limit: int, kind: Kind) -> t
     if len(kept) == 0:
         raise UserError(
             f"All {len(rows):,} rows, from {first_dropped} on, are longer than {key} ({limit}): "
-            f"they have {tokens.min()} to {longest} tokens. Raise it."
+            f"they have {about}{tokens.min()} to {longest} tokens. Raise it."
         )
     if dropped:
         logger.warning(
             f"Dropped {dropped:,} of {len(rows):,} rows that are longer than {limit} tokens (the first: "
-            f"{first_dropped}). To keep them all, raise {key} to {longest}."
+            f"{first_dropped}). To keep them all, raise {key} to {about}{longest}."
         )
-    lengths = Lengths(len(rows), dropped, int(np.median(tokens)), longest, int(tokens[kept].max()))
+    lengths = Lengths(len(rows), dropped, int(np.median(tokens)), longest, int(tokens[kept].max()), bool(about))
     return rows.select(kept), lengths

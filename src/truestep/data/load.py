@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,15 +12,14 @@ import numpy as np
 
 from truestep.data.columns import Columns
 from truestep.data.config import DataConfig, DataSource, DataSources, HubSource, TaskSource
-from truestep.data.corrections import Corrections, RowRefused
-from truestep.data.order import permutation
+from truestep.data.corrections import RowRefused
+from truestep.data.hold_out import hold_out
+from truestep.data.own_template import own_template
 from truestep.data.readers import read_file, read_hub, read_memory
 from truestep.data.rowset import RowSet
 from truestep.data.tasks import read_task
 from truestep.errors import UserError
 from truestep.records import RawRow, Row
-
-_HOLD_OUT_STREAM = (0, 1)  # seeds that no epoch's shuffle uses
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def load_data(
     need_train: bool = True,
 ) -> Data:
     """Rows given here take the place of the config's. Without `need_train`, `Data.train` may be empty."""
-    loader = _Loader(config)
+    loader, template = _Loader(config), own_template(config)
     fraction = config.eval if isinstance(config.eval, float) and eval_rows is None else None
     reads_train = need_train or fraction is not None
     if not reads_train:
@@ -51,7 +51,7 @@ def load_data(
     if eval_rows is not None:
         sets = {"eval": loader.from_memory(eval_rows, "the evaluation rows")}
     elif isinstance(config.eval, float):
-        train, held_out = _hold_out(train, config.eval, seed)
+        train, held_out = hold_out(train, config.eval, seed, loader.columns.corrections)
         sets = {"eval": held_out}
     elif isinstance(config.eval, dict):
         sets = {name: loader.from_sources(of, f"data.eval.{name}", held_out=True) for name, of in config.eval.items()}
@@ -62,9 +62,10 @@ def load_data(
         loader.columns.check_renames_were_used(every_set_was_read=reads_train)
     loader.columns.corrections.report()
     named = "\0".join(f"{name}\0{sets[name].fingerprint()}" for name in sorted(sets))
-    return Data(
-        train, sets, {"data.train": train.fingerprint(), "data.eval": hashlib.sha256(named.encode()).hexdigest()}
-    )
+    fingerprints = {"data.train": train.fingerprint(), "data.eval": hashlib.sha256(named.encode()).hexdigest()}
+    if template is not None:
+        fingerprints["data.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
+    return Data(train, sets, fingerprints)
 
 
 def shared_rows(data: Data) -> int:
@@ -73,21 +74,21 @@ def shared_rows(data: Data) -> int:
     return sum(int(np.isin(rows.prompt_digests(), trained, kind="sort").sum()) for rows in data.eval.values())
 
 
-def _hold_out(rows: RowSet, fraction: float, seed: int) -> tuple[RowSet, RowSet]:
-    count = max(1, round(fraction * len(rows)))
-    if count >= len(rows):
-        raise UserError(f"data.eval: holding out {fraction} of {len(rows)} rows leaves none to train on. Lower it.")
-    order = permutation(len(rows), seed, *_HOLD_OUT_STREAM)
-    return rows.select(np.sort(order[count:])), rows.select(order[:count])
+def _is_parquet(path: str) -> bool:
+    with suppress(OSError):  # the reader has the better message
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(4) == b"PAR1" or path.endswith(".parquet.gz")
+    return False
 
 
 class _Loader:
     def __init__(self, config: DataConfig) -> None:
-        self.columns = Columns(config.columns, Corrections(config.reading_version))
+        self.columns = Columns(config)
         self._encoding = config.encoding
 
     def from_memory(self, rows: Iterable[Mapping[str, Any]], name: str) -> RowSet:
-        return RowSet.of(self._rows(read_memory(rows, name), name, Path()))
+        return RowSet.of(self._rows(read_memory(rows, name), name, Path(), null_filled=hasattr(rows, "features")))
 
     def from_sources(self, sources: DataSources | None, key: str, held_out: bool) -> RowSet:
         if not sources:
@@ -101,14 +102,15 @@ class _Loader:
         if isinstance(source, TaskSource):
             return self._rows(read_task(source.task, held_out), source.task, Path())
         if isinstance(source, HubSource):
-            return self._rows(read_hub(source, key), source.hub, Path(source.hub))
-        return self._rows(read_file(Path(source), key, self.columns, self._encoding), source, Path(source).parent)
+            return self._rows(read_hub(source, key), source.hub, Path(source.hub), null_filled=True)
+        records = read_file(Path(source), key, self.columns, self._encoding)
+        return self._rows(records, source, Path(source).parent, null_filled=_is_parquet(source))
 
-    def _rows(self, records: Iterable[RawRow], name: str, folder: Path) -> Iterator[Row]:
+    def _rows(self, records: Iterable[RawRow], name: str, folder: Path, null_filled: bool = False) -> Iterator[Row]:
         origin = None
         for origin, record in records:
             try:
-                row = self.columns.to_row(record, origin, folder)
+                row = self.columns.to_row(record, origin, folder, null_filled)
             except RowRefused:
                 raise
             except UserError as error:

@@ -13,6 +13,10 @@ from truestep.records import Message
 IMAGE_MARKER = "<image>"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)""", re.DOTALL)
+_SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}  # ShareGPT's
+_SHAREGPT_WRITTEN_OUT = re.compile(
+    r"""\s*\[\s*\{(?=.*["']from["']\s*:\s*["'](?:human|user|gpt)["'])(?=.*["']value["']\s*:)""", re.DOTALL
+)
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
@@ -20,7 +24,25 @@ def holds_messages(value: Any) -> bool:
     """Also true of messages that were written out as a string, as a table's cell holds them."""
     if isinstance(value, str):
         return _WRITTEN_OUT.match(value) is not None
-    return isinstance(value, list) and any(isinstance(item, Mapping) and "role" in item for item in value)
+    return isinstance(value, list) and any(map(_is_message, value))
+
+
+def holds_sharegpt(value: Any) -> bool:
+    if isinstance(value, str):
+        return _SHAREGPT_WRITTEN_OUT.match(value) is not None
+    return isinstance(value, list) and any(
+        isinstance(item, Mapping) and "value" in item and _role(item.get("from")) for item in value
+    )
+
+
+def _is_message(item: Any) -> bool:
+    """Not a reply's JSON that happens to have a `role`."""
+    return isinstance(item, Mapping) and "role" in item and ("content" in item or bool(_role(item["role"])))
+
+
+def _role(speaker: Any) -> str | None:
+    name = str(speaker).strip().lower()
+    return name if name in _ROLES else _SPEAKERS.get(name)
 
 
 def parse_written_out(text: str, column: str) -> Any:
@@ -56,11 +78,12 @@ def text_of(message: Message) -> str:
 
 
 def _read_message(item: Any, where: str, images: list[Any]) -> Message:
-    message = _without_nulls(item)
+    message = without_nulls(item)
+    if isinstance(message, dict) and "from" in message and "role" not in message:
+        message = _from_sharegpt(message, where)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise UserError(f"{where} has no role. Write it as {_EXAMPLE}.")
-    role = message["role"].strip().lower()
-    if role not in _ROLES:
+    if not (role := _role(message["role"])):
         raise UserError(f"{where} has the role {message['role']!r:.40}. Use one of {', '.join(_ROLES)}.")
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list):
@@ -70,6 +93,43 @@ def _read_message(item: Any, where: str, images: list[Any]) -> Message:
     elif not isinstance(content, str):
         raise UserError(f"{where} has no text as its content. Write it as {_EXAMPLE}.")
     return message | {"role": role, "content": content}
+
+
+def _from_sharegpt(turn: dict[str, Any], where: str) -> Message:
+    speaker, value = turn.pop("from"), turn.pop("value", None)
+    if speaker != "function_call":
+        return turn | {"role": speaker, "content": value}
+    calls = json_or_text(value)
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise UserError(f'{where} calls {value!r:.60}. Write it as {{"name": "...", "arguments": {{...}}}}.')
+    return turn | {"role": speaker, "tool_calls": [{"type": "function", "function": call} for call in calls]}
+
+
+def with_parsed_calls(message: Message) -> Message:
+    """Templates take a call's arguments as a mapping, where OpenAI's format has their JSON."""
+    if "tool_calls" not in message:
+        return message
+    calls = json_or_text(message["tool_calls"]) or []
+    if not isinstance(calls, list) or not all(
+        isinstance(c, dict) and isinstance(c.get("function", c), dict) for c in calls
+    ):
+        raise UserError(f'tool_calls is {calls!r:.60}. Give a list such as [{{"function": {{"name": "..."}}}}].')
+    parsed = []
+    for call in calls:
+        function = call.get("function", call)
+        function = function | {"arguments": json_or_text(function.get("arguments") or {})}
+        parsed.append(call | {"type": "function", "function": function})
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"tool_calls": parsed} if parsed else rest
+
+
+def json_or_text(value: Any) -> Any:
+    """What a string spells out, if it does. Anything else stays as it is."""
+    try:
+        return parse_written_out(value, "") if isinstance(value, str) else value
+    except UserError:
+        return value
 
 
 def _read_part(part: Any, where: str, images: list[Any]) -> dict[str, Any]:
@@ -84,8 +144,8 @@ def _read_part(part: Any, where: str, images: list[Any]) -> dict[str, Any]:
     return {"type": "image"}
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every message the keys of all the others, and templates test for a key, not for its value."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import transformers
 
 from truestep.data.config import DataConfig
-from truestep.data.targets import Exchange, demonstration_of, preference_of, question_of
+from truestep.data.corrections import Corrections, RowRefused
+from truestep.data.own_template import own_template
+from truestep.data.targets import Exchange, Kind, demonstration_of, preference_of, question_of
 from truestep.data.template import RenderedChat, Template, lent_template
 from truestep.data.vision import Vision
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.records import Prompt, Rollout, Row
 
-Kind = Literal["prompt", "demonstration", "preference"]
 T = TypeVar("T")
 
 _EXCHANGES: dict[Kind, Callable[[Row], Sequence[Exchange]]] = {
@@ -23,13 +24,32 @@ _EXCHANGES: dict[Kind, Callable[[Row], Sequence[Exchange]]] = {
     "demonstration": lambda row: [demonstration_of(row)],
     "preference": preference_of,
 }
+_PIECE = 2**16  # characters that are tokenized at once, of a row that may be far too long
+
+
+class Estimate(int):
+    """The tokens in a row, from those in its beginning."""
+
+
+class _OncePerRow(Corrections):
+    """A row with several turns or replies would otherwise count as several rows."""
+
+    def __init__(self, reading_version: int) -> None:
+        super().__init__(reading_version)
+        self._last: dict[str, str] = {}
+
+    def warn(self, origin: str, problem: str) -> None:
+        if self._last.get(problem) != origin:
+            self._last[problem] = origin
+            super().warn(origin, problem)
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str) -> None:
         """In place of a `Vision`, a model that takes no images has the reason."""
         self.tokenizer = tokenizer
-        self._vision = vision
+        self._vision, self._reading_version = vision, data.reading_version
+        self._corrections = _OncePerRow(data.reading_version)
         self._template = Template(tokenizer, data, vision.placeholder if isinstance(vision, Vision) else None)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: str = tokenizer.bos_token if adds_bos else ""
@@ -41,6 +61,7 @@ class Renderer:
         vision = _load_vision(model, config, tokenizer)
         if isinstance(vision, Vision) and vision.processor.chat_template:
             tokenizer.chat_template = vision.processor.chat_template
+        tokenizer.chat_template = own_template(data) or tokenizer.chat_template
         if not tokenizer.chat_template and template_from is not None and template_from.tokenizer.chat_template:
             tokenizer.chat_template = lent_template(template_from.tokenizer, tokenizer)
         return cls(tokenizer, data, vision)
@@ -70,15 +91,30 @@ class Renderer:
             return [Rollout(prompt, first.ids[1:], trained=first.trained[1:])]
         return [first, *others]
 
-    def measure(self, rows: Sequence[Row], kind: Kind) -> list[int]:
-        """The tokens in each row's longest sequence, as `prompt` or `replies` would render it."""
+    def measure(self, rows: Sequence[Row], kind: Kind, limit: int | None = None) -> list[int]:
+        """The tokens in each row's longest sequence, as `prompt` or `replies` would render it.
+
+        A row that is far over `limit` is not tokenized whole, and has an `Estimate`.
+        """
         by_row = [self._chats(row, kind) for row in rows]
-        chats = [chat for chats in by_row for chat in chats]
+        estimates = [limit and self._estimate(chats, limit) for chats in by_row]
+        chats = [chat for chats, estimate in zip(by_row, estimates, strict=True) if not estimate for chat in chats]
         prompts, replies = self._prompt_ids(chats), self._segment_ids(chats)
         sizes = (len(prompt) + sum(map(len, segments)) for prompt, segments in zip(prompts, replies, strict=True))
         return [
-            max([next(sizes) for _ in chats]) + self._image_tokens(row) for row, chats in zip(rows, by_row, strict=True)
+            estimate or max([next(sizes) for _ in chats]) + self._image_tokens(row)
+            for row, chats, estimate in zip(rows, by_row, estimates, strict=True)
         ]
+
+    def report(self) -> None:
+        """Says what was noticed in the rows that were rendered since the last report."""
+        self._corrections.report()
+        self._corrections = _OncePerRow(self._reading_version)
+
+    @property
+    def unused_keys(self) -> list[str]:
+        """Which of `data.system` and `data.instruction` are set, and have reached no row yet."""
+        return [f"data.{key}" for key in sorted(self._template.unused)]
 
     def save(self, folder: Path) -> None:
         if isinstance(self._vision, Vision):
@@ -90,10 +126,20 @@ class Renderer:
         if row.images:
             self._vision_for(row)
         exchanges = _about(row, _EXCHANGES[kind], row)
-        chats = [_about(row, self._template.write, exchange, len(row.images)) for exchange in exchanges]
+        chats = [_about(row, self._template.write, exchange, row, self._corrections) for exchange in exchanges]
         if chats[0].prompt != chats[-1].prompt:
             raise UserError(f"{row.origin}: 'chosen' and 'rejected' follow different prompts. Give both the same one.")
         return chats
+
+    def _estimate(self, chats: Sequence[RenderedChat], limit: int) -> Estimate | None:
+        """A cut changes only the few tokens around it, so pieces with twice the limit cannot be a row that fits."""
+        for text in (chat.text for chat in chats):
+            tokens = 0
+            for cuts, start in enumerate(range(0, len(text) - _PIECE, _PIECE), 1):
+                tokens += len(self._encode([text[start : start + _PIECE]])[0])
+                if tokens > 2 * limit + 64 * cuts:
+                    return Estimate(tokens * len(text) / (start + _PIECE))
+        return None
 
     def _vision_for(self, row: Row) -> Vision:
         if isinstance(self._vision, str):
@@ -157,6 +203,8 @@ class Renderer:
 def _about(row: Row, function: Callable[..., T], *arguments: Any) -> T:
     try:
         return function(*arguments)
+    except RowRefused:
+        raise
     except UserError as error:
         raise UserError(f"{row.origin}: {error}") from error
 

@@ -50,6 +50,11 @@ class RowSet(Sequence[Row]):
         chosen = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, dtype=np.int64)
         return RowSet(self._spool, self._places[chosen])
 
+    def batches(self, rows: int, size: int) -> Iterator["RowSet"]:
+        """In order, each of at most `rows` rows, and of about `size` stored bytes beside its first row."""
+        filled = np.cumsum(np.diff(self._spool.offsets)[self._places]) // size + np.arange(len(self)) // rows
+        return (RowSet(self._spool, places) for places in np.split(self._places, np.flatnonzero(np.diff(filled)) + 1))
+
     def fingerprint(self) -> str:
         """Of the rows' content and order, wherever they came from."""
         return hashlib.sha256(np.asarray(self._spool.row_digests, dtype="<u8")[self._places].tobytes()).hexdigest()
@@ -62,7 +67,7 @@ class RowSet(Sequence[Row]):
 class _Spool:
     def __init__(self, rows: Iterable[Row]) -> None:
         self.row_digests, self.prompt_digests = array("Q"), array("Q")
-        self._offsets = array("q", [0])
+        self.offsets = array("q", [0])
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the rows are in use)
             weakref.finalize(self, _discard, self._file)
@@ -75,12 +80,12 @@ class _Spool:
             ) from error
 
     def read(self, place: int) -> Row:
-        start, end = self._offsets[place], self._offsets[place + 1]
+        start, end = self.offsets[place], self.offsets[place + 1]
         return Row(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
 
     def _append(self, row: Row) -> None:
         try:
-            stored = pickle.dumps((row.prompt, row.columns, row.origin, row.images, row.from_question))
+            stored = pickle.dumps(tuple(vars(row).values()))
         except Exception as error:  # an object's own methods run here
             raise UserError(f"{row.origin}: a column cannot be stored ({error}). Give plain values.") from error
         if len(stored) > MAX_ROW_BYTES:
@@ -94,7 +99,7 @@ class _Spool:
             raise UserError(f"{row.origin}: a column cannot be stored ({error}). Give plain values.") from error
         self.prompt_digests.append(_digest(_prompt_key(row)))
         self._file.write(stored)
-        self._offsets.append(self._offsets[-1] + len(stored))
+        self.offsets.append(self.offsets[-1] + len(stored))
 
 
 def _discard(file: Any) -> None:
@@ -108,6 +113,8 @@ def _prompt_key(row: Row) -> str:
         ["user", prompt] if isinstance(prompt, str) else [x for turn in prompt for x in (turn["role"], text_of(turn))]
     )
     document = [str(row.columns.get(name)) for name in ("text", "chosen")] if prompt == [] else []
+    turns += ["system", row.system] if row.system else []
+    turns += [_to_json(row.template_kwargs["tools"])] if row.template_kwargs and "tools" in row.template_kwargs else []
     return "\0".join([*turns, *document, *(image_ref.digest for image_ref in row.images)])
 
 

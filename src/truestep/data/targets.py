@@ -1,11 +1,16 @@
 """What a row teaches without sampling: a reply to imitate (SFT), or a better and a worse one (DPO)."""
 
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from typing import Any, Literal
 
-from truestep.data.messages import holds_messages
+from truestep.data.messages import holds_messages, holds_sharegpt, read_messages, without_nulls
+from truestep.data.names import OUTPUTS, PROMPTS, fold
+from truestep.data.prompt_template import as_json
 from truestep.errors import UserError
 from truestep.records import Message, Row
+
+Kind = Literal["prompt", "demonstration", "preference"]
 
 
 @dataclass(frozen=True)
@@ -21,19 +26,39 @@ def question_of(row: Row) -> Exchange:
     return Exchange(row.bare_prompt)
 
 
-def demonstration_of(row: Row) -> Exchange:
-    columns = row.columns
-    if row.prompt != [] and columns.get("completion") is not None:
-        return Exchange(row.bare_prompt, _reply(columns["completion"], "completion"))
+def reply_columns(row: Row, kind: Kind) -> tuple[str, ...]:
+    """Those that are trained. Empty for a row that has nothing to imitate."""
+    if kind != "demonstration":
+        return ("chosen", "rejected") if kind == "preference" else ()
+    columns, has_prompt = row.columns, row.prompt != []
+    if has_prompt and columns.get("completion") is not None:
+        return ("completion",)
     if holds_messages(messages := columns.get("messages", [])) and "assistant" in _roles(messages):
-        first = _roles(messages).index("assistant")
+        return ("messages",)
+    outputs = [name for name in columns if fold(name) in OUTPUTS and columns[name] is not None] if has_prompt else []
+    answer = ["answer"] if has_prompt and columns.get("answer") is not None else []
+    is_document = isinstance(columns.get("text"), str) and not (has_prompt and "text" in row.prompt_columns)
+    document = ["text"] if is_document else []
+    found = [*answer, *document, *outputs] if row.prompt_columns[0] in PROMPTS else [*outputs, *answer, *document]
+    return tuple(found[:1])
+
+
+def demonstration_of(row: Row) -> Exchange:
+    for name in reply_columns(row, "demonstration"):
+        value = row.columns[name]
+        if name == "text":
+            return Exchange("", value, verbatim=True)
+        if name == "answer" and isinstance(value, list) and not holds_messages(value):
+            raise UserError(
+                f"column 'answer' is {value!r:.60}, which may be several right answers. Give one, or set "
+                "data.columns: {completion: answer} to train the list as JSON."
+            )
+        if name != "messages":
+            return Exchange(row.bare_prompt, _reply(row, name))
+        first = _roles(value).index("assistant")
         if first == 0:
             raise UserError("the messages begin with the assistant, so the prompt is empty. Put a user turn first.")
-        return Exchange(messages[:first], _reply(messages[first:], "messages"))
-    if row.prompt != [] and columns.get("answer") is not None:
-        return Exchange(row.bare_prompt, _reply(columns["answer"], "answer"))
-    if isinstance(columns.get("text"), str):
-        return Exchange("", columns["text"], verbatim=True)
+        return Exchange(value[:first], _reply(row, name)[first:])
     raise UserError(
         "there is nothing to imitate. Give messages with an assistant turn, prompt and completion, question and "
         "answer, or text; data.columns renames a column, as in {completion: YOUR_COLUMN}."
@@ -44,7 +69,7 @@ def preference_of(row: Row) -> tuple[Exchange, Exchange]:
     for name in ("chosen", "rejected"):
         if row.columns.get(name) is None:
             raise UserError(f"column '{name}' is missing. Add it, or set data.columns: {{{name}: YOUR_COLUMN}}.")
-    chosen, rejected = (_reply(row.columns[name], name) for name in ("chosen", "rejected"))
+    chosen, rejected = (_reply(row, name) for name in ("chosen", "rejected"))
     if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
         turns = shared_turns(chosen, rejected)
         if turns == 0:
@@ -79,12 +104,31 @@ def _shared_words(chosen: str, rejected: str) -> str:
     return common[:space].rstrip(" ") if space > 0 else common
 
 
-def _reply(value: Any, column: str) -> str | list[Message]:
+def has_filled_nulls(row: Row, column: str) -> bool:
+    """Whether a reply's JSON has null keys that may be Arrow's."""
+    value = row.columns[column]
+    return row.null_filled and not _is_messages(value) and without_nulls(value) != value
+
+
+def _reply(row: Row, column: str) -> Any:
+    """Text, or messages up to the assistant's last."""
+    value = row.columns[column]
     if type(value) in (str, int, float):
         return str(value)
-    if not holds_messages(value) or "assistant" not in _roles(value):
-        raise UserError(f"column '{column}' is {value!r:.60}. Give text, or messages with an assistant turn.")
-    return value[: len(value) - _roles(value)[::-1].index("assistant")]
+    if _is_messages(value):
+        messages = read_messages(value if isinstance(value, list) else [value], column)[0]
+        if "assistant" in _roles(messages):
+            return messages[: len(messages) - _roles(messages)[::-1].index("assistant")]
+    elif isinstance(value, dict | list | bool | Decimal):
+        return str(value) if isinstance(value, Decimal) else as_json(without_nulls(value) if row.null_filled else value)
+    raise UserError(f"column '{column}' is {value!r:.60}. Give text, JSON, or messages with an assistant turn.")
+
+
+def _is_messages(value: Any) -> bool:
+    """Also true of the assistant's message outside a list."""
+    if isinstance(value, dict):
+        return ("content" in value and value.get("role") == "assistant") or holds_sharegpt([value])
+    return isinstance(value, list) and (holds_messages(value) or holds_sharegpt(value))
 
 
 def _roles(messages: list[Message]) -> list[str]:

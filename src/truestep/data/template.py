@@ -1,27 +1,24 @@
-"""Writes a prompt and its reply out as text, through the chat template, and finds what the assistant says in it."""
+"""Writes a prompt and its reply out as text, through the chat template."""
 
 import inspect
 import json
 import logging
 import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from truestep.data.config import DataConfig
-from truestep.data.messages import IMAGE_MARKER, parts_of, text_of
+from truestep.data.corrections import Corrections
+from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_parsed_calls
 from truestep.data.targets import Exchange
+from truestep.data.templated import Marks
+from truestep.data.turns import Conversation, Segment, holds
 from truestep.errors import UserError
-from truestep.records import Message
+from truestep.records import Message, Row
 
 logger = logging.getLogger(__name__)
-
-_STAND_IN = "\ue000reply\ue001"  # private-use characters, which no template gives a meaning
-
-
-@dataclass(frozen=True)
-class Segment:
-    text: str
-    trained: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,10 @@ class RenderedChat:
     segments: tuple[Segment, ...] = ()  # what follows the prompt
     templated: bool = True  # if not, the tokenizer's own start token is still to be added
 
+    @property
+    def text(self) -> str:
+        return self.prompt + "".join(segment.text for segment in self.segments)
+
 
 class Template:
     def __init__(self, tokenizer: Any, data: DataConfig, placeholder: str | None) -> None:
@@ -37,89 +38,146 @@ class Template:
         self._tokenizer, self._data, self._placeholder = tokenizer, data, placeholder
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
-        _check_template_kwargs(tokenizer, data.template_kwargs)
+        is_own = isinstance(data.chat_template, str)
+        self._name = "data.chat_template" if is_own else f"the chat template of {tokenizer.name_or_path}"
+        self._variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {
+            "tools",
+            "documents",
+        }
+        for name in data.template_kwargs:
+            if name in self._reserved:
+                raise UserError(f"data.template_kwargs.{name} is not a variable of a chat template. Remove it.")
+            if name not in self._variables:
+                logger.warning(f"data.template_kwargs.{name} is never used by {self._name}.")
+        self.unused = {key for key in ("system", "instruction") if getattr(data, key)}
+        """Of the `data` section, by all that was written so far."""
 
-    def write(self, exchange: Exchange, images: int) -> RenderedChat:
+    def write(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
         has_template = bool(self._tokenizer.chat_template)
         is_plain = isinstance(exchange.prompt, str) and not isinstance(exchange.reply, list)
         if exchange.verbatim or (is_plain and not (has_template and self._data.chat_template)):
-            if images:
+            if row.images:
                 raise UserError("images need a prompt that goes through a chat template. Check data.chat_template.")
-            chat = self._write_plain(exchange)
-        elif has_template:
-            chat = self._write_chat(exchange, images)
-        else:
+            chat = self._write_plain(exchange, row, corrections)
+        elif not has_template:
             raise UserError(
                 f"the row holds messages, but {self._tokenizer.name_or_path} has no chat template. "
-                "Use an instruct model, or give prompts as plain strings."
+                "Use an instruct model, give a template as data.chat_template, or give prompts as plain strings."
             )
+        elif isinstance(exchange.prompt, str) and self._is_templated(exchange.prompt, row, corrections):
+            chat = self._write_templated(exchange, row, corrections)
+        else:
+            chat = self._write_chat(exchange, row, corrections)
         if self._placeholder:
-            self._check_placeholders(chat, self._placeholder, images)
+            self._check_placeholders(chat, self._placeholder, len(row.images))
         return chat
 
-    def _write_plain(self, exchange: Exchange) -> RenderedChat:
+    def _write_plain(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
         prompt = str(exchange.prompt)
         if not exchange.verbatim:
-            prompt = "\n\n".join(filter(None, [self._data.system, prompt])) + self._instruction()
+            prompt = "\n\n".join(filter(None, [self._system(row), prompt])) + self._instruction()
+        _warn_of_unwritten(row, prompt + str(exchange.reply) if exchange.verbatim else prompt, corrections)
         if not isinstance(exchange.reply, str):
             return RenderedChat(prompt, templated=False)
         end = self._tokenizer.eos_token or ""
         return RenderedChat(prompt, (Segment(exchange.reply.removesuffix(end) + end, trained=True),), templated=False)
 
-    def _write_chat(self, exchange: Exchange, images: int) -> RenderedChat:
-        prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
-        messages = self._with_images(self._with_system_and_instruction(prompt + reply), images)
-        if not reply:
-            prefilled = messages[-1]["role"] == "assistant"
-            return RenderedChat(
-                self._render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+    @cached_property
+    def _marks(self) -> Marks:
+        return Marks.of(
+            partial(self._render, **self._data.template_kwargs), self._shaped, self._tokenizer.bos_token or ""
+        )
+
+    def _is_templated(self, prompt: str, row: Row, corrections: Corrections) -> bool:
+        if self._marks.are_in(prompt):
+            return corrections.makes(row.origin, "a prompt that is templated already is not wrapped again")
+        if self._marks.are_suspected_in(prompt):
+            corrections.warn(
+                row.origin,
+                f"the prompt has a chat template's marks, but is not one that {self._name} wrote, so it is wrapped as "
+                "a user's message. If it is finished, set data.chat_template=false.",
             )
-        if any("tool_calls" in message for message in reply):
-            raise UserError("the assistant calls a tool, and tool use is not supported. Remove the row.")
-        turns = [i for i in range(len(messages) - len(reply), len(messages)) if messages[i]["role"] == "assistant"]
-        return self._cut_into_segments(messages, turns)
+        return False
 
-    def _cut_into_segments(self, messages: list[Message], turns: list[int]) -> RenderedChat:
-        text = self._render(messages)
-        segments, position = [], 0
-        for turn in turns:
-            start, end = self._span(messages, turn, text, earliest=position)
-            end_token = self._end_token.match(text, end)
-            unwritten_end = "" if end_token or turn != turns[-1] else self._tokenizer.eos_token or ""
-            end = end_token.end() if end_token else end
-            segments += [Segment(text[position:start], False), Segment(text[start:end] + unwritten_end, True)]
-            position = end
-        return RenderedChat(segments[0].text, tuple(segments[1:]))
-
-    def _span(self, messages: list[Message], turn: int, text: str, earliest: int) -> tuple[int, int]:
-        """Where in `text` the model would begin to write this turn, and where the turn's content ends."""
-        stand_in = self._shaped({"role": "assistant", "content": _STAND_IN})
-        before, found, after = self._render([*messages[:turn], stand_in, *messages[turn + 1 :]]).partition(_STAND_IN)
-        opening = self._render(messages[:turn], add_generation_prompt=True)
-        if not text.startswith(opening) and turn < len(messages) - 1:
-            opening = before  # templates with a thinking mode write a past turn otherwise than they open a new one
-        start, end = len(opening), len(text) - len(after)
-        if not (found and text.startswith(opening) and text.endswith(after) and earliest <= start <= end):
+    def _write_templated(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
+        prompt, reply, bos = str(exchange.prompt), exchange.reply, self._marks.bos
+        prompt = prompt if prompt.lstrip().startswith(bos) else bos + prompt
+        _warn_of_unwritten(row, prompt, corrections)
+        if isinstance(reply, list):
             raise UserError(
-                f"the chat template opens the assistant's turn with {opening[-40:]!r}, but writes the finished turn "
-                "otherwise, so the trained tokens would not be those that the model writes. Set data.template_kwargs "
-                "(such as enable_thinking) to match the data, or give prompt and completion as finished strings "
-                "with data.chat_template=false."
+                "the prompt is templated already, but the reply is messages. Give both as one or the other."
             )
-        return start, end
+        if reply is None:
+            return RenderedChat(prompt)
+        ending = self._end_token.match(self._marks.ending)
+        end = ending[0] if ending else self._tokenizer.eos_token or ""
+        return RenderedChat(prompt, (Segment(reply.removesuffix(self._marks.ending).removesuffix(end) + end, True),))
+
+    def _write_chat(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
+        prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
+        messages = self._with_system_and_instruction([*prompt, *map(with_parsed_calls, reply)], row, corrections)
+        messages = self._with_images(messages, len(row.images))
+        render = partial(self._render, **self._variables_of(row, corrections))
+        if reply:
+            turns = [i for i in range(len(messages) - len(reply), len(messages)) if messages[i]["role"] == "assistant"]
+            eos = self._tokenizer.eos_token or ""
+            conversation = Conversation(messages, turns, render, self._shaped, self._end_token, eos)
+            first, *rest = conversation.segments(row.origin, corrections)
+            chat = RenderedChat(first.text, tuple(rest))
+        else:
+            prefilled = messages[-1]["role"] == "assistant"
+            chat = RenderedChat(render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled))
+        if len(messages) > 1 + bool(reply) or row.template_kwargs:
+            for what in self._ignored(messages, row, chat.text, render):
+                corrections.warn(
+                    row.origin, f"{self._name} ignores {what}. Give one that does not as data.chat_template."
+                )
+        return chat
+
+    def _variables_of(self, row: Row, corrections: Corrections) -> Mapping[str, Any]:
+        if not row.template_kwargs:
+            return self._data.template_kwargs
+        for name, value in row.template_kwargs.items():
+            if name in self._reserved:
+                raise UserError(f"chat_template_kwargs has '{name}', which is no variable of a template. Remove it.")
+            if name not in self._variables and name != "tools" and value not in ("", []):
+                corrections.warn(row.origin, f"'{name}' of chat_template_kwargs is never used by {self._name}.")
+        return {**self._data.template_kwargs, **row.template_kwargs}
+
+    def _ignored(self, messages: list[Message], row: Row, text: str, render: Callable[..., str]) -> Iterator[str]:
+        """A template may reword what it is given, so what is not in `text` is tried once more with a stand-in."""
+        for index, message in enumerate(messages):
+            if message["role"] not in ("user", "assistant") and not holds(text, text_of(message)):
+                stand_in = self._shaped(message | {"content": "StandIn"})
+                if "StandIn" not in render([*messages[:index], stand_in, *messages[index + 1 :]]):
+                    yield f"the {message['role']} message"
+        if not _lists_tools(row, text) and render(messages) == render(messages, tools=None):
+            yield "the row's tools"
+
+    def _system(self, row: Row) -> str | None:
+        if not row.system:
+            self.unused.discard("system")
+        return row.system or self._data.system
 
     def _instruction(self) -> str:
+        self.unused.discard("instruction")
         instruction = self._data.instruction or ""
         return f"\n\n{instruction}" if instruction[:1].strip() else instruction
 
-    def _with_system_and_instruction(self, messages: list[Message]) -> list[Message]:
+    def _with_system_and_instruction(
+        self, messages: list[Message], row: Row, corrections: Corrections
+    ) -> list[Message]:
         if self._data.instruction and (asked := [i for i, m in enumerate(messages) if m["role"] == "user"]):
             question = messages[asked[-1]]
             content = [*parts_of(question), {"type": "text", "text": self._instruction()}]
             messages[asked[-1]] = question | {"content": text_of({"content": content})}
-        if self._data.system and not any(message["role"] in ("system", "developer") for message in messages):
-            return [{"role": "system", "content": self._data.system}, *messages]
-        return messages
+        if not (row.system or self._data.system):
+            return messages
+        own = [text_of(message) for message in messages if message["role"] in ("system", "developer")]
+        if own and not holds("".join(own), row.system):
+            corrections.warn(row.origin, "the messages have a system message, so the system column is left out.")
+        return messages if own else [{"role": "system", "content": self._system(row)}, *messages]
 
     def _with_images(self, messages: list[Message], images: int) -> list[Message]:
         if self._placeholder:
@@ -145,14 +203,12 @@ class Template:
         parts = [{"type": "image"} if run == IMAGE_MARKER else {"type": "text", "text": run} for run in runs]
         return message | {"content": parts}
 
-    def _render(self, messages: list[Message], **options: bool) -> str:
+    def _render(self, messages: list[Message], /, **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, **options, **self._data.template_kwargs
-            )
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
-                f"the chat template of {self._tokenizer.name_or_path} refuses these messages ({error}). "
+                f"{self._name} refuses these messages ({error}). "
                 "Check their roles and order, data.system and data.template_kwargs."
             ) from error
 
@@ -182,12 +238,19 @@ def _as_messages(value: str | list[Message] | None, role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value or []
 
 
-def _check_template_kwargs(tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
-    ours = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
-    for name in template_kwargs:
-        if name in ours or name == "messages":
-            raise UserError(f"data.template_kwargs.{name} is not a variable of a chat template. Remove it.")
-        if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
-            logger.warning(
-                f"data.template_kwargs.{name} is never used by the chat template of {tokenizer.name_or_path}."
-            )
+def _lists_tools(row: Row, text: str) -> bool:
+    tools = (row.template_kwargs or {}).get("tools", ())
+    described = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in tools)
+    return all(
+        isinstance(tool, dict) and str(tool.get("description") or tool.get("name")) in text for tool in described
+    )
+
+
+def _warn_of_unwritten(row: Row, text: str, corrections: Corrections) -> None:
+    """For a row that does not go through the chat template."""
+    if (row.system and not holds(text, row.system)) or (row.template_kwargs and not _lists_tools(row, text)):
+        corrections.warn(
+            row.origin,
+            "the row does not go through a chat template, so its system or tools column is left out. Write that into "
+            "its text, or give the prompt as messages.",
+        )

@@ -4,6 +4,7 @@ import os
 import re
 
 from truestep.config import IN_MEMORY
+from truestep.data.own_template import is_template_text
 from truestep.recipes.tree import Key, Origin, dotted
 
 _POSITION = r"(\.[0-9]+)?"
@@ -26,6 +27,8 @@ def anchored(text: str, key: Key, origin: Origin) -> str:
     if _FUNCTION_KEY.fullmatch(name):
         place, _, function = text.rpartition(":")
         return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
+    if name == "data.chat_template":  # a word, such as a quoted `false`, is no path
+        return text if is_template_text(text) or text.isalnum() else _absolute(text, key, origin)
     if name.startswith(("data.train", "data.eval")) and key[-1] == "hub":
         return _folder_or_hub_id(text, key, origin)
     if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:

@@ -20,6 +20,7 @@ from truestep.teachers.routing import teacher_of
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources
 from truestep.training.checks.servers import describe_servers
+from truestep.training.checks.unused import check_mapped_are_used, check_rows_are_used
 from truestep.training.export import as_plain_model
 
 logger = logging.getLogger(__name__)
@@ -67,8 +68,8 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         kept, lengths = drop_overlong(rows, renderers.student, limit, kind)
         longest = max(longest, lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0))
         findings.append(
-            f"{name}: {lengths.rows} rows of {lengths.median:g} tokens (median; the longest has {lengths.longest}); "
-            f"{lengths.dropped} over {limit} are dropped."
+            f"{name}: {lengths.rows} rows of {lengths.median} tokens (median; the longest has "
+            f"{'about ' * lengths.longest_is_estimated}{lengths.longest}); {lengths.dropped} over {limit} are dropped."
         )
         return kept
 
@@ -76,6 +77,13 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     sets = {name: fitted(f"Evaluation set '{name}'", rows[: recipe.eval.max_rows]) for name, rows in data.eval.items()}
     data = replace(data, train=train, eval=sets)
     everything = [rows for rows in (train, *sets.values()) if rows]
+    tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
+    renderers.student.report()
+    check_rows_are_used(recipe, renderers, everything, tried)
+    if kind != "prompt" and recipe.rewards:  # the held-out rows are also sampled from
+        for rows in filter(None, sets.values()):
+            prompts = drop_overlong(rows, renderers.student, limit, "prompt")[1]
+            longest = max(longest, prompts.longest_kept + recipe.rollout.max_new_tokens)
 
     first_with_images = next((row for rows in everything for row in rows if row.images), None)
     check_models_take(recipe, longest, has_images=first_with_images is not None)
@@ -87,7 +95,6 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
     scorer.check_every_row(row for rows in everything for row in rows)
-    tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
     findings += [f"Reward {line}." for line in scorer.try_on(tried)]
     return Plan(recipe, data, renderers, scorer, longest, findings)
 
@@ -98,6 +105,7 @@ def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> 
     if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
         recipe.sampler.load_factory()
     plan = plan_data(recipe, data, scorer)
+    check_mapped_are_used(recipe, [plan.data.train, *plan.data.eval.values()])
     for message in missing_trackers(recipe.log.trackers):
         logger.warning(message)
     resources = estimate_resources(recipe, plan.longest, resumes)

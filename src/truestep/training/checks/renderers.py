@@ -15,8 +15,15 @@ class Renderers:
 
     @classmethod
     def load(cls, recipe: Recipe) -> "Renderers":
-        teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
-        student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
+        if isinstance(recipe.data.chat_template, str):  # it is the student's, and a teacher that has one keeps that
+            student, data = (
+                Renderer.load(recipe.model, recipe.data),
+                recipe.data.model_copy(update={"chat_template": True}),
+            )
+            teachers = [Renderer.load(teacher, data, template_from=student) for teacher in recipe.teachers]
+        else:
+            teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
+            student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
         for renderer, config in zip(teachers, recipe.teachers, strict=True):
             check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
         if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):

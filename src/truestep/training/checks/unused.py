@@ -1,0 +1,53 @@
+"""What the recipe or its rows give, and neither the models nor the rewards would get."""
+
+import logging
+from collections.abc import Sequence
+from itertools import chain
+
+from truestep.data import usage
+from truestep.data.corrections import Corrections
+from truestep.data.rowset import RowSet
+from truestep.recipes.recipe import Recipe
+from truestep.records import Row
+from truestep.rewards.built_in import BUILT_IN
+from truestep.training.checks.renderers import Renderers
+
+logger = logging.getLogger(__name__)
+
+_READ_BY_GRADERS = ("answer", "solution", "ground_truth", "reward_model", "data_source", "extra_info")
+
+
+def check_rows_are_used(recipe: Recipe, renderers: Renderers, sets: Sequence[RowSet], tried: Sequence[Row]) -> None:
+    """Once the student has rendered every row. `tried` are some of them."""
+    corrections, kind = Corrections(recipe.data.reading_version), recipe.algorithm.row_kind
+    if kind != "prompt":
+        usage.check_replies(chain(*sets), recipe.data, kind, corrections)
+    if not _has_own_reward(recipe):
+        usage.warn_of_left_out(tried, recipe.data, kind, _read_elsewhere(recipe), corrections)
+    corrections.report()
+    for key in renderers.student.unused_keys if sets else ():
+        logger.warning(
+            f"{key} reaches no row: documents and templated prompts are taken as they are, and a row's own system "
+            "message comes first. Remove it, or give the rows as prompts."
+        )
+    for renderer, teacher in zip(renderers.teachers, recipe.teachers, strict=True):
+        if teacher.prompt == "own":
+            renderer.measure([row for row in tried if not row.images], "prompt")
+            renderer.report()
+
+
+def check_mapped_are_used(recipe: Recipe, sets: Sequence[RowSet]) -> None:
+    """Only for `train`: a loop of one's own may read any column, and `eval` takes a recipe that was written to train."""
+    if not _has_own_reward(recipe):
+        corrections = Corrections(recipe.data.reading_version)
+        usage.check_mapped(chain(*sets), recipe.data, recipe.algorithm.row_kind, _read_elsewhere(recipe), corrections)
+        corrections.report()
+
+
+def _has_own_reward(recipe: Recipe) -> bool:
+    """It may read any column."""
+    return any(reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.rewards)
+
+
+def _read_elsewhere(recipe: Recipe) -> list[str]:
+    return [*(_READ_BY_GRADERS if recipe.rewards else ()), *(teacher.column for teacher in recipe.teachers)]
