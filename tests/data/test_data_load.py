@@ -61,7 +61,7 @@ def test_each_row_shape_gives_the_prompt_that_trl_rewards_expect(record, prompt)
         ({"task": "Hi"}, r"none of the columns \['task'\]"),
         ({"prompt": " "}, "column 'prompt' is empty"),
         ({"prompt": ["Hi"]}, "column 'prompt' is"),
-        ({"prompt": [USER, {"role": "human", "content": "x"}]}, "message 2 has the role 'human'"),
+        ({"prompt": [USER, {"role": "guest", "content": "x"}]}, "message 2 has the role 'guest'"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "Only text and images"),
         ({"chosen": "a"}, "column 'rejected' is missing"),
         ({"prompt": "Hi", "image": "absent.png"}, "no image file absent.png"),

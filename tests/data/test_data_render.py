@@ -194,10 +194,9 @@ def test_a_template_that_writes_no_end_token_still_teaches_the_model_to_stop(tex
 
 
 def test_a_template_that_garbles_the_finished_turn_is_refused(text_renderer):
-    with pytest.raises(UserError, match=r"row 1: .*<think>.*template_kwargs"):
-        text_renderer(make_tokenizer(OPENS_THINKING)).replies(
-            row(prompt="Hi", completion="hm</think>Yo"), "demonstration"
-        )[0]
+    renderer = text_renderer(make_tokenizer(CHATML + "{% if add_generation_prompt %}Answer:{% endif %}"))
+    with pytest.raises(UserError, match=r"row 1: .*Answer:.*template_kwargs"):
+        renderer.replies(row(prompt="Hi", completion="Yo"), "demonstration")
 
 
 @pytest.mark.parametrize(

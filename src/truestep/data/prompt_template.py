@@ -16,7 +16,7 @@ _AMONG_DOUBLED_BRACES = re.compile(rf"(?P<doubled>\{{\{{|\}}\}})|{_FIELD}")
 
 
 class PromptTemplate:
-    """Braces around anything but a name are text. A text with `{{` in it is taken to double its braces, as in Python."""
+    """Braces around anything but a name are text. A text with `{{` in it doubles its braces, as in Python."""
 
     def __init__(self, text: str) -> None:
         self._text = text

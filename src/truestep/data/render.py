@@ -1,6 +1,7 @@
 """Turns rows into the ids, and the pixels, that one model takes."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -132,14 +133,19 @@ class Renderer:
         return chats
 
     def _estimate(self, chats: Sequence[RenderedChat], limit: int) -> Estimate | None:
-        """A cut changes only the few tokens around it, so pieces with twice the limit cannot be a row that fits."""
+        """A cut changes only the tokens around it, so pieces with twice the limit cannot be a row that fits."""
         for text in (chat.text for chat in chats):
             tokens = 0
             for cuts, start in enumerate(range(0, len(text) - _PIECE, _PIECE), 1):
                 tokens += len(self._encode([text[start : start + _PIECE]])[0])
-                if tokens > 2 * limit + 64 * cuts:
+                if tokens > 2 * limit + self._most_per_cut * cuts:
                     return Estimate(tokens * len(text) / (start + _PIECE))
         return None
+
+    @cached_property
+    def _most_per_cut(self) -> int:
+        """The longest token may fall apart into its bytes, on both sides."""
+        return 2 * max(len(token.encode()) for token in self.tokenizer.get_vocab())
 
     def _vision_for(self, row: Row) -> Vision:
         if isinstance(self._vision, str):

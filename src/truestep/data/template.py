@@ -4,17 +4,20 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
+
+from jinja2 import TemplateSyntaxError
 
 from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
 from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_parsed_calls
 from truestep.data.targets import Exchange
 from truestep.data.templated import Marks
-from truestep.data.turns import Conversation, Segment, holds
+from truestep.data.turns import Conversation, Segment, after_opening, holds
+from truestep.data.unwritten import ignored_by_template, warn_of_unwritten
 from truestep.errors import UserError
 from truestep.records import Message, Row
 
@@ -41,10 +44,8 @@ class Template:
         is_own = isinstance(data.chat_template, str)
         self._name = "data.chat_template" if is_own else f"the chat template of {tokenizer.name_or_path}"
         self._variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {
-            "tools",
-            "documents",
-        }
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "messages"} - {"tools", "documents"}
         for name in data.template_kwargs:
             if name in self._reserved:
                 raise UserError(f"data.template_kwargs.{name} is not a variable of a chat template. Remove it.")
@@ -77,7 +78,7 @@ class Template:
         prompt = str(exchange.prompt)
         if not exchange.verbatim:
             prompt = "\n\n".join(filter(None, [self._system(row), prompt])) + self._instruction()
-        _warn_of_unwritten(row, prompt + str(exchange.reply) if exchange.verbatim else prompt, corrections)
+        warn_of_unwritten(row, prompt + str(exchange.reply) if exchange.verbatim else prompt, corrections)
         if not isinstance(exchange.reply, str):
             return RenderedChat(prompt, templated=False)
         end = self._tokenizer.eos_token or ""
@@ -103,7 +104,7 @@ class Template:
     def _write_templated(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
         prompt, reply, bos = str(exchange.prompt), exchange.reply, self._marks.bos
         prompt = prompt if prompt.lstrip().startswith(bos) else bos + prompt
-        _warn_of_unwritten(row, prompt, corrections)
+        warn_of_unwritten(row, prompt, corrections)
         if isinstance(reply, list):
             raise UserError(
                 "the prompt is templated already, but the reply is messages. Give both as one or the other."
@@ -112,7 +113,8 @@ class Template:
             return RenderedChat(prompt)
         ending = self._end_token.match(self._marks.ending)
         end = ending[0] if ending else self._tokenizer.eos_token or ""
-        return RenderedChat(prompt, (Segment(reply.removesuffix(self._marks.ending).removesuffix(end) + end, True),))
+        reply = after_opening(reply, prompt).removesuffix(self._marks.ending).removesuffix(end)
+        return RenderedChat(prompt, (Segment(reply + end, trained=True),))
 
     def _write_chat(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
         prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
@@ -129,7 +131,7 @@ class Template:
             prefilled = messages[-1]["role"] == "assistant"
             chat = RenderedChat(render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled))
         if len(messages) > 1 + bool(reply) or row.template_kwargs:
-            for what in self._ignored(messages, row, chat.text, render):
+            for what in ignored_by_template(messages, row, chat.text, render, self._shaped):
                 corrections.warn(
                     row.origin, f"{self._name} ignores {what}. Give one that does not as data.chat_template."
                 )
@@ -144,16 +146,6 @@ class Template:
             if name not in self._variables and name != "tools" and value not in ("", []):
                 corrections.warn(row.origin, f"'{name}' of chat_template_kwargs is never used by {self._name}.")
         return {**self._data.template_kwargs, **row.template_kwargs}
-
-    def _ignored(self, messages: list[Message], row: Row, text: str, render: Callable[..., str]) -> Iterator[str]:
-        """A template may reword what it is given, so what is not in `text` is tried once more with a stand-in."""
-        for index, message in enumerate(messages):
-            if message["role"] not in ("user", "assistant") and not holds(text, text_of(message)):
-                stand_in = self._shaped(message | {"content": "StandIn"})
-                if "StandIn" not in render([*messages[:index], stand_in, *messages[index + 1 :]]):
-                    yield f"the {message['role']} message"
-        if not _lists_tools(row, text) and render(messages) == render(messages, tools=None):
-            yield "the row's tools"
 
     def _system(self, row: Row) -> str | None:
         if not row.system:
@@ -206,6 +198,8 @@ class Template:
     def _render(self, messages: list[Message], /, **options: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except TemplateSyntaxError as error:
+            raise UserError(f"{self._name} is not valid Jinja (line {error.lineno}: {error}). Correct it.") from error
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(
                 f"{self._name} refuses these messages ({error}). "
@@ -236,21 +230,3 @@ def lent_template(lender: Any, borrower: Any) -> str:
 
 def _as_messages(value: str | list[Message] | None, role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value or []
-
-
-def _lists_tools(row: Row, text: str) -> bool:
-    tools = (row.template_kwargs or {}).get("tools", ())
-    described = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in tools)
-    return all(
-        isinstance(tool, dict) and str(tool.get("description") or tool.get("name")) in text for tool in described
-    )
-
-
-def _warn_of_unwritten(row: Row, text: str, corrections: Corrections) -> None:
-    """For a row that does not go through the chat template."""
-    if (row.system and not holds(text, row.system)) or (row.template_kwargs and not _lists_tools(row, text)):
-        corrections.warn(
-            row.origin,
-            "the row does not go through a chat template, so its system or tools column is left out. Write that into "
-            "its text, or give the prompt as messages.",
-        )

@@ -43,9 +43,9 @@ class Conversation:
             problem = self._lost(segments)
         except UserError as error:
             problem = str(error)
-        if problem and not finished:
-            raise UserError(problem)
-        if problem and finished:
+        if problem:
+            if not finished:
+                raise UserError(problem)
             corrections.refuse(origin, self._lost(finished))
             return finished
         if finished and not corrections.makes(origin, "reasoning that the chat template drops is trained"):
@@ -122,7 +122,16 @@ class Conversation:
                 continue
             if not _missing(message, text[start:end]):
                 return text[start:end], ""
-        return _in_tags(message, self.render(self.messages[:turn], add_generation_prompt=True))
+        text, note = _in_tags(message, self.render(self.messages[:turn], add_generation_prompt=True))
+        return text + self._calls(turn), note
+
+    def _calls(self, turn: int) -> str:
+        """What the template writes between a turn's content and its end."""
+        if not (calls := self.messages[turn].get("tool_calls")):
+            return ""
+        stand_in = self.shaped({"role": "assistant", "content": STAND_IN, "tool_calls": calls})
+        after = self.render([*self.messages[:turn], stand_in]).partition(STAND_IN)[2]
+        return after.removesuffix(self._around(self.messages[: turn + 1], turn)[2])
 
     def _lost(self, segments: list[Segment]) -> str:
         for turn, segment in zip(self.turns, segments[1::2], strict=True):
@@ -160,20 +169,26 @@ def _in_tags(message: Message, opening: str) -> tuple[str, str]:
     if _CLOSE not in content:
         content = f"{_OPEN}\n{thought}\n{_CLOSE}\n\n{content}"
         note = _NO_THOUGHT if not thought else "" if is_open else _NO_FIELD
-    if is_open:
-        content = content.lstrip().removeprefix(_OPEN).removeprefix(opening[len(end) :])
-    return content, note
+    return after_opening(content, opening), note
+
+
+def after_opening(reply: str, opening: str) -> str:
+    """Without its own <think>, where `opening` ends in one."""
+    if not ((end := opening.rstrip()).endswith(_OPEN) and reply.lstrip().startswith(_OPEN)):
+        return reply
+    return reply.lstrip().removeprefix(_OPEN).removeprefix(opening[len(end) :])
 
 
 def _missing(message: Message, written: str) -> str:
     """What of the message is not in `written`. Templates may change white space."""
-    names = [str(call.get("function", call).get("name", "")) for call in message.get("tool_calls", ())]
-    parts = {
-        "the assistant's reasoning": [_thought(message)],
-        "a part of the assistant's reply": _MARKUP.split(text_of(message)),
-        "the assistant's call of a tool": names,
-    }
-    return next((what for what, texts in parts.items() if not all(holds(written, text) for text in texts)), "")
+    thought, content = _thought(message), text_of(message)
+    if not holds(written, thought):
+        return "the assistant's reasoning"
+    if not all(holds(written, text) for text in _MARKUP.split(content)):
+        return "a part of the assistant's reply"
+    words = content if thought in content else thought + content
+    names = (str(call["function"].get("name", "")) for call in message.get("tool_calls", ()))
+    return "the assistant's call of a tool" if any(written.count(name) <= words.count(name) for name in names) else ""
 
 
 def holds(written: str, text: str) -> bool:

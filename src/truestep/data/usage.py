@@ -7,7 +7,7 @@ from truestep.data import chat_columns
 from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
 from truestep.data.messages import text_of
-from truestep.data.names import INPUTS, OUTPUTS, fold
+from truestep.data.names import CONVERSATIONS, INPUTS, OUTPUTS, fold
 from truestep.data.targets import Kind, has_filled_nulls, reply_columns
 from truestep.records import Row
 
@@ -59,13 +59,14 @@ def check_mapped(
             return
         names = {*reply_columns(row, kind), *(row.prompt_columns if _uses_prompt(row, kind) else ())}
         used |= names
+        names |= {*CONVERSATIONS} if "messages" in names else set()
         names |= {config.columns.get(name, name) for name in names}
         unused = {ours: theirs for ours, theirs in unused.items() if names.isdisjoint([ours, theirs])}
     for ours, theirs in unused.items() if used else ():
         corrections.refuse(
             f"data.columns.{ours}",
-            f"'{theirs}' would go unused, as the run takes {' and '.join(map(repr, sorted(used)))} from its rows and no "
-            f"reward reads '{ours}'. Map it to a name that the run uses, or remove it from data.columns.",
+            f"'{theirs}' would go unused, as the run takes {' and '.join(map(repr, sorted(used)))} from its rows and "
+            f"no reward reads '{ours}'. Map it to a name that the run uses, or remove it from data.columns.",
         )
 
 

@@ -37,7 +37,7 @@ def check_rows_are_used(recipe: Recipe, renderers: Renderers, sets: Sequence[Row
 
 
 def check_mapped_are_used(recipe: Recipe, sets: Sequence[RowSet]) -> None:
-    """Only for `train`: a loop of one's own may read any column, and `eval` takes a recipe that was written to train."""
+    """Only for `train`: a loop of one's own may read any column, and `eval` takes recipes written to train."""
     if not _has_own_reward(recipe):
         corrections = Corrections(recipe.data.reading_version)
         usage.check_mapped(chain(*sets), recipe.data, recipe.algorithm.row_kind, _read_elsewhere(recipe), corrections)

@@ -1,0 +1,39 @@
+"""Finds a row's system message or tools that are missing from the text that the model gets."""
+
+from collections.abc import Callable, Iterator
+
+from truestep.data.corrections import Corrections
+from truestep.data.messages import text_of
+from truestep.data.turns import holds
+from truestep.records import Message, Row
+
+
+def ignored_by_template(
+    messages: list[Message], row: Row, text: str, render: Callable[..., str], shaped: Callable[[Message], Message]
+) -> Iterator[str]:
+    """A template may reword what it is given, so what is not in `text` is tried once more with a stand-in."""
+    for index, message in enumerate(messages):
+        if message["role"] not in ("user", "assistant") and not holds(text, text_of(message)):
+            stand_in = shaped(message | {"content": "StandIn"})
+            if "StandIn" not in render([*messages[:index], stand_in, *messages[index + 1 :]]):
+                yield f"the {message['role']} message"
+    if not _lists_tools(row, text) and render(messages) == render(messages, tools=None):
+        yield "the row's tools"
+
+
+def _lists_tools(row: Row, text: str) -> bool:
+    tools = (row.template_kwargs or {}).get("tools", ())
+    described = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in tools)
+    return all(
+        isinstance(tool, dict) and str(tool.get("description") or tool.get("name")) in text for tool in described
+    )
+
+
+def warn_of_unwritten(row: Row, text: str, corrections: Corrections) -> None:
+    """For a row that does not go through the chat template."""
+    if (row.system and not holds(text, row.system)) or (row.template_kwargs and not _lists_tools(row, text)):
+        corrections.warn(
+            row.origin,
+            "the row does not go through a chat template, so its system or tools column is left out. Write that into "
+            "its text, or give the prompt as messages.",
+        )
