@@ -64,6 +64,7 @@ def test_each_row_shape_gives_the_prompt_that_trl_rewards_expect(record, prompt)
         ({"prompt": [USER, {"role": "guest", "content": "x"}]}, "message 2 has the role 'guest'"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "Only text and images"),
         ({"chosen": "a"}, "column 'rejected' is missing"),
+        ({"chosen": [USER, ASSISTANT], "rejected": [{"text": "No"}]}, "not of the same kind"),
         ({"prompt": "Hi", "image": "absent.png"}, "no image file absent.png"),
         ({"prompt": "Hi", "image": "https://example.invalid/a.png"}, "web address"),
     ],

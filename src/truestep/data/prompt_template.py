@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.data.messages import holds_messages
 from truestep.data.names import fold
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
@@ -32,7 +31,7 @@ class PromptTemplate:
 
     def fill(self, values: list[Any]) -> str:
         """In one pass, so that braces in a value stay as they are."""
-        texts = {name: _as_text(value, name) for name, value in zip(self.names, values, strict=True)}
+        texts = {name: _as_text(value) for name, value in zip(self.names, values, strict=True)}
 
         def replacement(match: re.Match[str]) -> str:
             return texts[match["name"]] if match["name"] else match[0][0] if match.lastgroup else match[0]
@@ -51,7 +50,5 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
-def _as_text(value: Any, name: str) -> str:
-    if isinstance(value, list) and holds_messages(value):
-        raise UserError(f"data.prompt has {{{name}}}, which holds messages. Name columns of text, or unset it.")
+def _as_text(value: Any) -> str:
     return as_json(value) if isinstance(value, dict | list | bool) else "" if value is None else str(value)

@@ -57,6 +57,9 @@ def _holds_its_prompt(cells: Cells, source: str) -> bool:
 def from_template(cells: Cells, template: PromptTemplate, folded: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
     """The prompt, and the columns that it is made of."""
     names = template.columns_in(cells.columns, folded)
+    for name in names:
+        if isinstance(cells.columns[name], list) and holds_messages(cells.columns[name]):
+            raise UserError(f"data.prompt has {{{name}}}, which holds messages. Name columns of text, or unset it.")
     empty = [name for name in names if cells.columns[name] in (None, "")]
     if len(empty) == len(names):
         raise UserError(f"column '{empty[0]}', which data.prompt names, is empty. Fill it in, or remove the row.")
@@ -103,7 +106,8 @@ def prompt_in(columns: Mapping[str, Any], source: str, has_images: bool) -> str 
             'a list of messages such as {"role": "user", "content": "..."}.'
         )
     if source == "chosen":
-        if type(columns.get("rejected")) is not type(value):
+        rejected = columns.get("rejected")
+        if type(rejected) is not type(value) or (isinstance(value, list) and not holds_messages(rejected)):
             raise UserError("column 'rejected' is missing, or not of the same kind as 'chosen'. Give both alike.")
         if isinstance(value, list):
             value = value[: shared_turns(value, columns["rejected"])]

@@ -33,7 +33,7 @@ def reply_columns(row: Row, kind: Kind) -> tuple[str, ...]:
     columns, has_prompt = row.columns, row.prompt != []
     if has_prompt and columns.get("completion") is not None:
         return ("completion",)
-    if holds_messages(messages := columns.get("messages", [])) and "assistant" in _roles(messages):
+    if (messages := columns.get("messages")) and holds_messages(messages) and "assistant" in _roles(messages):
         return ("messages",)
     outputs = [name for name in columns if fold(name) in OUTPUTS and columns[name] is not None] if has_prompt else []
     answer = ["answer"] if has_prompt and columns.get("answer") is not None else []

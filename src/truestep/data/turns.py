@@ -181,6 +181,8 @@ def after_opening(reply: str, opening: str) -> str:
 
 def _missing(message: Message, written: str) -> str:
     """What of the message is not in `written`. Templates may change white space."""
+    if len(message) == 2 and text_of(message) in written:  # as for most rows: a role, and content that is all there
+        return ""
     thought, content = _thought(message), text_of(message)
     if not holds(written, thought):
         return "the assistant's reasoning"

@@ -1,6 +1,7 @@
 """Finds a row's system message or tools that are missing from the text that the model gets."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from truestep.data.corrections import Corrections
 from truestep.data.messages import text_of
@@ -22,8 +23,8 @@ def ignored_by_template(
 
 
 def _lists_tools(row: Row, text: str) -> bool:
-    tools = (row.template_kwargs or {}).get("tools", ())
-    described = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in tools)
+    tools: Any = (row.template_kwargs or {}).get("tools", ())
+    described: Iterator[Any] = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in tools)
     return all(
         isinstance(tool, dict) and str(tool.get("description") or tool.get("name")) in text for tool in described
     )
