@@ -72,9 +72,8 @@ class Columns:
         return bool(found & self._prompt_names) or (not wraps_rows and self._names_another_shape(found))
 
     def count_known(self, names: Iterable[str]) -> int:
-        found = set(map(fold, names))
-        others = _ALPACA if self._names_another_shape(found) else ()
-        return len(found & {*self._known, *self._fields.values(), *others})
+        others = (*_ALPACA, *CONVERSATIONS) if self._finds_other_shapes else ()
+        return len(set(map(fold, names)) & {*self._known, *self._fields.values(), *others})
 
     def _names_another_shape(self, found: set[str]) -> bool:
         """A title may well say `Instruction`, so Alpaca's header takes two of its names."""
