@@ -20,7 +20,9 @@ import toy
 import yaml
 from toy import as_sample, weights
 
+from truestep import UserError
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
+from truestep.training.api import check
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["steps=1", "rollout.prompts_per_step=2", "rollout.max_new_tokens=4", "eval.max_rows=2", "model.device=cpu"]
@@ -230,3 +232,21 @@ def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_
 def test_a_stop_names_its_signal_and_the_way_on(run, monkeypatch):
     monkeypatch.setattr("truestep.training.api.train_here", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert "Stopped by SIGTERM. Run the same command" in run("train", "quickstart", status=75)
+
+
+def test_a_model_object_is_named_and_not_printed():
+    with pytest.raises(UserError, match=r"model\.path is a LlamaForCausalLM, but must be text\. Give its name"):
+        load_recipe({"model": {"path": tiny.make_model()}})
+
+
+def test_check_prints_the_recipe_in_few_lines_and_none_before_an_error(run, tiny_llama, tmp_path):
+    rows = toy.write_rows(tmp_path / "rows.jsonl")
+    arguments = ["quickstart", f"model.path={tiny_llama}", f"data.train={rows}", "data.eval=null", "eval.every=0"]
+    printed = run("check", *arguments, "optimizer.lr=0")
+    recipe = printed.partition("The first row")[0]
+    assert len(recipe.splitlines()) < 35 and printed.endswith("See the warning above the recipe.\n")
+    assert yaml.safe_load(recipe) == yaml.safe_load(
+        dump_recipe(load_recipe(arguments[0], [*arguments[1:], "optimizer.lr=0"]))
+    )
+    with pytest.raises(UserError, match="absent"):
+        next(check("quickstart", ["data.train=absent.jsonl"], ()))

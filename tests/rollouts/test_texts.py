@@ -3,6 +3,7 @@ import tiny
 import torch
 import toy
 
+import truestep
 from truestep.records import Prompt, Rollout
 from truestep.rollouts.texts import CompletionTexts
 
@@ -50,3 +51,21 @@ def test_a_run_hands_them_to_its_rewards_and_an_older_run_is_told(tmp_path, capl
     assert "were hidden" not in caplog.text
     assert reward("old", data={"reading_version": 1}) == 1
     assert caplog.text.count("special tokens such as <|channel|>, which were hidden") == 1
+
+
+@pytest.mark.parametrize(("ending", "reward"), [("", 1), ("<think>\n", 0), ("<think>\n\n</think>\n\n", 1)])
+def test_a_thought_that_the_prompt_opened_and_that_never_closes_is_no_answer(
+    tiny_llama, tmp_path, closing, ending, reward
+):
+    heard = []
+
+    def listener(texts, **_):
+        heard.extend(texts)
+        return [0] * len(texts)
+
+    rows = [{"prompt": f"What is 3 + 4? {ending}", "answer": "7"}]
+    recipe = toy.recipe(tiny_llama, tmp_path, data={"chat_template": False})
+    parts = closing(truestep.build(recipe, rewards=["gsm8k", listener], train_rows=rows))
+    ids = torch.tensor(parts.tokenizer.encode("Perhaps 7", add_special_tokens=False))
+    ((scored,),) = parts.rollouts.score([[Rollout(parts.prompts(rows)[0], ids)]], 1)
+    assert scored.rewards["gsm8k"] == reward and heard[-1] == "Perhaps 7"

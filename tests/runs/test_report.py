@@ -375,8 +375,9 @@ def test_a_failed_refresh_keeps_the_old_page_and_warns_once(tmp_path, monkeypatc
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(Path, "write_text", fill_disk)
-    live.refresh(force=True)
-    live.refresh(force=True)
+    monkeypatch.setattr("truestep.runs.report.monotonic", lambda: float("inf"))
+    live.refresh()
+    live.refresh()
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     [warning] = caplog.messages
     assert "No space left" in warning

@@ -33,7 +33,7 @@ def trained(module, folder=None, **settings):
 
 
 def merged(adapter, into):
-    return as_plain_model(ModelConfig(path=str(adapter), lora={}), into).path
+    return as_plain_model(ModelConfig(path=str(adapter), lora={}), lambda: into).path
 
 
 def assert_same_logits(actual, expected, ids=IDS):

@@ -38,7 +38,9 @@ def test_sft_reports_a_reward_beside_its_loss_and_trains_as_without(taught, tmp_
     first, *_, last = lines = toy.lines(taught / "run/metrics.jsonl")
     assert (first["eval_reward_mean"], last["eval_reward_mean"]) == (0, 1)
     (sample,) = toy.lines(taught / "run/samples/eval-000012.jsonl")
-    assert sample["completion"] == "7" and sample["completion_ids"] == greedy(taught / "run/model", sample["prompt_ids"])
+    assert sample["completion"] == "7" and sample["completion_ids"] == greedy(
+        taught / "run/model", sample["prompt_ids"]
+    )
     plain = truestep.train(taught / "recipe.yaml", {"rewards": [], "output": tmp_path, "checkpoint.every": 0}).metrics
     for name in ("loss", "eval_loss"):
         assert [line.get(name) for line in lines] == [line.get(name) for line in plain]

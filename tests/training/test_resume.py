@@ -1,5 +1,6 @@
 """A run that was stopped in any way goes on as if it had not been."""
 
+import json
 import os
 import shutil
 import signal
@@ -17,8 +18,11 @@ from toy import weights
 
 import truestep
 from truestep.engines.torch.engine import TorchEngine
+from truestep.recipes.load import load_recipe, recipe_values
 from truestep.rollouts.generation import Rollouts
+from truestep.runs.checkpoints import checkpoint_at, update_manifest
 from truestep.runs.report import verdict
+from truestep.runs.status import read_status
 
 STORED = Path(__file__).parents[1] / "stored"
 SETTINGS = {
@@ -212,3 +216,46 @@ def test_running_out_of_memory_while_sampling_keeps_the_last_step(tiny_llama, tm
     with pytest.raises(truestep.RunFailed, match=r"sampler\.max_rows"):
         toy.train(tiny_llama, tmp_path, steps=5)
     assert (tmp_path / "checkpoints/step-000002").is_dir()
+
+
+def test_a_released_run_is_told_of_a_corrected_grader_once_and_its_scores_start_anew(tmp_path, caplog):
+    folder = Path(shutil.copytree(STORED / "format-1", tmp_path / "copy"))
+    truestep.train(folder / "recipe.yaml", ["steps=3"])
+    assert "corrects how answers are graded" not in caplog.text
+
+    folder = Path(shutil.copytree(STORED / "format-1", tmp_path / "graded"))
+    grader = [{"fn": "exact_match", "weight": 0}]
+    rewards = [*load_recipe(folder / "recipe.yaml").rewards, *load_recipe({"rewards": grader}).rewards]
+    checkpoint, record = checkpoint_at(folder / "run", "step", 2), json.loads((folder / "run/run.json").read_text())
+    record["recipe"]["rewards"] = recipe_values(rewards)
+    update_manifest(checkpoint, recipe=record["recipe"])
+    (folder / "run/run.json").write_text(json.dumps(record))
+    for steps in (3, 4):
+        result = truestep.train(folder / "recipe.yaml", {"steps": steps}, rewards=recipe_values(rewards))
+    assert caplog.text.count("corrects how answers are graded (exact_match), so scores from step 3") == 1
+    assert [line.get("eval_era") for line in result.metrics] == [None, None, None, 1, 1]
+    assert load_recipe(result.path / "recipe.yaml").data.reading_version == 1
+
+
+def test_a_log_may_be_redirected_into_a_new_runs_folder_and_no_scratch_is_made(tiny_llama, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/train.log").write_text("mine")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    seen = set()
+    toy.train(tiny_llama, tmp_path / "run", [lambda texts, **_: seen.update(os.listdir(tmp_path)) or [1] * len(texts)])
+    assert (tmp_path / "run/train.log").read_text() == "mine" and seen == {"run"}
+
+
+def test_a_failed_export_is_not_reported_as_a_finished_run(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("truestep.training.export.export_weights", lambda *_: os.write(-1, b""))
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        toy.train(tiny_llama, tmp_path, steps=1)
+    assert read_status(tmp_path).state == "failed" and "Bad file descriptor" in (tmp_path / "report.html").read_text()
+
+
+def test_an_allowed_change_of_ones_own_template_reaches_the_export(tiny_llama, tmp_path):
+    for steps, mark in ((1, "Q"), (2, "Asked")):
+        template = "{% for m in messages %}" + mark + ": {{ m.content }}\n{% endfor %}"
+        data = {"chat_template": template}
+        toy.train(tiny_llama, tmp_path, data=data, steps=steps, allow_change=["data.chat_template"])
+    assert (tmp_path / "model/chat_template.jinja").read_text() == template

@@ -73,7 +73,7 @@ def test_a_run_that_kept_no_earlier_adapter_is_exported_whole(stages, tmp_path, 
     settings = peft.PeftConfig.from_pretrained(run / "model")
     settings.base_model_name_or_path = "/where/it/was/start"
     settings.save_pretrained(run / "model")
-    as_plain_model(ModelConfig(path=str(run / "model"), lora={}), tmp_path / "next")
+    as_plain_model(ModelConfig(path=str(run / "model"), lora={}), lambda: tmp_path / "next")
     assert not (tmp_path / "next/earlier-stages").exists()
 
 

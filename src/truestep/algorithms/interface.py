@@ -39,6 +39,7 @@ class MetricsAccumulator:
 
 class Algorithm(ABC):
     options = ForwardOptions()
+    resample_attempts = 0
 
     @abstractmethod
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
@@ -47,6 +48,10 @@ class Algorithm(ABC):
     def advantages(self, groups: Sequence[Group]) -> list[Group]:
         """Learning from replies in the data needs none."""
         return list(groups)
+
+    def keeps(self, group: Group) -> bool:
+        """Dynamic sampling replaces a group that this refuses."""
+        return True
 
     def has_gradient(self, group: Group) -> bool:
         """False if the group's gradient is known to be 0."""

@@ -31,7 +31,7 @@ from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
 class OnPolicy(Algorithm):
     """What all algorithms that learn from samples share. A subclass gives the objective."""
 
-    resample_attempts = _groups_so_far = 0
+    _groups_so_far = 0
 
     def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
         self._config, self._rollout = config, rollout
@@ -60,7 +60,6 @@ class OnPolicy(Algorithm):
         return self.advantages(rewarded)
 
     def keeps(self, group: Group) -> bool:
-        """Dynamic sampling replaces a group that this refuses."""
         scored = torch.tensor([r.reward for r in group if r.reward is not None], dtype=torch.float64)
         return not (self.resample_attempts and are_equal(scored))
 

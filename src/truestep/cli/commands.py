@@ -39,7 +39,9 @@ def check(recipe: RecipeName, overrides: Overrides = None, allow_change: AllowCh
 def evaluate(
     recipe: Annotated[str, typer.Argument(metavar="RUN|RECIPE", help="RUN@best or RUN@340 picks a checkpoint.")],
     overrides: Overrides = None,
-    completions: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every sample there, as JSONL.")] = None,
+    completions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write every sample there, as JSONL.")
+    ] = None,
 ) -> None:
     """Score a run's trained model, or a recipe's `model.path`, on `data.eval`. Prints one line of JSON."""
     from truestep.system.safe_json import json_safe

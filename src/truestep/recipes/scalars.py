@@ -16,7 +16,7 @@ _FLAG_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _LEADING_ZERO = re.compile(r"[-+]?0[0-9_]+")
-_PROSE_KEYS = {"system", "instruction", "stop", "kwargs", "template_kwargs"}
+_PROSE_KEYS = {"prompt", "system", "instruction", "stop", "kwargs", "template_kwargs"}
 
 
 def is_null(node: Node) -> bool:

@@ -69,7 +69,7 @@ def forms_at(section: type[Section], key: Iterable[str]) -> list[Form]:
 
 
 def takes_only_text(forms: list[Form]) -> bool:
-    return str in kinds(forms) and kinds(forms) <= {str, NoneType, Callable, Literal}
+    return str in kinds(forms) and kinds(forms) <= {str, bool, NoneType, Callable, Literal}
 
 
 def all_keys(section: type[Section], prefix: Key = ()) -> Iterator[Key]:

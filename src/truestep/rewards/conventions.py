@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from truestep.rewards.records import Sample
 _LOGGERS = ("log_extra", "log_metric")
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "texts", "trainer_state", *_LOGGERS)
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_SKIP_THOUGHTS = (built_in.gsm8k, built_in.math, built_in.exact_match)
 _COLUMNS_REMEDY = "If your data has it under another name, map it with data.columns, such as {%s: your_column}"
 
 
@@ -48,6 +49,8 @@ class Reward:
 
     def arguments(self, samples: Sequence[Sample], columns: Collection[str], state: TrainerState) -> dict[str, Any]:
         """`columns` are those of the whole data; a row that lacks one gives None."""
+        if self.is_one_of(_SKIP_THOUGHTS):  # or a thought that was cut off would pass for the reply
+            samples = [replace(sample, text=sample.opening + sample.text) for sample in samples]
         if self.per_sample:
             (sample,) = samples
             offered = {name: sample.row.columns.get(name) for name in columns if name in self.named}

@@ -28,6 +28,12 @@ def after_reasoning(text: str) -> str:
     return "" if _THOUGHT_OPENS.search(reply) else reply
 
 
+def opened_thought(prompt: str) -> str:
+    """The tag in which a prompt ends, if it opens a thought."""
+    end = prompt[-40:].rstrip()
+    return next((tag[0] for tag in _THOUGHT_OPENS.finditer(end) if tag.end() == len(end)), "")
+
+
 def tagged_answer(reply: str) -> str | None:
     """What the last answer tag holds, if anything. A stop string may have cut off the tag's end."""
     pieces = _ANSWER_TAG.split(reply)

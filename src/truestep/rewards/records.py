@@ -12,9 +12,11 @@ class Sample:
 
     row: Row
     text: str
-    """The completion, without special tokens."""
+    """The completion, without the id that ended it."""
     ids: list[int]
     group: int
+    opening: str = ""
+    """Such as `<think>`, if the prompt ends in it."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """Samples a step's groups and gives them their rewards, with dynamic sampling and sampling ahead."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
 
 import torch
 
+from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import OnPolicy
 from truestep.config import RolloutConfig, Sampling
 from truestep.data.order import DataIterator
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
 from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered, regrouped
+from truestep.rewards.markers import opened_thought
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.scorer import Scorer
 from truestep.rollouts.mismatch import MismatchProbe
@@ -37,12 +38,6 @@ class _Notes:
     fresh_gap: dict[str, float] | None = None
 
 
-def completion_text(tokenizer: Any, stop_ids: Collection[int], rollout: Rollout) -> str:
-    """What rewards read: the completion without special tokens, and without the id that stopped it."""
-    ids = rollout.ids.tolist()
-    return tokenizer.decode(ids[:-1] if ids[-1] in stop_ids else ids, skip_special_tokens=True)
-
-
 @dataclass
 class Rollouts:
     config: RolloutConfig
@@ -51,7 +46,7 @@ class Rollouts:
     sampler: Sampler
     decode: Callable[[Rollout], str]
     scorer: Scorer
-    algorithm: OnPolicy
+    algorithm: Algorithm
     engine: Engine
     reporter: Reporter
     total_steps: int
@@ -61,6 +56,8 @@ class Rollouts:
 
     def generate(self, rows: Sequence[Row], step: int) -> list[Group]:
         """A group for each of the rows, which are the next that `data` gave."""
+        if not isinstance(self.algorithm, OnPolicy):
+            raise UserError("This algorithm samples nothing to train on. Use `parts.render(rows)` for its groups.")
         self._notes = _Notes()
         return self._attempt(rows, step, 0)
 
@@ -68,7 +65,11 @@ class Rollouts:
         """With their texts and rewards."""
         rollouts, out_of = flat(groups), self.config.prompts_per_step * self.config.samples_per_prompt
         places = enumerate(groups)  # not their own numbers, which groups from two calls of `generate` may share
-        samples = [Sample(r.prompt.row, self.decode(r), r.ids.tolist(), n) for n, group in places for r in group]
+        samples = [
+            Sample(r.prompt.row, self.decode(r), r.ids.tolist(), n, opened_thought(r.prompt.text))
+            for n, group in places
+            for r in group
+        ]
         scored = self.scorer.score(samples, step, self.total_steps, out_of)
         self._notes.scored.append(scored)
         rewarded = (

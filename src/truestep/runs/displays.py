@@ -40,16 +40,23 @@ class Displays:
 
     @contextlib.contextmanager
     def _telling_status(self) -> Iterator[None]:
-        try:
+        with telling_of_failure(self._run, self._running):
             write_status(self._run, self._running)
             if (self._run / PAGE).exists():  # it tells how the last start ended
                 LiveReport(self._run).refresh(self._running)
             yield
-        except BaseException as error:
-            self._end(self._running.ended_by(error))
-            raise
-        self._end(replace(self._running, state="finished"))
+        _end(self._run, replace(self._running, state="finished"))
 
-    def _end(self, status: Status) -> None:
-        write_status(self._run, status)
-        self._report.refresh(status, force=True)
+
+@contextlib.contextmanager
+def telling_of_failure(run: Path, running: Status) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        _end(run, running.ended_by(error))
+        raise
+
+
+def _end(run: Path, status: Status) -> None:
+    write_status(run, status)
+    LiveReport(run).refresh(status)

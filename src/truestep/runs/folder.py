@@ -29,7 +29,9 @@ logger = logging.getLogger(__name__)
 
 _MODEL_RECORD = "truestep.json"
 _DECIDE_THE_SCORE = ("data.eval", "rewards", "eval", "teacher", "algorithm.name", "scoring.special_tokens")
-_CORRECTED_GRADERS = re.compile(r"(?:truestep\.rewards[\w.]*:)?(gsm8k|math|geo3k|by_data_source)")
+_CORRECTED_GRADERS = re.compile(
+    r"(?:truestep\.rewards[\w.]*:)?(gsm8k|gsm8k_format|math|exact_match|geo3k|by_data_source)"
+)
 
 
 def inspect_run(recipe: Recipe, fingerprints: Mapping[str, str], allow_change: Collection[str] = ()) -> int | None:

@@ -152,7 +152,7 @@ class Tenant:
             raise NotFound(
                 f"There is no sampler {shown(sampler_id)}. Unnamed snapshots end with their session, and a key keeps "
                 f"the {self._limits.max_snapshots} that it used last. For one that stays, use save_weights_for_sampler. "
-                "If the service restarted, make a new ServiceClient, and a sampling client from the checkpoint's path."
+                "If the service restarted, make a new ServiceClient and sample from the checkpoint's path."
             )
         snapshot = self.snapshots[sampler_id] = self.snapshots.pop(sampler_id)
         self.hear_from(snapshot.session)

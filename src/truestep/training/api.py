@@ -17,7 +17,6 @@ from truestep.algorithms.config import PolicyConfig
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
 from truestep.messages import show_logs
-from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import dump_compactly, load_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs.logs import read_lines

@@ -110,7 +110,7 @@ def assemble_for_own_loop(
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
-        plain = with_plain_models(given, Path(cleanup.enter_context(TemporaryDirectory())))
+        plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
         ranks = join_ranks()
         parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)

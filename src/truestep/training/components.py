@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from truestep.algorithms.interface import Algorithm
-from truestep.algorithms.policy import OnPolicy
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.order import DataIterator
@@ -25,14 +24,15 @@ from truestep.models.language_model import LanguageModel
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
 from truestep.records import Group, Prompt, Rollout, Row, numbered
-from truestep.rollouts.generation import Rollouts, completion_text
+from truestep.rollouts.generation import Rollouts
 from truestep.rollouts.reporting import Reporter
+from truestep.rollouts.texts import CompletionTexts
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.runs.folder import RunFolder
-from truestep.runs.origin import START, StartingModel, is_in_run, keep_origin
+from truestep.runs.origin import START, TOKENIZER, StartingModel, is_in_run, keep_origin
 from truestep.runs.shared import SharedFolder
 from truestep.system.devices import dtype_name
-from truestep.system.disk import staged_in_new_folder
+from truestep.system.disk import staged_folder, staged_in_new_folder
 from truestep.system.ranks import Ranks
 from truestep.teachers.routing import RoutedTeachers
 from truestep.training.checkpointing import Checkpoints
@@ -78,8 +78,6 @@ class Components:
 
     @cached_property
     def rollouts(self) -> Rollouts:
-        if not isinstance(self.algorithm, OnPolicy):
-            raise UserError(f"{self.recipe.algorithm.name} samples nothing. Use `parts.render(rows)` for its groups.")
         # Nothing in it may refer to `self`, or the weights would stay in memory until a garbage collection.
         recipe, vocabulary, ranks, renderer = self.recipe, self.model.vocabulary, self.ranks, self.renderer
         drawable = vocabulary.size - len(vocabulary.banned)
@@ -115,7 +113,8 @@ class Components:
 
     def prompts(self, rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
         """Renders rows of any shape that a data file may have."""
-        data = load_data(DataConfig(columns=self.recipe.data.columns), self.recipe.seed, train_rows=rows)
+        config = DataConfig(**self.recipe.data.model_dump(include={"columns", "prompt", "reading_version"}))
+        data = load_data(config, self.recipe.seed, train_rows=rows)
         return list(map(self.renderer.prompt, data.train))
 
     def render(self, rows: Sequence[Row]) -> list[Group]:
@@ -128,9 +127,13 @@ class Components:
             self._checked_ends |= ends
         return groups
 
-    @property
+    @cached_property
     def text(self) -> Callable[[Rollout], str]:
-        return partial(completion_text, self.tokenizer, {*self.model.vocabulary.end_ids, *self.recipe.rollout.stop_ids})
+        recipe, ends = self.recipe, self.model.vocabulary.end_ids
+        is_news = recipe.data.reading_version == 1
+        return CompletionTexts(
+            self.tokenizer, {*ends, *recipe.rollout.stop_ids}, recipe.scoring.special_tokens, is_news
+        )
 
     @property
     def total_steps(self) -> int:
@@ -183,6 +186,9 @@ class Components:
                 f"model.path: {self.run.given.model.path} has changed since {folder.path} started from it. Resume with "
                 "`train`, which loads the run's own copy, or use a new output."
             )
+        elif isinstance(self.recipe.data.chat_template, str):  # it may have been allowed to change
+            with staged_folder(folder.path / TOKENIZER) as staging:
+                self.renderer.save(staging)
         features, end_ids = vars(self.model.features), list(self.model.vocabulary.end_ids)
         folder.describe(
             features=features,

@@ -29,9 +29,10 @@ class Evaluation:
         return math.nan
 
 
-def evaluate(parts: Components, step: int) -> Evaluation:
+def evaluate(parts: Components, step: int, always_samples: bool = False) -> Evaluation:
     """Every row counts once, whatever its set and however many samples or tokens it has."""
     recipe, sets = parts.recipe, parts.plan.data.eval
+    is_sampled = recipe.needs_sampler or always_samples
     start, size = time.perf_counter(), max(1, COMPLETIONS_AT_ONCE // recipe.eval.samples)
     values: dict[str, list[float]] = defaultdict(list)
     counts: Counter[str] = Counter()
@@ -41,7 +42,9 @@ def evaluate(parts: Components, step: int) -> Evaluation:
         chunks = math.ceil(len(rows) / size)  # of equal size, so that one failed reward is never a large share
         for first, end in pairwise(len(rows) * chunk // chunks for chunk in range(chunks + 1)):
             chunk = [rows[index] for index in range(first, end)]
-            means, unscored, lines = _held_out(parts, step, chunk, first)
+            means, unscored, lines = _sampled(parts, step, chunk, first) if is_sampled else ({}, {}, [])
+            if not recipe.samples and name not in parts.plan.without_replies:
+                means = {**means, **parts.algorithm.held_out(parts.engine, parts.render(chunk))}
             for suffix in suffixes:
                 counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **unscored}.items()})
                 for key, its_values in means.items():
@@ -58,16 +61,14 @@ def evaluate(parts: Components, step: int) -> Evaluation:
     return Evaluation(metrics, samples)
 
 
-def _held_out(
+def _sampled(
     parts: Components, step: int, rows: Sequence[Row], first: int
 ) -> tuple[dict[str, list[float]], dict[str, int], list[SampleLine]]:
     """By metric, a value for each row that has one. `first` is the index of `rows[0]` in its set."""
-    if not parts.recipe.samples:
-        return parts.algorithm.held_out(parts.engine, parts.render(rows)), {}, []
     groups = parts.rollouts.held_out(rows, parts.recipe.eval.temperature, parts.recipe.eval.samples, first)
     groups = parts.rollouts.score(groups, step)
     groups = parts.teacher.score(groups) if parts.teacher else groups
-    means = defaultdict(list, parts.algorithm.held_out(parts.engine, groups))
+    means = defaultdict(list, parts.algorithm.held_out(parts.engine, groups) if parts.recipe.samples else {})
     for name, value in (item for group in groups for item in outcome_means(group).items()):
         means[name].append(value)
     unscored = {"unscored": sum(rollout.reward is None for rollout in flat(groups))} if parts.recipe.rewards else {}

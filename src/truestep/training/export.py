@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -93,11 +94,12 @@ def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) ->
     return stack
 
 
-def as_plain_model(config: Config, scratch: Path) -> Config:
-    """A checkpoint of a run, or an adapter, is merged into a plain model in `scratch`. Any other path stays."""
+def as_plain_model(config: Config, new_folder: Callable[[], Path]) -> Config:
+    """A checkpoint of a run, or an adapter, is merged into a plain model in a new folder. Any other path stays."""
     checkpoint = find_checkpoint(config.path)
     if not checkpoint and not is_adapter(config.path):
         return config
+    scratch = new_folder()
     try:
         with disk.writing(scratch):
             stack = export_checkpoint(checkpoint, scratch, merge=True) if checkpoint else merge_adapter(config, scratch)

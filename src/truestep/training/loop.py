@@ -123,6 +123,8 @@ class Loop(Hooks):
             return run.score_era(step)
 
         self.phase("evaluating")
+        if step and self._parts.recipe.rewards and not self._parts.recipe.samples:  # no step has done so
+            self._parts.sampler.load_weights(self._parts.engine.weights(), version=step)
         evaluation = evaluate(self._parts, step)
         with self._signals.deferred():
             era = self._folder.on_main(record, self._parts.engine.save_weights)

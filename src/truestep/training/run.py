@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,15 +58,13 @@ def planned(
     from truestep.rewards.scorer import Scorer
     from truestep.runs.folder import inspect_run
 
-    with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, tempfile.TemporaryDirectory() as scratch:
+    with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, contextlib.ExitStack() as stack:
         data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
         from truestep.training.checks.plan import plan_training, with_plain_models
 
         resumes = resumes_at is not None
-        plan = ranks.locally(
-            lambda: plan_training(with_plain_models(recipe, Path(scratch), resumes), data, scorer, resumes)
-        )
+        plan = ranks.locally(lambda: plan_training(with_plain_models(recipe, stack, resumes), data, scorer, resumes))
         if len(set(ranks.gather((*sorted(data.fingerprints.items()), len(plan.data.train))))) > 1:
             raise UserError("data: the ranks read different rows. Give every node the same files and the same model.")
         if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known
@@ -88,22 +85,36 @@ def _train_and_export(
     recipe: Recipe, plan: Plan, signals: StopSignals, allow_change: Collection[str], ranks: Ranks
 ) -> None:
     from truestep.runs.checkpoints import checkpoint_at
+    from truestep.runs.displays import telling_of_failure
     from truestep.runs.shared import SharedFolder
+    from truestep.runs.status import Status
     from truestep.system.memory import outside_update, release_freed_memory
     from truestep.training.assembly import assemble
     from truestep.training.components import RunInputs
     from truestep.training.export import export_checkpoint
     from truestep.training.loop import Loop
 
+    def telling(run: Path) -> contextlib.AbstractContextManager[None]:
+        """The loop tells of its own end."""
+        return (
+            telling_of_failure(run, Status("running", plan.total_steps)) if ranks.is_main else contextlib.nullcontext()
+        )
+
     with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
         inputs = RunInputs(recipe, lambda: plan, lambda _: folder, folder.path / "vllm")
-        with outside_update(), contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)) as parts:
-            _announce(parts)
-            Loop(parts, signals).run()
-        del parts
+        with outside_update(), contextlib.ExitStack() as stack:
+            with telling(folder.path):
+                parts = stack.enter_context(contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)))
+                _announce(parts)
+                loop = Loop(parts, signals)
+            loop.run()
+        del parts, loop
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
-        folder.on_main(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
+        with telling(folder.path):
+            folder.on_main(
+                lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging))
+            )
 
 
 def _announce(parts: Components) -> None:

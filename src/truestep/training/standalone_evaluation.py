@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,14 +48,14 @@ def evaluate_alone(
     _say_what_is_scored(recipe)
     if eval_rows is None:
         _warn_of_other_rows(recipe, data.fingerprints["data.eval"])
-    with Scorer(recipe.rewards, recipe.scoring) as scorer, tempfile.TemporaryDirectory() as scratch:
+    with Scorer(recipe.rewards, recipe.scoring) as scorer, contextlib.ExitStack() as cleanup:
         from truestep.system.memory import outside_update
         from truestep.training.assembly import assemble
         from truestep.training.checks.plan import plan_data, with_plain_models
         from truestep.training.components import RunInputs
         from truestep.training.evaluation import evaluate
 
-        plain = with_plain_models(recipe, Path(scratch))
+        plain = with_plain_models(recipe, cleanup)
         plan = plan_data(plain, data, scorer)
         with outside_update():
             parts = assemble(plain, plan.renderers, RunInputs(given, lambda: plan), trains=False)

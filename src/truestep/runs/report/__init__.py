@@ -45,9 +45,9 @@ class LiveReport:
         self._due = monotonic()
         self._warned = False
 
-    def refresh(self, status: Status | None = None, force: bool = False) -> None:
+    def refresh(self, status: Status | None = None) -> None:
         started = monotonic()
-        if started < self._due and not force:
+        if started < self._due:
             return
         try:
             write_report([self._run], self._run / PAGE, status)

@@ -2,14 +2,18 @@
 
 import logging
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from truestep.algorithms.choice import build_algorithm
 from truestep.data.lengths import drop_overlong
 from truestep.data.load import Data, shared_rows
 from truestep.data.rowset import RowSet
+from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
+from truestep.errors import UserError
 from truestep.models.loading import read_architecture
 from truestep.recipes.recipe import Recipe
 from truestep.rewards.scorer import Scorer
@@ -36,6 +40,7 @@ class Plan:
     scorer: Scorer
     longest: int  # tokens in a sequence
     findings: list[str]
+    without_replies: frozenset[str]  # held-out sets of `sft` or `dpo` that only rewards can score
 
     @property
     def total_steps(self) -> int:
@@ -58,13 +63,13 @@ class Plan:
 def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
     renderers, kind = Renderers.load(recipe), recipe.algorithm.row_kind
-    limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
     findings, longest = [], 0
 
-    def fitted(name: str, rows: RowSet) -> RowSet:
+    def fitted(name: str, rows: RowSet, kind: Kind) -> RowSet:
         nonlocal longest
         if not rows:
             return rows
+        limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
         kept, lengths = drop_overlong(rows, renderers.student, limit, kind)
         longest = max(longest, lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0))
         findings.append(
@@ -73,17 +78,21 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         )
         return kept
 
-    train = fitted("Training data", data.train)
-    sets = {name: fitted(f"Evaluation set '{name}'", rows[: recipe.eval.max_rows]) for name, rows in data.eval.items()}
+    train, sets, without_replies = fitted("Training data", data.train, kind), {}, set()
+    for name, rows in data.eval.items():
+        label, is_also_sampled = f"Evaluation set '{name}'", kind != "prompt" and bool(recipe.rewards)
+        sets[name] = fitted(label, rows[: recipe.eval.max_rows], "prompt" if is_also_sampled else kind)
+        try:
+            sets[name] = fitted(f"{label}, with its replies", sets[name], kind) if is_also_sampled else sets[name]
+        except UserError as error:
+            without_replies.add(name)
+            findings.append(f"{label} gets rewards and no loss, because of {error}")
     data = replace(data, train=train, eval=sets)
     everything = [rows for rows in (train, *sets.values()) if rows]
     tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
     renderers.student.report()
-    check_rows_are_used(recipe, renderers, everything, tried)
-    if kind != "prompt" and recipe.rewards:  # the held-out rows are also sampled from
-        for rows in filter(None, sets.values()):
-            prompts = drop_overlong(rows, renderers.student, limit, "prompt")[1]
-            longest = max(longest, prompts.longest_kept + recipe.rollout.max_new_tokens)
+    with_replies = [train, *(rows for name, rows in sets.items() if name not in without_replies)]
+    check_rows_are_used(recipe, renderers, [rows for rows in with_replies if rows], tried)
 
     first_with_images = next((row for rows in everything for row in rows if row.images), None)
     check_models_take(recipe, longest, has_images=first_with_images is not None)
@@ -96,7 +105,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
     scorer.check_every_row(row for rows in everything for row in rows)
     findings += [f"Reward {line}." for line in scorer.try_on(tried)]
-    return Plan(recipe, data, renderers, scorer, longest, findings)
+    return Plan(recipe, data, renderers, scorer, longest, findings, frozenset(without_replies))
 
 
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
@@ -112,13 +121,18 @@ def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> 
     return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
 
 
-def with_plain_models(recipe: Recipe, scratch: Path, resumes: bool = False) -> Recipe:
+def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False) -> Recipe:
+    """Merged models last until `cleanup` ends. Where there is none, a kill leaves nothing in `TMPDIR`."""
+
+    def scratch() -> Path:
+        return Path(cleanup.enter_context(TemporaryDirectory(prefix="truestep-")), START)
+
     kept_start = Path(recipe.output) / START
     if resumes and kept_start.is_dir():
         model = recipe.model.model_copy(update={"path": str(kept_start)})
     else:
-        model = as_plain_model(recipe.model, scratch / START)
-    teachers = [as_plain_model(teacher, scratch / f"teacher-{index}") for index, teacher in enumerate(recipe.teachers)]
+        model = as_plain_model(recipe.model, scratch)
+    teachers = [as_plain_model(teacher, scratch) for teacher in recipe.teachers]
     return recipe.model_copy(update={"model": model, "teacher": teachers or None})
 
 

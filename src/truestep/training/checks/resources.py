@@ -69,7 +69,10 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, r
     if not rollout.truncates or (recipe.vllm_sampler and not rollout.replay):
         return Counter()
     vocabulary = read_architecture(recipe.model).get_text_config().vocab_size
-    width, attempts = min(rollout.top_k or vocabulary, vocabulary), 1 + getattr(recipe.algorithm, "resample_attempts", 0)
+    width, attempts = (
+        min(rollout.top_k or vocabulary, vocabulary),
+        1 + getattr(recipe.algorithm, "resample_attempts", 0),
+    )
     trained = rollout.prompts_per_step * rollout.samples_per_prompt * recipe.samples
     held_out = min(COMPLETIONS_AT_ONCE, (evaluation.max_rows or COMPLETIONS_AT_ONCE) * evaluation.samples)
     held_out *= bool(evaluation.temperature and recipe.needs_sampler)
