@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truestep.data import json_files, rowset, tables
+from truestep.data import csv_files, json_files, rowset
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.text_files import find_encoding
@@ -219,7 +219,7 @@ def test_a_missing_file_is_refused_with_its_likely_name(tmp_path):
         load_data(DataConfig(train=str(tmp_path / "trian.jsonl")), 0)
 
 
-@pytest.mark.parametrize(("name", "module"), [("j.jsonl", json_files), ("c.csv", tables), ("p.parquet", rowset)])
+@pytest.mark.parametrize(("name", "module"), [("j.jsonl", json_files), ("c.csv", csv_files), ("p.parquet", rowset)])
 def test_a_row_over_the_byte_limit_is_refused(read, monkeypatch, name, module):
     monkeypatch.setattr(module, "MAX_ROW_BYTES", 1000)
     monkeypatch.setattr(json_files, "_CHUNK", 100)

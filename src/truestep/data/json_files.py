@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from truestep.data.columns import Columns
 from truestep.data.config import MAX_ROW_BYTES
+from truestep.data.escapes import DOUBLE_BACKSLASHES, Swallowed, find_swallowed, warn_of_swallowed
 from truestep.data.messages import holds_messages
 from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
@@ -17,13 +18,39 @@ _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # also the marks that joining files leav
 
 
 def read_json(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
-    scanner, first = _Scanner(text, name), True
+    scanner = _Scanner(text, name)
+    damaged: list[tuple[str, Swallowed]] = []
+    for record in _rows(scanner, name, columns):
+        if "\\" in scanner.source and (found := find_swallowed(record[1])) and found.spelled_out not in scanner.source:
+            if found.is_certain:
+                damaged.append((record[0], found))
+            else:
+                warn_of_swallowed(record[0], found, columns.corrections)
+        yield record
+    if damaged:
+        _refuse_single_backslashes(damaged, name, columns)
+
+
+def _refuse_single_backslashes(damaged: list[tuple[str, Swallowed]], name: str, columns: Columns) -> None:
+    """All at once, as a large file may have a few such rows far apart."""
+    (origin, found), *others = damaged
+    places = ", ".join(other.removeprefix(f"{name}, ") for other, _ in others[:10])
+    more = f" The same is in {len(others):,} more: {places}{', ..' if others[10:] else ''}." if others else ""
+    columns.corrections.refuse(
+        origin,
+        f"JSON reads the {found.command[:2]} of {found.command} as a control character.{more} {DOUBLE_BACKSLASHES} "
+        f"If the control character is meant, write it as {found.spelled_out}.",
+    )
+
+
+def _rows(scanner: "_Scanner", name: str, columns: Columns) -> Iterator[RawRow]:
+    first = True
     while opening := scanner.peek():
         if opening == "[":
             yield from _list_of_rows(scanner, name)
         else:
             origin, value = f"{name}, line {scanner.line}", scanner.value()
-            if first and not scanner.peek() and (rows := _rows_inside(value, columns)):
+            if first and not scanner.peek() and (rows := _rows_inside(value, origin, columns)):
                 yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
             else:
                 yield origin, value
@@ -41,7 +68,7 @@ def _list_of_rows(scanner: "_Scanner", name: str) -> Iterator[RawRow]:
     scanner.skip()
 
 
-def _rows_inside(value: Any, columns: Columns) -> list[Any] | None:
+def _rows_inside(value: Any, origin: str, columns: Columns) -> list[Any] | None:
     """The rows of a file that is one object: `{"data": [rows]}`, or a table by columns as pandas writes it."""
     if not isinstance(value, dict):
         return None
@@ -55,7 +82,31 @@ def _rows_inside(value: Any, columns: Columns) -> list[Any] | None:
         isinstance(entry, list) and len(entry) == len(entries[0]) and not holds_messages(entry) for entry in entries
     ):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*entries, strict=True)]
-    return None
+    return _rows_beside_a_prompt(value, origin, columns)
+
+
+def _rows_beside_a_prompt(value: dict[str, Any], origin: str, columns: Columns) -> list[Any] | None:
+    """`{"prompt": "Solve these.", "examples": [rows]}`. With an answer of its own, the object is a row."""
+    keys = [key for key, entry in value.items() if _holds_rows(entry, columns)]
+    if len(keys) != 1 or columns.count_known(value.keys() - keys) > 1:
+        return None
+    correction = (
+        f"the rows are those under '{keys[0]}', and the prompt beside them is not read. To add it to each row, set "
+        "data.instruction. If the file is meant as one row, put it in [ ]"
+    )
+    return value[keys[0]] if columns.corrections.makes(origin, correction, is_certain=False) else None
+
+
+def _holds_rows(entry: Any, columns: Columns) -> bool:
+    if not isinstance(entry, list) or not entry or holds_messages(entry):
+        return False
+    # `text` alone is as likely a passage that belongs to the prompt.
+    return all(isinstance(row, dict) and columns.names_a_prompt(row.keys() - {"text"}) for row in entry)
+
+
+def _as_typed(text: str) -> str:
+    """`repr` would show a single backslash as the two that are asked for."""
+    return repr(text).replace("\\\\", "\\")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,6 +125,7 @@ class _Scanner:
 
     def __init__(self, text: IO[str], name: str) -> None:
         self.line = 1
+        self.source = ""  # of the last value
         self._text, self._name = text, name
         self._window, self._at = "", 0
         self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
@@ -83,7 +135,8 @@ class _Scanner:
         while True:
             gap = _GAP.match(self._window, self._at)
             assert gap is not None
-            self._move_to(gap.end())
+            self.line += gap[0].count("\n")
+            self._at = gap.end()
             if self._at < len(self._window) or not self._read_more():
                 return self._window[self._at : self._at + 1]
 
@@ -101,17 +154,16 @@ class _Scanner:
                 line = self.line + error.doc.count("\n", self._at, error.pos)
                 nearby = error.doc[max(self._at, error.pos - 30) : error.pos + 20]
                 where = f"line {line}" if line == self.line else f"lines {self.line} to {line}"
+                remedy = DOUBLE_BACKSLASHES if "escape" in error.msg else "Correct it."
                 raise UserError(
-                    f"{self._name}, {where}: this is not valid JSON ({error.msg}, near {nearby!r}). Correct it."
+                    f"{self._name}, {where}: this is not valid JSON ({error.msg}, near {_as_typed(nearby)}). {remedy}"
                 ) from error
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{self._name}, line {self.line}: {error}. Correct the row.") from error
-            self._move_to(end)
+            self.source = self._window[self._at : end]
+            self.line += self.source.count("\n")
+            self._at = end
             return value
-
-    def _move_to(self, position: int) -> None:
-        self.line += self._window.count("\n", self._at, position)
-        self._at = position
 
     def _read_more(self) -> bool:
         pending = len(self._window) - self._at

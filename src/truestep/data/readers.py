@@ -11,9 +11,12 @@ from typing import IO, Any, cast
 
 from truestep.data.columns import Columns
 from truestep.data.config import HubSource
+from truestep.data.csv_files import read_delimited
+from truestep.data.escapes import with_escapes_checked
 from truestep.data.json_files import read_json
-from truestep.data.tables import read_delimited, read_workbook, without_total
+from truestep.data.tables import without_total
 from truestep.data.text_files import find_encoding
+from truestep.data.workbooks import read_workbook
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import import_for
@@ -71,7 +74,7 @@ def read_memory(rows: Any, name: str) -> Iterator[RawRow]:
         rows = rows.to_dict("records")
     elif isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise UserError(f"{name} are a {type(rows).__name__}. Give a list of dicts, or one split of a data set.")
-    return _numbered(rows, name)
+    return with_escapes_checked(_numbered(rows, name))
 
 
 def _check_is_file(path: Path, key: str) -> None:
@@ -101,9 +104,9 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
         if head.startswith(magic):
             raise UserError(f"{name} is {description}. Save it as {_FORMATS}, with gzip or without.")
     if head.startswith(b"PAR1"):
-        yield from _numbered(_parquet_rows(file, name), name)
+        yield from with_escapes_checked(_numbered(_parquet_rows(file, name), name))
     elif head.startswith(b"PK\x03\x04"):
-        yield from without_total(read_workbook(file, name, columns), columns)
+        yield from with_escapes_checked(without_total(read_workbook(file, name, columns), columns))
     else:
         encoding = find_encoding(file.read(), name, encoding)
         file.seek(0)
@@ -115,7 +118,7 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
             if opens_json or suffix in (".json", ".jsonl", ".ndjson"):
                 yield from read_json(text, name, columns)
             else:
-                yield from without_total(read_delimited(text, name, columns), columns)
+                yield from with_escapes_checked(without_total(read_delimited(text, name, columns), columns))
 
 
 def _numbered(rows: Iterable[Any], name: str) -> Iterator[RawRow]:

@@ -1,31 +1,81 @@
-"""Reads CSV, TSV and .xlsx files. Every cell stays text, as it was typed."""
+"""What CSV files and workbooks share: finding the header, and telling rows from the other lines below it."""
 
-import csv
-import datetime
 import logging
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from decimal import Decimal
-from itertools import chain, islice
-from typing import IO, Any
+from collections.abc import Iterator
 
 from truestep.data.columns import Columns, fold
-from truestep.data.config import MAX_ROW_BYTES
-from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
-from truestep.plugins import import_for
 from truestep.records import RawRow
 
 logger = logging.getLogger(__name__)
 
-_HEADER_WITHIN = 50  # lines
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
-_NUMBER_FORMAT = re.compile(r"(?P<currency>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
-_IF_A_TITLE = "If that line is a title, remove it."
+HEADER_WITHIN = 50  # lines
+IF_A_TITLE = "If that line is a title, remove it."
 _TOTALS = ("total", "totals", "grand_total", "sum")
+_RULE = re.compile(r":?-+:?|={3,}")
+
+
+class Table:
+    """Makes records of the lines below a header. Every cell stays text, as it was typed."""
+
+    def __init__(self, header: list[str], origin: str, columns: Columns) -> None:
+        self._columns = columns
+        self._take_header(header, origin)
+        self._first_header = self.header
+        self._spellings = {fold(column): column for column in self.header if column}
+
+    def record(self, cells: list[str], origin: str) -> dict[str, str | None] | None:
+        """None for a blank row, a rule, or a header met again."""
+        missing = len(self.header) - len(cells)
+        filled = cells + [""] * missing if missing > 0 else cells
+        prompt = filled[self.prompt_place].strip()
+        # This test spares most rows the slower ones.
+        may_be_no_row = not prompt or prompt[0] in "-:=" or prompt.isidentifier() or prompt.lower() in self._names
+        if may_be_no_row and self._is_no_row([cell.strip() for cell in cells], origin):
+            return None
+        if missing < 0 and "".join(cells[missing:]).strip():
+            raise UserError(
+                f"{origin}: there are {len(cells)} cells, but the header has {len(self.header)}. "
+                'Put quotes around a cell that holds the separator, as in "1,000".'
+            )
+        return {column: cell or None for column, cell in zip(self.header, filled, strict=False) if column}
+
+    def _take_header(self, cells: list[str], origin: str) -> None:
+        self.header = _read_header(cells, origin)
+        self._names = {column.lower() for column in self.header}
+        self.prompt_place = next((i for i, name in enumerate(self.header) if self._columns.names_a_prompt([name])), 0)
+
+    def _is_no_row(self, cells: list[str], origin: str) -> bool:
+        filled, corrections = [cell for cell in cells if cell], self._columns.corrections
+        if not filled or cells[: len(self.header)] == self.header == self._first_header:
+            return True
+        if is_rule(filled):
+            return corrections.makes(origin, "a line of dashes is no row")
+        names, known = set(map(fold, filled)), self._spellings.keys()
+        if len(names) == len(filled) and (names >= known or (names < known and len(names) > 1)):
+            return self._follows_header([self._spellings.get(fold(cell), cell) for cell in cells], origin)
+        if len(filled) > 1 and self._columns.count_known(filled) == len(filled):
+            corrections.warn(
+                origin,
+                "this looks like a header with other names, and is read as a row. "
+                "If files were joined here, list them in data.train instead.",
+            )
+        return False
+
+    def _follows_header(self, header: list[str], origin: str) -> bool:
+        is_same = header[: len(self.header)] == self.header
+        correction = "a header in another case is no row" if is_same else "the rows below a new header take its order"
+        if not self._columns.corrections.makes(origin, correction, is_certain=is_same):
+            return False
+        self._take_header(header, origin)
+        return True
+
+
+def is_rule(cells: list[str]) -> bool:
+    """Such as Markdown has under its header."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return bool(filled) and all(map(_RULE.fullmatch, filled))
 
 
 def without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawRow]:
@@ -45,80 +95,7 @@ def without_total(records: Iterator[RawRow], columns: Columns) -> Iterator[RawRo
         yield last
 
 
-def read_delimited(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
-    csv.field_size_limit(MAX_ROW_BYTES)
-    lines = _lines(text, name)
-    top = list(islice(lines, _HEADER_WITHIN))
-    if not "".join(top).strip():
-        return
-    readings = [(index, mark, _split(line, mark)) for index, line in enumerate(top) for mark in _DELIMITERS]
-    found = _find_header([cells for _, _, cells in readings], columns, per_line=len(_DELIMITERS))
-    if found is None:
-        first = next(line for line in top if line.strip())
-        likely_header = max((_split(first, mark) for mark in _DELIMITERS), key=len)
-        raise UserError(f"{name}: {columns.no_prompt(likely_header)} {_IF_A_TITLE}")
-    index, delimiter, cells = readings[found]
-    header = _read_header(cells, f"{name}, line {index + 1}")
-    padded = any(f"{delimiter} " + cell in top[index] or cell != cell.rstrip() for cell in cells if cell)
-    reader = csv.reader(
-        chain(top[index + 1 :], lines),
-        delimiter=delimiter if len(cells) > 1 else _NO_DELIMITER,
-        skipinitialspace=padded,
-        strict=True,
-    )
-    while True:
-        origin = f"{name}, line {index + reader.line_num + 2}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise UserError(
-                f"{origin}: the quotes do not pair up ({error}). Quote the cell, and double the quotes in it."
-            ) from error
-        if len(cells) == 1 < len(header) and cells[0].strip():
-            raise UserError(
-                f"{origin}: {cells[0]!r:.60} is one cell, but the header has {len(header)}. "
-                "Add the others, or remove the line."
-            )
-        yield from _record(header, [cell.strip() for cell in cells] if padded else cells, origin)
-
-
-def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawRow]:
-    openpyxl = import_for(f"Reading {name}", "openpyxl")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no data
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheet, index = _find_sheet(
-            [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"], name, columns
-        )
-        rows = islice(sheet.iter_rows(), index, None)
-        header = _read_header([_shown(cell) for cell in next(rows)], f"{name}, row {index + 1}")
-        for number, cells in enumerate(rows, index + 2):
-            origin = f"{name}, row {number}"
-            for column, cell in zip(header, cells, strict=False):
-                _check_not_converted(cell, column, origin)
-            yield from _record(header, [_shown(cell) for cell in cells[: len(header)]], origin)
-    except UserError:
-        raise
-    except Exception as error:  # the archive, its XML and its styles each fail in their own way
-        raise UserError(f"{name} is not a readable .xlsx file ({error}). Unpack it, or save it again.") from error
-
-
-def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
-        if len(line) > MAX_ROW_BYTES:
-            raise UserError(f"{name}, line {number}: {ROW_TOO_LARGE}")
-        yield line.removeprefix("\ufeff").removesuffix("\x1a")  # left by joining files, and by old Windows programs
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    with suppress(csv.Error):
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return []
-
-
-def _find_header(candidates: list[list[str]], columns: Columns, per_line: int = 1) -> int | None:
+def find_header(candidates: list[list[str]], columns: Columns, per_line: int = 1) -> int | None:
     """The first candidate that names a prompt column. One with a single cell may be a title, so it comes last.
 
     Each line gives `per_line` candidates. Below a line that is as wide, one known name is not enough: that line may be
@@ -144,69 +121,3 @@ def _read_header(cells: list[str], origin: str) -> list[str]:
             raise UserError(f"{origin}: two columns are called '{column}'. Rename or remove one.")
         seen.add(column)
     return header
-
-
-def _record(header: list[str], cells: list[str], origin: str) -> Iterable[RawRow]:
-    """Nothing for a blank row, or for the header met again."""
-    trimmed = [cell.strip() for cell in cells]
-    if not any(trimmed) or trimmed[: len(header)] == header:
-        return []
-    if any(trimmed[len(header) :]):
-        raise UserError(
-            f"{origin}: there are {len(cells)} cells, but the header has {len(header)}. "
-            'Put quotes around a cell that holds the separator, as in "1,000".'
-        )
-    filled = cells + [""] * (len(header) - len(cells))
-    return [(origin, {column: cell or None for column, cell in zip(header, filled, strict=False) if column})]
-
-
-def _find_sheet(sheets: list[Any], name: str, columns: Columns) -> tuple[Any, int]:
-    """The first sheet that has a header, and the header's place in it."""
-    found, first_row = [], None
-    for sheet in sheets:
-        sheet.reset_dimensions()  # some programs store wrong ones
-        top = [[_shown(cell) for cell in cells] for cells in islice(sheet.iter_rows(), _HEADER_WITHIN)]
-        first_row = first_row or next(filter(any, top), None)
-        if (index := _find_header(top, columns)) is not None:
-            found.append((sheet, index))
-    if not found:
-        raise UserError(f"{name}: {columns.no_prompt(first_row or [])} {_IF_A_TITLE}")
-    if len(found) > 1:
-        logger.warning(f"{name}: only the sheet '{found[0][0].title}' is read. Save the others as files of their own.")
-    return found[0]
-
-
-def _check_not_converted(cell: Any, column: str, origin: str) -> None:
-    if fold(column) not in ("answer", "solution", "ground_truth"):
-        return
-    is_date = isinstance(cell.value, datetime.date | datetime.time | datetime.timedelta)
-    if cell.data_type == "e" or (is_date and cell.number_format.lower().replace("\\", "") != "yyyy-mm-dd"):
-        raise UserError(
-            f"{origin}: the spreadsheet turned column '{column}' into {cell.value}, as it does with 3/4 or 1:30. "
-            "Format the column as text, and type the value again."
-        )
-
-
-def _shown(cell: Any) -> str:
-    value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        return _shown_number(Decimal(f"{value:.15g}" if isinstance(value, float) else value), cell.number_format)
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    return str(value).replace("_x000D_", "").replace("\r\n", "\n")
-
-
-def _shown_number(number: Decimal, number_format: str) -> str:
-    """A spreadsheet stores a typed `1,000` or `50%` as a number and a format. No digit is ever rounded away."""
-    style = _NUMBER_FORMAT.fullmatch(re.sub(r'_.|["\\]', "", number_format.partition(";")[0]))
-    if not style:
-        return f"{number:f}"
-    whole, _, decimals = f"{abs(number.scaleb(2) if style['percent'] else number):f}".partition(".")
-    whole = f"{int(whole):,}" if "," in style["whole"] else whole.zfill(style["whole"].count("0"))
-    decimals = decimals.ljust(len(style["decimals"] or ""), "0")
-    sign = "-" if number < 0 else ""
-    return f"{sign}{style['currency']}{whole}{'.' if decimals else ''}{decimals}{style['percent']}"
