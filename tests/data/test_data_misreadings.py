@@ -133,14 +133,18 @@ def asked(text):
 # The file; the message; and its last row under reading version 1.
 REFUSED = {
     "latex.jsonl": (asked(r"\frac{1}{2}"), r"line 2: JSON reads the \\f of \\frac .* \\u000c", ("\frac{1}{2}", "1")),
-    "many.jsonl": (asked(r"2\times3") * 3, "line 2: .*in 2 more: line 4, line 6", ("2\times3", "1")),
+    "many.jsonl": (asked(r"2\times3") * 3, r"line 2 \(also line 4, line 6\): ", ("2\times3", "1")),
     "wrapped.json": (r'{"data": [{"question": "a", "answer": "\beta"}]}', r"row 1: .*\\beta", ("a", "\beta")),
     "nested.jsonl": (
         json.dumps({"prompt": r'[{"role": "user", "content": "\boxed{}"}]'}),
         r"line 1: .*\\boxed",
         ("\boxed{}", None),
     ),
-    "formula.xlsx": (sheet(A, ("b?", "=1+1")), "row 3: column 'answer' holds a formula with no", ("b?", None)),
+    "formula.xlsx": (
+        sheet(A, ("c?", "=2+1"), ("b?", "=1+1")),
+        r"row 3 \(also row 4\): column 'answer' holds a formula with no",
+        ("b?", None),
+    ),
     "zeros.xlsx": (sheet(("b?", "=1+1"), stored={"<v/>": "<v>0</v>"}), "row 2: .*formula with no", ("b?", "0")),
     "error.xlsx": (sheet(("#REF!", "1")), "row 2: column 'question' holds the error #REF!", ("#REF!", "1")),
 }
@@ -187,6 +191,7 @@ DOUBTED = {
     "needless.tsv": ('question\tanswer\nGreet me\t"Hi"\n', "line 2: the quotes around a cell"),
     "renamed.csv": (CSV + "problem,solution\nb?,2\n", "line 3: this looks like a header"),
     "neq.jsonl": (asked(r"Solve it.\nLet $x\neq 0$.\nGo."), r"line 2, at \\neq: "),
+    "meant.jsonl": (asked(r"a\u0009imes"), r"line 2, at \\times: "),
     "nu.jsonl": (asked(r"Light.\nIts frequency \nu is 5."), r"line 2, at \\nu: "),
     "tan.jsonl": (asked(r"Find \\(\tan x\\)."), r"line 2, at \\tan: "),
     "cell.csv": ('prompt,n\n"[{""role"": ""user"", ""content"": ""\\sqrt{\\alpha}""}]",1\n', r"line 2, at \\alpha: "),
@@ -235,12 +240,11 @@ QUIET = {
         "\n".join(json.dumps({"question": text}) for text in PLAIN_TEXT),
         [(text, None) for text in PLAIN_TEXT],
     ),
-    "meant.jsonl": (asked(r"a\u0009imes"), [("fine", "1"), ("a\times", "1")]),
     "shots.json": (json.dumps({"question": "c?", "answer": "3", "examples": EXAMPLES}), [("c?", "3")]),
     "listed.json": (json.dumps([{"prompt": "c?", "examples": EXAMPLES}]), [("c?", None)]),
     "passages.json": (json.dumps({"question": "c?", "passages": [{"text": "Once"}]}), [("c?", None)]),
     "short.csv": ("question,answer,notes\na?,1\nb?,2\n", [A, B]),
-    "words.csv": ("question,answer\nanswer,reply\n-,minus\n", [("answer", "reply"), ("-", "minus")]),
+    "words.csv": ("question,answer\nanswer,reply\n-,minus\n-,\n", [("answer", "reply"), ("-", "minus"), ("-", None)]),
     "lines.csv": ('question,answer\n"Hi, Bob\nWell?",1\n', [("Hi, Bob\nWell?", "1")]),
     "careful.csv": ('question,answer\n"x,y\nz",1\n"a\nb",2\n', [("x,y\nz", "1"), ("a\nb", "2")]),
     "code.tsv": ('question\tanswer\na?\t"def f():\n\treturn 1"\n', [("a?", "def f():\n\treturn 1")]),

@@ -7,6 +7,8 @@ from truestep.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_LISTED = 10
+
 
 class Corrections:
     """Under `data.reading_version` 1 none is made and none refuses, so that a run which began so keeps its rows.
@@ -41,6 +43,15 @@ class Corrections:
         for problem, origin in self._first.items():
             more = self._counts[problem] - 1
             logger.warning("%s%s: %s", origin, f" (and {more:,} more)" if more else "", problem)
+
+
+def listed(origins: list[str]) -> str:
+    """One origin for several rows of a file, so that they can all be mended before the next try."""
+    first, *others = origins
+    name = first.rpartition(", ")[0]
+    places = [origin.removeprefix(f"{name}, ") for origin in others[:_LISTED]]
+    more = f" and {len(others) - _LISTED:,} more" if others[_LISTED:] else ""
+    return f"{first} (also {', '.join(places)}{more})" if others else first
 
 
 class RowRefused(UserError):

@@ -47,10 +47,12 @@ def _remainders(letter: str) -> re.Pattern[str]:
         "|".join(command[1:] for command in commands if command[0] == letter) or "(?!)"
         for commands in (_CERTAIN, _IN_A_FORMULA)
     )
-    return re.compile(f"{_CONTROLS[letter]}(?<!\b\b)(?:(?P<certain>{certain})|{doubtful})(?![A-Za-z])")
+    # A run of backspaces is a terminal's.
+    return re.compile(f"{_CONTROLS[letter]}(?=[a-z])(?<!\b\b)(?:(?P<certain>{certain})|{doubtful})(?![A-Za-z])")
 
 
 _PATTERNS = [(control, letter, _remainders(letter)) for letter, control in _CONTROLS.items()]
+_LINE_BREAKS = [entry for entry in _PATTERNS if entry[0] == "\n"]
 _WRITTEN_OUT = re.compile(r"""\s*(?:\[\s*)?[\[{]\s*["']""")
 _ESCAPED = re.compile(rf"\\(?<!\\\\)(?:x0[78bc]|(?:{'|'.join([*_CERTAIN, *_IN_A_FORMULA])})(?![A-Za-z]))")
 _CLOSES_A_FORMULA = re.compile(r"[^$\n]*(?<!\s)\$(?![\w${(])")  # the `$` of a price or of a shell's variable does not
@@ -98,8 +100,6 @@ def _in_values(values: Iterable[Any]) -> Swallowed | None:
     doubt = None
     for value in values:
         if isinstance(value, str):
-            if len(value) < 80 and value.isprintable() and "\\" not in value:  # the quickest test of short text
-                continue
             found = _in_text(value)
         elif isinstance(value, dict):
             found = _in_values(value.values())
@@ -115,7 +115,9 @@ def _in_values(values: Iterable[Any]) -> Swallowed | None:
 
 def _in_text(text: str) -> Swallowed | None:
     doubt = None
-    for control, letter, pattern in _PATTERNS:
+    # Spelled out, as this runs on every text of every row, and a loop or a pattern takes several times as long.
+    has_others = "\t" in text or "\f" in text or "\b" in text or "\r" in text or "\a" in text or "\v" in text
+    for control, letter, pattern in _PATTERNS if has_others else _LINE_BREAKS:
         if control in text and pattern.search(text):
             for match in pattern.finditer(text):
                 command = letter + match[0][1:]

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import IO, Any
 
 from truestep.data.columns import Columns
 from truestep.data.config import MAX_ROW_BYTES
+from truestep.data.corrections import listed
 from truestep.data.escapes import DOUBLE_BACKSLASHES, Swallowed, find_swallowed, warn_of_swallowed
 from truestep.data.messages import holds_messages
 from truestep.data.rowset import ROW_TOO_LARGE
@@ -14,33 +16,31 @@ from truestep.errors import UserError
 from truestep.records import RawRow
 
 _CHUNK = 2**20
+_MAY_BE_LATEX = re.compile(r"\\(?:[abfnrtv][a-z]|u000|x0)")
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # also the marks that joining files leaves between rows
 
 
 def read_json(text: IO[str], name: str, columns: Columns) -> Iterator[RawRow]:
     scanner = _Scanner(text, name)
-    damaged: list[tuple[str, Swallowed]] = []
+    damaged: dict[str, Swallowed] = {}
     for record in _rows(scanner, name, columns):
-        if "\\" in scanner.source and (found := find_swallowed(record[1])) and found.spelled_out not in scanner.source:
-            if found.is_certain:
-                damaged.append((record[0], found))
+        if scanner.escaped and (found := find_swallowed(record[1])):
+            if found.is_certain and found.spelled_out not in _numbered_escapes(scanner.escaped):
+                damaged[record[0]] = found
             else:
                 warn_of_swallowed(record[0], found, columns.corrections)
         yield record
-    if damaged:
-        _refuse_single_backslashes(damaged, name, columns)
+    if found := next(iter(damaged.values()), None):
+        columns.corrections.refuse(
+            listed(list(damaged)),
+            f"JSON reads the {found.command[:2]} of {found.command} as a control character. {DOUBLE_BACKSLASHES} "
+            f"If the control character is meant, write it as {found.spelled_out}.",
+        )
 
 
-def _refuse_single_backslashes(damaged: list[tuple[str, Swallowed]], name: str, columns: Columns) -> None:
-    """All at once, as a large file may have a few such rows far apart."""
-    (origin, found), *others = damaged
-    places = ", ".join(other.removeprefix(f"{name}, ") for other, _ in others[:10])
-    more = f" The same is in {len(others):,} more: {places}{', ..' if others[10:] else ''}." if others else ""
-    columns.corrections.refuse(
-        origin,
-        f"JSON reads the {found.command[:2]} of {found.command} as a control character.{more} {DOUBLE_BACKSLASHES} "
-        f"If the control character is meant, write it as {found.spelled_out}.",
-    )
+@lru_cache(maxsize=1)  # all rows of a file that is one object have the same text
+def _numbered_escapes(text: str) -> set[str]:
+    return set(re.findall(r"\\u000[0-9a-f]", text.lower()))
 
 
 def _rows(scanner: "_Scanner", name: str, columns: Columns) -> Iterator[RawRow]:
@@ -125,7 +125,7 @@ class _Scanner:
 
     def __init__(self, text: IO[str], name: str) -> None:
         self.line = 1
-        self.source = ""  # of the last value
+        self.escaped = ""  # the text of the last value, if an escape in it may be LaTeX
         self._text, self._name = text, name
         self._window, self._at = "", 0
         self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
@@ -160,8 +160,9 @@ class _Scanner:
                 ) from error
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{self._name}, line {self.line}: {error}. Correct the row.") from error
-            self.source = self._window[self._at : end]
-            self.line += self.source.count("\n")
+            source = self._window[self._at : end]
+            self.escaped = source if "\\" in source and _MAY_BE_LATEX.search(source) else ""
+            self.line += source.count("\n")
             self._at = end
             return value
 

@@ -6,6 +6,7 @@ import io
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -34,7 +35,7 @@ _OTHER_FORMATS = {
     b"\x80\x05": "a pickle",
     b"version https://git-lfs": "a Git LFS pointer, not the data",
 }
-_ARROW_BATCH = 128  # small, as rows may hold images
+_BATCH = 128  # small, as rows may hold images
 
 
 def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> Iterator[RawRow]:
@@ -43,7 +44,7 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
         _check_is_file(path, key)
         with path.open("rb") as stored:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if _head(stored).startswith(b"\x1f\x8b") else stored
-            yield from _read_content(file, str(path), columns, encoding)
+            yield from _read_ahead(_read_content(file, str(path), columns, encoding))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from error
     except MemoryError:
@@ -121,6 +122,12 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
                 yield from with_escapes_checked(without_total(read_delimited(text, name, columns), columns))
 
 
+def _read_ahead(records: Iterator[RawRow]) -> Iterator[RawRow]:
+    """Reading and storing rows by turns of a batch suits the processor's caches better than by turns of a row."""
+    while batch := list(islice(records, _BATCH)):
+        yield from batch
+
+
 def _numbered(rows: Iterable[Any], name: str) -> Iterator[RawRow]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
@@ -129,7 +136,7 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
     pyarrow, reader = (import_for(f"Reading {name}", module) for module in ("pyarrow", "pyarrow.parquet"))
     try:
         parquet = reader.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        for batch in parquet.iter_batches(_ARROW_BATCH, use_threads=False):
+        for batch in parquet.iter_batches(_BATCH, use_threads=False):
             yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UserError(f"{name}: the parquet file is damaged or cut short ({error}). Copy it again.") from error
@@ -138,7 +145,7 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = copy.deepcopy(dataset.features)
     _keep_media_encoded(features)
-    for batch in dataset.with_format("arrow").iter(_ARROW_BATCH):
+    for batch in dataset.with_format("arrow").iter(_BATCH):
         yield from map(features.decode_example, batch.to_pylist())
 
 

@@ -50,7 +50,7 @@ class Table:
         filled, corrections = [cell for cell in cells if cell], self._columns.corrections
         if not filled or cells[: len(self.header)] == self.header == self._first_header:
             return True
-        if is_rule(filled):
+        if len(filled) >= sum(map(bool, self.header)) and is_rule(filled):
             return corrections.makes(origin, "a line of dashes is no row")
         names, known = set(map(fold, filled)), self._spellings.keys()
         if len(names) == len(filled) and (names >= known or (names < known and len(names) > 1)):

@@ -4,6 +4,7 @@ import logging
 import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from truestep.data.cells import read_cell, report_lost, shown
 from truestep.data.columns import Columns
+from truestep.data.corrections import listed
 from truestep.data.tables import HEADER_WITHIN, IF_A_TITLE, Table, find_header
 from truestep.errors import UserError
 from truestep.plugins import import_for
@@ -36,10 +38,10 @@ class _Merge(NamedTuple):
 
 @dataclass
 class _Layout:
-    """By row number: what openpyxl does not tell while it streams a sheet."""
+    """What openpyxl does not tell while it streams a sheet."""
 
-    merges: dict[int, list[_Merge]] = field(default_factory=dict)
-    uncalculated: dict[int, list[int]] = field(default_factory=dict)
+    merges: dict[int, list[_Merge]] = field(default_factory=dict)  # by first row
+    uncalculated: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # rows, by column
     hidden: set[int] = field(default_factory=set)
 
 
@@ -61,16 +63,17 @@ def read_workbook(file: IO[bytes], name: str, columns: Columns) -> Iterator[RawR
 
 def _read_sheet(rows: Iterator[Any], header_row: int, layout: _Layout, name: str, columns: Columns) -> Iterator[RawRow]:
     table = Table([shown(cell) for cell in next(rows)], f"{name}, row {header_row}", columns)
+    for place, column in enumerate(table.header):
+        origins = [f"{name}, row {number}" for number in sorted(layout.uncalculated[place]) if number > header_row]
+        if column and origins:
+            problem = (
+                f"column '{column}' holds a formula with no stored value. Open the file in a spreadsheet, "
+                "recalculate it and save it. If the cell is text that starts with =, format it as text."
+            )
+            report_lost(problem, column, listed(origins), columns)
     merged = _MergedCells(table, layout.merges.get(header_row, []), columns)
     for number, cells in enumerate(rows, header_row + 1):
         origin, header = f"{name}, row {number}", table.header
-        for place in layout.uncalculated.get(number, ()):
-            if place < len(header) and header[place]:
-                problem = (
-                    f"column '{header[place]}' holds a formula with no stored value. Open the file in a spreadsheet, "
-                    "recalculate it and save it. If the cell is text that starts with =, format it as text."
-                )
-                report_lost(problem, header[place], origin, columns)
         texts = [
             read_cell(cell, column, origin, columns) if column else shown(cell)
             for column, cell in zip(header, cells, strict=False)
@@ -141,12 +144,12 @@ def _read_layout(sheet: Any, archive: zipfile.ZipFile, addresses: Any) -> _Layou
             elif formula["value"] or is_text:
                 has_values = True
             else:
-                layout.uncalculated.setdefault(row, []).append(column - 1)
+                layout.uncalculated[column - 1].append(row)
     # XlsxWriter stores 0 for every formula, and asks the spreadsheet to calculate them when it opens the file.
     books = (archive.read(part) for part in archive.namelist() if part.endswith("workbook.xml"))
     if not has_values and any(map(_NOT_CALCULATED.search, books)):
         for row, column in zeros:
-            layout.uncalculated.setdefault(row, []).append(column - 1)
+            layout.uncalculated[column - 1].append(row)
     return layout
 
 
