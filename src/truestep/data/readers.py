@@ -6,14 +6,18 @@ import io
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
 
 from truestep.data.columns import Columns
 from truestep.data.config import HubSource
+from truestep.data.csv_files import read_delimited
+from truestep.data.escapes import with_escapes_checked
 from truestep.data.json_files import read_json
-from truestep.data.tables import read_delimited, read_workbook, without_total
+from truestep.data.tables import without_total
 from truestep.data.text_files import find_encoding
+from truestep.data.workbooks import read_workbook
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import import_for
@@ -31,7 +35,7 @@ _OTHER_FORMATS = {
     b"\x80\x05": "a pickle",
     b"version https://git-lfs": "a Git LFS pointer, not the data",
 }
-_ARROW_BATCH = 128  # small, as rows may hold images
+_BATCH = 128  # small, as rows may hold images
 
 
 def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> Iterator[RawRow]:
@@ -40,7 +44,7 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
         _check_is_file(path, key)
         with path.open("rb") as stored:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if _head(stored).startswith(b"\x1f\x8b") else stored
-            yield from _read_content(file, str(path), columns, encoding)
+            yield from _read_ahead(_read_content(file, str(path), columns, encoding))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path}: the gzip file is damaged or cut short ({error}). Copy it again.") from error
     except MemoryError:
@@ -71,7 +75,7 @@ def read_memory(rows: Any, name: str) -> Iterator[RawRow]:
         rows = rows.to_dict("records")
     elif isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise UserError(f"{name} are a {type(rows).__name__}. Give a list of dicts, or one split of a data set.")
-    return _numbered(rows, name)
+    return with_escapes_checked(_numbered(rows, name))
 
 
 def _check_is_file(path: Path, key: str) -> None:
@@ -101,9 +105,9 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
         if head.startswith(magic):
             raise UserError(f"{name} is {description}. Save it as {_FORMATS}, with gzip or without.")
     if head.startswith(b"PAR1"):
-        yield from _numbered(_parquet_rows(file, name), name)
+        yield from with_escapes_checked(_numbered(_parquet_rows(file, name), name))
     elif head.startswith(b"PK\x03\x04"):
-        yield from without_total(read_workbook(file, name, columns), columns)
+        yield from with_escapes_checked(without_total(read_workbook(file, name, columns), columns))
     else:
         encoding = find_encoding(file.read(), name, encoding)
         file.seek(0)
@@ -115,7 +119,13 @@ def _read_content(file: IO[bytes], name: str, columns: Columns, encoding: str | 
             if opens_json or suffix in (".json", ".jsonl", ".ndjson"):
                 yield from read_json(text, name, columns)
             else:
-                yield from without_total(read_delimited(text, name, columns), columns)
+                yield from with_escapes_checked(without_total(read_delimited(text, name, columns), columns))
+
+
+def _read_ahead(records: Iterator[RawRow]) -> Iterator[RawRow]:
+    """Reading and storing rows by turns of a batch suits the processor's caches better than by turns of a row."""
+    while batch := list(islice(records, _BATCH)):
+        yield from batch
 
 
 def _numbered(rows: Iterable[Any], name: str) -> Iterator[RawRow]:
@@ -126,7 +136,7 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
     pyarrow, reader = (import_for(f"Reading {name}", module) for module in ("pyarrow", "pyarrow.parquet"))
     try:
         parquet = reader.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        for batch in parquet.iter_batches(_ARROW_BATCH, use_threads=False):
+        for batch in parquet.iter_batches(_BATCH, use_threads=False):
             yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UserError(f"{name}: the parquet file is damaged or cut short ({error}). Copy it again.") from error
@@ -135,7 +145,7 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     features = copy.deepcopy(dataset.features)
     _keep_media_encoded(features)
-    for batch in dataset.with_format("arrow").iter(_ARROW_BATCH):
+    for batch in dataset.with_format("arrow").iter(_BATCH):
         yield from map(features.decode_example, batch.to_pylist())
 
 
