@@ -54,7 +54,8 @@ def parse_written_out(text: str, column: str) -> Any:
             with warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise UserError(f"column '{column}' starts as JSON but is not valid ({error}). Correct it.") from error
+            remedy = r"Write each backslash twice in JSON, as in \\frac." if "escape" in str(error) else "Correct it."
+            raise UserError(f"column '{column}' starts as JSON but is not valid ({error}). {remedy}") from error
 
 
 def read_messages(value: Any, column: str) -> tuple[list[Message], list[Any]]:

@@ -151,8 +151,8 @@ class Tenant:
         if sampler_id not in self.snapshots:
             raise NotFound(
                 f"There is no sampler {shown(sampler_id)}. Unnamed snapshots end with their session, and a key keeps "
-                f"the {self._limits.max_snapshots} that it used last. For one that stays, use save_weights_for_sampler. "
-                "If the service restarted, make a new ServiceClient and sample from the checkpoint's path."
+                f"the {self._limits.max_snapshots} that it used last. For one that stays, use save_weights_for_sampler."
+                " If the service restarted, make a new ServiceClient and sample from the checkpoint's path."
             )
         snapshot = self.snapshots[sampler_id] = self.snapshots.pop(sampler_id)
         self.hear_from(snapshot.session)
