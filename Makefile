@@ -12,7 +12,7 @@ QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py te
 	tests/rewards/test_reward_conventions.py tests/recipes/test_recipe_overrides.py tests/runs/test_resume_changes.py \
 	tests/test_released.py tests/service/test_service_released.py
 
-.PHONY: demo lint quick test test-oldest test-ranks test-real test-cluster
+.PHONY: demo lint quick test test-cuda test-oldest test-ranks test-vllm test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -29,11 +29,17 @@ quick: lint
 test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+test-cuda: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m "cuda and not real_model" --numprocesses=2
+
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile $(OLDEST_TESTS)
 
 test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile
+
+test-vllm: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m "vllm and not real_model and not ranks"
 
 test-real: .venv/installed
 	.venv/bin/pytest -m real_model

@@ -46,7 +46,8 @@ def shrunk(recipe, model, **keys):
 @pytest.fixture(scope="module")
 def finished_run(tiny_llama, tmp_path_factory):
     output = tmp_path_factory.mktemp("finished") / "run"
-    return toy.train(tiny_llama, output, eval_rows=toy.ROWS[:2], model={"lora": {"rank": 2}}, steps=1).path
+    keys = {"model.path": tiny_llama, "model.lora.rank": 2, "checkpoint.keep_best": 1, "steps": 1, "output": output}
+    return truestep.train("quickstart", SMALL | keys).path
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "results.md"])

@@ -23,6 +23,7 @@ from truestep.selftest.worker import Setting
 from truestep.system.devices import send
 
 pytest.importorskip("truestep.models.decoding.paged_kernel")
+pytestmark = pytest.mark.cuda
 
 PATHS = {*FOR_TRAINING, *FOR_DECODING}
 ROLLOUT = {"max_new_tokens": 9, "temperature": 0.7, "top_k": 12, "top_p": 0.9, "stop_ids": toy.STOP_IDS[::2]}

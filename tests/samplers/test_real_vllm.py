@@ -28,7 +28,7 @@ LORA = {"rank": 8, "targets": ["q_proj", "v_proj", "down_proj"]}  # vLLM scores 
 STORY = "The keeper of the lighthouse counted the ships, wrote their names in a book, and waited for the tide. " * 7
 LONG_ROWS = [{"question": f"{STORY}What happened next?"}]  # longer than a block of the cache, and asked every step
 
-pytestmark = pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name a vLLM install")
+pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name a vLLM install")]
 
 
 def started(path, folder, *words, **sections):
