@@ -3,8 +3,9 @@
 
 functions:
   truestep.train: recipe, overrides=(), *, rewards=None, train_rows=None, eval_rows=None, allow_change=()
-  truestep.evaluate: recipe, overrides=(), *, rewards=None, eval_rows=None
-  truestep.build: recipe, overrides=()
+  # Later: `completions`, and the keywords of `build`.
+  truestep.evaluate: recipe, overrides=(), *, rewards=None, eval_rows=None, completions=None
+  truestep.build: recipe, overrides=(), *, rewards=None, train_rows=None, allow_change=()
   truestep.Request: prompt, samples, seed
   truestep.rewards.boxed_format: completions, **columns
   truestep.rewards.by_data_source: completions, data_source, **columns
@@ -31,6 +32,15 @@ parts:
   engine.step: lr
   engine.discard_gradients: ""
   engine.weights: ""
+  data.take: count # later, as are those below
+  rollouts.generate: rows, step
+  rollouts.score: groups, step
+  rollouts.resample: groups, step
+  algorithm.advantages: groups
+  render: rows
+  update: groups, step
+  checkpoints.resume: ""
+  checkpoints.save: step
 
 given: # to a user's rewards and loss
   batch: prompts completions texts completion_ids trainer_state log_metric log_extra answer
@@ -42,7 +52,7 @@ given: # to a user's rewards and loss
 commands:
   train: --allow-change
   check: --allow-change
-  eval: ""
+  eval: --completions # later
   report: --output -o
   export: --merge --bf16
   recipes: ""
@@ -136,6 +146,8 @@ defaults:
     gives: {algorithm: {name: sft, updates_per_step: 1, epochs_per_step: 1}}
   - given: {algorithm: {name: dpo}}
     gives: {algorithm: {name: dpo, updates_per_step: 1, epochs_per_step: 1, beta: 0.1}}
+  - given: {} # later
+    gives: {data: {prompt: null, reading_version: 2}, scoring: {special_tokens: true}}
   - given: {algorithm: {name: distill}, teacher: {path: a/c}} # later
     gives: {model: {compile: true}, teacher: {compile: true}}
 
@@ -187,7 +199,7 @@ on_resume:
     needs_allowing: model.dtype=fp16
 
 # Beside these, samplers/test_vllm_runs.py has the three metrics of stale samples.
-metrics:
+metrics: # later: reward_std
   grpo: >
     step epoch lr reward_mean reward_mean/batch batch/logged single/acc unscored reward_failures reward_timeouts
     no_signal_share loss grad_norm updates skipped_updates clip_share kl_mean entropy_mean importance_weight_mean
@@ -196,6 +208,7 @@ metrics:
     logp_diff_abs_max logp_diff_choice_abs_mean logp_diff_tokens step_seconds sample_seconds score_seconds
     update_seconds sync_seconds eval_reward_mean eval_reward_mean/batch eval_reward_stderr eval_rows eval_unscored
     eval_truncated_share eval_seconds eval_era eval_reward_mean/set/one eval_rows/set/two
+    reward_std reward_std/batch
   distill: divergence student_mass teacher_mass loss reward_mean eval_divergence eval_divergence_stderr
   sft: >
     step epoch lr prompt_tokens completion_tokens loss grad_norm updates skipped_updates render_seconds update_seconds

@@ -71,7 +71,7 @@ def test_errors_are_caught_as_before():
 
 
 def test_the_parts_keep_their_methods_and_records(tmp_path):
-    parts = truestep.build(toy.recipe(BASE, tmp_path))
+    parts = truestep.build(toy.recipe(BASE, tmp_path), rewards=[toy.low_ids], train_rows=ROWS)
     for path, parameters in RELEASED["parts"].items():
         assert_takes(reduce(getattr, path.split("."), parts), parameters)
 

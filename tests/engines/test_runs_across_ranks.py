@@ -85,13 +85,12 @@ def test_a_run_may_move_between_ranks_and_engines_and_stays_the_same_run(tiny_ll
 def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_path):
     pairs = [{"prompt": row["question"], "chosen": "yes" * n, "rejected": "no"} for n, row in enumerate(toy.ROWS, 1)]
     runs = {
-        "dpo": SETTINGS | {"algorithm": {"name": "dpo"}, "rewards": (), "rows": pairs, "eval_rows": pairs[:3]},
+        "dpo": SETTINGS | {"algorithm": {"name": "dpo"}, "rows": pairs, "eval_rows": pairs[:3]},
         "distill": SETTINGS | {"algorithm": {"name": "distill"}, "teacher": {"path": models["qwen3"], "top_k": 8}},
     }
     spread = [(tmp_path / name, sections | {"engine": TWO}) for name, sections in runs.items()]
     for ours, sections in zip(forked.on_ranks(2, train_each, models["llama"], spread)[0], runs.values(), strict=True):
         theirs = toy.train(models["llama"], tmp_path / f"single-{ours.name}", **sections).path
-        (theirs / "samples").mkdir(exist_ok=True)
         assert_same_run(ours, theirs)
 
 

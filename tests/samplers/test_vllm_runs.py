@@ -46,6 +46,19 @@ def test_images_reach_the_server_with_one_placeholder_each(serve, tmp_path, fami
     assert worst_gap(result) < 1e-4
 
 
+def test_sft_sends_its_weights_for_evaluations_alone(serve, tiny_llama, tmp_path):
+    server, reloads = serve(tiny_llama), []
+    server.before = lambda route, _: route == "/collective_rpc" and reloads.append(route)
+    sft = {"algorithm": {"name": "sft"}, "eval_rows": toy.ROWS[:2], "steps": 5}
+    served = toy.train(tiny_llama, tmp_path / "served", sampler=at(server), **sft)
+    local = toy.train(tiny_llama, tmp_path / "local", **sft)
+    first, last, expected = (
+        [line["completion_ids"] for line in toy.lines(run.path / f"samples/eval-{step:06}.jsonl")]
+        for run, step in ((served, 0), (served, 5), (local, 5))
+    )
+    assert first != last == expected and len(reloads) == 2
+
+
 def test_supports_that_were_not_asked_for_are_not_reported(serve, tiny_llama, tmp_path):
     sampler = at(serve(tiny_llama, masks=False))
     result = toy.train(tiny_llama, tmp_path, rollout={"replay": False}, sampler=sampler, steps=1)
