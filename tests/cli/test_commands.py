@@ -244,7 +244,7 @@ def test_check_prints_the_recipe_in_few_lines_and_none_before_an_error(run, tiny
     arguments = ["quickstart", f"model.path={tiny_llama}", f"data.train={rows}", "data.eval=null", "eval.every=0"]
     printed = run("check", *arguments, "optimizer.lr=0")
     recipe = printed.partition("The first row")[0]
-    assert len(recipe.splitlines()) < 35 and printed.endswith("See the warning above the recipe.\n")
+    assert len(recipe.splitlines()) < 35 and printed.endswith("See the warning above.\n")
     assert yaml.safe_load(recipe) == yaml.safe_load(
         dump_recipe(load_recipe(arguments[0], [*arguments[1:], "optimizer.lr=0"]))
     )

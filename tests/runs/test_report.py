@@ -194,7 +194,7 @@ def rewarded(no_signal=1.0, **rewards):
     ],
 )
 def test_the_log_and_the_first_line_name_the_same_cause(tmp_path, caplog, metrics, words):
-    signs = WarningSigns()
+    signs = WarningSigns({})
     for line in (lines := steps(8, **metrics)):
         signs.watch(line["step"], line)
     assert words in caplog.messages[-1] and words in verdict(make_run(tmp_path, lines))[0]
@@ -202,7 +202,7 @@ def test_the_log_and_the_first_line_name_the_same_cause(tmp_path, caplog, metric
 
 def test_a_reward_that_is_only_reported_may_be_constant(tmp_path, caplog):
     lines = steps(8, **rewarded(0.25, a=(0.5, 0.5), b=(1, 0)))
-    for signs in (WarningSigns(weightless=["b"]), WarningSigns(learns_from_rewards=False)):
+    for signs in (WarningSigns({"b": 0}), WarningSigns({}, learns_from_rewards=False)):
         for line in lines:
             signs.watch(line["step"], line)
     assert caplog.messages == []
@@ -219,7 +219,7 @@ def test_a_released_runs_samples_tell_a_constant_reward_from_a_constant_mean(tmp
 
 
 def test_a_teacher_goes_on_teaching_when_no_reward_applies(caplog):
-    signs = WarningSigns()
+    signs = WarningSigns({})
     for step in range(1, 9):
         signs.watch(step, {"divergence": 0.5, "unscored": 8, "no_signal_share": 0.0, "updates": 1})
     assert caplog.messages[-1].startswith("Step 8 learned only from the teacher: no reward applied")
@@ -281,7 +281,7 @@ def test_each_trouble_adds_one_warning_to_a_healthy_run(tmp_path, change, words)
 
 @pytest.mark.parametrize(("share", "warnings"), [(0.09, 0), (0.11, 1)])
 def test_the_log_and_the_report_warn_of_the_same_masked_share(tmp_path, caplog, share, warnings):
-    WarningSigns().watch(1, {"masked_share": share})
+    WarningSigns({}).watch(1, {"masked_share": share})
     assert len(caplog.messages) == len(verdict(make_run(tmp_path, steps(masked_share=share)))[1:]) == warnings
 
 

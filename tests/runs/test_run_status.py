@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 from test_report import make_run, steps
-from toy_run import recipe_for
 
 from truestep.errors import Interrupted, RunFailed
 from truestep.runs import lock
-from truestep.runs.displays import Displays
+from truestep.runs.displays import telling_status
 from truestep.runs.report import page, write_report
 from truestep.runs.status import Status, write_status
 
@@ -43,16 +42,16 @@ def asked(run):
     ],
 )
 def test_an_early_end_is_told_until_the_run_resumes(tmp_path, error, label, detail):
-    run, recipe = make_run(tmp_path, steps(2, loss=1.0)), recipe_for(tmp_path)
+    run = make_run(tmp_path, steps(2, loss=1.0))
     held = lock.acquire(run)
-    with pytest.raises(type(error)), Displays(run, recipe, 8, 0, True).opened():
+    with pytest.raises(type(error)), telling_status(run, 8):
         raise error
     held.release()
     assert on_page(run) == asked(run) == [label, detail]
 
     held = lock.acquire(run)
-    assert asked(run) == ["Running at step 2 of 8", ""]  # while the model loads
-    with Displays(run, recipe, 8, 2, True).opened():
+    assert asked(run) == ["Running at step 2 of 8", ""]
+    with telling_status(run, 8):
         assert on_page(run) == asked(run) == ["Running at step 2 of 8", ""]
         make_run(run, steps(8, loss=1.0))
     held.release()
@@ -83,6 +82,6 @@ def test_a_released_run_has_no_status_and_is_judged_by_its_steps(tmp_path):
 
 def test_a_status_that_cannot_be_written_does_not_hide_the_error(tmp_path):
     (make_run(tmp_path) / "status.json").mkdir()
-    with pytest.raises(RunFailed, match="the cause"), Displays(tmp_path, recipe_for(tmp_path), 8, 0, True).opened():
+    with pytest.raises(RunFailed, match="the cause"), telling_status(tmp_path, 8):
         raise RunFailed("the cause")
     assert on_page(tmp_path)[1] == "the cause"

@@ -10,6 +10,7 @@ import transformers
 import yaml
 
 import truestep
+from truestep.runs.report import verdict
 
 SFT = {"algorithm": {"name": "sft"}, "optimizer": {"lr": 0.03}, "rollout": {"prompts_per_step": 4}}
 PAIRS = [row | {"chosen": "7", "rejected": "8"} for row in toy.ROWS]
@@ -44,6 +45,14 @@ def test_sft_reports_a_reward_beside_its_loss_and_trains_as_without(taught, tmp_
     plain = truestep.train(taught / "recipe.yaml", {"rewards": [], "output": tmp_path, "checkpoint.every": 0}).metrics
     for name in ("loss", "eval_loss"):
         assert [line.get(name) for line in lines] == [line.get(name) for line in plain]
+
+
+def test_its_verdict_and_its_page_have_both(taught):
+    said = verdict(taught / "run")
+    assert said[0].startswith("Held-out reward went from 0.000 at step 0 to 1.000 at step 12, on 2 rows")
+    assert said[1].startswith("Held-out loss went from") and len(said) == 2
+    page = (taught / "run/report.html").read_text()
+    assert all(words in page for words in (*said, "Finished at step 12 of 12", '"metric":"eval_reward_mean"'))
 
 
 @pytest.mark.parametrize(("name", "rows"), [("sft", toy.ROWS), ("dpo", PAIRS)])
@@ -86,6 +95,14 @@ def test_eval_writes_every_completion_of_a_moved_runs_checkpoint_even_without_re
     assert lines[5]["completion_ids"] == greedy(tmp_path / "eleventh", lines[5]["prompt_ids"])
     assert "exists already" in run("eval", "moved", "--completions", "said.jsonl", status=2)
     assert toy.lines(tmp_path / "said.jsonl") == lines
+
+
+def test_eval_of_what_is_not_a_whole_run_leads_on(run, taught, tmp_path):
+    shutil.copytree(taught / "run", tmp_path / "pruned", ignore=shutil.ignore_patterns("checkpoints"))
+    assert json.loads(run("eval", "pruned"))["eval_reward_mean"] == 1
+    assert "got its rows from Python" in run("eval", "pruned", "data.train=null", status=2)
+    (tmp_path / "pruned/model").rename(tmp_path / "out")
+    assert "truestep eval RECIPE model.path=out" in run("eval", "out", status=2)
 
 
 def test_eval_warns_when_a_fraction_no_longer_holds_the_runs_rows(run, taught, tmp_path, caplog):

@@ -41,6 +41,21 @@ def test_a_constant_reward_is_named_whatever_the_loss(tiny_llama, tmp_path, capl
     assert said.startswith(f"No step {in_verdict}: {cause}") and "max_new_tokens" not in said + caplog.text
 
 
+def test_the_verdict_gives_its_advice_on_length_once(tiny_llama, tmp_path):
+    toy.train(tiny_llama, tmp_path, ["gsm8k"], steps=1, **SMALL)
+    assert "".join(verdict(tmp_path)).count("Raise rollout.max_new_tokens") == 1
+
+
+def test_one_reward_that_never_applies_is_named(tiny_llama, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("truestep.metrics.warning_signs._STEPS_TO_APPLY", 4)
+    rewards = [lambda **given: toy.low_ids(**given), lambda **given: nothing(**given)]
+    toy.train(tiny_llama, tmp_path, rewards, steps=5, **SMALL)
+    assert caplog.text.count("The reward 'lambda_2' gave None to every sample of the last 4 steps") == 1
+    assert [said[:44] for said in verdict(tmp_path) if "None" in said] == [
+        "The reward 'lambda_2' gave None to every sam"
+    ]
+
+
 def test_the_spread_is_over_a_steps_scored_samples(tiny_llama, tmp_path):
     def some(completions, **_):
         return [None, 1, 3, 8]

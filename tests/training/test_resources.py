@@ -1,6 +1,7 @@
 """What `check` says of memory and disk."""
 
 import re
+import shutil
 import tracemalloc
 from types import SimpleNamespace
 
@@ -48,6 +49,15 @@ def test_finding_their_distinct_ids_copies_nothing():
     found, (_, peak) = _distinct(pool, 10), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert found.tolist() == [2, 7, 9] and peak < pool.nbytes / 10
+
+
+@pytest.mark.parametrize(("folder", "wholes"), [("base", 0), ("start", 2), ("start/earlier-stages", 1)])
+def test_the_disk_holds_a_copy_of_a_merged_start_and_an_export_that_can_be_no_adapter(recipe, tmp_path, folder, wholes):
+    start = shutil.copytree(recipe["model"]["path"], tmp_path / folder.partition("/")[0])
+    (tmp_path / folder).mkdir(exist_ok=True)
+    line = resources.estimate_resources(load_recipe(recipe, [f"model.path={start}", "model.lora.rank=1"]), 9, False)[-1]
+    size, unit = re.match(r"Disk: up to (\S+) (\w+)", line).groups()
+    assert float(size) / {"kB": 1000, "MB": 1}[unit] == pytest.approx(wholes * 12.6, abs=0.2)  # 2 x 49,152 x 32 x 4
 
 
 def test_small_sizes_do_not_round_to_nothing(recipe, monkeypatch):

@@ -16,13 +16,17 @@ import yaml
 from huggingface_hub import ModelCard
 
 import truestep
+from truestep.data.load import load_data
+from truestep.data.render import Renderer
 from truestep.models.config import ModelConfig
 from truestep.models.ends import check_end_can_be_learnt, unlisted_end
 from truestep.models.language_model import LanguageModel
+from truestep.models.vocabulary import Vocabulary
+from truestep.recipes.load import load_recipe, recipe_values
 from truestep.runs.checkpoints import find_checkpoint
 from truestep.training import model_card
 from truestep.training.export import as_plain_model, export_checkpoint
-from truestep.training.history import History
+from truestep.training.history import Example, History
 
 HOSTILE = "Be 'brief'.\n```\n<script>alert(1)</script>\n# {x} \\"
 DATA = {"system": HOSTILE, "instruction": "Think.", "template_kwargs": {"mood": "calm"}}
@@ -117,24 +121,27 @@ def test_a_sample_stops_where_the_template_ends_a_reply_and_an_untrained_end_is_
 @pytest.mark.parametrize(
     ("closing", "when_taught", "otherwise"),
     [
-        ("<|im_end|>\n", [1], [1]),
-        (" <|im_end|>", [1], [1]),
-        ("<|im_end|><|endoftext|>", [1], []),
-        ("<|endoftext|>", [], []),
-        ("\n### END", [], []),
-        ("{{ raise_exception('no') }}", [], []),
+        ("<|im_end|>\n", 1, 1),
+        (" <|im_end|>", 1, 1),
+        ("<|im_end|><|endoftext|>", 1, None),
+        ("<|endoftext|>", None, None),
+        ("\n### END", None, None),
+        ("{{ raise_exception('no') }}", None, None),
     ],
 )
 def test_the_end_of_a_reply_is_read_from_the_template(closing, when_taught, otherwise):
     tokenizer = tiny.make_tokenizer("{% for m in messages %}{{ m['content'] }}" + closing + "{% endfor %}", eos=4)
-    assert [unlisted_end(tokenizer, {}, [4], is_taught) for is_taught in (True, False)] == [when_taught, otherwise]
+    listed = Vocabulary(len(tokenizer), (), (4,))
+    assert [unlisted_end(tokenizer, {}, listed, is_taught) for is_taught in (True, False)] == [when_taught, otherwise]
 
 
-def run_snippet(folder, monkeypatch):
-    """The ids that it gives the model for the first toy question."""
-    (code,) = re.findall(r"(?ms)^(`{3,})python\n(.*)\n\1$", (folder / "README.md").read_text())
+def run_snippet(folder, monkeypatch, **stand_ins):
+    """The ids that it gives the model, by default for the first toy question."""
+    ((_, code),) = re.findall(r"(?ms)^(`{3,})python\n(.*)\n\1$", (folder / "README.md").read_text())
+    for stand_in, text in ({"YOUR QUESTION": toy.ROWS[0]["question"], "=256": "=1"} | stand_ins).items():
+        code = code.replace(stand_in, text)
     monkeypatch.chdir(folder)
-    exec(code[1].replace("YOUR QUESTION", toy.ROWS[0]["question"]).replace("=256", "=1"), names := {})
+    exec(code, names := {})
     return names["inputs"]["input_ids"][0].tolist()
 
 
@@ -143,7 +150,7 @@ def test_the_card_says_how_to_prompt_and_its_snippet_runs(stages, monkeypatch):
     sample = toy.lines(stages / "moved/samples/step-000001.jsonl")[0]
     assert run_snippet(stages / "moved/model", monkeypatch) == sample["prompt_ids"]
     assert (card.data.library_name, card.data.base_model, card.data.tags) == ("peft", None, ["truestep", "sft", "grpo"])
-    assert f"````text\n{tiny.make_tokenizer().decode(sample['prompt_ids'])}\n````" in card.text
+    assert f"````text\n{HOSTILE}\n````" in card.text
     told = yaml.safe_load(card.text.partition("```yaml")[2].partition("```")[0])
     assert [(stage["steps"], stage["lora"]["rank"]) for stage in told] == [(1, 2), (2, 3)]
     assert "<script>" not in re.sub(r"(?ms)^(`{3,}).*?^\1$", "", card.text)
@@ -151,12 +158,92 @@ def test_the_card_says_how_to_prompt_and_its_snippet_runs(stages, monkeypatch):
     assert "sesame" not in public and str(stages) not in public
 
 
+OWN = "{{ bos_token }}{{ tools }}{{ think }}{{ tone }}" + tiny.CHATML
+TOOLS = [{"type": "function", "function": {"name": "secret"}}]
+
+
+@pytest.mark.parametrize(
+    ("data", "row", "stand_ins", "prompt"),
+    [
+        ({"prompt": "{{a}} {x}: {n}"}, {"x": "secret", "n": 2}, {"YOUR X": "secret", "YOUR N": "2"}, "{a} secret: 2"),
+        ({}, {"instruction": "secret", "input": "b"}, {"YOUR INSTRUCTION": "secret", "YOUR INPUT": "b"}, "secret\n\nb"),
+        (
+            {"system": "other", "chat_template": False},
+            {"question": "Say a.", "system": "secret"},
+            {"YOUR SYSTEM MESSAGE": "secret"},
+            "secret\n\nSay a.",
+        ),
+        (
+            {"instruction": "Now."},
+            {"messages": [{"role": "system", "content": "secret"}, {"role": "user", "content": "Say a."}]},
+            {"YOUR SYSTEM MESSAGE": "secret"},
+            "system\nsecret<|im_end|>\n<|im_start|>user\nSay a.\n\nNow.",
+        ),
+        (
+            {"chat_template": OWN, "template_kwargs": {"think": True}},
+            {"question": "Say a.", "tools": TOOLS, "chat_template_kwargs": {"think": False, "tone": "secret"}},
+            {"YOUR TONE": "secret", "'tools': []": f"'tools': {TOOLS}"},
+            "}}]Falsesecret<|im_start|>",
+        ),
+        (
+            {"chat_template": OWN.replace("{{ tools }}", "")},
+            {"prompt": "<|im_start|>user\nsecret<|im_end|>\n<|im_start|>assistant\n"},
+            {"YOUR TEMPLATED PROMPT": r"<|im_start|>user\nsecret<|im_end|>\n<|im_start|>assistant\n"},
+            "><|im_start|>user\nsecret<|im_end|>",
+        ),
+    ],
+)
+def test_the_snippet_gives_the_prompt_of_training_and_quotes_no_row(
+    tiny_llama, tmp_path, monkeypatch, data, row, stand_ins, prompt
+):
+    folder, rows = shutil.copytree(tiny_llama, tmp_path / "model"), [row]
+    recipe = load_recipe({"model": {"path": tiny_llama}, "data": data})
+    if "input" in row:  # Alpaca's first rows have none
+        rows.insert(0, row | {"input": ""})
+    renderer, rows = Renderer.load(recipe.model, recipe.data), load_data(recipe.data, 0, rows).train
+    renderer.save(folder)
+    history = History.after(tiny_llama, recipe_values(recipe), 1, Example.of(rows, renderer, recipe))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model_card.ModelCard(history, config, renderer.tokenizer, [tiny.EOS], False, None).write(folder)
+
+    trained_on = renderer.prompt(rows[len(rows) - 1])
+    assert prompt in trained_on.text and run_snippet(folder, monkeypatch, **stand_ins) == trained_on.ids.tolist()
+    assert "secret" not in (folder / "README.md").read_text() + (folder / "truestep_history.json").read_text()
+
+
+def test_pairs_that_hold_their_own_prompt_went_through_no_template(tiny_llama):
+    recipe = load_recipe({"model": {"path": tiny_llama}, "algorithm": {"name": "dpo"}})
+    rows = load_data(recipe.data, 0, [{"chosen": "The sky is blue.", "rejected": "The sky is red."}]).train
+    assert Example.of(rows, Renderer.load(recipe.model, recipe.data), recipe).form == "document"
+
+
+def test_check_tells_of_the_end_token_and_of_what_lora_leaves(stages, run, caplog):
+    caplog.set_level(logging.INFO, "truestep")
+    model = f"model={{path: {stages / 'base'}, lora: {{targets: [q_proj]}}}}"
+    run(
+        "check", "quickstart", model, "scoring.in_process=true", f"data={{train: {toy.write_rows(stages / 'r.jsonl')}}}"
+    )
+    assert "ends a reply with <|im_end|>" in caplog.text and "Not adapted: k_proj" in caplog.text
+
+
+def test_a_run_that_began_with_other_end_tokens_is_told_until_it_has_gone_on(tmp_path, caplog):
+    base, run = save_base(tmp_path / "base"), tmp_path / "run"
+    small = {"eval_rows": [{"question": "Hi"}], "rollout": {"max_new_tokens": 1}}
+    toy.train(base, run, steps=1, **small)
+    record = json.loads((run / "run.json").read_text()) | {"end_ids": [tiny.END_OF_TEXT]}  # as 2d0a0ef has them
+    (run / "run.json").write_text(json.dumps(record))
+    for steps in (1, 2, 3):
+        result = toy.train(base, run, steps=steps, **small)
+    assert caplog.text.count("end on other tokens than before, so scores from step") == 2
+    assert [line.get("eval_era") for line in result.metrics] == [None, None, 1, 1]
+
+
 def test_the_card_of_a_whole_model_from_the_hub_without_a_template(tiny_llama, tmp_path, monkeypatch):
     folder, tokenizer = shutil.copytree(tiny_llama, tmp_path / "model"), tiny.make_tokenizer()
-    prompting = {"system": "S", "instruction": " I", "prompt": "Rate {text}", "chat_template": False}
+    prompting = {"system": "S", "instruction": " I", "chat_template": False}
     history, config = History(origin="owner/name", prompting=prompting), transformers.AutoConfig.from_pretrained(folder)
     model_card.ModelCard(history, config, tokenizer, [tiny.EOS], False, None).write(folder)
-    assert tokenizer.decode(run_snippet(folder, monkeypatch)) == "S\n\nRate {text} I"
+    assert tokenizer.decode(run_snippet(folder, monkeypatch)) == "S\n\nSay a. I"
     assert ModelCard.load(folder / "README.md").data.base_model == "owner/name"
 
 

@@ -46,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _leave(status: int, message: str) -> None:
     print_line(message)
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:  # the terminal is gone, and Python would fail at this once more and exit with 120

@@ -39,6 +39,13 @@ def is_unscored(metrics: Mapping[str, float]) -> bool:
     return "unscored" in metrics and "reward_mean" not in metrics
 
 
+def never_applied(name: str, when: str) -> str:
+    return (
+        f"The reward '{name}' gave None to every sample {when}, so it had no effect. Check that it returns its score, "
+        "and that the rows have the references that it needs."
+    )
+
+
 def named(constants: Constants) -> str:
     each = [f"the reward '{name}' gave {score:.4g} to every sample" for name, score in constants.items()]
     return ", and ".join(each)

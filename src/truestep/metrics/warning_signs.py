@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from truestep.errors import UserError
 from truestep.messages import figure
 from truestep.metrics.history import FEWEST_STEPS, History, first_and_last, number
-from truestep.metrics.no_signal import ConstantRewards, is_unscored, why_constant, why_no_signal
+from truestep.metrics.no_signal import ConstantRewards, is_unscored, never_applied, why_constant, why_no_signal
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.0
 _FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
 
 MAX_UNSCORED_STEPS = 5
+_STEPS_TO_APPLY = 20  # in mixed data, a reward may be for rare rows
 _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal
 _TRUNCATED_SHARE = 0.5
@@ -25,8 +26,9 @@ _TRUNCATED_SHARE = 0.5
 class WarningSigns:
     """Warns the first time, and then ever more rarely."""
 
-    def __init__(self, learns_from_rewards: bool = True, weightless: Collection[str] = ()) -> None:
-        self._learns_from_rewards, self._weightless = learns_from_rewards, weightless
+    def __init__(self, weights: Mapping[str, float], learns_from_rewards: bool = True) -> None:
+        """`weights` are the rewards', by name."""
+        self._weights, self._learns_from_rewards = weights, learns_from_rewards
         self._seen: Counter[str] = Counter()
         self._rewards = ConstantRewards()
         self._steps = self._unscored_in_a_row = 0
@@ -34,7 +36,7 @@ class WarningSigns:
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
         self._steps += 1
         self._rewards.add(metrics)
-        trained_on = self._rewards.names - set(self._weightless) if self._learns_from_rewards else set()
+        trained_on = {name for name in self._rewards.names if self._learns_from_rewards and self._weights.get(name, 1)}
         constants = {name: score for name, score in self._rewards.constants.items() if name in trained_on}
         is_taught = "divergence" in metrics  # by a teacher, whatever the rewards
         if metrics.get("no_signal_share") == 1:
@@ -46,6 +48,9 @@ class WarningSigns:
             self._warn("unscored", f"Step {step} learned only from the teacher: {why_no_signal(metrics, {})}")
         elif constants and self._steps >= FEWEST_STEPS and not self._seen["constant"]:
             self._warn("constant", f"In the last {self._steps} steps, {why_constant(constants, metrics)}")
+        if self._steps == _STEPS_TO_APPLY and self._rewards.names:
+            for name in sorted(self._weights.keys() - self._rewards.names):
+                logger.warning(never_applied(name, f"of the last {self._steps} steps"))
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored(metrics) and not is_taught else 0
         if self._unscored_in_a_row == MAX_UNSCORED_STEPS:
             raise UserError(

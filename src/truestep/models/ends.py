@@ -1,16 +1,19 @@
 """The token with which a chat template ends a reply, which a base model's own files do not list as an end."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 
 from truestep.models.config import ModelConfig
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import as_trained
 from truestep.models.lora import adapted_names
+from truestep.models.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +24,37 @@ _TWIN_DISTANCE = 0.05
 _ROWS_AT_ONCE = 4096
 
 
-def unlisted_end(tokenizer: Any, variables: Mapping[str, Any], end_ids: Collection[int], is_taught: bool) -> list[int]:
+def listed_vocabulary(module: Any, tokenizer: Any, path: str) -> Vocabulary:
+    """Gives `module`, which may have been built without weights, the generation config in `path`."""
+    with suppress(OSError):
+        module.generation_config = transformers.GenerationConfig.from_pretrained(path)
+    return Vocabulary.of(module, tokenizer)
+
+
+def with_end_of_replies(
+    vocabulary: Vocabulary, tokenizer: Any, variables: Mapping[str, Any], is_taught: bool
+) -> Vocabulary:
+    """Says so, if that is one more."""
+    end = unlisted_end(tokenizer, variables, vocabulary, is_taught)
+    if end is None:
+        return vocabulary
+    logger.info(
+        f"The chat template ends a reply with {tokenizer.convert_ids_to_tokens(end)}, which the model does not list as "
+        "an end token. It ends a completion in this run, and in its exports."
+    )
+    return replace(vocabulary, end_ids=(*vocabulary.end_ids, end))
+
+
+def unlisted_end(tokenizer: Any, variables: Mapping[str, Any], listed: Vocabulary, is_taught: bool) -> int | None:
     """The token right after a reply, unless it is an end already. `variables` are the template's.
 
     Where a listed end follows it, as in `</answer><|eos|>`, it is an end only if replies are being taught to end there.
     """
     between, last = (tokenizer.encode(text, add_special_tokens=False) for text in _after_replies(tokenizer, variables))
     end = next((token for token in last if tokenizer.decode([token]).strip()), None)
-    if end is None or end in end_ids or end not in tokenizer.get_added_vocab().values():
-        return []
-    return [end] if is_taught or not set(between) & set(end_ids) else []
+    if end is None or end in listed.end_ids or end >= listed.size or end not in tokenizer.get_added_vocab().values():
+        return None
+    return end if is_taught or set(between).isdisjoint(listed.end_ids) else None
 
 
 def check_end_can_be_learnt(end: int, model: LanguageModel, config: ModelConfig) -> None:

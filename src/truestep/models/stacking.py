@@ -14,7 +14,7 @@ from torch import Tensor
 from truestep.models.lora import lora_layers
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights, write_tensors
 
-_FOLDER = "earlier-stages"
+EARLIER_STAGES = "earlier-stages"
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Stack:
     @classmethod
     def read(cls, model: Path) -> Self | None:
         """What `keep` has put beside a merged model."""
-        folder = model / _FOLDER
+        folder = model / EARLIER_STAGES
         if not (folder / "base.json").is_file():
             return None
         base = json.loads((folder / "base.json").read_text(encoding="utf-8"))
         return cls(**base, down=load_file(folder / "down.safetensors"), up=load_file(folder / "up.safetensors"))
 
     def keep(self, model: Path) -> None:
-        (folder := model / _FOLDER).mkdir()
+        (folder := model / EARLIER_STAGES).mkdir()
         write_tensors(self.down, folder / "down.safetensors")
         write_tensors(self.up, folder / "up.safetensors")
         base = {"base": self.base, "fingerprint": self.fingerprint}

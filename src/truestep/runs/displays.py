@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ class Displays:
             if self._is_main:
                 stack.enter_context(self.progress)
                 stack.enter_context(self._trackers)
-                stack.enter_context(self._telling_status())
             yield
 
     def show(self, line: Mapping[str, Any]) -> None:
@@ -38,23 +36,19 @@ class Displays:
         if self._is_main:
             self._report.refresh(self._running)
 
-    @contextlib.contextmanager
-    def _telling_status(self) -> Iterator[None]:
-        with telling_of_failure(self._run, self._running):
-            write_status(self._run, self._running)
-            if (self._run / PAGE).exists():  # it tells how the last start ended
-                LiveReport(self._run).refresh(self._running)
-            yield
-        _end(self._run, replace(self._running, state="finished"))
-
 
 @contextlib.contextmanager
-def telling_of_failure(run: Path, running: Status) -> Iterator[None]:
+def telling_status(run: Path, total_steps: int) -> Iterator[None]:
+    """Keeps `status.json` and the report true to how the block ends."""
+    write_status(run, running := Status("running", total_steps))
+    if (run / PAGE).exists():  # it tells how the last start ended
+        LiveReport(run).refresh(running)
     try:
         yield
     except BaseException as error:
         _end(run, running.ended_by(error))
         raise
+    _end(run, Status("finished", total_steps))
 
 
 def _end(run: Path, status: Status) -> None:

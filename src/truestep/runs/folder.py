@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from truestep.runs.checkpoints import STAMP, checkpoint_at, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
+from truestep.runs.rescoring import note_of_new_ends, reasons_to_score_anew
 from truestep.runs.resume import check_place, find_resume
 from truestep.system import disk
 from truestep.system.safe_json import json_safe
@@ -29,9 +29,6 @@ logger = logging.getLogger(__name__)
 
 _MODEL_RECORD = "truestep.json"
 _DECIDE_THE_SCORE = ("data.eval", "rewards", "eval", "teacher", "algorithm.name", "scoring.special_tokens")
-_CORRECTED_GRADERS = re.compile(
-    r"(?:truestep\.rewards[\w.]*:)?(gsm8k|gsm8k_format|math|exact_match|geo3k|by_data_source)"
-)
 
 
 def inspect_run(recipe: Recipe, fingerprints: Mapping[str, str], allow_change: Collection[str] = ()) -> int | None:
@@ -86,6 +83,7 @@ class RunFolder:
     def describe(self, **facts: Any) -> None:
         """Adds `facts` to `run.json`."""
         ours = STAMP | {"versions": package_versions()}
+        facts |= note_of_new_ends(self._resume, facts.get("end_ids")) if self._resume else {}
         self._record = ours | self._record | json_safe(facts) | ours | self._settings.to_json()
         disk.write_durably(self.path / "run.json", json.dumps(self._record, indent=1) + "\n")
 
@@ -107,11 +105,9 @@ class RunFolder:
         logger.info("Resuming %s from step %d.", self.path, checkpoint.step)
         for change in self._resume.changes:
             logger.warning("Going on with a change to %s.", change)
-        if self._regraded:
+        for reason in reasons_to_score_anew(self.recipe, self._resume, self._record):
             logger.warning(
-                "This release corrects how answers are graded (%s), so scores from step %d on may not compare with "
-                "earlier ones.",
-                *(", ".join(self._regraded), checkpoint.step + 1),
+                "%s, so scores from step %d on may not compare with earlier ones.", reason, checkpoint.step + 1
             )
         self._last_save = time.monotonic()
         return dict(self._resume.manifest["state"])
@@ -160,14 +156,13 @@ class RunFolder:
         """A change to what evaluation measures starts a new era of scores, which do not compare with earlier ones."""
         if not self._resume:
             return 0
-        measures_anew = bool(self._regraded) or any(is_under(key, _DECIDE_THE_SCORE) for key in self.changed)
+        measures_anew = any(is_under(key, _DECIDE_THE_SCORE) for key in self.changed)
+        measures_anew |= any(reasons_to_score_anew(self.recipe, self._resume, self._record))
         return self._resume.manifest["score_era"] + (measures_anew and step > self._resume.checkpoint.step)
 
     def _begin(self, settings: Settings, total_steps: int) -> None:
         resume = self._resume
         self.changed = frozenset(change.key for change in resume.changes) if resume else frozenset()
-        is_of_first_release = resume and "reading_version" not in resume.manifest["recipe"]["data"]
-        self._regraded = _corrected_graders(settings.recipe) if is_of_first_release else []
         self.recipe = _with_schedule(settings.recipe, resume.schedule_steps if resume else None, total_steps)
         self._settings = Settings(self.recipe, settings.fingerprints)
         self._record = resume.record if resume else {}
@@ -212,17 +207,6 @@ def _settings(recipe: Recipe, fingerprints: Mapping[str, str]) -> Settings:
     if Path(recipe.output, START).is_dir():  # the run has its own copy, so the source may change or go
         files.pop("model.path", None)
     return Settings(recipe, files | dict(fingerprints))
-
-
-def _corrected_graders(recipe: Recipe) -> list[str]:
-    """Those of its rewards that the first release graded otherwise."""
-    specs = [reward.spec for reward in recipe.rewards]
-    names = [spec if isinstance(spec, str) else _full_name(getattr(spec, "func", spec)) for spec in specs]
-    return [match[1] for name in names if (match := _CORRECTED_GRADERS.fullmatch(name))]
-
-
-def _full_name(function: object) -> str:
-    return f"{getattr(function, '__module__', '')}:{getattr(function, '__name__', '')}"
 
 
 @contextmanager

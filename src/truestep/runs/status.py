@@ -46,6 +46,6 @@ def read_status(run: Path) -> Status:
         case _:
             written = Status("unknown")
     is_held = lock.is_held(run)
-    if is_held and written.state != "finished":  # a finished run holds its lock while it exports
+    if is_held and written.state != "finished":  # that is written before the lock is freed
         return Status("running", written.total_steps)
     return replace(written, state="killed") if written.state == "running" and is_held is False else written

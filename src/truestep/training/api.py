@@ -123,12 +123,14 @@ def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[s
     with _counting_warnings() as warnings:
         check_for_training(settings, has_eval=settings.data.eval is not None)
         with planned(settings, None, None, allow_change, ONE_RANK) as (plan, resumes_at):
-            findings = [dump_compactly(settings), first_row(plan), *plan.findings]
-    yield from findings
+            from truestep.training.checks.preview import preview_model
+
+            yield from (dump_compactly(settings), first_row(plan), *plan.findings)
+            preview_model(plan)
     start = "start" if resumes_at is None else f"resume from step {resumes_at}"
     yield f"The run would {start} in {settings.output}, and end at step {plan.total_steps}."
     if warnings:
-        yield f"See the {'warning' if len(warnings) == 1 else f'{len(warnings)} warnings'} above the recipe."
+        yield f"See the {'warning' if len(warnings) == 1 else f'{len(warnings)} warnings'} above."
 
 
 @contextlib.contextmanager

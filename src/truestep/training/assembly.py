@@ -5,7 +5,6 @@ import logging
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +17,7 @@ from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, trainer_accelerators
-from truestep.models.ends import unlisted_end
+from truestep.models.ends import with_end_of_replies
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import (
     as_trained,
@@ -194,13 +193,7 @@ def _load_teachers(recipe: Recipe, renderers: Renderers, student: LanguageModel)
 
 
 def _add_end_of_replies(recipe: Recipe, student: LanguageModel, teachers: Iterable[LanguageModel]) -> None:
-    vocabulary, tokenizer, is_taught = student.vocabulary, student.tokenizer, recipe.algorithm.row_kind != "prompt"
-    for end in unlisted_end(tokenizer, recipe.data.template_kwargs, vocabulary.end_ids, is_taught):
-        if end < vocabulary.size:
-            vocabulary = replace(vocabulary, end_ids=(*vocabulary.end_ids, end))
-            logger.info(
-                f"The chat template ends a reply with {tokenizer.convert_ids_to_tokens(end)}, which the model does not "
-                "list as an end token. It ends a completion in this run, and in its exports."
-            )
+    is_taught = recipe.algorithm.row_kind != "prompt"
+    vocabulary = with_end_of_replies(student.vocabulary, student.tokenizer, recipe.data.template_kwargs, is_taught)
     for model in (student, *teachers):
         model.vocabulary = vocabulary

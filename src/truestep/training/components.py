@@ -111,6 +111,11 @@ class Components:
     def tokenizer(self) -> Any:
         return self.renderer.tokenizer
 
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        """By the names that metrics give the rewards."""
+        return {name: one.weight for name, one in zip(self.plan.scorer.names, self.recipe.rewards, strict=True)}
+
     def prompts(self, rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
         """Renders rows of any shape that a data file may have."""
         config = DataConfig(**self.recipe.data.model_dump(include={"columns", "prompt", "reading_version"}))
@@ -165,7 +170,7 @@ class Components:
     @property
     def _example(self) -> Example | None:
         rows = self.plan.data.train if "plan" in vars(self) else None  # saving must not be what reads the data
-        return Example.of(rows[0], self.renderer, self.recipe) if rows else None
+        return Example.of(rows, self.renderer, self.recipe) if rows else None
 
     def _save(self, folder: Path, save_weights: Callable[[Path], None]) -> None:
         with staged_in_new_folder(folder) as staging, TemporaryDirectory(dir=staging.parent) as scratch:
@@ -195,6 +200,7 @@ class Components:
             device=str(self.device),
             dtype=dtype_name(self.dtype),
             end_ids=end_ids,
+            reward_weights=self.reward_weights,
             example=recipe_values(self._example),
         )
 

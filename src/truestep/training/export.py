@@ -1,9 +1,9 @@
 """Turns a run's checkpoint, or an adapter, into a plain Hugging Face folder."""
 
-import contextlib
 import logging
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +14,9 @@ from truestep.engines.storage import load_tensors
 from truestep.errors import RunFailed, UserError
 from truestep.models.adapters import apply_adapter, merge_into
 from truestep.models.config import ModelConfig, PretrainedConfig
-from truestep.models.ends import unlisted_end
+from truestep.models.ends import listed_vocabulary, unlisted_end
 from truestep.models.loading import build_without_weights, load_module, prepare_for_training, without_progress_bars
 from truestep.models.stacking import Stack
-from truestep.models.vocabulary import Vocabulary
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights
 from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter, read_manifest, read_record
 from truestep.runs.fingerprints import model_fingerprint
@@ -144,13 +143,11 @@ def _write_usage(
     """The card, and the generation config of `source` with all end tokens. `folder` has its tokenizer already."""
     trust = source.trust_remote_code
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=module.config, trust_remote_code=trust)
-    with contextlib.suppress(OSError):
-        module.generation_config = transformers.GenerationConfig.from_pretrained(source.path)
-    vocabulary = Vocabulary.of(module, tokenizer)
-    end_ids = end_ids or list(vocabulary.end_ids)
+    vocabulary = listed_vocabulary(module, tokenizer, source.path)
+    vocabulary = replace(vocabulary, end_ids=tuple(end_ids) or vocabulary.end_ids)
     # Earlier releases did not record the chat template's end, and other trainers may not.
-    unlisted = unlisted_end(tokenizer, history.prompting.get("template_kwargs", {}), end_ids, is_taught=False)
-    end_ids = [*end_ids, *(end for end in unlisted if end < vocabulary.size)]
+    unlisted = unlisted_end(tokenizer, history.prompting.get("template_kwargs", {}), vocabulary, is_taught=False)
+    end_ids = [end for end in (*vocabulary.end_ids, unlisted) if end is not None]
     module.generation_config.eos_token_id = end_ids or None
     module.generation_config.to_json_file(folder / "generation_config.json")
     ModelCard(history, module.config, tokenizer, end_ids, trust, adapter_base).write(folder)

@@ -1,12 +1,14 @@
-"""How a model was trained and prompted. It travels with each export, so it holds no local path and no reward's keys."""
+"""How a model was trained and prompted. It travels with each export, so it holds no row, local path or reward's key."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from truestep.data.names import INPUTS, fold
+from truestep.data.prompt_template import PromptTemplate
 from truestep.data.render import Renderer
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
@@ -14,27 +16,38 @@ from truestep.runs.origin import START
 
 _FILE = "truestep_history.json"
 _PROMPTING = ("system", "prompt", "instruction", "template_kwargs")
-_EXAMPLE_CHARACTERS = 4000
-
-Form = Literal["chat", "plain", "document"]
+_ROWS_TO_LOOK_AT = 100
+_QUESTION = "YOUR QUESTION"
 
 
 class Example(BaseModel):
-    """A prompt as the model got it."""
+    """The shape of the rows' prompts, with stand-ins for all their text."""
 
-    text: str
-    form: Form
+    form: Literal["chat", "templated", "plain", "document"]
+    question: str = _QUESTION
+    has_system: bool = False
+    variables: dict[str, Any] = {}
+    """Of the chat template."""
+    start: str = ""
+    """The start token, where a templated prompt lacked it."""
 
     @classmethod
-    def of(cls, row: Row, renderer: Renderer, recipe: Recipe) -> Self:
-        kind = recipe.algorithm.row_kind
+    def of(cls, rows: Sequence[Row], renderer: Renderer, recipe: Recipe) -> Self:
+        row = max(rows[:_ROWS_TO_LOOK_AT], key=_count_parts)
+        kind, written, bos = recipe.algorithm.row_kind, row.bare_prompt, renderer.tokenizer.bos_token or ""
         prompt = renderer.prompt(row) if kind == "prompt" else renderer.replies(row, kind)[0].prompt
-        if kind != "prompt" and len(prompt.ids) <= 1:
-            return cls(text="", form="document")
-        is_chat = renderer.tokenizer.chat_template and (recipe.data.chat_template or isinstance(row.bare_prompt, list))
-        text, half = prompt.text, _EXAMPLE_CHARACTERS // 2
-        text = text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
-        return cls(text=text, form="chat" if is_chat else "plain")
+        if kind != "prompt" and (written == [] or len(prompt.ids) <= 1):
+            return cls(form="document", question="YOUR TEXT")
+        is_chat = isinstance(written, list) or (renderer.tokenizer.chat_template and recipe.data.chat_template)
+        if is_chat and isinstance(written, str) and prompt.text in (written, bos + written):
+            question = _question(row, recipe, "YOUR TEMPLATED PROMPT")
+            return cls(form="templated", question=question, start=prompt.text.removesuffix(written))
+        return cls(
+            form="chat" if is_chat else "plain",
+            question=_question(row, recipe, _QUESTION),
+            has_system=_has_system(row),
+            variables={name: _stand_in(name, value) for name, value in (row.template_kwargs or {}).items()},
+        )
 
 
 class History(BaseModel):
@@ -78,6 +91,30 @@ def public_name(path: str) -> str:
     if not place.is_absolute():
         return path
     return f"./{place.parent.name}/{place.name}" if place.name in ("model", START) else f"./{place.name}"
+
+
+def _has_system(row: Row) -> bool:
+    return bool(row.system) or (isinstance(row.prompt, list) and any(m["role"] == "system" for m in row.prompt))
+
+
+def _count_parts(row: Row) -> int:
+    """Many rows leave an optional column empty."""
+    return len(row.prompt_columns) + _has_system(row) + len(row.template_kwargs or ())
+
+
+def _question(row: Row, recipe: Recipe, otherwise: str) -> str:
+    if recipe.data.prompt:
+        template = PromptTemplate(recipe.data.prompt)
+        return template.fill([_stand_in(name, "") for name in template.names])
+    has_input = any(fold(name) in INPUTS for name in row.prompt_columns[1:])
+    return "YOUR INSTRUCTION\n\nYOUR INPUT" if has_input else otherwise
+
+
+def _stand_in(name: str, value: Any) -> Any:
+    """A switch or a number gives nothing of the row away."""
+    if isinstance(value, list | dict):
+        return type(value)()
+    return value if isinstance(value, int | float) else f"YOUR {name.upper()}"
 
 
 def _stage(recipe: Mapping[str, Any], steps: int | None) -> dict[str, Any]:

@@ -61,8 +61,7 @@ class Loop(Hooks):
         alarm = GapAlarm(
             dtype_name(parts.dtype), recipe.rollout.temperature, ignores_supports, bool(recipe.vllm_sampler)
         )
-        weightless = [name for name, one in zip(parts.plan.scorer.names, recipe.rewards, strict=True) if not one.weight]
-        signs = WarningSigns(recipe.algorithm.learns_from_rewards, weightless)
+        signs = WarningSigns(parts.reward_weights, recipe.algorithm.learns_from_rewards)
         self._watchers, self._timer = (alarm, signs), Timer()
         self._displays = Displays(self._folder.path, recipe, self._total_steps, done, parts.ranks.is_main)
         self._unstoppable = contextlib.ExitStack()  # from a step's first update until the step is whole

@@ -10,12 +10,12 @@ import yaml
 
 from truestep.messages import plain
 from truestep.models.loading import auto_class
-from truestep.training.history import Form, History, public_name
+from truestep.training.history import Example, History, public_name
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_QUESTION = "YOUR QUESTION"
 _FORMS = {
     "chat": "Prompts went through the chat template that is saved here with the tokenizer.",
+    "templated": "Prompts had the chat template's marks already, and were not wrapped again.",
     "plain": "Prompts were plain text, with no chat template.",
     "document": "It was trained on whole documents, with no chat template. Give it the beginning of one.",
 }
@@ -50,9 +50,14 @@ class ModelCard:
         return "Image" in auto_class(self.architecture).__name__
 
     @property
-    def _form(self) -> Form:
+    def _example(self) -> Example:
         is_chat = self.tokenizer.chat_template and self.history.prompting.get("chat_template", True)
-        return self.history.example.form if self.history.example else "chat" if is_chat else "plain"
+        return self.history.example or Example(form="chat" if is_chat else "plain")
+
+    @property
+    def _keys(self) -> dict[str, Any]:
+        """Those of the `data` section that reached the prompts."""
+        return self.history.prompting if self._example.form in ("chat", "plain") else {}
 
     def _front_matter(self) -> str:
         algorithms = [stage["algorithm"] for stage in self.history.stages if "algorithm" in stage]
@@ -76,15 +81,14 @@ class ModelCard:
         ]
 
     def _prompting(self) -> list[str]:
-        prompting, example = self.history.prompting, self.history.example
-        own = " It is not the base model's." if self._form == "chat" and prompting.get("chat_template") == "own" else ""
-        blocks = ["## Prompting", _FORMS[self._form] + own]
-        for key, label in _PARTS.items() if self._form != "document" else ():
-            if value := prompting.get(key):
+        own = " It is not the base model's." if self._keys.get("chat_template") == "own" else ""
+        blocks = ["## Prompting", _FORMS[self._example.form] + own]
+        for key, label in _PARTS.items():
+            if value := self._keys.get(key):
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 blocks += [f"{label}:", _fenced(text)]
-        if example and example.text:
-            blocks += ["The first prompt of the training data, as the model got it:", _fenced(example.text)]
+        if names := [*["system"] * self._example.has_system, *self._example.variables]:
+            blocks.append(f"Rows brought their own {', '.join(map(_inline, names))}. Fill in yours below.")
         if ends := [token for token in self.tokenizer.convert_ids_to_tokens(self.end_ids) if token]:
             own = " A loaded adapter has only its base's end tokens, so name them." if self.adapter_base else ""
             blocks.append(f"A completion ends with {' or '.join(map(_inline, ends))}.{own}")
@@ -113,19 +117,22 @@ class ModelCard:
 
     def _encoding(self) -> list[str]:
         """The lines that make `inputs`, as a run makes a prompt of a question."""
-        prompting = self.history.prompting if self._form != "document" else {"prompt": "YOUR TEXT"}
-        system, instruction = prompting.get("system"), prompting.get("instruction", "")
+        example, instruction = self._example, self._keys.get("instruction", "")
+        system = "YOUR SYSTEM MESSAGE" if example.has_system else self._keys.get("system")
         asked = "question" + (f" + {_after_a_gap(instruction)!r}" if instruction else "")
-        lines = [f"question = {prompting.get('prompt', _QUESTION)!r}"]
-        if self._form != "chat":
+        lines = [f"question = {example.question!r}"]
+        if example.form == "templated":
+            asked = f"{example.start!r} + question" if example.start else asked
+            return [*lines, f"inputs = tokenizer({asked}, add_special_tokens=False, return_tensors='pt')"]
+        if example.form != "chat":
             opening = repr(f"{system}\n\n") + " + " if system else ""
             return [*lines, f"inputs = tokenizer({opening}{asked}, return_tensors='pt')"]
         lines.append("messages = [")
         for role, text in [("system", repr(system))] * bool(system) + [("user", asked)]:
             content = f"[{{'type': 'text', 'text': {text}}}]" if self._sees else text
             lines.append(f"    {{'role': {role!r}, 'content': {content}}},")
-        variables = f", **{prompting['template_kwargs']!r}" if "template_kwargs" in prompting else ""
-        options = f"add_generation_prompt=True, return_tensors='pt'{variables}"
+        variables = self._keys.get("template_kwargs", {}) | example.variables
+        options = "add_generation_prompt=True, return_tensors='pt'" + (f", **{variables!r}" if variables else "")
         return [*lines, "]", f"inputs = tokenizer.apply_chat_template(messages, {options})"]
 
 

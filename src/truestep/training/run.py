@@ -16,6 +16,7 @@ from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.system.signals import StopSignals
 
 if TYPE_CHECKING:  # slow imports come late, so that a mistake is reported at once
+    from truestep.runs.shared import SharedFolder
     from truestep.training.checks.plan import Plan
     from truestep.training.components import Components
 
@@ -85,36 +86,31 @@ def _train_and_export(
     recipe: Recipe, plan: Plan, signals: StopSignals, allow_change: Collection[str], ranks: Ranks
 ) -> None:
     from truestep.runs.checkpoints import checkpoint_at
-    from truestep.runs.displays import telling_of_failure
+    from truestep.runs.displays import telling_status
     from truestep.runs.shared import SharedFolder
-    from truestep.runs.status import Status
-    from truestep.system.memory import outside_update, release_freed_memory
-    from truestep.training.assembly import assemble
-    from truestep.training.components import RunInputs
+    from truestep.system.memory import release_freed_memory
     from truestep.training.export import export_checkpoint
-    from truestep.training.loop import Loop
 
-    def telling(run: Path) -> contextlib.AbstractContextManager[None]:
-        """The loop tells of its own end."""
-        return (
-            telling_of_failure(run, Status("running", plan.total_steps)) if ranks.is_main else contextlib.nullcontext()
-        )
-
-    with SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder:
-        inputs = RunInputs(recipe, lambda: plan, lambda _: folder, folder.path / "vllm")
-        with outside_update(), contextlib.ExitStack() as stack:
-            with telling(folder.path):
-                parts = stack.enter_context(contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)))
-                _announce(parts)
-                loop = Loop(parts, signals)
-            loop.run()
-        del parts, loop
+    with (
+        SharedFolder(recipe, plan.data.fingerprints, plan.total_steps, allow_change, ranks) as folder,
+        telling_status(folder.path, plan.total_steps) if ranks.is_main else contextlib.nullcontext(),
+    ):
+        _train(recipe, plan, folder, signals, ranks)
         release_freed_memory()  # the engine's, since exporting loads the model once more
         last = checkpoint_at(folder.path, "step", plan.total_steps)
-        with telling(folder.path):
-            folder.on_main(
-                lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging))
-            )
+        folder.on_main(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
+
+
+def _train(recipe: Recipe, plan: Plan, folder: SharedFolder, signals: StopSignals, ranks: Ranks) -> None:
+    from truestep.system.memory import outside_update
+    from truestep.training.assembly import assemble
+    from truestep.training.components import RunInputs
+    from truestep.training.loop import Loop
+
+    inputs = RunInputs(recipe, lambda: plan, lambda _: folder, folder.path / "vllm")
+    with outside_update(), contextlib.closing(assemble(plan.recipe, plan.renderers, inputs, ranks)) as parts:
+        _announce(parts)
+        Loop(parts, signals).run()
 
 
 def _announce(parts: Components) -> None:

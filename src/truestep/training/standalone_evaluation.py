@@ -12,7 +12,7 @@ from truestep.errors import RunFailed, UserError
 from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import bundled_names, load_recipe
 from truestep.recipes.recipe import Recipe
-from truestep.runs.checkpoints import candidates_for, find_checkpoint, is_run, list_checkpoints, read_record
+from truestep.runs.checkpoints import candidates_for, find_checkpoint, is_adapter, is_run, list_checkpoints, read_record
 from truestep.runs.logs import json_line
 from truestep.runs.resume import with_reading_of_run
 from truestep.system import disk
@@ -25,10 +25,14 @@ def recipe_of_run(source: object) -> Recipe | None:
     if not isinstance(source, str | os.PathLike) or source in bundled_names():
         return None
     path = Path(os.path.abspath(os.path.expanduser(source)))
+    if is_run(path) and not list_checkpoints(path, "step") and (path / "model").is_dir():
+        path /= "model"  # its checkpoints were deleted
     if candidates := candidates_for(str(path)):
         run = candidates[0].run
     elif path.name == "model" and is_run(path.parent):
         run = path.parent
+    elif (path / "config.json").is_file() or is_adapter(str(path)):
+        raise UserError(f"{source} is a model, which names no rows. Run: truestep eval RECIPE model.path={source}")
     else:
         return None
     return with_reading_of_run(load_recipe(run / "recipe.yaml", {"model.path": path, "output": run}))
@@ -44,6 +48,11 @@ def evaluate_alone(
     if completions:
         _check_is_new(completions)
         recipe = recipe.model_copy(update={"log": recipe.log.model_copy(update={"max_samples": sys.maxsize})})
+    if eval_rows is None and isinstance(recipe.data.eval, float) and recipe.data.train is None:
+        raise UserError(
+            "data.eval is a fraction of data.train, which is not set, as in a run that got its rows from Python. Give "
+            "those rows as data.train=rows.jsonl, or others as data.eval=test.jsonl (from Python, eval_rows=)."
+        )
     data = load_data(recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False)
     _say_what_is_scored(recipe)
     if eval_rows is None:
@@ -70,12 +79,12 @@ def evaluate_alone(
 
 def _say_what_is_scored(recipe: Recipe) -> None:
     path, run = recipe.model.path, Path(recipe.output)
-    if checkpoint := find_checkpoint(path):
+    if list_checkpoints(run, "step") and _last_start(run).get("recipe", {}).get("model", {}).get("path") == path:
+        logger.warning(f"Scoring the starting model, {path}. For the trained one, run: truestep eval {run}")
+    elif checkpoint := find_checkpoint(path):
         logger.info(f"Scoring step {checkpoint.step} of {checkpoint.run}.")
     elif step := (read_record(Path(path, "truestep.json")) or {}).get("step"):
         logger.info(f"Scoring {path}, the model of step {step}.")
-    elif list_checkpoints(run, "step") and _last_start(run).get("recipe", {}).get("model", {}).get("path") == path:
-        logger.warning(f"Scoring the starting model, {path}. For the trained one, run: truestep eval {run}")
     else:
         logger.info(f"Scoring {path}.")
 

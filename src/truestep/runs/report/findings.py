@@ -8,7 +8,7 @@ from truestep.algorithms.config import config_class
 from truestep.messages import figure, plain
 from truestep.metrics.history import FEWEST_STEPS, first_and_last
 from truestep.metrics.measures import MEASURES, Measure
-from truestep.metrics.no_signal import ConstantRewards, Constants, named, why_no_signal
+from truestep.metrics.no_signal import ConstantRewards, Constants, named, never_applied, why_no_signal
 from truestep.metrics.significance import FEWEST_ROWS, Estimate, margin
 from truestep.metrics.warning_signs import run_warnings
 from truestep.runs.report.reading import Run
@@ -45,11 +45,12 @@ def findings(run: Run) -> list[Finding]:
         aside = f"A constant teaches nothing, and {named(constants)}."
         outcome[0] = replace(outcome[0], text=f"{outcome[0].text} {aside}")
     # A reward that gives all samples the same credit would give it to longer ones too.
-    needs_room = not (is_idle and all_constant and max(constants.values()) > 0)
+    is_given_away = all_constant and max(constants.values()) > 0
+    needs_room = not (is_idle and (is_given_away or "rollout.max_new_tokens" in outcome[0].text))
     dtype = str(run.facts.get("dtype"))
     warnings = run_warnings(run, dtype, uses_reward and not is_idle, _ignores_supports(run), needs_room)
     peaks = [text for measure in evaluated[:1] for text in _better_earlier(run, measure)]
-    every = outcome + [Finding("warning", text) for text in (*peaks, *warnings)]
+    every = outcome + [Finding("warning", text) for text in (*_silent_rewards(run), *peaks, *warnings)]
     return [replace(finding, text=plain(finding.text)) for finding in every]
 
 
@@ -63,12 +64,21 @@ def _constant_rewards(run: Run) -> tuple[Constants, bool]:
     tracker = ConstantRewards()
     for line in run.lines.values():
         tracker.add(line)
-    names = tracker.names - run.weightless_rewards
+    names = {name for name in tracker.names if run.reward_weights.get(name, 1)}
     constants = {name: score for name, score in tracker.constants.items() if name in names}
     if constants and len(run.points("reward_std")) < len(run.points("reward_mean")):  # steps of the first release
         unvaried = unvaried_rewards(run)
         constants = {name: score for name, score in constants.items() if name in unvaried}
     return constants, bool(constants) and names == constants.keys()
+
+
+def _silent_rewards(run: Run) -> list[str]:
+    """Beside others that did score. For `sft` and `dpo`, only evaluations have rewards."""
+    total = next((metric for metric in ("reward_mean", "eval_reward_mean") if run.points(metric)), None)
+    if total is None or run.last_step < FEWEST_STEPS:
+        return []
+    counted = (name for name, weight in run.reward_weights.items() if weight)
+    return [never_applied(name, "of the run") for name in counted if not run.points(f"{total}/{name}")]
 
 
 def _evaluations(run: Run, measure: Measure) -> Finding:

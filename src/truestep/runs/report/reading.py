@@ -31,10 +31,13 @@ class Run(History):
         return [one if isinstance(one, dict) else {"fn": one} for one in listed] if isinstance(listed, list) else []
 
     @property
-    def weightless_rewards(self) -> set[str]:
-        """The names of those that are only reported."""
+    def reward_weights(self) -> dict[str, Any]:
+        """By name. The first release recorded none, so of its runs only the weightless are listed."""
+        prefix = "reward_weights."
+        recorded = {key.removeprefix(prefix): weight for key, weight in self.facts.items() if key.startswith(prefix)}
         weightless = (one for one in self.rewards if one.get("weight") == 0)
-        return {str(one.get("name") or re.split("[: ]", str(one.get("fn")))[-1].strip("<>")) for one in weightless}
+        names = (one.get("name") or re.split("[: ]", str(one.get("fn")))[-1].strip("<>") for one in weightless)
+        return recorded or dict.fromkeys(map(str, names), 0)
 
 
 def rounded(value: Any, digits: int) -> float | None:

@@ -19,6 +19,7 @@ class Footprint:
     """In bytes. A CPU's figures are for all the ranks of its node."""
 
     sizes: Sizes  # of the whole student
+    parameters: int  # of the student, trained or not
     device: torch.device  # the engine's
     sharers: int  # ranks that compute on that device
     held: Counter[torch.device]
@@ -47,11 +48,11 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
         whole[at] += its_sizes.weights * sharers(at)
     if not is_sharded:
         held = Counter({device: sizes.weights + sizes.training_state + reference}) + whole
-        return Footprint(sizes, device, 1, held, Counter())
+        return Footprint(sizes, module.num_parameters(), device, 1, held, Counter())
 
     whole[device] += sizes.weights * sharers(device) if recipe.samples_in_process else 0
     kept, offloaded = held_by_a_rank(sizes, recipe.engine, layout.ranks, reference)
     held = Counter({device: kept * sharers(device)})
     held.update(whole)
     held.update({pick_device("cpu"): offloaded * layout.ranks_per_node} if offloaded else {})
-    return Footprint(sizes, device, sharers(device), held, whole)
+    return Footprint(sizes, module.num_parameters(), device, sharers(device), held, whole)

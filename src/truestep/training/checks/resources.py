@@ -11,11 +11,14 @@ from rich import filesize
 from truestep.engines.memory import plan_memory
 from truestep.errors import UserError
 from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
+from truestep.models.config import ModelConfig
 from truestep.models.loading import read_architecture
 from truestep.models.sizes import context_length
+from truestep.models.stacking import EARLIER_STAGES
 from truestep.models.vision import IMAGE_MODEL_TYPES
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import COMPLETIONS_AT_ONCE
+from truestep.runs.origin import START, is_in_run
 from truestep.samplers.builtin import MAX_SUPPORT_IDS
 from truestep.system.devices import free_memory, pick_device, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
@@ -60,7 +63,7 @@ def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]
         _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe.engine.memory_remedy)
         for at in footprint.held | Counter({at: size for at, size in supports.items() if size >= _WORTH_A_LINE})
     ]
-    return [*lines, _check_disk(recipe, sizes.saved_weights, resumes)]
+    return [*lines, _check_disk(recipe, footprint, resumes)]
 
 
 def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, ranks: int) -> Counter[torch.device]:
@@ -69,10 +72,8 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, r
     if not rollout.truncates or (recipe.vllm_sampler and not rollout.replay):
         return Counter()
     vocabulary = read_architecture(recipe.model).get_text_config().vocab_size
-    width, attempts = (
-        min(rollout.top_k or vocabulary, vocabulary),
-        1 + getattr(recipe.algorithm, "resample_attempts", 0),
-    )
+    width = min(rollout.top_k or vocabulary, vocabulary)
+    attempts = 1 + getattr(recipe.algorithm, "resample_attempts", 0)
     trained = rollout.prompts_per_step * rollout.samples_per_prompt * recipe.samples
     held_out = min(COMPLETIONS_AT_ONCE, (evaluation.max_rows or COMPLETIONS_AT_ONCE) * evaluation.samples)
     held_out *= bool(evaluation.temperature and recipe.needs_sampler)
@@ -106,18 +107,27 @@ def _check_memory(device: torch.device, footprint: Footprint, activations: int, 
     return line
 
 
-def _check_disk(recipe: Recipe, weights: int, resumes: bool) -> str:
-    output = Path(recipe.output).absolute()
+def _check_disk(recipe: Recipe, footprint: Footprint, resumes: bool) -> str:
+    output, weights = Path(recipe.output).absolute(), footprint.sizes.saved_weights
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
     checkpoint = 3 * weights  # with AdamW's two moments
     # One more of each kind is staged before an old one is pruned.
-    peak = (recipe.checkpoint.keep_last + 1) * checkpoint + (2 * recipe.checkpoint.keep_best + 1) * weights
+    peak = (recipe.checkpoint.keep_last + 1) * checkpoint + 2 * recipe.checkpoint.keep_best * weights
+    peak += _start_and_export_bytes(recipe.model, weights, 4 * footprint.parameters)
     line = f"Disk: up to {_gb(peak)} ({_gb(checkpoint)} a checkpoint), of {_gb(free)} free."
     if checkpoint > free:
         raise UserError(f"output: {line} Not one checkpoint fits. Free some space, or use another output.")
     if peak > free and not resumes:
         logger.warning(f"{line} It may not fit. Free some space, or lower checkpoint.keep_last.")
     return line
+
+
+def _start_and_export_bytes(model: ModelConfig, trained: int, whole: int) -> int:
+    """A model that was merged, or is part of another run, is copied. An adapter needs a base outside the runs."""
+    is_copied = Path(model.path).name == START or is_in_run(model.path)
+    copy = sum(file.stat().st_size for file in Path(model.path).rglob("*.safetensors")) if is_copied else 0
+    is_adapter = model.lora and (not is_copied or Path(model.path, EARLIER_STAGES).is_dir())
+    return copy + (trained if is_adapter else max(whole, trained))
 
 
 def _gb(size: int) -> str:
