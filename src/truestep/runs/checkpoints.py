@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 FORMAT = "truestep"
 FORMAT_VERSION = 1
 STAMP = {"format": FORMAT, "format_version": FORMAT_VERSION}
+MODEL_RECORD = "truestep.json"
 MANIFEST = "manifest.json"
 
 _FOLDER_NAME = re.compile(r"(step|best)-([0-9]{6,})")
@@ -65,6 +66,11 @@ def read_record(path: Path) -> dict[str, Any] | None:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade truestep."
         )
     return record
+
+
+def exported_step(model: Path) -> int | None:
+    """Of a run's `model/`."""
+    return (read_record(model / MODEL_RECORD) or {}).get("step")
 
 
 def is_run(folder: Path) -> bool:

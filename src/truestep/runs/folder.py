@@ -16,7 +16,7 @@ from truestep.recipes.load import dump_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs import checkpoints, lock
 from truestep.runs.changes import Settings, check_allowed_keys, is_under
-from truestep.runs.checkpoints import STAMP, checkpoint_at, list_checkpoints
+from truestep.runs.checkpoints import MODEL_RECORD, STAMP, checkpoint_at, exported_step, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
@@ -27,7 +27,6 @@ from truestep.system.safe_json import json_safe
 
 logger = logging.getLogger(__name__)
 
-_MODEL_RECORD = "truestep.json"
 _DECIDE_THE_SCORE = ("data.eval", "rewards", "eval", "teacher", "algorithm.name", "scoring.special_tokens")
 
 
@@ -144,11 +143,11 @@ class RunFolder:
         self._prune()
 
     def save_model(self, step: int, write: Callable[[Path], None]) -> None:
-        if self._model_step() == step:
+        if exported_step(self.path / "model") == step:
             return
         with disk.staged_folder(self.path / "model") as staging:
             write(staging)
-            (staging / _MODEL_RECORD).write_text(json.dumps(STAMP | {"step": step}) + "\n", encoding="utf-8")
+            (staging / MODEL_RECORD).write_text(json.dumps(STAMP | {"step": step}) + "\n", encoding="utf-8")
         self.logs.sync()
         disk.sync(self.path)
 
@@ -173,14 +172,11 @@ class RunFolder:
         """For a manifest."""
         return {"score_era": self.score_era(step)} | self._settings.to_json()
 
-    def _model_step(self) -> int | None:
-        return (checkpoints.read_record(self.path / "model" / _MODEL_RECORD) or {}).get("step")
-
     def _cut_back_to(self, step: int) -> None:
         """Nothing here changes which checkpoint the next start finds, so a kill only makes it happen again."""
         with disk.writing(self.path):
-            if (model_step := self._model_step()) is not None and model_step > step:
-                (self.path / "model" / _MODEL_RECORD).unlink()  # the model stays until a new one replaces it
+            if (model_step := exported_step(self.path / "model")) is not None and model_step > step:
+                (self.path / "model" / MODEL_RECORD).unlink()  # the model stays until a new one replaces it
             for checkpoint in list_checkpoints(self.path, "best") + list_checkpoints(self.path, "step"):
                 if checkpoint.step > step:
                     disk.discard(checkpoint.folder)

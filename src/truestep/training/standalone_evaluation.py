@@ -12,7 +12,15 @@ from truestep.errors import RunFailed, UserError
 from truestep.metrics.measures import MEASURES
 from truestep.recipes.load import bundled_names, load_recipe
 from truestep.recipes.recipe import Recipe
-from truestep.runs.checkpoints import candidates_for, find_checkpoint, is_adapter, is_run, list_checkpoints, read_record
+from truestep.runs.checkpoints import (
+    candidates_for,
+    exported_step,
+    find_checkpoint,
+    is_adapter,
+    is_run,
+    list_checkpoints,
+    read_record,
+)
 from truestep.runs.logs import json_line
 from truestep.runs.resume import with_reading_of_run
 from truestep.system import disk
@@ -83,7 +91,7 @@ def _say_what_is_scored(recipe: Recipe) -> None:
         logger.warning(f"Scoring the starting model, {path}. For the trained one, run: truestep eval {run}")
     elif checkpoint := find_checkpoint(path):
         logger.info(f"Scoring step {checkpoint.step} of {checkpoint.run}.")
-    elif step := (read_record(Path(path, "truestep.json")) or {}).get("step"):
+    elif step := exported_step(Path(path)):
         logger.info(f"Scoring {path}, the model of step {step}.")
     else:
         logger.info(f"Scoring {path}.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from truestep.messages import plain
 from truestep.metrics.history import number
-from truestep.runs.checkpoints import read_record
+from truestep.runs.checkpoints import exported_step
 from truestep.runs.report.reading import Run
 from truestep.runs.status import Status
 
@@ -24,9 +24,8 @@ class Standing:
 
 def standing(run: Run, status: Status) -> Standing:
     total, state = status.total_steps or number(run.settings.get("steps")), status.state
-    exported = (read_record(run.folder / "model" / "truestep.json") or {}).get("step")
-    if state == "unknown" and run.last_step == (total or exported):  # the first release wrote no status
-        state = "finished"
+    if state == "unknown" and run.last_step == (total or exported_step(run.folder / "model")):
+        state = "finished"  # the first release wrote no status
     step = f"step {run.last_step:,}" + (f" of {total:,}" if total else "")
     label, detail = {
         "running": (f"Running at {step}", ""),
