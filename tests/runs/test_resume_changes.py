@@ -1,4 +1,5 @@
 import json
+import linecache
 import re
 import shutil
 
@@ -10,7 +11,7 @@ from truestep.recipes.load import load_recipe
 from truestep.records import Row
 from truestep.rewards.records import Sample
 from truestep.rewards.scorer import Scorer
-from truestep.runs.changes import Settings, find_changes
+from truestep.runs.changes import Settings, find_changes, find_doubts
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.folder import RunFolder, inspect_run
 
@@ -92,8 +93,9 @@ def test_a_moved_file_is_no_change_and_an_edited_one_is(run, tmp_path, key, file
 
 def cell(source):
     """A recipe with the `f` that a notebook's cell defines."""
-    names = {"__name__": "__main__"}
-    exec("import dataclasses, functools, os, re, tempfile, time, types\n" + source, names)
+    names, source = {"__name__": "__main__"}, "import dataclasses, functools, os, re, time, types\n" + source
+    linecache.cache["<cell>"] = len(source), None, source.splitlines(keepends=True), "<cell>"
+    exec(compile(source, "<cell>", "exec"), names)
     return load_recipe({"rewards": [names["f"]], "scoring": {"in_process": True}})
 
 
@@ -101,32 +103,45 @@ def settings(recipe):
     return Settings(recipe, file_fingerprints(recipe))
 
 
-@pytest.mark.parametrize(
-    ("source", "name"),
-    [
-        ("SCALE = @\ndef f(texts): return [SCALE * len(text) for text in texts]", "SCALE"),
-        ("def g(): return @\ndef f(texts): return g() + f(texts)", "g()"),
-        ("N = @\n@functools.cache\ndef g(): return N\ndef f(texts): return g()", "g.N"),
-        ("def g(n=[@]): return n\ndef f(texts): return g()", "g.n"),
-        ("W = {'a': [@], 'b': {'x', 'y'}}\ndef f(texts):\n out = []\n out.append(W.get('a'))", "W"),
-        ("CHECKS = [lambda: @]\ndef f(texts): return [check() for check in CHECKS]", "CHECKS[0]()"),
-        ("P = re.compile('@')\ndef f(texts): return P.match(texts)", "P"),
-        ("C = types.SimpleNamespace(n=@, unread=@)\ndef f(texts): return C.n", "C.n"),
-        ("f = (lambda w: lambda texts: w[0])([@])", "w"),
-        ("f = functools.partial(lambda texts, w: w, w=(@,))", "w"),
-        ("class F:\n def __init__(s): s.n, s.k = @, 0\n def __call__(s, texts): s.k += s.n\nf = F()", "n"),
-        ("class F:\n def g(s): return @\n def score(s, texts): return s.g()\nf = F().score", "self.g()"),
-        ("@dataclasses.dataclass(slots=True)\nclass F:\n n: int\n def __call__(s, texts): s.n\nf = F(@)", "n"),
-        ("class F:\n __module__ = 'json'\n def __call__(s, texts): ...\ng = F()\ng.n = @\nf = lambda: g()", "g.n"),
-    ],
-)
-def test_a_change_to_what_a_function_reads_is_named_unless_the_run_recorded_none(source, name):
+SETTINGS = [
+    ("SCALE = -@\ndef f(texts): return [SCALE * len(text) for text in texts]", "SCALE"),
+    ("KIND = 'a' * @\ndef f(texts): return KIND", "KIND"),
+    ("def g(): return @\ndef f(texts): return g() + f(texts)", "g()"),
+    ("N = @\n@functools.cache\ndef g(): return N\ndef f(texts): return g()", "g.N"),
+    ("def g(n=0.@): return n\ndef f(texts): return g()", "g.n"),
+    ("W = {'a': (@, None), 'b': 0.5}\ndef f(texts):\n out = []\n out.append(W.get('a'))", "W"),
+    ("CHECKS = [lambda: @]\ndef f(texts): return [check() for check in CHECKS]", "CHECKS[0]()"),
+    ("f = (lambda w: lambda texts: w[0])((@,))", "w"),
+    ("f = functools.partial(lambda texts, w: w, w=(@,))", "w"),
+    ("class F:\n def g(s): return @\n def score(s, texts): return s.g()\nf = F().score", "self.g()"),
+]
+DOUBTS = [
+    ("LOG = [0] * @\ndef f(texts): return len(LOG)", "LOG"),
+    ("CACHE = {} if @ == 1 else {'a': 1}\ndef f(texts): return CACHE.get('a')", "CACHE"),
+    ("RUN = 'run-@'\ndef f(texts): return RUN", "RUN"),
+    ("PORT = 4000@\ndef f(texts): return PORT", "PORT"),
+    ("NOISE = 0.73182@\ndef f(texts): return NOISE", "NOISE"),
+    ("CORES = int('@')\ndef f(texts): return CORES", "CORES"),
+    ("STATS = {'calls': 0}\nSTATS['calls'] = @\ndef f(texts): return STATS", "STATS"),
+    ("LEVEL = 0\nLEVEL += @\ndef f(texts): return LEVEL", "LEVEL"),
+    ("LEVEL = @\ndef advance():\n global LEVEL\n LEVEL = 3\ndef f(texts): return LEVEL", "LEVEL"),
+    ("P = re.compile('@')\ndef f(texts): return P.match(texts)", "P"),
+    ("f = (lambda client: lambda texts: client.n)(types.SimpleNamespace(n=@, unread=@))", "client.n"),
+    ("class F:\n def __init__(s): s.n, s.k = @, 0\n def __call__(s, texts): s.k += s.n\nf = F()", "n"),
+    ("@dataclasses.dataclass(slots=True)\nclass F:\n n: int\n def __call__(s, texts): s.n\nf = F(@)", "n"),
+    ("class F:\n __module__ = 'json'\n def __call__(s, texts): ...\ng = F()\ng.n = @\nf = lambda: g()", "g.n"),
+]
+
+
+@pytest.mark.parametrize(("source", "name"), SETTINGS + DOUBTS)
+def test_a_setting_that_a_function_reads_is_a_change_and_what_may_be_state_is_a_doubt(source, name):
     old, same, new = (settings(cell(re.sub(r"@(?!\w)", value, source))) for value in "112")
-    assert find_changes(old, same) == []
-    (change,) = find_changes(old, new)
+    finds, misses = (find_changes, find_doubts) if (source, name) in SETTINGS else (find_doubts, find_changes)
+    assert finds(old, same) == misses(old, new) == []
+    (change,) = finds(old, new)
     assert change.key == "rewards.0.fn" and str(change).endswith(f"depends on {name}, which changed")
     released = Settings(old.recipe, {key: value for key, value in old.fingerprints.items() if " " not in key})
-    assert find_changes(released, new) == []
+    assert finds(released, new) == []
 
 
 @pytest.mark.parametrize(
@@ -154,7 +169,8 @@ def test_a_rewards_own_state_and_surroundings_are_no_change(source, by_hand, mon
             scorer.score([Sample(Row("Q"), "a", [1], 0)], 1, 1)
     after = settings(recipe)
     monkeypatch.setenv("JUDGE_KEY", "the second key")
-    assert find_changes(before, after) == find_changes(after, settings(cell(source))) == []
+    for find in (find_changes, find_doubts):
+        assert find(before, after) == find(after, settings(cell(source))) == []
 
 
 def test_an_edit_to_a_file_that_a_rewards_file_imports_is_a_change(run, tmp_path):

@@ -25,12 +25,24 @@ _BOX_WITHOUT_BRACES = re.compile(r"\\boxed (\d++)")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _LAYOUT = re.compile(r"[\s$}]|\\[()\[\] ]|\\q?quad|\\text\{|\b\w(?:_\w)? ?=")
 _CALCULATOR = re.compile(r"<<[^<>]*+>>")  # GSM8K's notes, which models learn to write
-_HASHES = re.compile(r"####(?!#)[\s*:]*+")
-_ANSWER_IS = re.compile(r'\banswer(?: (is)\b|[*"]*+:)[\s*:"]*+(?:about |approximately |\([A-E]\) (?=[\d$]))?', re.I)
+_HASHES = re.compile(r'####(?!#)[\s*:"]*+')
+_ANSWER_IS = re.compile(
+    r"\b(?P<supposed>(?:if|whether|say|suppose|assume)(?: that)? the )?"
+    r'answer(?: is\b|(?P<colon>[*"]*+:))[\s*:"]*+(?:(?<=\n)- )?(?:about |approximately |\(?[A-E][.:)] (?=[\d$]))?',
+    re.IGNORECASE,
+)
 _SENTENCE = re.compile(r"\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$|(?:(?!\.\s|\n|####).)*+", re.DOTALL)
-_ASIDE = re.compile(r'(?<=[\d*]) \([\d$]| (?:and|or|-) [a-z]{2,}+ |!(?:$| [A-Z])|"')
+_ASIDE = re.compile(
+    r'(?<=[\d*])(?: \([\d$]| ?:(?:\D|$))| (?:and|or|-) [a-z]{2,}+ |!(?:$| [A-Z])|["\u2600-\u27bf\U0001f300-\U0001faff]'
+)
 _NUMBERED_ITEM = re.compile(r"\d++[.)] ++\S[^\n]{0,300}+\n\s*+\S")
-_CORRECTION = re.compile(r"\b(?:wait|actually|no[,:]|mistake|wrong\b|correction)", re.IGNORECASE)
+_CORRECTION = re.compile(r"\b(?:wait|actually|no[,:]|(?<!no )mistake|wrong\b|correction)", re.IGNORECASE)
+_CALCULATION = re.compile(r"(?<![\w^{])\d++ ?=|\d [-+*/x] \$?\d++,? which\b")
+_REASON = re.compile(r"\(|(?:because|since|as|when|where|for|if)\b")
+# Not the word in "the answer is correct" or "a total of 5", nor a formula that was cut off at its start.
+_VALUE = re.compile(
+    r"\d|\\(?!boxed)[A-Za-z]|\$[^$]++\$|\\[(\[].|^\W*+(?![AaI] (?!because|since)[a-z]{2})[A-Za-z]\b", re.DOTALL
+)
 _IN_FORMULAS = f"and|or|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|mod|max|min|percent|{SCALE_WORDS}"
 # A word that another word or a number follows. The first group passes over what LaTeX marks as a formula or as text.
 _PROSE = re.compile(
@@ -70,22 +82,25 @@ def spellings(reference: Any) -> list[str]:
     return [text] if text else []
 
 
-def final_answer(completion: str) -> Answer:
-    """After the reasoning and inside any answer tags: the last box or `####`, else what "the answer is"."""
+def final_answer(completion: str, is_number: bool = False) -> Answer:
+    """After the reasoning and inside any answer tags: the last box or `####`, else what "the answer is".
+
+    Where the answer `is_number`, a letter or a word in its place does not count, as the N of a prompt's `#### N`.
+    """
     reply = after_reasoning(completion)
     tagged = tagged_answer(reply)
     text = with_ascii_signs(tagged or without_markers(reply)).strip()
     text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", _CALCULATOR.sub("", text))
     boxes = _listed_boxes(text)
-    if after_hashes := _after_hashes(text, boxes[-1].end if boxes else 0):
-        return after_hashes
-    if boxes:
-        return Answer(", ".join(dict.fromkeys(box.content for box in boxes)), marked=True)
-    return _stated(text) or Answer(text, marked=tagged is not None and is_formula(text))
+    boxed = Answer(", ".join(dict.fromkeys(box.content for box in boxes)), marked=True) if boxes else None
+    for answer in (_after_hashes(text, boxes[-1].end if boxes else 0), boxed, _stated(text)):
+        if answer and not (is_number and re.fullmatch(r"\W*+[A-Za-z]++\W*+", answer.text.replace("\\", "_"))):
+            return answer
+    return Answer(text, marked=tagged is not None and is_formula(text))
 
 
 def final_number(completion: str) -> Quantity | None:
-    answer = final_answer(completion)
+    answer = final_answer(completion, is_number=True)
     if not answer.marked:
         return last_number(answer.text)
     return read_number(answer.text) or only_number(answer.text.rpartition("=")[2])
@@ -147,7 +162,7 @@ def _after_hashes(text: str, start: int) -> Answer | None:
     """Headings start with `####` too, so anything but a number must be a formula that ends the text."""
     for place, line in enumerate(_lines_after_hashes(text, start)):
         ends_text = place == 0 and text.removesuffix(".").endswith(line.removesuffix("."))
-        if first_number(line) or (ends_text and is_formula(line) and _has_value(line)):
+        if first_number(line) or (ends_text and is_formula(line) and _VALUE.search(line)):
             return _leading(line)
     return None
 
@@ -157,17 +172,26 @@ def _stated(text: str) -> Answer | None:
     for phrase in reversed(list(_ANSWER_IS.finditer(text))):
         sentence, end = _sentence(text, phrase.end(), end), phrase.start()
         answer = _leading(sentence)
-        if not _has_value(answer.text) or _NUMBERED_ITEM.match(text, phrase.end()):
+        has_value = _VALUE.search(answer.text) and _VALUE.search(sentence)
+        if not has_value or phrase["supposed"] or _NUMBERED_ITEM.match(text, phrase.end()):
             continue
         rest = text[phrase.end() + len(sentence) :]
-        if (correction := _CORRECTION.search(rest)) and re.search(r"\d", rest[correction.end() :]):
-            return Answer(rest[correction.end() :], marked=False)
-        if phrase[1]:
-            is_working = re.search(rf"^(?:{ARITHMETIC_WORDS})\b|=", answer.remark)
-        else:  # a base model may start its working with "Answer:"
-            is_working = re.search(r"\d", answer.remark.partition('"')[0] + (rest if "=" in sentence else ""))
-        return Answer(sentence + rest, marked=False) if is_working else answer
+        correction = _CORRECTION.split(answer.remark + rest, maxsplit=1)[1:]
+        if correction and re.search(r"\d", correction[0]):
+            return Answer(correction[0], marked=False)
+        if not _REASON.match(answer.remark.lstrip()) and _is_working(sentence, answer.remark, rest):
+            return Answer(sentence + rest, marked=False)
+        # A base model may start its whole reply with "Answer:".
+        is_reply = phrase["colon"] and answer.remark[:1].isalpha()
+        return None if is_reply and re.search(r"\d", answer.remark + rest.partition("\n\n")[0]) else answer
     return None
+
+
+def _is_working(sentence: str, remark: str, rest: str) -> bool:
+    """As "5 times 4" is, and a calculation that more numbers follow."""
+    if re.match(rf"(?:{ARITHMETIC_WORDS})(?: by| than)?,? (?:\$?\d|the |which )", remark):
+        return True
+    return bool(_CALCULATION.search(sentence) and re.search(r"\d", remark + rest))
 
 
 def _sentence(text: str, start: int, end: int | None = None) -> str:
@@ -181,11 +205,6 @@ def _leading(sentence: str) -> Answer:
     cuts = [cut for cut in (_start_of_prose(sentence), aside.start() if aside else None) if cut is not None]
     cut = min(cuts, default=len(sentence))
     return Answer(sentence[:cut].rstrip(" ,;("), True, sentence[cut:])
-
-
-def _has_value(text: str) -> bool:
-    """A digit, LaTeX or a lone letter: "the answer is correct" states nothing."""
-    return re.search(r"[\d\\$]|^\W*+(?:[B-Zb-z]\b|[Aa]\W*+$)", text) is not None
 
 
 def _start_of_prose(text: str) -> int | None:

@@ -134,7 +134,7 @@ def _credit(answer: Answer, reference: str) -> float | None:
 
 
 def _equivalent(text: str, reference: str) -> float | None:
-    return _credit(final_answer(text), reference)
+    return _credit(final_answer(text, is_number=_numeric_reference(reference) is not None), reference)
 
 
 def _equivalent_box(text: str, reference: str) -> float | None:

@@ -1,7 +1,9 @@
-"""What a function's bytecode tells without its source: the names that it reads, and those that it changes."""
+"""What a function's code tells: the names that it reads, those that it changes, and those that its file computes."""
 
+import ast
 import dis
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from types import CodeType
@@ -54,3 +56,19 @@ def names_in(code: CodeType) -> Names:
         frozenset(code.co_names).union(*(each.used for each in inner)),
         frozenset(changed.union(*(each.changed for each in inner)) - {"", *code.co_cellvars}),
     )
+
+
+@cache
+def computed_names(source: str) -> set[str]:
+    """Those that may get another value with no edit: from a call, by `+=`, through an index, or as `global`."""
+    names: set[str] = set()
+    with suppress(SyntaxError, ValueError):  # a notebook's cell need not be Python
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Global):
+                names.update(node.names)
+            elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+                parts = list(ast.walk(node))
+                if any(isinstance(part, ast.Call | ast.AugAssign | ast.Subscript) for part in parts):
+                    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                    names.update(part.id for each in targets for part in ast.walk(each) if isinstance(part, ast.Name))
+    return names

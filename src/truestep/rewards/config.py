@@ -39,4 +39,4 @@ class ScoringConfig(Section):
     max_failure_share: float = Field(default=0.25, ge=0, le=1)
     """The run stops when rewards fail on more than this share of a step's samples."""
     special_tokens: bool = True
-    """Rewards read special tokens, such as `<think>`, except end tokens and padding. False: they read none."""
+    """Rewards read the special tokens that mark a reply's parts, such as `<|channel|>`. False: they read none."""

@@ -19,7 +19,6 @@ from truestep.rewards.records import Sample
 _LOGGERS = ("log_extra", "log_metric")
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "texts", "trainer_state", *_LOGGERS)
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_SKIP_THOUGHTS = (built_in.gsm8k, built_in.math, built_in.exact_match)
 _COLUMNS_REMEDY = "If your data has it under another name, map it with data.columns, such as {%s: your_column}"
 
 
@@ -49,8 +48,8 @@ class Reward:
 
     def arguments(self, samples: Sequence[Sample], columns: Collection[str], state: TrainerState) -> dict[str, Any]:
         """`columns` are those of the whole data; a row that lacks one gives None."""
-        if self.is_one_of(_SKIP_THOUGHTS):  # or a thought that was cut off would pass for the reply
-            samples = [replace(sample, text=sample.opening + sample.text) for sample in samples]
+        if self.is_one_of((*built_in.GRADERS, built_in.think_format)):
+            samples = [_with_opening(sample) for sample in samples]
         if self.per_sample:
             (sample,) = samples
             offered = {name: sample.row.columns.get(name) for name in columns if name in self.named}
@@ -159,6 +158,12 @@ def _own_name(spec: str | Callable[..., Any]) -> str:
 def _unused(name: str, taken: list[str]) -> str:
     candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _with_opening(sample: Sample) -> Sample:
+    """Without the tag that the prompt opened, a thought that was cut off would pass for the reply."""
+    is_repeated = sample.text.lstrip().startswith(sample.opening)
+    return sample if is_repeated else replace(sample, text=sample.opening + sample.text)
 
 
 def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Hashes what a function from Python reads beside its arguments: globals, helpers, and its object's settings.
 
 Left out is the state that it changes itself, such as a counter or a cache. Its bytecode shows most of that, and a
-look before and after its calls shows the rest.
+look before and after its calls shows the rest. What may be another's state, or new at each start, is doubtful.
 """
 
 import argparse
 import dataclasses
 import hashlib
 import inspect
+import linecache
 import os
 import re
 import sys
@@ -19,9 +20,10 @@ from numbers import Number
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from truestep.rewards.bytecode import names_in, spelled_code
+from truestep.rewards.bytecode import computed_names, names_in, spelled_code
 from truestep.user_files import is_library
 
+DOUBTFUL = "?"  # starts the hash of such a value
 _MOST_ITEMS, _DEEPEST = 10_000, 12
 _CLOCK_TIMES = (1.5e9, 4e9)
 _seen_to_change: set[str] = set()
@@ -35,13 +37,12 @@ def dependencies(function: Callable[..., Any]) -> dict[str, str]:
     used: set[str] = {"__call__", "forward"}
     while (walk := _Walk(function, used)).used != used:  # an attribute counts once any code names it
         used = walk.used
-    kept = {route: value for route, value in walk.found.items() if walk.changed.isdisjoint(route)}
-    named = {_name_of(route): value for route, value in kept.items()}
-    return {
-        name: hashlib.sha256(ascii(value).encode()).hexdigest()
-        for name, value in named.items()
-        if name not in _seen_to_change
-    }
+    hashes = {}
+    for route, (spelled, looks_typed) in walk.found.items():
+        if walk.changed.isdisjoint(route) and (name := _name_of(route)) not in _seen_to_change:
+            mark = "" if looks_typed and walk.doubted.isdisjoint(route) else DOUBTFUL
+            hashes[name] = mark + hashlib.sha256(ascii(spelled).encode()).hexdigest()
+    return hashes
 
 
 @contextmanager
@@ -57,8 +58,8 @@ def noting_state(functions: Sequence[Callable[..., Any]]) -> Iterator[None]:
 
 class _Walk:
     def __init__(self, function: Callable[..., Any], used: set[str]) -> None:
-        self.found: dict[Route, Any] = {}
-        self.used, self.changed = set(used), set[str]()
+        self.found: dict[Route, tuple[Any, bool]] = {}
+        self.used, self.changed, self.doubted = set(used), set[str](), set[str]()
         self._attributes, self._items = sorted(used), 0
         self._visited: dict[int, Any] = {}  # holds each object, so that no other gets its id
         self._environment = set(os.environ.values())
@@ -67,7 +68,7 @@ class _Walk:
     def _note(self, route: Route, value: Any) -> None:
         outer, self._items = self._items, 0
         if (spelled := self._spelled(route, value)) is not ... and self._items <= _MOST_ITEMS:
-            self.found[route] = spelled
+            self.found[route] = spelled, _looks_typed(value)
         self._items = outer
 
     def _spelled(self, route: Route, value: Any) -> Any:
@@ -125,7 +126,8 @@ class _Walk:
             with suppress(ValueError):  # not assigned yet
                 parts += [] if name == "__class__" else [(name, cell.cell_contents)]
         if _is_own(function.__globals__.get("__name__")):
-            self.found[*route, "()"] = spelled_code(code)
+            self.found[*route, "()"] = spelled_code(code), True
+            self.doubted |= computed_names("".join(linecache.getlines(code.co_filename)))
             self.used |= names.used
             parts += zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
             parts += (function.__kwdefaults__ or {}).items()
@@ -144,6 +146,7 @@ class _Walk:
             return [("", own["__wrapped__"])]
         if issubclass(kind, ModuleType):
             return [(name, own[name]) for name in self._attributes if name in own and _is_own(own.get("__name__"))]
+        self.doubted.update(() if is_class else own)  # whoever holds an object may change it
         classes = [each for each in inspect.getmro(value if is_class else kind) if _is_own(each.__module__)]
         if not (classes or kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)):
             is_only_settings = callable(value) and all(isinstance(each, str | Number | None) for each in own.values())
@@ -154,8 +157,19 @@ class _Walk:
             for depth, part in enumerate(inherited):
                 with suppress(AttributeError):  # an empty slot
                     in_slot = type(part) is MemberDescriptorType and not is_class
+                    self.doubted.update([name] if in_slot else ())
                     parts.append(("super()." * depth + name, part.__get__(value) if in_slot else part))
         return parts
+
+
+def _looks_typed(value: Any, depth: int = 0) -> bool:
+    """As a setting is. A list may be a log, an empty dict a cache, and a long number or `run-7f3a` made by a program."""
+    if isinstance(value, dict | tuple):
+        items = list(value.values() if isinstance(value, dict) else value)
+        return bool(items) and depth < _DEEPEST and all(_looks_typed(item, depth + 1) for item in items)
+    if isinstance(value, int | float):
+        return abs(value) < 10_000 and float(f"{value:.4g}") == value
+    return not re.search(r"\d", value) if isinstance(value, str) else value is None or isinstance(value, Enum)
 
 
 def _name_of(route: Route) -> str:

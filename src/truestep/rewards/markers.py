@@ -13,7 +13,9 @@ _THOUGHT_CLOSES = re.compile(
     r"|<\|channel\|>final(?:[^<]{0,20}(?:<\|constrain\|>[^<]{0,20})?<\|message\|>)?|<channel\|>",
     re.IGNORECASE,
 )
-_ANSWER_TAG = re.compile(r"<(/?)(?:answer|final_answer|solution)>|<\|(?:begin|(end))_of_box\|>", re.IGNORECASE)
+# Some prompts ask for the working in <solution>, so that holds the answer only at the end.
+_ANSWER_OPENS = re.compile(r"<(?:final_)?answer>|<\|begin_of_box\|>|<solution>(?=[^<]*+</solution>\s*+$)", re.I)
+_ANSWER_TAG = re.compile(r"</?(?:answer|final_answer|solution)>|<\|(?:begin|end)_of_box\|>", re.IGNORECASE)
 # There is no tokenizer here, so special tokens are known by the ways in which tokenizers spell them.
 _SPECIAL_TOKEN = re.compile(
     r"<[|\uff5c]/?[\w▁.:-]{2,60}[|\uff5c]?>|<\w{2,60}\|>"
@@ -23,9 +25,14 @@ _SPECIAL_TOKEN = re.compile(
 
 
 def after_reasoning(text: str) -> str:
-    """Empty if a thought never closes. One that the prompt opened shows only its end."""
-    reply = _THOUGHT_CLOSES.split(text)[-1]
-    return "" if _THOUGHT_OPENS.search(reply) else reply
+    """The last text outside a thought, and none if one never closes. One that the prompt opened shows only its end."""
+    pieces = _THOUGHT_CLOSES.split(text)
+    if _THOUGHT_OPENS.search(pieces[-1]):
+        return ""
+    if len(pieces) > 1 and not _THOUGHT_OPENS.search(pieces[0]):
+        del pieces[0]
+    outside = (_THOUGHT_OPENS.split(piece)[0] for piece in reversed(pieces))
+    return next((piece for piece in outside if without_special_tokens(piece).strip()), "")
 
 
 def opened_thought(prompt: str) -> str:
@@ -36,11 +43,8 @@ def opened_thought(prompt: str) -> str:
 
 def tagged_answer(reply: str) -> str | None:
     """What the last answer tag holds, if anything. A stop string may have cut off the tag's end."""
-    pieces = _ANSWER_TAG.split(reply)
-    for slash, end, content in zip(pieces[-3::-3], pieces[-2::-3], pieces[::-3], strict=False):
-        if not slash and not end and (content := without_special_tokens(content).strip()):
-            return content
-    return None
+    contents = (_ANSWER_TAG.split(piece)[0] for piece in _ANSWER_OPENS.split(reply)[:0:-1])
+    return next(filter(None, (without_special_tokens(content).strip() for content in contents)), None)
 
 
 def without_special_tokens(text: str) -> str:

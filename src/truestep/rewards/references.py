@@ -12,6 +12,7 @@ _NAME = re.compile(r"\$?\\?[A-Za-z]{1,20}(?:_\w|_\{\w{1,20}\})? ?= ?")
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 _PLACEHOLDER = re.compile(r"n/a|n\.a|na|nan|null|none|nil|tb[acd]|todo|unknown|missing|notfound|proof|#.*|[\W_]*", re.I)
 _IN_WORDS = re.compile(r"(?:no|infinitely many)(?: real)?(?: solutions?)?|all real numbers|does not exist", re.I)
+_STATEMENT = re.compile(r"[A-Z][^\d\n=]{0,200}? (?:is|are|was|were|equals|ha(?:s|ve)|[a-z]{3,}s(?= \$)) (\$?-?\d.*)\.")
 _DAMAGE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffd]|\?$")
 
 
@@ -34,7 +35,7 @@ def read_reference(text: str) -> Reference | None:
         return Reference(f"\\text{{{bare_formula(stated)}}}", None)
     is_delimited = answer.marked and not answer.remark
     if not is_delimited and not is_formula(stated) and not read_number(stated):
-        stated = _only_formula(stated)
+        stated = _only_value(stated)
     formula = bare_formula(stated)
     if number := read_number(split_name(formula)[1]) or read_number(stated):
         return Reference(formula, number)
@@ -53,8 +54,10 @@ def split_name(formula: str) -> tuple[str, str]:
     return (name[0], formula[name.end() :]) if name else ("", formula)
 
 
-def _only_formula(sentence: str) -> str:
-    """Empty unless one formula is all the mathematics in it."""
+def _only_value(sentence: str) -> str:
+    """Empty unless one formula, or the number that it states, is all the mathematics in it."""
+    if (statement := _STATEMENT.fullmatch(sentence)) and read_number(statement[1]):
+        return statement[1]
     formulas = MATH_SPAN.findall(sentence)
     return formulas[0] if len(formulas) == 1 and not re.search(r"\d", MATH_SPAN.sub("", sentence)) else ""
 

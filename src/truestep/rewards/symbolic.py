@@ -1,25 +1,33 @@
 """Compares mathematical answers: numbers by themselves, and the rest with math-verify, imported on first use."""
 
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache
 from itertools import product
 from typing import Any
 
+from truestep.messages import shown
 from truestep.plugins import import_for
-from truestep.rewards.answers import Answer, is_formula
+from truestep.rewards.answers import MATH_SPAN, Answer, is_formula
 from truestep.rewards.numerals import Quantity, last_number, read_number, with_ascii_signs
 from truestep.rewards.references import bare_formula, split_name
+
+logger = logging.getLogger(__name__)
 
 _SECONDS = 5
 _DECIMALS, _PRECISION = 6, 15  # math-verify's defaults, both counted from the decimal point
 _MOST_ZEROS = 1000
 _TWO_MEANINGS = re.compile(r"-?\d+(?:,\d+|e[-+]\d|\\?%)")  # 2,5 may be a list, 2e-1 hold Euler's e, 5% be 5
 _E_NOTATION = re.compile(r"(?<![\w.])(\d++\.\d++|\d++(?!e[-+]\d\b))[eE]([-+]?\d{1,3})(?![\d.])")
-_SHORT_UNITS = "[cmkn]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|sec|hrs?|yd|Hz|eV|mol|°[CF]|USD|EUR"
-_VARIABLES = re.compile(rf"(?!(?:{_SHORT_UNITS})\b)(?:[A-Za-z]{{1,3}}\b|[\u0370-\u03ff]|[\W\d])+")
+_SHORT_UNITS = "[cmkn]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|sec|hrs?|yd|Hz|eV|mol|°[CF]|USD|EUR|L$|m/s"
+_VARIABLES = re.compile(rf"(?!(?:{_SHORT_UNITS})\b)(?:(?!day)[A-Za-z]{{1,3}}\b|[\u0370-\u03ff]|[\W\d])+")
+_LETTER = r"(?<![A-Za-z\\])(?:[a-z]|ab|bc|st)(?![A-Za-z])"  # math-verify has these three among its units
+_NO_ALGEBRA = re.compile(r"\\(?:text|mbox|mathrm) ?\{[^{}]*+\}|^-?[^+-]*[\d}] ?(?:\\pi |sq )?[mgshl]$")
+_SUM_SHOWN = re.compile(r"^[\d\s$.,()*/x\u00d7+-]*[\d)] ?=")
 _BASE = re.compile(r"\w+_\{?(\d+)\}?")
 
 
@@ -31,14 +39,27 @@ def warm_up() -> None:
 def is_equivalent(answer: Answer, expected: str) -> bool:
     given = _formula_in(answer)
     if given is None:
-        return _any_match(_readings(expected), _parse(answer.text))
+        # In prose math-verify passes over a number that a currency sign or emphasis touches.
+        prose = answer.text if MATH_SPAN.search(answer.text) else re.sub(r"\\?\$|(?<!\d)\*\*|\*\*(?!\d)", " ", answer.text)
+        return _any_match(_readings(expected), _parse(prose))
     if given == "" or expected in (given, f"\\text{{{given}}}"):
         return given != ""
-    numbers = _plain_number(given), _plain_number(expected)
+    numbers = _plain_number(_SUM_SHOWN.sub("", given)), _plain_number(expected)
     if numbers[0] and numbers[1] and numbers[0].equals(numbers[1]):
         return True
     bases = [base[1] for base in map(_BASE.fullmatch, (given, expected)) if base]  # math-verify drops them
-    return len(set(bases)) < 2 and _any_match(_readings(expected), _readings(given))
+    is_algebra = re.search(_LETTER, _NO_ALGEBRA.sub("", split_name(expected)[1])) is not None
+    readings = _readings(expected, is_algebra)
+    if all(isinstance(reading, str) for reading in readings):
+        _warn_of_unparsed(expected)
+    return len(set(bases)) < 2 and _any_match(readings, _readings(given, is_algebra))
+
+
+@cache
+def _warn_of_unparsed(reference: str) -> None:
+    """Not before the run, as parsing every reference could take minutes."""
+    if _warn_of_unparsed.cache_info().currsize < 3:
+        logger.warning("math-verify cannot parse the reference %s, so only that spelling scores. Rewrite it.", shown(reference))
 
 
 def _formula_in(answer: Answer) -> str | None:
@@ -59,7 +80,7 @@ def _plain_number(formula: str) -> Quantity | None:
     return None if _VARIABLES.fullmatch(number.unit) else number
 
 
-def _readings(formula: str) -> list[Any]:
+def _readings(formula: str, is_algebra: bool = False) -> list[Any]:
     formula = with_ascii_signs(formula)
     name, value = split_name(formula)
     spellings = [_E_NOTATION.sub(r"\1\\times10^{\2}", formula)]
@@ -68,6 +89,8 @@ def _readings(formula: str) -> list[Any]:
         exact = number.scaled
         digits = f"\\frac{{{exact.numerator}}}{{{exact.denominator}}}" if isinstance(exact, Fraction) else str(number)
         spellings = [name + digits + unit, *([formula] if _TWO_MEANINGS.fullmatch(value) else [])]
+    if is_algebra:  # or math-verify would drop the t of `x + 2t` as a unit
+        spellings = [re.sub(f"{_LETTER}$", r"{\g<0>}", spelling) for spelling in spellings]
     # Without a box, math-verify would pick one number out of a bare expression such as `5 \sqrt{3}`.
     return [parsed for spelling in dict.fromkeys(spellings) for parsed in _parse(f"\\boxed{{{spelling}}}")]
 

@@ -15,6 +15,7 @@ from truestep.messages import did_you_mean
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys, forms_at
+from truestep.rewards.dependencies import DOUBTFUL
 from truestep.runs.fingerprints import READS
 from truestep.runs.origin import START
 from truestep.servers.config import ServerConfig
@@ -87,16 +88,28 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
         left_to_the_run = (key == "optimizer.schedule_steps" and now is None) or (
             key == "data.reading_version" and "reading_version" not in new.recipe.data.model_fields_set
         )
-        read = () if differs else _changed_dependencies(key, old.fingerprints, new.fingerprints)
+        read = () if differs else _changed_dependencies(key, old, new, doubtful=False)
         if (differs or read) and not left_to_the_run and not is_under(key, OPERATIONAL):
             changes.append(Change(key, recipe_values(was), recipe_values(now), read))
     return changes
 
 
-def _changed_dependencies(key: str, old: Mapping[str, str], new: Mapping[str, str]) -> tuple[str, ...]:
+def find_doubts(old: Settings, new: Settings) -> list[Change]:
+    """Of what functions read, the differences that may be no change of a setting, and so refuse nothing."""
+    pairs = _pairs("", _comparable(old.recipe), _comparable(new.recipe))
+    changes = (Change(key, was, now, _changed_dependencies(key, old, new, doubtful=True)) for key, was, now in pairs)
+    return [change for change in changes if change.read]
+
+
+def _changed_dependencies(key: str, old: Settings, new: Settings, doubtful: bool) -> tuple[str, ...]:
     """Only those that both sides have: a function's own state has no hash, and older runs recorded none at all."""
-    names = [name for name in old if name.startswith(key + READS) and new.get(name, old[name]) != old[name]]
-    return tuple(name.removeprefix(key + READS) for name in names)
+    names = []
+    for name, was in old.fingerprints.items():
+        now = new.fingerprints.get(name, was)
+        differs = was.removeprefix(DOUBTFUL) != now.removeprefix(DOUBTFUL)
+        if name.startswith(key + READS) and differs and (DOUBTFUL in was + now) == doubtful:
+            names.append(name.removeprefix(key + READS))
+    return tuple(names)
 
 
 def is_under(key: str, prefixes: Collection[str]) -> bool:
