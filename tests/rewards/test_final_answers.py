@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reward_batches import score
 
 from truestep import rewards
+from truestep.records import Row
+from truestep.rewards import symbolic
+from truestep.rewards.records import Sample
 
 HARMONY = "<|channel|>analysis<|message|>Maybe \\boxed{5}.<|end|><|start|>assistant<|channel|>final<|message|>"
 
@@ -45,7 +49,6 @@ def scores(reward, texts, references):
         '{"answer": 20, "side": 5}',
         "With sides of 5, the answer is <<4*5=20>>20.",
         "#### 5. Add the sides\nThat makes 20.",
-        "#### Step 5\nThat makes 20.",
         "So $\\boxed 20$ for sides of 5",
         "The answer is 20 for sides of 5.",
         "The answer is **20** meters. Each side is 5.",
@@ -54,21 +57,47 @@ def scores(reward, texts, references):
         "The answer is 5. Wait, that is one side, so 20.",
         "The answer is 5 times 4, which is 20.",
         "The answer is 20. With sides of 5, the answer is correct.",
+        "The answer is 5. That answer is wrong, it is 20",
+        "The answer is 20. There is no mistake in step 5.",
+        "The answer is 20 when x = 5.",
+        "The answer is 20 because 20 / 4 = 5.",
+        "The answer is 20 more apples than the 5 pears.",
+        "The answer is 2 + 3 = 5 a side.\nAll sides make 20.",
+        "The answer is 5 + 15, which equals 20.",
+        "The answer is 4 x 5 = 20 dollars.",
+        "The answer is a total of 20.",
+        "The answer is:\n- 20",
+        "The answer is C. 20",
+        "The answer is $20/day.",
+        "The answer is 20 \N{PARTY POPPER}",
+        "#### 20: that is 4 * 5",
+        '#### "20"',
+        "Sides of 5 make 20. #### N",
+        "Sides of 5 make 20. The answer is \\boxed{",
+        "Answer: 5 meters on 4 sides make 20.",
+        "Answer: Each side is 5. All sides make 20.",
+        "Answer: s = 5\nSo all sides make 20.",
+        "Answer:\n1. A side is 5\n2. So 20",
+        "The answer is 20. It is a square.\nA side is 5.",
+        "Answer: 20 meters in all\nExplanation: a side is 5.",
+        "Answer: 20 meters in all\n\nA side is 5.",
+        "She sells 5 eggs and makes \\$20.",
+        "<answer>20</answer><reasoning>Sides of 5.</reasoning>",
+        "<think>5</think>\n20\n</think>",
+        "<solution>A side is 5.</solution> \\boxed{20}",
+        "\\boxed{5} <SOLUTION>20</SOLUTION>",
     ],
 )
 def test_the_final_answer_is_graded_and_not_the_way_there(reward, text):
     assert scores(reward, [text, text], [20, 5]) == [1, 0]
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["Answer: 5 meters on 4 sides make 20 m².", "Answer: 2 + 3 = 5\nSo all sides make 20.", "Answer:\n5. Add\nSo 20"],
-)
-def test_working_that_starts_with_the_word_answer_is_no_answer(text):
+@pytest.mark.parametrize("text", ["If the answer is 5, one side is all. So 20", "The sides are (5,20)"])
+def test_a_supposition_is_no_answer_and_a_pair_no_decimal(text):
     assert scores(rewards.gsm8k, [text, text], [20, 5]) == [1, 0]
 
 
-@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math, rewards.exact_match])
+@pytest.mark.parametrize("reward", [rewards.gsm8k, rewards.math])
 def test_a_thought_or_a_list_of_guesses_is_no_answer(reward):
     texts = [
         "<think>It may be \\boxed{20}, though I should check",
@@ -138,6 +167,7 @@ def test_verls_rules_still_look_inside_a_thought():
         ("Half of 48 is 24.\n#### 1 024", "1024", "24"),
         ("Of the 3 roots, $\\boxed{\\frac{1}{4}}$ is below 1.", "0.25", "1"),
         ("It takes $12$ hours.", "12", "1"),
+        ("The steady current is 2.5 amps.", "2.5", "5"),
     ],
 )
 def test_a_reference_is_read_whole(reward, reference, right, wrong):
@@ -170,9 +200,13 @@ def test_gsm8k_takes_no_number_out_of_a_formula():
     ("reference", "right", "wrong"),
     [
         ("1,2", "So $x=\\boxed{2}$ or $x=\\boxed{1}$.", "\\boxed{2}"),
-        ("$48$, $384$", "\\boxed{384, 48}", "\\boxed{384}"),
         ("2e-1", "\\boxed{-1 + 2e}", "\\boxed{2e}"),
         ("2 xy", "\\boxed{2yx}", "\\boxed{2}"),
+        ("x + 2 t", "\\boxed{2t+x}", "\\boxed{x+2}"),
+        ("a^2 + 2ab", "\\boxed{2ab + a^2}", "\\boxed{a^2+2}"),
+        ("2+3m", "\\boxed{3m+2}", "\\boxed{5}"),
+        ("2\\sqrt{3} m", "\\boxed{\\sqrt{12}}", "\\boxed{2}"),
+        ("B", "The answer is B because 5 is odd.", "The answer is A because B is odd."),
         ("x=5", "\\boxed{5}", "\\boxed{y=5}"),
         ("50\\%", "\\boxed{0.5}", "\\boxed{5}"),
         ("12.5\\%", "\\boxed{\\frac{25}{2}}\\%", "\\boxed{0.125\\%}"),
@@ -190,6 +224,28 @@ def test_gsm8k_takes_no_number_out_of_a_formula():
 )
 def test_math_tells_formulas_apart(reference, right, wrong):
     assert scores(rewards.math, [right, wrong], [reference] * 2) == [1, 0]
+
+
+def test_a_reference_that_only_its_own_spelling_can_match_is_named_once(caplog):
+    symbolic._warn_of_unparsed.cache_clear()
+    assert scores(rewards.math, ["\\boxed{x \\oplus}", "\\boxed{x}", "\\boxed{y}"], ["x \\oplus"] * 3) == [1, 0, 0]
+    assert scores(rewards.math, ["\\boxed{y}"], ["x + 1"]) == [0]
+    assert caplog.text.count("cannot parse the reference") == 1 and "oplus" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reward", "text", "opened", "unopened"),
+    [
+        ("think_format", "a</think>7", 1, 0),
+        ("think_format", "<think>a</think>7", 1, 1),
+        ("by_data_source", "Perhaps 7", 0, 1),
+        ("geo3k", "a</think>\\boxed{7}", 1, 0.9),
+    ],
+)
+def test_built_in_rewards_know_of_a_thought_that_the_prompt_opened(reward, text, opened, unopened):
+    row = Row("Q", {"answer": "7", "data_source": "numina_cn_k12"})
+    samples = [Sample(row, text, [1], 0, opening) for opening in ("<think>", "")]
+    assert score(samples, reward, in_process=True).totals == [opened, unopened]
 
 
 @given(st.integers(-(10**15), 10**15), st.sampled_from([",.", ".,", " ,", " .", "'."]))

@@ -33,11 +33,14 @@ _ANSWER_IS = re.compile(
 )
 _SENTENCE = re.compile(r"\\\[.{1,1000}?\\\]|\$\$.{1,1000}?\$\$|(?:(?!\.\s|\n|####).)*+", re.DOTALL)
 _ASIDE = re.compile(
-    r'(?<=[\d*])(?: \([\d$]| ?:(?:\D|$))| (?:and|or|-) [a-z]{2,}+ |!(?:$| [A-Z])|["\u2600-\u27bf\U0001f300-\U0001faff]'
+    r"(?<=[\d*])(?<! \*)(?: \([\d$]| ?:(?:\D|$))| (?:and|or|-) [a-z]{2,}+ |!(?:$| [A-Z])"
+    r'|["\u2600-\u27bf\U0001f300-\U0001faff]'  # or an emoji
 )
 _NUMBERED_ITEM = re.compile(r"\d++[.)] ++\S[^\n]{0,300}+\n\s*+\S")
 _CORRECTION = re.compile(r"\b(?:wait|actually|no[,:]|(?<!no )mistake|wrong\b|correction)", re.IGNORECASE)
-_CALCULATION = re.compile(r"(?<![\w^{])\d++ ?=|\d [-+*/x] \$?\d++,? which\b")
+_CALCULATION = re.compile(r"[\w)](?: ?[-+*/\u00d7] ?| x )[$(]?\d[^=]{0,40}?(?:=| which\b)")
+_ARITHMETIC = re.compile(rf"(?:{ARITHMETIC_WORDS})(?: by| than)?,? (?:\$?\d|the |which )")
+_EXPLANATION = re.compile(r"\n[#*( ]*+(?:explanation|reason|solution|check|verif)", re.IGNORECASE)
 _REASON = re.compile(r"\(|(?:because|since|as|when|where|for|if)\b")
 # Not the word in "the answer is correct" or "a total of 5", nor a formula that was cut off at its start.
 _VALUE = re.compile(
@@ -67,6 +70,12 @@ def ground_truth_in(reward_model: Any) -> Any:
 def reference_in(columns: Mapping[str, Any]) -> Any:
     candidates = columns.get("answer"), columns.get("solution"), ground_truth_in(columns.get("reward_model"))
     return next((candidate for candidate in candidates if spellings(candidate)), None)
+
+
+def verls_truth(columns: Mapping[str, Any]) -> Any:
+    """What a function in verl's form gets as `ground_truth`."""
+    truths = ground_truth_in(columns.get("reward_model")), columns.get("ground_truth"), reference_in(columns)
+    return next((truth for truth in truths if truth is not None), None)
 
 
 def spellings(reference: Any) -> list[str]:
@@ -170,28 +179,29 @@ def _after_hashes(text: str, start: int) -> Answer | None:
 def _stated(text: str) -> Answer | None:
     end = len(text)
     for phrase in reversed(list(_ANSWER_IS.finditer(text))):
-        sentence, end = _sentence(text, phrase.end(), end), phrase.start()
+        sentence = _sentence(text, phrase.end(), end)
+        stop = phrase.end() + len(sentence)
+        working, end = _EXPLANATION.split(text[stop:end])[0], phrase.start()
         answer = _leading(sentence)
-        has_value = _VALUE.search(answer.text) and _VALUE.search(sentence)
-        if not has_value or phrase["supposed"] or _NUMBERED_ITEM.match(text, phrase.end()):
+        if phrase["supposed"]:
             continue
-        rest = text[phrase.end() + len(sentence) :]
-        correction = _CORRECTION.split(answer.remark + rest, maxsplit=1)[1:]
-        if correction and re.search(r"\d", correction[0]):
-            return Answer(correction[0], marked=False)
-        if not _REASON.match(answer.remark.lstrip()) and _is_working(sentence, answer.remark, rest):
-            return Answer(sentence + rest, marked=False)
-        # A base model may start its whole reply with "Answer:".
-        is_reply = phrase["colon"] and answer.remark[:1].isalpha()
-        return None if is_reply and re.search(r"\d", answer.remark + rest.partition("\n\n")[0]) else answer
+        starts_list = ":" in phrase[0] and sentence == "1" and _NUMBERED_ITEM.match(text, phrase.end())
+        if starts_list or _is_working(answer, working, after_colon=bool(phrase["colon"])):
+            return Answer(sentence + working, marked=False)
+        if _VALUE.search(answer.text) and _VALUE.search(sentence):
+            correction = "".join(_CORRECTION.split(answer.remark + text[stop:], maxsplit=1)[1:])
+            return Answer(correction, marked=False) if re.search(r"\d", correction) else answer
     return None
 
 
-def _is_working(sentence: str, remark: str, rest: str) -> bool:
-    """As "5 times 4" is, and a calculation that more numbers follow."""
-    if re.match(rf"(?:{ARITHMETIC_WORDS})(?: by| than)?,? (?:\$?\d|the |which )", remark):
+def _is_working(answer: Answer, rest: str, after_colon: bool) -> bool:
+    """As "5 times 4" is, a calculation that more numbers follow, and a whole reply that starts with "Answer:"."""
+    if _REASON.match(answer.remark.lstrip()) or not re.search(r"\d", answer.remark + rest):
+        return False
+    if _ARITHMETIC.match(answer.remark) or _CALCULATION.search(f"{answer.text} {answer.remark}"):
         return True
-    return bool(_CALCULATION.search(sentence) and re.search(r"\d", remark + rest))
+    is_reply = after_colon and (answer.remark[:1].isalpha() or "=" in answer.text)
+    return is_reply and re.search(r"\d", answer.remark + rest.partition("\n\n")[0]) is not None
 
 
 def _sentence(text: str, start: int, end: int | None = None) -> str:

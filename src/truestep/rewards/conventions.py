@@ -10,7 +10,7 @@ from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import installed, load_function
 from truestep.rewards import built_in
-from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
+from truestep.rewards.answers import REFERENCE_COLUMNS, verls_truth
 from truestep.rewards.calls import TrainerState
 from truestep.rewards.config import RewardConfig
 from truestep.rewards.factories import made_by, without_partial
@@ -181,12 +181,11 @@ def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     columns = sample.row.columns
-    truths = ground_truth_in(columns.get("reward_model")), columns.get("ground_truth"), reference_in(columns)
     extra = columns.get("extra_info") or {}
     added = {"num_turns": 2, "rollout_reward_scores": {}}  # by verl's reward manager, where the prompt is a turn too
     return {
         "data_source": columns.get("data_source") or "",
         "solution_str": sample.text,
-        "ground_truth": next((truth for truth in truths if truth is not None), None),
+        "ground_truth": verls_truth(columns),
         "extra_info": {**added, **extra} if isinstance(extra, Mapping) else extra,
     }

@@ -163,7 +163,7 @@ class _Walk:
 
 
 def _looks_typed(value: Any, depth: int = 0) -> bool:
-    """As a setting is. A list may be a log, an empty dict a cache, and a long number or `run-7f3a` made by a program."""
+    """As a setting is. A list may be a log, an empty dict a cache, and a long number or `run-7f3a` generated."""
     if isinstance(value, dict | tuple):
         items = list(value.values() if isinstance(value, dict) else value)
         return bool(items) and depth < _DEEPEST and all(_looks_typed(item, depth + 1) for item in items)

@@ -12,7 +12,7 @@ _NAME = re.compile(r"\$?\\?[A-Za-z]{1,20}(?:_\w|_\{\w{1,20}\})? ?= ?")
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 _PLACEHOLDER = re.compile(r"n/a|n\.a|na|nan|null|none|nil|tb[acd]|todo|unknown|missing|notfound|proof|#.*|[\W_]*", re.I)
 _IN_WORDS = re.compile(r"(?:no|infinitely many)(?: real)?(?: solutions?)?|all real numbers|does not exist", re.I)
-_STATEMENT = re.compile(r"[A-Z][^\d\n=]{0,200}? (?:is|are|was|were|equals|ha(?:s|ve)|[a-z]{3,}s(?= \$)) (\$?-?\d.*)\.")
+_STATEMENT = re.compile(r"[A-Z][^\d\n=]{0,200}? (?:is|are|was|were|equals|has|have|costs?) (\$?-?\d.*)\.")
 _DAMAGE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffd]|\?$")
 
 

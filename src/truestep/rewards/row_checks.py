@@ -3,14 +3,13 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.records import Row
 from truestep.rewards import built_in
-from truestep.rewards.answers import REFERENCE_COLUMNS, ground_truth_in, reference_in
+from truestep.rewards.answers import REFERENCE_COLUMNS, verls_truth
 from truestep.rewards.conventions import Reward
 from truestep.rewards.numerals import decimal_mark
 
@@ -121,7 +120,7 @@ class _ColumnCheck:
         self._is_verls = reward.per_sample and name == "ground_truth"
 
     def add(self, row: Row) -> None:
-        value = _verls_truth(row.columns) if self._is_verls else row.columns.get(self._name)
+        value = verls_truth(row.columns) if self._is_verls else row.columns.get(self._name)
         if value is None or (isinstance(value, str) and not value.strip()):
             self._tally.add("blank", row)
 
@@ -133,8 +132,3 @@ class _ColumnCheck:
                 f"{self._reward.label} takes '{self._name}', which is blank in {self._tally.share('blank', total)}. "
                 "Fill those in, or see that the function returns None for them: any number counts as a score."
             )
-
-
-def _verls_truth(columns: Mapping[str, Any]) -> Any:
-    truths = ground_truth_in(columns.get("reward_model")), columns.get("ground_truth"), reference_in(columns)
-    return next((truth for truth in truths if truth is not None), None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from truestep.messages import shown
 from truestep.plugins import import_for
-from truestep.rewards.answers import MATH_SPAN, Answer, is_formula
+from truestep.rewards.answers import Answer, is_formula
 from truestep.rewards.numerals import Quantity, last_number, read_number, with_ascii_signs
 from truestep.rewards.references import bare_formula, split_name
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS = 5
 _DECIMALS, _PRECISION = 6, 15  # math-verify's defaults, both counted from the decimal point
-_MOST_ZEROS = 1000
+_MOST_ZEROS, _MOST_WARNINGS = 1000, 3
 _TWO_MEANINGS = re.compile(r"-?\d+(?:,\d+|e[-+]\d|\\?%)")  # 2,5 may be a list, 2e-1 hold Euler's e, 5% be 5
 _E_NOTATION = re.compile(r"(?<![\w.])(\d++\.\d++|\d++(?!e[-+]\d\b))[eE]([-+]?\d{1,3})(?![\d.])")
 _SHORT_UNITS = "[cmkn]m|[km]g|m[lL]|ft|in|lbs?|oz|mph|min|sec|hrs?|yd|Hz|eV|mol|°[CF]|USD|EUR|L$|m/s"
@@ -39,9 +39,7 @@ def warm_up() -> None:
 def is_equivalent(answer: Answer, expected: str) -> bool:
     given = _formula_in(answer)
     if given is None:
-        # In prose math-verify passes over a number that a currency sign or emphasis touches.
-        prose = answer.text if MATH_SPAN.search(answer.text) else re.sub(r"\\?\$|(?<!\d)\*\*|\*\*(?!\d)", " ", answer.text)
-        return _any_match(_readings(expected), _parse(prose))
+        return _any_match(_readings(expected), _parse(answer.text.replace("\\$", "")))  # it overlooks \$20
     if given == "" or expected in (given, f"\\text{{{given}}}"):
         return given != ""
     numbers = _plain_number(_SUM_SHOWN.sub("", given)), _plain_number(expected)
@@ -58,8 +56,11 @@ def is_equivalent(answer: Answer, expected: str) -> bool:
 @cache
 def _warn_of_unparsed(reference: str) -> None:
     """Not before the run, as parsing every reference could take minutes."""
-    if _warn_of_unparsed.cache_info().currsize < 3:
-        logger.warning("math-verify cannot parse the reference %s, so only that spelling scores. Rewrite it.", shown(reference))
+    if _warn_of_unparsed.cache_info().currsize < _MOST_WARNINGS:
+        remedy = "Rewrite it, or list other spellings beside it"
+        logger.warning(
+            "math cannot parse the reference %s, so only that spelling scores. %s.", shown(reference), remedy
+        )
 
 
 def _formula_in(answer: Answer) -> str | None:
