@@ -173,6 +173,12 @@ def test_a_rewards_own_state_and_surroundings_are_no_change(source, by_hand, mon
         assert find(before, after) == find(after, settings(cell(source))) == []
 
 
+def test_a_run_goes_on_after_a_doubt_and_says_so(run, caplog):
+    for steps, log in ((2, "[]"), (4, "[1]")):
+        folder = train(load_recipe(cell(f"LOG = {log}\ndef f(texts): LOG"), [f"output={run}", f"steps={steps}"]))
+    assert folder.changed == frozenset() and caplog.text.count("depends on LOG, which changed. If that is a") == 1
+
+
 def test_an_edit_to_a_file_that_a_rewards_file_imports_is_a_change(run, tmp_path):
     (first := tmp_path / "first").mkdir()
     for name, text in {"r": "import json, near", "near": "from .far import N", "far": "N = 1", "unused": ""}.items():

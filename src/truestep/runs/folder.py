@@ -104,6 +104,8 @@ class RunFolder:
         logger.info("Resuming %s from step %d.", self.path, checkpoint.step)
         for change in self._resume.changes:
             logger.warning("Going on with a change to %s.", change)
+        for doubt in self._resume.doubts:
+            logger.warning("%s. If that is a setting, later scores may not compare with earlier ones.", doubt)
         for reason in reasons_to_score_anew(self.recipe, self._resume, self._record):
             logger.warning(
                 "%s, so scores from step %d on may not compare with earlier ones.", reason, checkpoint.step + 1

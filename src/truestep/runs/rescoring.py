@@ -8,7 +8,7 @@ from truestep.recipes.recipe import Recipe
 from truestep.runs.resume import Resume
 
 _CORRECTED_GRADERS = re.compile(
-    r"(?:truestep\.rewards[\w.]*:)?(gsm8k|gsm8k_format|math|exact_match|geo3k|by_data_source)"
+    r"(?:truestep\.rewards[\w.]*:)?(gsm8k|gsm8k_format|think_format|math|exact_match|geo3k|by_data_source)"
 )
 
 

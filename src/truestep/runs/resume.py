@@ -13,6 +13,7 @@ from truestep.runs.changes import (
     Change,
     Settings,
     find_changes,
+    find_doubts,
     refuse_reshaping,
     refuse_unless_allowed,
     with_reading_version,
@@ -46,6 +47,7 @@ class Resume:
     """Since the checkpoint, all of them allowed."""
     problems: list[str]
     """Of newer checkpoints."""
+    doubts: list[Change]
 
 
 def with_reading_of_run(recipe: Recipe) -> Recipe:
@@ -98,7 +100,7 @@ def find_resume(run: Path, settings: Settings, total_steps: int | None, allow_ch
             f"{', so the change would affect nothing' if changes else ''}. Raise steps or epochs, or use a new output."
         )
     schedule_steps = last_start.recipe.optimizer.schedule_steps or saved.recipe.optimizer.schedule_steps
-    return Resume(checkpoint, manifest, record, schedule_steps, changes, problems)
+    return Resume(checkpoint, manifest, record, schedule_steps, changes, problems, find_doubts(saved, settings))
 
 
 def _foreign_files(folder: Path) -> list[str]:
