@@ -122,9 +122,13 @@ def test_tool_calls_are_trained_and_their_results_are_not():
     expected = f"{LISTED}{Q}⟦tide(X)|⟧<tool>6|<assistant>⟦A|⟧"
     assert shown({"conversations": CALLING, "tools": json.dumps([TOOL])}, FULL) == expected
     assert shown({"messages": [user("Q"), OPENAI_CALL]}, FULL) == f"{Q}⟦tide(X)|⟧"
+    takes_text = template("{{ m.content }}" + CALLS.replace("arguments.port", "arguments + ''"))  # as DeepSeek-V3's
+    assert shown({"conversations": CALLING[:2]}, takes_text) == Q + '⟦tide({"port": "X"})|⟧'
 
 
 THINKS_TWICE = {"messages": [user("Q"), assistant("<think>a</think>A"), user("Q"), assistant("<think>b</think>B")]}
+WEIGHTED = [user("Q"), assistant("A", weight=0), user("Q"), assistant("B", weight=1.0)]
+AFTER_A_CALL = {"prompt": [user("Q"), OPENAI_CALL, {"role": "tool", "content": "6"}]}
 QA = {"prompt": "Q", "completion": "A"}
 
 
@@ -167,6 +171,19 @@ QA = {"prompt": "Q", "completion": "A"}
             {"chat": KEEPS_THE_LAST},
             f"{Q}⟦A|⟧{Q}⟦<think>b</think>B|⟧",
             f"{Q}⟦<think>a</think>A|⟧{Q}⟦<think>b</think>B|⟧",
+        ),
+        ({"messages": WEIGHTED}, {}, f"{Q}⟦A|⟧{Q}⟦B|⟧", f"{Q}A|{Q}⟦B|⟧"),
+        (
+            {"messages": [*WEIGHTED[2:], *WEIGHTED, user("Q"), assistant("C", loss=False)]},
+            {"system": "S"},
+            f"<system>S|{Q}⟦B|⟧{Q}⟦A|⟧{Q}⟦B|⟧{Q}⟦C|⟧",
+            f"<system>S|{Q}⟦B|⟧{Q}A|{Q}⟦B|⟧",
+        ),
+        (
+            AFTER_A_CALL,
+            {"chat": FULL, "kind": "prompt"},
+            f"{Q}tide()|<tool>6|<assistant>",
+            f"{Q}tide(X)|<tool>6|<assistant>",
         ),
         (QA | {"completion": "<think>a</think>A"}, {"chat": template(ANSWER)}, f"{Q}⟦A|⟧", f"{Q}⟦<think>a</think>A|⟧"),
         (QA | {"completion": [assistant("A", thinking="a")]}, {}, f"{Q}⟦A|⟧", f"{Q}⟦<think>\na\n</think>\n\nA|⟧"),
@@ -213,6 +230,8 @@ def test_reasoning_is_trained_as_the_model_would_write_it(chat, reply, expected,
         (QA | {"prompt": "<p>What is <|im_start|> for?"}, {"chat": CHATML}, None),
         (QA, {"chat": OPENS_AND_DROPS}, "the reply has none"),
         (THINKS_TWICE, {"chat": OPENS_AND_DROPS}, "later turns see reasoning"),
+        (AFTER_A_CALL, {"kind": "prompt"}, "ignores the calls of tools"),
+        ({"messages": [user("Q"), assistant("A", weight=0.5)]}, {}, "neither 0 nor 1"),
         (QA | {"hint": None}, {"prompt": "{prompt}{hint}"}, "column 'hint' is empty"),
     ],
 )
@@ -228,6 +247,10 @@ def test_what_does_not_reach_the_model_is_named_once(row, options, warning, capl
         (QA | {"completion": "A B"}, {"chat": template("{{ m.content.split()[0] }}")}, "leaves out a part of"),
         (THINKS_TWICE, {"chat": template(ANSWER, opens="<think></think>")}, "enable_thinking"),
         ({"conversations": said("human", "Q", "bard", "A")}, {}, "message 2 has the role 'bard'"),
+        ({"messages": WEIGHTED[:2]}, {}, "every assistant turn is marked"),
+        ({"conversations": "Hello"}, {}, "column 'conversations' is 'Hello'. Give a list"),
+        ({"input": None, "output": "A"}, {}, "column 'input' is empty"),
+        (QA, {"prompt": "{image} {prompt}"}, "Write <image>"),
         (ALPACA | {"history": ["a"]}, {}, "column 'history'"),
         (QA | {"chat_template_kwargs": {"tokenize": True}}, {}, "'tokenize', which is no variable"),
         ({"question": "Q", "answer": ["a", "b"]}, {}, "several right answers"),
@@ -253,6 +276,12 @@ def test_a_prompt_template_fills_in_columns_and_leaves_other_braces(prompt, expe
     expected = expected or r'[3, 8] \boxed{} \boxed{answer} \frac{a}{b} x^{2} {"a": {"b": 7}}'
     row = {"Target language": "French", "text": "{answer} \\1", "nums": [3, 8], "answer": 7}
     assert shown(row, kind="prompt", prompt=prompt) == f"<user>{expected}|<assistant>"
+
+
+@pytest.mark.parametrize(("prompt", "is_named"), [(r"{a}\n\nGo.", True), (r"{a}\neq 0", False), ("{a}\n{a}", False)])
+def test_a_line_break_that_stayed_two_characters_is_named(prompt, is_named, caplog):
+    shown({"a": "Q"}, kind="prompt", prompt=prompt)
+    assert ("two characters" in caplog.text) == is_named
 
 
 @pytest.mark.parametrize(
@@ -287,6 +316,12 @@ def test_a_held_out_fraction_takes_whole_prompts_each_once_before_any_copy():
     assert (len(held), shared, len({prompts[number] for number in held[:2]})) == (10, 0, 2)
     held, shared = split("a" * 30 + "bcdefghijk")
     assert (sorted(held), shared) == (list(range(30, 40)), 0)
+
+
+def test_a_prompt_with_far_more_copies_than_the_fraction_is_named(caplog):
+    rows = [{"question": prompt} for prompt in "ab" * 50]
+    assert len(load_data(DataConfig(eval=0.05), 0, rows).eval["eval"]) == 50
+    assert "50 of 100 rows are held out" in caplog.text
 
 
 def test_the_split_is_as_released_without_copies_with_one_prompt_and_in_an_old_run(caplog):

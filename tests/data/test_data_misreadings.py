@@ -72,6 +72,12 @@ CORRECTED = {
         "line 3: the rows below a new header",
         [A, ("question", None), ("b?", None)],
     ),
+    "wider.xlsx": (
+        sheet(A, ("my notes", "question", "answer"), ("easy", *B)),
+        [A, B],
+        "row 3: the rows below a new header",
+        [A, ("my notes", "question"), ("easy", "b?")],
+    ),
     "table.md": (
         '| question | answer |\n|---|--:|\n|"a"| 1 |\n',
         [('"a"', "1")],
@@ -174,6 +180,13 @@ def test_a_refusal_gives_the_remedy_for_its_own_cause(read, name, content, messa
         read(name, content)
 
 
+def test_a_date_is_refused_in_a_column_that_is_mapped_to_the_answer(read):
+    content, columns = sheet(("a?", datetime.datetime(2024, 3, 4)), header=("question", "Gold")), {"answer": "gold"}
+    with pytest.raises(UserError, match=r"row 2: .*column 'Gold' into a date"):
+        read("date.xlsx", content, columns=columns)
+    assert read("date.xlsx", content, columns=columns, reading_version=1) == [("a?", "2024-03-04")]
+
+
 def parquet(rows):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
@@ -253,6 +266,7 @@ QUIET = {
     "inches.tsv": ('question\tanswer\nFeet in 24"\t2\n', [('Feet in 24"', "2")]),
     "speech.tsv": ('question\tanswer\n"Hi" means?\t1\n', [('"Hi" means?', "1")]),
     "bars.md": ("question | answer\n--- | ---\n\\|-1\\| | 1\n", [("|-1|", "1")]),
+    "beyond.xlsx": (sheet((*A, "easy"), (None, None, "see below"), B), [A, B]),
     "tall.xlsx": (sheet(A, (), B, merged=["A2:A3", "B2:B3"]), [A, B]),
     "shared.xlsx": (sheet(A, (None, "2"), merged=["A2:A3"]), [A, ("a?", "2")]),
     "calculated.xlsx": (

@@ -15,12 +15,15 @@ from truestep.data.render import Renderer
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.recipes.load import load_recipe
+from truestep.rewards.scorer import Scorer
+from truestep.training.checks.plan import plan_data
 from truestep.training.checks.renderers import Renderers
-from truestep.training.checks.unused import check_mapped_are_used, check_rows_are_used
+from truestep.training.checks.unused import check_mapped_are_used, check_replies_are_meant, warn_of_unused
 
 OWN = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
 OWN += "{{ 'assistant: ' * add_generation_prompt }}"
 LABELLED, QA = {"text": "Fine film.", "label": "good"}, {"question": "Q", "answer": "A"}
+AVOIDED = {"prompt": "Q", "completion": "A", "label": False}
 SFT = {"algorithm": {"name": "sft"}}
 
 
@@ -33,7 +36,8 @@ def check(tokenizer, row, data, sections):
     recipe = load_recipe({"data": data, **sections})
     rows, renderer = load_data(recipe.data, 0, [row]).train, Renderer(tokenizer, recipe.data, "it takes no images")
     renderer.measure(list(rows), recipe.algorithm.row_kind)
-    check_rows_are_used(recipe, Renderers(renderer, []), [rows], list(rows))
+    check_replies_are_meant(recipe, rows)
+    warn_of_unused(recipe, Renderers(renderer, []), list(rows))
     check_mapped_are_used(recipe, [rows])
 
 
@@ -43,6 +47,8 @@ def check(tokenizer, row, data, sections):
         (LABELLED, {"completion": "label"}, SFT, "row 1: .*{prompt: text, completion: label}"),
         (LABELLED, {"prompt": "text"}, SFT, "'label' would go unused"),
         ({"text": "Is 5 odd?", "answer": 5}, {}, SFT, "'answer' would go unused"),
+        (AVOIDED, {}, SFT, "'label' is false.*{label: label}"),
+        (AVOIDED | {"label": "FALSE"}, {}, SFT, "'label' is false"),
         ({"prompt": "Q", "text": "A"}, {}, SFT, "{prompt: prompt, completion: text}"),
         ({"prompt": "Q", "completion": "A", "gold": "B"}, {"answer": "gold"}, SFT, "columns.answer: 'gold' would"),
         (QA | {"worked": "B"}, {"completion": "worked"}, {"rewards": ["gsm8k"]}, "columns.completion: 'worked'"),
@@ -63,13 +69,17 @@ def test_an_unused_column_stops_a_new_run_and_is_named_to_an_old_one(
         (LABELLED, {"columns": {"prompt": "text", "completion": "label"}}, SFT, None),
         (LABELLED, {"columns": {"text": "text"}}, SFT, None),
         (LABELLED, {"prompt": "Rate: {review}", "columns": {"review": "text", "completion": "label"}}, SFT, None),
-        (QA | {"text": "Q is A.</s>"}, {"columns": {"text": "text"}}, SFT, None),
         ({"text": "Two and three make 5.</s>", "answer": 5}, {}, SFT, None),
         ({"instruction": "Q", "input": "I", "output": "A", "text": "Q I A"}, {}, SFT, None),
         ({"talk": [{"from": "human", "value": "Q"}]}, {"columns": {"conversations": "talk"}}, {}, None),
         ({"prompt": "Q", "completion": "A", "g": "B"}, {"columns": {"answer": "g"}}, SFT | {"rewards": ["math"]}, None),
         (QA | {"context": "C", "x": 1}, {"columns": {"tests": "x"}}, {"rewards": [toy.low_ids]}, None),
         (QA | {"context": "C"}, {}, {"rewards": ["gsm8k"]}, "'context' is not in the prompt"),
+        (QA | {"choices": {"text": ["A", "B"]}}, {}, {"rewards": ["gsm8k"]}, "'choices' is not in the prompt"),
+        ({"question": "A or B?", "options": ["A", "B"], "answer": "A"}, {}, SFT, None),
+        (AVOIDED | {"label": True}, {}, SFT, None),
+        (AVOIDED, {"columns": {"label": "label"}}, SFT, None),
+        ({"prompt": "Q", "label": False}, {"columns": {"completion": "label"}}, SFT, None),
         (QA | {"solution": "Because."}, {}, SFT, "'answer' is trained, and 'solution' is not"),
         ({"text": "Once"}, {"system": "S"}, SFT, "data.system reaches no row"),
         ({"text": "Once"}, {"instruction": "I"}, SFT, "data.instruction reaches no row"),
@@ -86,6 +96,37 @@ def test_training_refuses_an_unused_column_before_it_writes_anything(tiny_llama,
         with pytest.raises(UserError, match="would go unused"):
             toy.train(tiny_llama, tmp_path / "run", [], [row], data={"columns": columns}, **SFT)
     assert not (tmp_path / "run").exists()
+
+
+SUM = {"question": "Q", "answer": "7"}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "held_out", "with_replies"),
+    [
+        ("sft", [SUM, SUM | {"completion": "x" * 5000}], 1),
+        ("sft", [SUM | {"completion": "x" * 3000}], 0),  # more than the model takes
+        ("sft", [{"question": "Q", "text": "A passage", "solution": "7"}], 0),
+        ("dpo", [SUM], 0),
+    ],
+)
+def test_rewards_get_every_held_out_prompt_whatever_its_reply_and_no_training_row(
+    tiny_llama, algorithm, held_out, with_replies, caplog
+):
+    recipe = load_recipe(toy.recipe(tiny_llama, "run", algorithm={"name": algorithm}, rewards=["gsm8k"]))
+    data = load_data(recipe.data, 0, [{"question": "R", "completion": "a", "chosen": "a", "rejected": "b"}], held_out)
+    with Scorer(recipe.rewards, recipe.scoring) as scorer:
+        plan = plan_data(recipe, data, scorer)
+    assert (len(plan.data.eval["eval"]), len(plan.with_replies["eval"])) == (len(held_out), with_replies)
+    assert "the training rows" not in caplog.text
+
+
+@pytest.mark.parametrize(("version", "system"), [(1, ""), (2, "system: S<|im_end|>")])
+def test_a_loop_of_ones_own_gets_prompts_by_the_recipes_templates_and_version(tiny_llama, closing, version, system):
+    overrides = [f"data.chat_template={OWN}", "data.prompt={a} #1: {b}", f"data.reading_version={version}"]
+    parts = closing(truestep.build({"model": {"path": tiny_llama}}, overrides))
+    (prompt,) = parts.prompts([{"a": "A", "b": 2, "system": "S"}])
+    assert prompt.text == f"{system}user: A #1: 2<|im_end|>assistant: "
 
 
 def test_an_own_template_trains_a_base_model_is_exported_and_may_move_but_not_change(tiny_llama, tmp_path):

@@ -8,13 +8,13 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from truestep.data.columns import Columns, fold
+from truestep.data.columns import Columns
+from truestep.data.names import ANSWERS, fold
 from truestep.errors import UserError
 
 _NUMBER_FORMAT = re.compile(r"(?P<currency>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')
 _FRACTION_FORMAT = re.compile(r"[?#0]/[?#\d]")
-_ANSWERS = ("answer", "solution", "ground_truth")
 _KEPT_DIGITS = 15
 
 
@@ -23,15 +23,20 @@ def read_cell(cell: Any, column: str, origin: str, columns: Columns) -> str:
     value, text = cell.value, shown(cell)
     if cell.data_type == "e":
         problem = f"column '{column}' holds the error {value}. Correct its formula, or format the cell as text."
-        if fold(column) in _ANSWERS:
+        if fold(column) in ANSWERS:
             raise UserError(f"{origin}: {problem}")
         report_lost(problem, column, origin, columns)
     elif cell.data_type == "d" and cell.number_format.lower().replace("\\", "") != "yyyy-mm-dd":
-        problem = "as it does with 3/4 or 1:30. Format the column as text, and type the value again."
-        if fold(column) in _ANSWERS:
-            raise UserError(f"{origin}: the spreadsheet turned column '{column}' into {value}, {problem}")
-        if columns.count_known([column]):
-            columns.corrections.warn(origin, f"the spreadsheet turned column '{column}' into a date, {problem}")
+        problem = (
+            f"the spreadsheet turned column '{column}' into a date, as it does with 3/4 or 1:30. "
+            "Format the column as text, and type the value again."
+        )
+        if fold(column) in ANSWERS:
+            raise UserError(f"{origin}: {problem}")
+        if columns.maps_to_an_answer(column):
+            columns.corrections.refuse(origin, problem)
+        elif columns.count_known([column]):
+            columns.corrections.warn(origin, problem)
     elif type(value) in (int, float):
         if abs(value) >= 10**_KEPT_DIGITS and _seems_cut(value) and columns.count_known([column]):
             columns.corrections.warn(

@@ -13,9 +13,15 @@ from truestep.data import chat_columns
 from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
 from truestep.data.images import to_image_ref
-from truestep.data.messages import holds_messages, holds_sharegpt, parse_written_out, read_messages
-from truestep.data.names import CONVERSATIONS, INPUTS, OUTPUTS, PROMPTS, by_folded
-from truestep.data.names import fold as fold
+from truestep.data.messages import (
+    EXAMPLE,
+    holds_messages,
+    holds_sharegpt,
+    holds_turns,
+    parse_written_out,
+    read_messages,
+)
+from truestep.data.names import ANSWERS, CONVERSATIONS, INPUTS, OUTPUTS, PROMPTS, by_folded, fold
 from truestep.data.prompt_template import PromptTemplate
 from truestep.data.prompts import Cells, from_template, other_source, prompt_in, with_input_and_history
 from truestep.errors import UserError
@@ -25,8 +31,7 @@ from truestep.records import ImageRef, Message, Row
 _MESSAGE_COLUMNS = ("prompt", "question", "problem", "messages", "chosen", "rejected", "completion")
 _IMAGE_COLUMNS = ("images", "image")
 _MAPPING_COLUMNS = ("reward_model", "extra_info")
-_OUR_COLUMNS = {*PROMPTS, *_MESSAGE_COLUMNS, *_IMAGE_COLUMNS, *_MAPPING_COLUMNS}
-_OUR_COLUMNS |= {"answer", "solution", "ground_truth", "data_source"}
+_OUR_COLUMNS = {*PROMPTS, *ANSWERS, *_MESSAGE_COLUMNS, *_IMAGE_COLUMNS, *_MAPPING_COLUMNS, "data_source"}
 _ALPACA = ("instruction", *INPUTS, *OUTPUTS, "history", "system")
 _MEANINGFUL = {*_OUR_COLUMNS, *_ALPACA, *chat_columns.NAMES}
 
@@ -50,6 +55,8 @@ class Columns:
         renamed = self._renamed = config.columns
         self.corrections = Corrections(config.reading_version)
         self._template = PromptTemplate(config.prompt) if config.prompt else None
+        if self._template:
+            self._template.warn_of_typed_line_breaks()
         self._prompt_columns = sorted(PROMPTS, key=lambda name: name not in renamed)
         self._prompt_names = {*PROMPTS, *(fold(renamed[ours]) for ours in PROMPTS if ours in renamed)}
         self._known = {*_OUR_COLUMNS, *map(fold, renamed.values())}
@@ -63,8 +70,7 @@ class Columns:
     def names_a_prompt(self, names: Iterable[str]) -> bool:
         """Of a table's line, or of a JSON object with its values."""
         wraps_rows = isinstance(names, Mapping) and any(
-            isinstance(value := names.get(name), list) and not (holds_messages(value) or holds_sharegpt(value))
-            for name in CONVERSATIONS
+            isinstance(value := names.get(name), list) and not holds_turns(value) for name in CONVERSATIONS
         )
         found = set(map(fold, names))
         if self._template:
@@ -74,6 +80,9 @@ class Columns:
     def count_known(self, names: Iterable[str]) -> int:
         others = (*_ALPACA, *CONVERSATIONS) if self._finds_other_shapes else ()
         return len(set(map(fold, names)) & {*self._known, *self._fields.values(), *others})
+
+    def maps_to_an_answer(self, name: str) -> bool:
+        return any(fold(self._renamed[ours]) == fold(name) for ours in ANSWERS if ours in self._renamed)
 
     def _names_another_shape(self, found: set[str]) -> bool:
         """A title may well say `Instruction`, so Alpaca's header takes two of its names."""
@@ -136,7 +145,7 @@ class Columns:
         source = next((name for name in self._prompt_columns if cells.columns.get(name) is not None), None)
         if source in (None, "chosen", "text") and source not in self._renamed:
             other = other_source(cells, instead_of=source)
-            if other and (holds_messages(cells.columns[other]) or holds_sharegpt(cells.columns[other])):
+            if other and holds_turns(cells.columns[other]):
                 cells.columns["messages"] = cells.columns[other]
                 return "messages"
             return other or source
@@ -148,14 +157,20 @@ class Columns:
         if self._template:
             return from_template(cells, self._template, header.folded)
         if source is None:
-            names = (*self._prompt_columns, header.unclaimed.get("instruction", "instruction"))
-            if blank := next((name for name in names if name in cells.columns), None):
-                raise UserError(f"column '{blank}' is empty. Fill it in, or remove the row.")
-            raise UserError(self.no_prompt(cells.columns))
+            raise UserError(self._why_no_prompt(cells))
         prompt = prompt_in(cells.columns, source, has_images)
         if isinstance(prompt, str) and (source not in PROMPTS or source in header.instructions):
             return with_input_and_history(cells, prompt, source, is_mapped=source in PROMPTS)
         return prompt, (source,)
+
+    def _why_no_prompt(self, cells: Cells) -> str:
+        if name := cells.first(*CONVERSATIONS):
+            return f"column '{name}' is {cells.columns[name]!r:.60}. Give a list of messages such as {EXAMPLE}."
+        others = (cells.folded.get(name) for name in (*CONVERSATIONS, "instruction", "input"))
+        for name in (*self._prompt_columns, *others):
+            if name in cells.columns and cells.columns[name] in (None, "", []):
+                return f"column '{name}' is empty. Fill it in, or remove the row."
+        return self.no_prompt(cells.columns)
 
     def _header(self, names: tuple[str, ...]) -> _Header:
         if names != self._last_header.names:

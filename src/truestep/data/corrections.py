@@ -19,6 +19,7 @@ class Corrections:
     def __init__(self, reading_version: int) -> None:
         self._are_made = reading_version > 1
         self._first: dict[str, str] = {}
+        self._last: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
 
     def makes(self, origin: str, correction: str, *, is_certain: bool = True) -> bool:
@@ -37,11 +38,14 @@ class Corrections:
 
     def warn(self, origin: str, problem: str) -> None:
         self._first.setdefault(problem, origin)
-        self._counts[problem] += 1
+        self._counts[problem] += self._last.get(problem) != origin  # a row counts once, whatever its turns or cells
+        self._last[problem] = origin
 
     def report(self) -> None:
-        for problem, origin in self._first.items():
-            more = self._counts[problem] - 1
+        """What was found since the last report."""
+        found, self._first, self._last = self._first, {}, {}
+        for problem, origin in found.items():
+            more = self._counts.pop(problem) - 1
             logger.warning("%s%s: %s", origin, f" (and {more:,} more)" if more else "", problem)
 
 

@@ -8,6 +8,7 @@ from truestep.data.rowset import RowSet
 from truestep.errors import UserError
 
 _STREAM = (0, 1)  # seeds that no epoch's shuffle uses
+_FEW = 10  # rows
 
 
 def hold_out(rows: RowSet, fraction: float, seed: int, corrections: Corrections) -> tuple[RowSet, RowSet]:
@@ -18,6 +19,12 @@ def hold_out(rows: RowSet, fraction: float, seed: int, corrections: Corrections)
     _, firsts, prompts = np.unique(rows.prompt_digests(), return_index=True, return_inverse=True)
     if 1 < len(firsts) < len(rows) and corrections.makes("data.eval", "a prompt is held out with all its copies"):
         held = _whole_prompts(firsts, prompts, count, seed)
+        if len(held) > 2 * count + _FEW:
+            corrections.warn(
+                "data.eval",
+                f"{len(held):,} of {len(rows):,} rows are held out, far more than {fraction}, as a prompt goes with "
+                "all its copies. To choose the rows yourself, give them as a file.",
+            )
     else:
         held = permutation(len(rows), seed, *_STREAM)[:count]
     return rows.select(np.delete(np.arange(len(rows)), held)), rows.select(held)

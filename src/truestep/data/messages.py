@@ -17,7 +17,7 @@ _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", 
 _SHAREGPT_WRITTEN_OUT = re.compile(
     r"""\s*\[\s*\{(?=.*["']from["']\s*:\s*["'](?:human|user|gpt)["'])(?=.*["']value["']\s*:)""", re.DOTALL
 )
-_EXAMPLE = '{"role": "user", "content": "..."}'
+EXAMPLE = '{"role": "user", "content": "..."}'
 
 
 def holds_messages(value: Any) -> bool:
@@ -33,6 +33,10 @@ def holds_sharegpt(value: Any) -> bool:
     return isinstance(value, list) and any(
         isinstance(item, Mapping) and "value" in item and _role(item.get("from")) for item in value
     )
+
+
+def holds_turns(value: Any) -> bool:
+    return holds_messages(value) or holds_sharegpt(value)
 
 
 def _is_message(item: Any) -> bool:
@@ -62,7 +66,7 @@ def read_messages(value: Any, column: str) -> tuple[list[Message], list[Any]]:
     """Returns the messages, in which an image is a bare `{"type": "image"}`, and the images taken out of them."""
     items = parse_written_out(value, column) if isinstance(value, str) else value
     if not isinstance(items, list):
-        raise UserError(f"column '{column}' is {items!r:.60}. Give a list of messages such as {_EXAMPLE}.")
+        raise UserError(f"column '{column}' is {items!r:.60}. Give a list of messages such as {EXAMPLE}.")
     images: list[Any] = []
     where = f"column '{column}', message"
     return [_read_message(item, f"{where} {number}", images) for number, item in enumerate(items, 1)], images
@@ -83,7 +87,7 @@ def _read_message(item: Any, where: str, images: list[Any]) -> Message:
     if isinstance(message, dict) and "from" in message and "role" not in message:
         message = _from_sharegpt(message, where)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise UserError(f"{where} has no role. Write it as {_EXAMPLE}.")
+        raise UserError(f"{where} has no role. Write it as {EXAMPLE}.")
     if not (role := _role(message["role"])):
         raise UserError(f"{where} has the role {message['role']!r:.40}. Use one of {', '.join(_ROLES)}.")
     content = message.get("content", "" if "tool_calls" in message else None)
@@ -92,7 +96,7 @@ def _read_message(item: Any, where: str, images: list[Any]) -> Message:
     elif type(content) in (int, float):
         content = str(content)
     elif not isinstance(content, str):
-        raise UserError(f"{where} has no text as its content. Write it as {_EXAMPLE}.")
+        raise UserError(f"{where} has no text as its content. Write it as {EXAMPLE}.")
     return message | {"role": role, "content": content}
 
 
@@ -123,6 +127,25 @@ def with_parsed_calls(message: Message) -> Message:
         parsed.append(call | {"type": "function", "function": function})
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"tool_calls": parsed} if parsed else rest
+
+
+def with_written_calls(message: Message) -> Message:
+    """Undoes `with_parsed_calls`, for the few templates that take the arguments as text, such as DeepSeek-V3's."""
+    calls = []
+    for call in with_parsed_calls(message).get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        written = arguments if isinstance(arguments, str) else as_json(arguments)
+        calls.append(call | {"function": call["function"] | {"arguments": written}})
+    return message | {"tool_calls": calls} if calls else message
+
+
+def weight_of(message: Message) -> Any:
+    """OpenAI's format marks a turn that is not to be learnt with `weight: 0`, and others with `loss` or `train`."""
+    return next((json_or_text(message[key]) for key in ("weight", "loss", "train") if key in message), 1)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
 def json_or_text(value: Any) -> Any:

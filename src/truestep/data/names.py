@@ -7,6 +7,7 @@ PROMPTS = ("prompt", "question", "problem", "messages", "chosen", "text")  # the
 CONVERSATIONS = ("conversations", "conversation")  # ShareGPT's name for `messages`
 INPUTS = ("input", "context")  # what Alpaca's instruction is about
 OUTPUTS = ("output", "response")
+ANSWERS = ("answer", "solution", "ground_truth")
 
 
 @lru_cache(maxsize=1024)

@@ -1,17 +1,21 @@
 """`data.prompt`: a text in which `{name}` stands for a row's column."""
 
-import json
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from truestep.data.messages import IMAGE_MARKER, as_json
 from truestep.data.names import fold
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 
+logger = logging.getLogger(__name__)
+
 _FIELD = r"""\{(?!\d+\})(?P<name>\w[^{}"':,\\\n]*)\}"""
 _AMONG_SINGLE_BRACES = re.compile(rf"\\[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+|{_FIELD}")  # `\boxed{answer}` is text
 _AMONG_DOUBLED_BRACES = re.compile(rf"(?P<doubled>\{{\{{|\}}\}})|{_FIELD}")
+_TYPED_LINE_BREAK = re.compile(r"\\n(?:\\n|\{)|\}\\n(?![a-z])")
 
 
 class PromptTemplate:
@@ -21,6 +25,13 @@ class PromptTemplate:
         self._text = text
         self._pattern = _AMONG_DOUBLED_BRACES if "{{" in text else _AMONG_SINGLE_BRACES
         self.names = tuple(dict.fromkeys(match["name"] for match in self._pattern.finditer(text) if match["name"]))
+
+    def warn_of_typed_line_breaks(self) -> None:
+        if _TYPED_LINE_BREAK.search(self._text):
+            logger.warning(
+                r"data.prompt has \n as two characters, which the model gets as they are. For a line break, put the "
+                r"""text in double quotes, as in data.prompt='"{a}\n{b}"'."""
+            )
 
     def columns_in(self, columns: Mapping[str, Any], folded: Mapping[str, str]) -> tuple[str, ...]:
         """The row's column for each of `names`."""
@@ -40,14 +51,12 @@ class PromptTemplate:
 
     @staticmethod
     def missing(name: str, found: list[str]) -> str:
+        if fold(name) in ("image", "images"):
+            return f"data.prompt has {{{name}}}. Write {IMAGE_MARKER} where an image goes."
         return (
             f"data.prompt has {{{name}}}, but the columns are {found[:20]}.{did_you_mean(name, found)} "
             f"Correct it, or double the braces that are text, as in {{{{{name}}}}}."
         )
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
 def _as_text(value: Any) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.data.corrections import Corrections
-from truestep.data.messages import holds_messages, holds_sharegpt, parse_written_out, text_of
+from truestep.data.messages import EXAMPLE, as_json, holds_messages, holds_turns, parse_written_out, text_of
 from truestep.data.names import CONVERSATIONS, INPUTS, OUTPUTS
-from truestep.data.prompt_template import PromptTemplate, as_json
+from truestep.data.prompt_template import PromptTemplate
 from truestep.data.targets import shared_turns
 from truestep.errors import UserError
 from truestep.records import Message
@@ -37,7 +37,7 @@ class Cells:
 def other_source(cells: Cells, instead_of: str | None) -> str | None:
     """ShareGPT's or Alpaca's column, for a row that has no prompt column, or only `chosen` or `text`."""
     conversation = cells.first(*CONVERSATIONS)
-    if conversation and not (holds_messages(turns := cells.columns[conversation]) or holds_sharegpt(turns)):
+    if conversation and not holds_turns(cells.columns[conversation]):
         conversation = None
     has_output = cells.first(*OUTPUTS, "completion", "answer")
     source = conversation or cells.first("instruction") or (cells.first("input") if has_output or instead_of else None)
@@ -103,7 +103,7 @@ def prompt_in(columns: Mapping[str, Any], source: str, has_images: bool) -> str 
     if not (holds_messages(value) or (isinstance(value, str) and source != "messages") or value == []):
         raise UserError(
             f"column '{source}' is {value!r:.60}. Give {'' if source == 'messages' else 'text, or '}"
-            'a list of messages such as {"role": "user", "content": "..."}.'
+            f"a list of messages such as {EXAMPLE}."
         )
     if source == "chosen":
         rejected = columns.get("rejected")

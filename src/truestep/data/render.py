@@ -32,25 +32,11 @@ class Estimate(int):
     """The tokens in a row, from those in its beginning."""
 
 
-class _OncePerRow(Corrections):
-    """A row with several turns or replies would otherwise count as several rows."""
-
-    def __init__(self, reading_version: int) -> None:
-        super().__init__(reading_version)
-        self._last: dict[str, str] = {}
-
-    def warn(self, origin: str, problem: str) -> None:
-        if self._last.get(problem) != origin:
-            self._last[problem] = origin
-            super().warn(origin, problem)
-
-
 class Renderer:
     def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str) -> None:
         """In place of a `Vision`, a model that takes no images has the reason."""
         self.tokenizer = tokenizer
-        self._vision, self._reading_version = vision, data.reading_version
-        self._corrections = _OncePerRow(data.reading_version)
+        self._vision, self._corrections = vision, Corrections(data.reading_version)
         self._template = Template(tokenizer, data, vision.placeholder if isinstance(vision, Vision) else None)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: str = tokenizer.bos_token if adds_bos else ""
@@ -110,7 +96,6 @@ class Renderer:
     def report(self) -> None:
         """Says what was noticed in the rows that were rendered since the last report."""
         self._corrections.report()
-        self._corrections = _OncePerRow(self._reading_version)
 
     @property
     def unused_keys(self) -> list[str]:

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from truestep.data.columns import Columns, fold
+from truestep.data.columns import Columns
+from truestep.data.names import fold
 from truestep.errors import UserError
 from truestep.records import RawRow
 
@@ -25,14 +26,16 @@ class Table:
         self._first_header = self.header
         self._spellings = {fold(column): column for column in self.header if column}
 
-    def record(self, cells: list[str], origin: str) -> dict[str, str | None] | None:
-        """None for a blank row, a rule, or a header met again."""
+    def record(self, cells: list[str], origin: str, notes: Sequence[str] = ()) -> dict[str, str | None] | None:
+        """None for a blank row, a rule, or a header met again. `notes` follow `cells`, and count only in a header."""
         missing = len(self.header) - len(cells)
         filled = cells + [""] * missing if missing > 0 else cells
         prompt = filled[self.prompt_place].strip()
         # This test spares most rows the slower ones.
         may_be_no_row = not prompt or prompt[0] in "-:=" or prompt.isidentifier() or prompt.lower() in self._names
         if may_be_no_row and self._is_no_row([cell.strip() for cell in cells], origin):
+            return None
+        if any(notes) and self._is_new_header([cell.strip() for cell in (*filled, *notes)], origin):
             return None
         if missing < 0 and "".join(cells[missing:]).strip():
             raise UserError(
@@ -52,9 +55,8 @@ class Table:
             return True
         if len(filled) >= sum(map(bool, self.header)) and is_rule(filled):
             return corrections.makes(origin, "a line of dashes is no row")
-        names, known = set(map(fold, filled)), self._spellings.keys()
-        if len(names) == len(filled) and (names >= known or (names < known and len(names) > 1)):
-            return self._follows_header([self._spellings.get(fold(cell), cell) for cell in cells], origin)
+        if self._repeats_names(filled):
+            return self._is_new_header(cells, origin)
         if len(filled) > 1 and self._columns.count_known(filled) == len(filled):
             corrections.warn(
                 origin,
@@ -63,7 +65,15 @@ class Table:
             )
         return False
 
-    def _follows_header(self, header: list[str], origin: str) -> bool:
+    def _repeats_names(self, cells: list[str]) -> bool:
+        names, known = [fold(cell) for cell in cells if cell], self._spellings.keys()
+        return len(set(names)) == len(names) and (set(names) >= known or (set(names) < known and len(names) > 1))
+
+    def _is_new_header(self, cells: list[str], origin: str) -> bool:
+        """If so, the rows below are read by it."""
+        if not self._repeats_names(cells):
+            return False
+        header = [self._spellings.get(fold(cell), cell) for cell in cells]
         is_same = header[: len(self.header)] == self.header
         correction = "a header in another case is no row" if is_same else "the rows below a new header take its order"
         if not self._columns.corrections.makes(origin, correction, is_certain=is_same):

@@ -1,12 +1,22 @@
 """What a row teaches without sampling: a reply to imitate (SFT), or a better and a worse one (DPO)."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from truestep.data.messages import holds_messages, holds_sharegpt, read_messages, without_nulls
+from truestep.data.corrections import Corrections
+from truestep.data.messages import (
+    as_json,
+    holds_messages,
+    holds_sharegpt,
+    holds_turns,
+    read_messages,
+    weight_of,
+    with_parsed_calls,
+    without_nulls,
+)
 from truestep.data.names import OUTPUTS, PROMPTS, fold
-from truestep.data.prompt_template import as_json
 from truestep.errors import UserError
 from truestep.records import Message, Row
 
@@ -83,6 +93,37 @@ def preference_of(row: Row) -> tuple[Exchange, Exchange]:
     return Exchange(row.bare_prompt, chosen), Exchange(row.bare_prompt, rejected)
 
 
+def messages_of(exchange: Exchange, origin: str, corrections: Corrections) -> tuple[list[Message], list[int]]:
+    """For a chat template, up to the last turn that is trained. Also the trained turns, counted back from the end."""
+    prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
+    if len(prompt) > 1:
+        with suppress(UserError):  # calls in a form of their own may be what the template takes
+            parsed = list(map(with_parsed_calls, prompt))
+            if parsed != prompt and corrections.makes(origin, "the arguments of a prompt's tool calls are parsed"):
+                prompt = parsed
+    if not reply:
+        return prompt, []
+    turns = _trained_turns(reply, origin, corrections)
+    end = turns[-1] + 1
+    return [*prompt, *map(with_parsed_calls, reply[:end])], [turn - end for turn in turns]
+
+
+def _trained_turns(reply: list[Message], origin: str, corrections: Corrections) -> list[int]:
+    weights = {turn: weight_of(message) for turn, message in enumerate(reply) if message["role"] == "assistant"}
+    if any(weight not in (0, 1) for weight in weights.values()):
+        corrections.warn(origin, "a message's weight is neither 0 nor 1, and is taken for 1.")
+    kept = [turn for turn, weight in weights.items() if weight != 0]
+    if not kept:
+        corrections.refuse(origin, "every assistant turn is marked as not to be trained. Remove the row.")
+    elif len(kept) < len(weights) and corrections.makes(origin, "a turn with a weight of 0 is not trained"):
+        return kept
+    return list(weights)
+
+
+def _as_messages(value: str | list[Message] | None, role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value or []
+
+
 def shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
     """How many messages come before the assistant turn in which the two part."""
     shared = 0
@@ -128,7 +169,7 @@ def _is_messages(value: Any) -> bool:
     """Also true of the assistant's message outside a list."""
     if isinstance(value, dict):
         return ("content" in value and value.get("role") == "assistant") or holds_sharegpt([value])
-    return isinstance(value, list) and (holds_messages(value) or holds_sharegpt(value))
+    return isinstance(value, list) and holds_turns(value)
 
 
 def _roles(messages: list[Message]) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,8 +14,8 @@ from jinja2 import TemplateSyntaxError
 
 from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
-from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_parsed_calls
-from truestep.data.targets import Exchange
+from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_written_calls
+from truestep.data.targets import Exchange, messages_of
 from truestep.data.templated import Marks
 from truestep.data.turns import Conversation, Segment, after_opening, holds
 from truestep.data.unwritten import ignored_by_template, warn_of_unwritten
@@ -117,20 +118,19 @@ class Template:
         return RenderedChat(prompt, (Segment(reply + end, trained=True),))
 
     def _write_chat(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
-        prompt, reply = _as_messages(exchange.prompt, "user"), _as_messages(exchange.reply, "assistant")
-        messages = self._with_system_and_instruction([*prompt, *map(with_parsed_calls, reply)], row, corrections)
+        messages, trained = messages_of(exchange, row.origin, corrections)
+        messages = self._with_system_and_instruction(messages, row, corrections)
         messages = self._with_images(messages, len(row.images))
         render = partial(self._render, **self._variables_of(row, corrections))
-        if reply:
-            turns = [i for i in range(len(messages) - len(reply), len(messages)) if messages[i]["role"] == "assistant"]
-            eos = self._tokenizer.eos_token or ""
+        if trained:
+            turns, eos = [len(messages) + turn for turn in trained], self._tokenizer.eos_token or ""
             conversation = Conversation(messages, turns, render, self._shaped, self._end_token, eos)
             first, *rest = conversation.segments(row.origin, corrections)
             chat = RenderedChat(first.text, tuple(rest))
         else:
             prefilled = messages[-1]["role"] == "assistant"
             chat = RenderedChat(render(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled))
-        if len(messages) > 1 + bool(reply) or row.template_kwargs:
+        if len(messages) > 1 + bool(trained) or row.template_kwargs:
             for what in ignored_by_template(messages, row, chat.text, render, self._shaped):
                 corrections.warn(
                     row.origin, f"{self._name} ignores {what}. Give one that does not as data.chat_template."
@@ -160,6 +160,7 @@ class Template:
     def _with_system_and_instruction(
         self, messages: list[Message], row: Row, corrections: Corrections
     ) -> list[Message]:
+        messages = list(messages)
         if self._data.instruction and (asked := [i for i, m in enumerate(messages) if m["role"] == "user"]):
             question = messages[asked[-1]]
             content = [*parts_of(question), {"type": "text", "text": self._instruction()}]
@@ -201,6 +202,9 @@ class Template:
         except TemplateSyntaxError as error:
             raise UserError(f"{self._name} is not valid Jinja (line {error.lineno}: {error}). Correct it.") from error
         except Exception as error:  # a template is a program, and may raise anything
+            if (written := list(map(with_written_calls, messages))) != messages:
+                with suppress(Exception):
+                    return self._tokenizer.apply_chat_template(written, tokenize=False, **options)
             raise UserError(
                 f"{self._name} refuses these messages ({error}). "
                 "Check their roles and order, data.system and data.template_kwargs."
@@ -215,7 +219,8 @@ class Template:
         if (written := chat.prompt.count(placeholder)) != images:
             raise UserError(
                 f"the rendered prompt holds {placeholder} {written} time(s) for {images} image(s). "
-                f"Mark images with {IMAGE_MARKER} only, and in a user message."
+                f"Mark images with {IMAGE_MARKER} only, and in a user message. A prompt that is templated already "
+                "needs the template's own marks in its place."
             )
 
 
@@ -226,7 +231,3 @@ def lent_template(lender: Any, borrower: Any) -> str:
         if name in template and getattr(lender, name) != getattr(borrower, name):
             template = f"{{% set {name} = {json.dumps(getattr(lender, name) or '')} %}}{template}"
     return template
-
-
-def _as_messages(value: str | list[Message] | None, role: str) -> list[Message]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value or []

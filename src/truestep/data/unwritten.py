@@ -1,11 +1,13 @@
-"""Finds a row's system message or tools that are missing from the text that the model gets."""
+"""Finds a row's system message, tools or calls that are missing from the text that the model gets."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from truestep.data.corrections import Corrections
 from truestep.data.messages import text_of
 from truestep.data.turns import holds
+from truestep.errors import UserError
 from truestep.records import Message, Row
 
 
@@ -18,6 +20,11 @@ def ignored_by_template(
             stand_in = shaped(message | {"content": "StandIn"})
             if "StandIn" not in render([*messages[:index], stand_in, *messages[index + 1 :]]):
                 yield f"the {message['role']} message"
+    if any(message.get("tool_calls") for message in messages):
+        without_calls = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+        with suppress(UserError):  # a template that misses the calls has read them
+            if render(without_calls) == render(messages):
+                yield "the calls of tools"
     if not _lists_tools(row, text) and render(messages) == render(messages, tools=None):
         yield "the row's tools"
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from truestep.data import chat_columns
 from truestep.data.config import DataConfig
@@ -14,6 +15,8 @@ from truestep.records import Row
 _QUESTIONS = ("question", "problem", "instruction")
 _REPLIES = ("completion", "answer", "label", "target", "solution", *OUTPUTS)
 _REASONING = ("reasoning", "reasoning_content", "thinking")
+_PARTS_OF_A_PROMPT = (*INPUTS, "instruction", "text", "passage", "choices", "options")
+_VERDICTS = ("label", "kto_tag")  # KTO's, on whether a reply is a good one
 _ALWAYS_USED = ("image", "images", *chat_columns.NAMES)
 _CLOSING = re.compile(r"(?:[\s.]|<[^<>\s]*>)*")  # what may follow a reply at a document's end
 
@@ -40,6 +43,12 @@ def check_replies(rows: Iterable[Row], config: DataConfig, kind: Kind, correctio
                 f"column 'text' would be trained as a document, and '{theirs}' would go unused. Set data.columns: "
                 f"{{{remedy}}}, or {{text: text}} if the document is what you mean.",
             )
+        if names in (("completion",), ("messages",), ("output",)) and (verdict := _verdict_against(row, config)):
+            corrections.refuse(
+                row.origin,
+                f"column '{verdict}' is false, which marks a reply to avoid, and sft would teach it. Remove such rows, "
+                f"or set data.columns: {{{verdict}: {verdict}}} if it means something else.",
+            )
         for name in filter(lambda name: has_filled_nulls(row, name), names):
             corrections.warn(
                 row.origin,
@@ -52,7 +61,8 @@ def check_mapped(
     rows: Iterable[Row], config: DataConfig, kind: Kind, read_elsewhere: Collection[str], corrections: Corrections
 ) -> None:
     """That some row's prompt or reply uses each column of `data.columns`, unless it is `read_elsewhere`."""
-    unused = {ours: theirs for ours, theirs in config.columns.items() if ours not in {*read_elsewhere, *_ALWAYS_USED}}
+    exempt = {*read_elsewhere, *_ALWAYS_USED}
+    unused = {ours: theirs for ours, theirs in config.columns.items() if ours not in exempt and ours != theirs}
     used: set[str] = set()
     for row in rows:
         if not unused:
@@ -79,24 +89,36 @@ def warn_of_left_out(
         if replies == ("text",):
             continue
         prompt = row.prompt if isinstance(row.prompt, str) else "\n".join(map(text_of, row.prompt))
-        taken = "\n".join([prompt, row.system, *(str(row.columns[name]) for name in replies)])
-        parts = () if config.prompt or not _uses_prompt(row, kind) else (*INPUTS, "instruction", "text")
+        taken = "\n".join([prompt, row.system, *(str(row.columns.get(name)) for name in replies)])
+        parts = () if config.prompt or not _uses_prompt(row, kind) else _PARTS_OF_A_PROMPT
         fuller = ("solution", *OUTPUTS, *_REASONING) if replies == ("answer",) else _REASONING
         is_open = kind == "demonstration" and "completion" not in config.columns and replies != ("messages",)
         for name, value in row.columns.items():
-            if (
-                not isinstance(value, str)
-                or value.strip() in taken
-                or name in {*config.columns.values(), *read_elsewhere}
-            ):
+            if fold(name) not in (*parts, *fuller) or name in {*config.columns.values(), *read_elsewhere, *replies}:
                 continue
-            if fold(name) in parts and not _holds_prompt(value, row):
+            if name in row.prompt_columns or all(text.strip() in taken for text in _texts_in(value)):
+                continue
+            if fold(name) in parts and not _holds_prompt(str(value), row):
                 corrections.warn(row.origin, f"column '{name}' is not in the prompt. data.prompt says what goes in.")
             elif is_open and fold(name) in fuller:
                 corrections.warn(
                     row.origin,
                     f"column '{replies[0]}' is trained, and '{name}' is not. data.columns.completion says which is.",
                 )
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _verdict_against(row: Row, config: DataConfig) -> str | None:
+    for name, value in row.columns.items():
+        is_false = fold(name) in _VERDICTS and str(value).lower() == "false"
+        if is_false and name not in (*config.columns.values(), *row.prompt_columns):
+            return name
+    return None
 
 
 def _uses_prompt(row: Row, kind: Kind) -> bool:

@@ -80,7 +80,7 @@ def _read_sheet(rows: Iterator[Any], header_row: int, layout: _Layout, name: str
         ]
         if layout.merges:
             texts = merged.apply(texts, cells, layout.merges.get(number, []), number, origin)
-        if record := table.record(texts, origin):
+        if record := table.record(texts, origin, notes=list(map(shown, cells[len(header) :]))):
             if number in layout.hidden:
                 columns.corrections.warn(origin, "a hidden row is read like the others. To leave it out, delete it.")
             yield origin, record

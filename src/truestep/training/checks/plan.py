@@ -16,6 +16,7 @@ from truestep.engines.setup import check_supported
 from truestep.errors import UserError
 from truestep.models.loading import read_architecture
 from truestep.recipes.recipe import Recipe
+from truestep.records import Row
 from truestep.rewards.scorer import Scorer
 from truestep.runs.origin import START
 from truestep.runs.trackers import missing_trackers
@@ -24,7 +25,7 @@ from truestep.teachers.routing import teacher_of
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources
 from truestep.training.checks.servers import describe_servers
-from truestep.training.checks.unused import check_mapped_are_used, check_rows_are_used
+from truestep.training.checks.unused import check_mapped_are_used, check_replies_are_meant, warn_of_unused
 from truestep.training.export import as_plain_model
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,11 @@ class Plan:
     scorer: Scorer
     longest: int  # tokens in a sequence
     findings: list[str]
-    without_replies: frozenset[str]  # held-out sets of `sft` or `dpo` that only rewards can score
+    with_replies: dict[str, RowSet]  # of each held-out set of `sft` or `dpo`, the rows that get a loss
+
+    @property
+    def without_replies(self) -> set[str]:
+        return {name for name, rows in self.with_replies.items() if len(rows) < len(self.data.eval[name])}
 
     @property
     def total_steps(self) -> int:
@@ -71,28 +76,33 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
             return rows
         limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
         kept, lengths = drop_overlong(rows, renderers.student, limit, kind)
-        longest = max(longest, lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0))
+        reach = lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0)
+        if kind != "prompt":
+            check_replies_are_meant(recipe, kept)
+            check_models_take(recipe, reach, has_images=False)
+        longest = max(longest, reach)
         findings.append(
             f"{name}: {lengths.rows} rows of {lengths.median} tokens (median; the longest has "
             f"{'about ' * lengths.longest_is_estimated}{lengths.longest}); {lengths.dropped} over {limit} are dropped."
         )
         return kept
 
-    train, sets, without_replies = fitted("Training data", data.train, kind), {}, set()
+    train, sets, with_replies = fitted("Training data", data.train, kind), {}, {}
     for name, rows in data.eval.items():
-        label, is_also_sampled = f"Evaluation set '{name}'", kind != "prompt" and bool(recipe.rewards)
-        sets[name] = fitted(label, rows[: recipe.eval.max_rows], "prompt" if is_also_sampled else kind)
-        try:
-            sets[name] = fitted(f"{label}, with its replies", sets[name], kind) if is_also_sampled else sets[name]
+        label, rows = f"Evaluation set '{name}'", rows[: recipe.eval.max_rows]
+        if kind == "prompt" or not recipe.rewards:
+            sets[name] = with_replies[name] = fitted(label, rows, kind)
+            continue
+        sets[name] = fitted(label, rows, "prompt")
+        try:  # whatever is wrong with the replies, the rewards get every prompt
+            with_replies[name] = fitted(f"{label}, with its replies", sets[name], kind)
         except UserError as error:
-            without_replies.add(name)
+            with_replies[name] = rows[:0]
             findings.append(f"{label} gets rewards and no loss, because of {error}")
     data = replace(data, train=train, eval=sets)
     everything = [rows for rows in (train, *sets.values()) if rows]
-    tried = [row for rows in everything for row in [*rows[:_ROWS_TO_TRY], *rows[_ROWS_TO_TRY :: _stride(rows)]]]
     renderers.student.report()
-    with_replies = [train, *(rows for name, rows in sets.items() if name not in without_replies)]
-    check_rows_are_used(recipe, renderers, [rows for rows in with_replies if rows], tried)
+    warn_of_unused(recipe, renderers, _some_of(everything))
 
     first_with_images = next((row for rows in everything for row in rows if row.images), None)
     check_models_take(recipe, longest, has_images=first_with_images is not None)
@@ -103,9 +113,10 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         findings.append(f"Teacher {teacher.path}: the same token-to-id map as the student.")
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
-    scorer.check_every_row(row for rows in everything for row in rows)
-    findings += [f"Reward {line}." for line in scorer.try_on(tried)]
-    return Plan(recipe, data, renderers, scorer, longest, findings, frozenset(without_replies))
+    rewarded = everything if kind == "prompt" else list(sets.values())
+    scorer.check_every_row(row for rows in rewarded for row in rows)
+    findings += [f"Reward {line}." for line in scorer.try_on(_some_of(rewarded))]
+    return Plan(recipe, data, renderers, scorer, longest, findings, with_replies)
 
 
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
@@ -136,5 +147,7 @@ def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False)
     return recipe.model_copy(update={"model": model, "teacher": teachers or None})
 
 
-def _stride(rows: RowSet) -> int:
-    return max(1, len(rows) // _ROWS_TO_TRY)
+def _some_of(sets: list[RowSet]) -> list[Row]:
+    """The first rows of each, and as many spread over the rest."""
+    spread = ((rows[:_ROWS_TO_TRY], rows[_ROWS_TO_TRY :: max(1, len(rows) // _ROWS_TO_TRY)]) for rows in sets)
+    return [row for first, rest in spread for row in (*first, *rest)]

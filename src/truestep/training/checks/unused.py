@@ -6,6 +6,7 @@ from itertools import chain
 
 from truestep.data import usage
 from truestep.data.corrections import Corrections
+from truestep.data.names import ANSWERS
 from truestep.data.rowset import RowSet
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
@@ -14,18 +15,23 @@ from truestep.training.checks.renderers import Renderers
 
 logger = logging.getLogger(__name__)
 
-_READ_BY_GRADERS = ("answer", "solution", "ground_truth", "reward_model", "data_source", "extra_info")
+_READ_BY_GRADERS = (*ANSWERS, "reward_model", "data_source", "extra_info")
 
 
-def check_rows_are_used(recipe: Recipe, renderers: Renderers, sets: Sequence[RowSet], tried: Sequence[Row]) -> None:
+def check_replies_are_meant(recipe: Recipe, rows: RowSet) -> None:
+    """For `sft` and `dpo`."""
+    corrections = Corrections(recipe.data.reading_version)
+    usage.check_replies(rows, recipe.data, recipe.algorithm.row_kind, corrections)
+    corrections.report()
+
+
+def warn_of_unused(recipe: Recipe, renderers: Renderers, tried: Sequence[Row]) -> None:
     """Once the student has rendered every row. `tried` are some of them."""
     corrections, kind = Corrections(recipe.data.reading_version), recipe.algorithm.row_kind
-    if kind != "prompt":
-        usage.check_replies(chain(*sets), recipe.data, kind, corrections)
     if not _has_own_reward(recipe):
         usage.warn_of_left_out(tried, recipe.data, kind, _read_elsewhere(recipe), corrections)
     corrections.report()
-    for key in renderers.student.unused_keys if sets else ():
+    for key in renderers.student.unused_keys if tried else ():
         logger.warning(
             f"{key} reaches no row: documents and templated prompts are taken as they are, and a row's own system "
             "message comes first. Remove it, or give the rows as prompts."
