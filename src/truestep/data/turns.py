@@ -72,6 +72,10 @@ class Conversation:
         opening = self.render(messages[:turn], add_generation_prompt=True)
         if messages[turn].get("tool_calls") and (end := self._end_of_call(messages[: turn + 1], text, opening)):
             return len(opening), end
+        if turn == len(messages) - 1 and text.startswith(said := opening + text_of(messages[turn])):
+            ending = self.end_token.match(text, len(said))
+            if ending and not text[ending.end() :].strip():  # as for most rows, which this spares a rendering
+                return len(opening), len(said)
         before, found, after = self._around(messages, turn)
         if not text.startswith(opening) and turn < len(messages) - 1:
             opening = before  # templates with a thinking mode write a past turn otherwise than they open a new one
