@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from truestep.data.prompt_template import as_json
 from truestep.errors import UserError
 from truestep.records import Message
 
@@ -142,10 +143,6 @@ def with_written_calls(message: Message) -> Message:
 def weight_of(message: Message) -> Any:
     """OpenAI's format marks a turn that is not to be learnt with `weight: 0`, and others with `loss` or `train`."""
     return next((json_or_text(message[key]) for key in ("weight", "loss", "train") if key in message), 1)
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
 def json_or_text(value: Any) -> Any:

@@ -1,11 +1,11 @@
 """`data.prompt`: a text in which `{name}` stands for a row's column."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from truestep.data.messages import IMAGE_MARKER, as_json
 from truestep.data.names import fold
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
@@ -52,11 +52,15 @@ class PromptTemplate:
     @staticmethod
     def missing(name: str, found: list[str]) -> str:
         if fold(name) in ("image", "images"):
-            return f"data.prompt has {{{name}}}. Write {IMAGE_MARKER} where an image goes."
+            return f"data.prompt has {{{name}}}. Write <image> where an image goes."
         return (
             f"data.prompt has {{{name}}}, but the columns are {found[:20]}.{did_you_mean(name, found)} "
             f"Correct it, or double the braces that are text, as in {{{{{name}}}}}."
         )
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
 
 
 def _as_text(value: Any) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from truestep.data.corrections import Corrections
-from truestep.data.messages import EXAMPLE, as_json, holds_messages, holds_turns, parse_written_out, text_of
+from truestep.data.messages import EXAMPLE, holds_messages, holds_turns, parse_written_out, text_of
 from truestep.data.names import CONVERSATIONS, INPUTS, OUTPUTS
-from truestep.data.prompt_template import PromptTemplate
+from truestep.data.prompt_template import PromptTemplate, as_json
 from truestep.data.targets import shared_turns
 from truestep.errors import UserError
 from truestep.records import Message

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from truestep.data.corrections import Corrections
 from truestep.data.messages import (
-    as_json,
     holds_messages,
     holds_sharegpt,
     holds_turns,
@@ -17,6 +16,7 @@ from truestep.data.messages import (
     without_nulls,
 )
 from truestep.data.names import OUTPUTS, PROMPTS, fold
+from truestep.data.prompt_template import as_json
 from truestep.errors import UserError
 from truestep.records import Message, Row
 
