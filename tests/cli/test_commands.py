@@ -145,7 +145,9 @@ def test_a_closed_terminal_saves_and_exits_with_75_and_the_same_command_goes_on(
     command = [sys.executable, "-c", in_a_terminal, *arguments, "steps=100000", "checkpoint.every=0"]
     command.remove("steps=1")
     window, terminal = os.openpty()
-    with subprocess.Popen(command, stdin=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        command, stdin=terminal, env=os.environ | {"TERM": "xterm", "PYTHONUNBUFFERED": ""}
+    ) as process:
         os.close(terminal)
         shown = b""
         while not re.search(rb"step ([2-9]|\d\d+)/", shown):

@@ -210,6 +210,15 @@ def test_a_change_needs_steps_to_affect_and_starts_a_new_era_of_scores(tiny_llam
     assert "at step 3, the only such evaluation" in verdict(tmp_path)[0]
 
 
+def test_a_fraction_that_is_drawn_anew_is_said_to_hold_trained_rows(tiny_llama, tmp_path, caplog):
+    train = partial(toy.train, tiny_llama, tmp_path, [], toy.ROWS * 2, algorithm={"name": "sft"})
+    train(steps=1, data={"eval": 0.25, "reading_version": 1})
+    train(steps=2, data={"eval": 0.25})
+    assert "drawn anew" not in caplog.text
+    train(allow_change=["data"], steps=3, data={"eval": 0.25, "reading_version": 2})
+    assert "drawn anew" in caplog.text
+
+
 def test_running_out_of_memory_while_sampling_keeps_the_last_step(tiny_llama, tmp_path, monkeypatch):
     generate = Rollouts.generate
     monkeypatch.setattr(Rollouts, "generate", lambda *given: generate(*given) if given[2] < 3 else torch.empty(2**50))

@@ -20,7 +20,7 @@ from truestep.runs.checkpoints import MODEL_RECORD, STAMP, checkpoint_at, export
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
-from truestep.runs.rescoring import note_of_new_ends, reasons_to_score_anew
+from truestep.runs.rescoring import note_of_new_ends, notices, reasons_to_score_anew
 from truestep.runs.resume import check_place, find_resume
 from truestep.system import disk
 from truestep.system.safe_json import json_safe
@@ -102,14 +102,8 @@ class RunFolder:
         load(checkpoint.folder)
         self._cut_back_to(checkpoint.step)
         logger.info("Resuming %s from step %d.", self.path, checkpoint.step)
-        for change in self._resume.changes:
-            logger.warning("Going on with a change to %s.", change)
-        for doubt in self._resume.doubts:
-            logger.warning("%s. If that is a setting, later scores may not compare with earlier ones.", doubt)
-        for reason in reasons_to_score_anew(self.recipe, self._resume, self._record):
-            logger.warning(
-                "%s, so scores from step %d on may not compare with earlier ones.", reason, checkpoint.step + 1
-            )
+        for notice in notices(self.recipe, self._resume, self._record):
+            logger.warning("%s", notice)
         self._last_save = time.monotonic()
         return dict(self._resume.manifest["state"])
 

@@ -1,4 +1,4 @@
-"""What scores a resumed run otherwise than before, although its recipe is the same."""
+"""What scores a resumed run otherwise than before, even with the same recipe, and how the user is told."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,20 @@ from truestep.runs.resume import Resume
 _CORRECTED_GRADERS = re.compile(
     r"(?:truestep\.rewards[\w.]*:)?(gsm8k|gsm8k_format|think_format|math|exact_match|geo3k|by_data_source)"
 )
+
+
+def notices(recipe: Recipe, resume: Resume, record: Mapping[str, Any]) -> Iterator[str]:
+    for change in resume.changes:
+        yield f"Going on with a change to {change}."
+        if change.key == "data.eval" and isinstance(recipe.data.eval, float):
+            yield (
+                "data.eval is drawn anew, so it may hold rows that were trained on, and its scores may flatter. "
+                "For clean ones, use a new output, or give held-out rows as a file."
+            )
+    for doubt in resume.doubts:
+        yield f"{doubt}. If that is a setting, later scores may not compare with earlier ones."
+    for reason in reasons_to_score_anew(recipe, resume, record):
+        yield f"{reason}, so scores from step {resume.checkpoint.step + 1} on may not compare with earlier ones."
 
 
 def note_of_new_ends(resume: Resume, end_ids: list[int] | None) -> dict[str, int]:

@@ -43,8 +43,8 @@ def evaluate(parts: Components, step: int, always_samples: bool = False) -> Eval
         for first, end in pairwise(len(rows) * chunk // chunks for chunk in range(chunks + 1)):
             chunk = [rows[index] for index in range(first, end)]
             means, unscored, lines = _sampled(parts, step, chunk, first) if is_sampled else ({}, {}, [])
-            if not recipe.samples and name not in parts.plan.without_replies:
-                means = {**means, **parts.algorithm.held_out(parts.engine, parts.render(chunk))}
+            if not recipe.samples and (taught := list(parts.plan.with_replies[name][first:end])):
+                means = {**means, **parts.algorithm.held_out(parts.engine, parts.render(taught))}
             for suffix in suffixes:
                 counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **unscored}.items()})
                 for key, its_values in means.items():

@@ -44,10 +44,6 @@ class Plan:
     with_replies: dict[str, RowSet]  # of each held-out set of `sft` or `dpo`, the rows that get a loss
 
     @property
-    def without_replies(self) -> set[str]:
-        return {name for name, rows in self.with_replies.items() if len(rows) < len(self.data.eval[name])}
-
-    @property
     def total_steps(self) -> int:
         if self.recipe.epochs is None:
             return self.recipe.steps or 0
