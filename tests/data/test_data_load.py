@@ -231,3 +231,14 @@ def test_steps_join_into_whole_epochs_wherever_a_run_resumes(count, size, seed, 
 def test_each_epoch_and_seed_has_its_own_order_unless_shuffling_is_off():
     assert len({tuple(row_indices(20, start, 20, seed, True)) for start in (0, 20) for seed in (0, 1)}) == 4
     assert row_indices(3, 2, 5, 7, False) == [2, 0, 1, 2, 0]
+
+
+def test_pairs_that_spell_out_one_prompt_are_held_out_together():
+    rows = [
+        {"chosen": f"Human: What is {n}? Assistant: {good}", "rejected": f"Human: What is {n}? Assistant: Pass"}
+        for n in range(8)
+        for good in ("Yes", "No", "Maybe")
+    ]
+    data = load_data(DataConfig(eval=0.25), 0, rows)
+    trained, held = ({row.columns["rejected"] for row in part} for part in (data.train, data.eval["eval"]))
+    assert len(held) == 2 and trained.isdisjoint(held)

@@ -74,6 +74,13 @@ def test_the_trial_skips_blank_rows_and_shows_what_it_read():
     assert line == "gsm8k: 1, 1, None, 1 on reference answers, which it reads as 2.5; 1234; nothing; -5"
 
 
+def test_the_trial_says_why_a_strict_grader_gives_bare_answers_nothing():
+    with scorer("gsm8k_strict", in_process=True) as scoring:
+        (bare,), (marked,) = (scoring.try_on(rows_of([answer])) for answer in ("4", "#### 4"))
+    assert bare == "gsm8k_strict: 0 on reference answers, which lack the format that it asks for"
+    assert marked == "gsm8k_strict: 1 on reference answers"
+
+
 def test_the_trial_takes_its_answers_from_the_column_that_the_reward_reads(caplog):
     def same(texts, label):
         return [text == each for text, each in zip(texts, label, strict=True)]

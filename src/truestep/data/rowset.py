@@ -15,6 +15,7 @@ import numpy as np
 
 from truestep.data.config import MAX_ROW_BYTES
 from truestep.data.messages import text_of
+from truestep.data.targets import shared_words
 from truestep.errors import UserError
 from truestep.records import ImageRef, Row
 
@@ -112,10 +113,12 @@ def _prompt_key(row: Row) -> str:
     turns = (
         ["user", prompt] if isinstance(prompt, str) else [x for turn in prompt for x in (turn["role"], text_of(turn))]
     )
-    document = [str(row.columns.get(name)) for name in ("text", "chosen")] if prompt == [] else []
+    if prompt == []:  # a document, or a pair of texts that begin with their prompt
+        text, chosen, rejected = (str(row.columns.get(name) or "") for name in ("text", "chosen", "rejected"))
+        turns = [text, shared_words(chosen, rejected) or chosen]
     turns += ["system", row.system] if row.system else []
     turns += [_to_json(row.template_kwargs["tools"])] if row.template_kwargs and "tools" in row.template_kwargs else []
-    return "\0".join([*turns, *document, *(image_ref.digest for image_ref in row.images)])
+    return "\0".join([*turns, *(image_ref.digest for image_ref in row.images)])
 
 
 def _digest(text: str) -> int:

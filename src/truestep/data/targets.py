@@ -86,7 +86,7 @@ def preference_of(row: Row) -> tuple[Exchange, Exchange]:
             raise UserError("'chosen' and 'rejected' begin differently. Give both the same prompt.")
         return Exchange(chosen[:turns], chosen[turns:]), Exchange(chosen[:turns], rejected[turns:])
     if row.prompt == [] and isinstance(chosen, str) and isinstance(rejected, str):
-        prompt = _shared_words(chosen, rejected)
+        prompt = shared_words(chosen, rejected)
         if not prompt:
             raise UserError("there is no prompt, and 'chosen' and 'rejected' begin differently. Add a prompt column.")
         return Exchange(prompt, chosen[len(prompt) :], True), Exchange(prompt, rejected[len(prompt) :], True)
@@ -137,7 +137,7 @@ def shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
     return shared
 
 
-def _shared_words(chosen: str, rejected: str) -> str:
+def shared_words(chosen: str, rejected: str) -> str:
     """Ends before a space, which tokenizers attach to the word that follows it."""
     differing = (index for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
     common = chosen[: next(differing, len(rejected))]

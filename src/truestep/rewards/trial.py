@@ -69,6 +69,8 @@ def _line(reward: Reward, results: RewardResults, samples: Sequence[Sample], col
     if column == _REFERENCES and reward.is_one_of((built_in.gsm8k, built_in.math)):
         # A misread reference matches itself, so the scores alone would prove nothing.
         line += f", which it reads as {'; '.join(_reading(reward, sample.row) for sample in samples)}"
+    elif column == _REFERENCES and reward.is_one_of(built_in.GRADERS) and all(s is not None and s <= 0 for s in scores):
+        line += ", which lack the format that it asks for"
     return line
 
 

@@ -106,7 +106,8 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         for row in (row for rows in everything for row in rows):
             teacher_of(row, recipe.teachers)
     for teacher in recipe.teachers:
-        findings.append(f"Teacher {teacher.path}: the same token-to-id map as the student.")
+        name = "merged from a run or an adapter" if Path(teacher.path).name == START else teacher.path
+        findings.append(f"Teacher {name}: the same token-to-id map as the student.")
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
     rewarded = everything if kind == "prompt" else list(sets.values())
