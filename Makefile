@@ -33,7 +33,7 @@ test-cuda: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "cuda and not real_model" --numprocesses=2
 
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile $(OLDEST_TESTS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -m "not real_model and not ranks" --numprocesses=2 --dist=loadfile $(OLDEST_TESTS)
 
 test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile

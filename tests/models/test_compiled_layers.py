@@ -13,7 +13,7 @@ from truestep.models import compiling
 from truestep.models.packing import hidden_states
 from truestep.models.probes import fast_paths as probe
 
-pytestmark = pytest.mark.usefixtures("flex_on_the_cpu")
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("flex_on_the_cpu")]
 MLP = transformers.models.llama.modeling_llama.LlamaMLP
 
 

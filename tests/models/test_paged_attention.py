@@ -18,6 +18,8 @@ from truestep.models.attention import LayerShape, Style
 from truestep.models.decoding.paged_cache import LayerCache, PagedCache
 from truestep.models.decoding.step import plain_steps
 
+pytestmark = pytest.mark.cuda
+
 softcaps = st.sampled_from([None, 2.0])
 
 
