@@ -12,7 +12,7 @@ QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py te
 	tests/rewards/test_reward_conventions.py tests/recipes/test_recipe_overrides.py tests/runs/test_resume_changes.py \
 	tests/test_released.py tests/service/test_service_released.py
 
-.PHONY: demo lint quick test test-cuda test-oldest test-ranks test-vllm test-real test-cluster
+.PHONY: demo lint quick test test-slow test-cuda test-oldest test-ranks test-vllm test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -28,6 +28,9 @@ quick: lint
 
 test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+test-slow: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m slow --numprocesses=2
 
 test-cuda: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "cuda and not real_model" --numprocesses=2

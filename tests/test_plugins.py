@@ -32,6 +32,7 @@ def build_engine(setup):
 """
 
 
+@pytest.mark.slow
 def test_a_packages_loss_reward_sampler_and_engine_train_together(tiny_llama, tmp_path):
     (tmp_path / "mine.py").write_text("\n".join([*re.findall(r"```python\n(.*?)```", PAGE, re.S), ENGINE]))
     groups = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])["project"]["entry-points"]

@@ -136,6 +136,7 @@ def test_every_bundled_recipe_runs_at_a_tiny_size(run, tmp_path, name):
     assert toy.lines(tmp_path / "runs/copy/metrics.jsonl")[-1]["logp_diff_abs_max"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_and_exits_with_75_and_the_same_command_goes_on(run, tiny_llama, tmp_path):
     arguments = ["train", "quickstart", f"model.path={tiny_llama}", *SMALL]
     in_a_terminal = (
@@ -209,6 +210,7 @@ def test_the_example_of_a_new_algorithm_trains_with_its_advantage_and_its_loss(e
     assert toy.lines(folder / "metrics.jsonl")[-1]["loss"] == pytest.approx(statistics.fmean(losses), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_built_wheel_runs_a_bundled_recipe_anywhere_even_if_optional_packages_are_broken(tiny_llama, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))

@@ -71,6 +71,7 @@ def assert_same_run(ours, theirs):
     )
 
 
+@pytest.mark.slow
 def test_a_run_may_move_between_ranks_and_engines_and_stays_the_same_run(tiny_llama, tmp_path):
     whole_batch = {"fn": place_in_batch, "whole_batch": True, "weight": 0.01}
     settings = SETTINGS | {"rewards": [toy.low_ids, whole_batch]}

@@ -54,6 +54,7 @@ def test_a_finished_run_has_the_documented_files(run):
     assert inspect_run(recipe, {"data.train": "abc"}) == 4
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_file_operation_leads_to_the_unbroken_runs_files(tmp_path):
     result = subprocess.run([sys.executable, toy_run.__file__, tmp_path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

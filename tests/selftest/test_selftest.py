@@ -18,6 +18,7 @@ from truestep.selftest import checks, worker
 from truestep.selftest.worker import Failed, Setting
 
 
+@pytest.mark.slow
 def test_every_check_holds_on_this_cpu(run):
     printed = run("selftest", "--device", "cpu", "--out", "new/results.json")
     report = json.loads(Path("new/results.json").read_text())

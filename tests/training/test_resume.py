@@ -61,6 +61,7 @@ def unbroken(tiny_llama, tmp_path_factory):
     return toy.train(tiny_llama, tmp_path_factory.mktemp("unbroken"), **SETTINGS).path
 
 
+@pytest.mark.slow
 def test_two_dozen_kills_leave_the_unbroken_runs_files(tiny_llama, tmp_path):
     command = [sys.executable, Path(__file__).parents[1] / "killer.py", tiny_llama, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
