@@ -17,6 +17,7 @@ from truestep.config import Function, Section
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "kl", "mse", "low_var_kl"]
+ESTIMATORS = ("k1", "k2", "k3", "abs")  # the losses of distillation that estimate the reverse KL
 KL_ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}  # verl's names
 
 FAMILY: dict[str, dict[str, Any]] = {

@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from truestep.algorithms.config import DistillConfig
+from truestep.algorithms.config import ESTIMATORS, DistillConfig
 from truestep.algorithms.divergences import estimate_kl, forward_kl, forward_kl_topk, jsd, reverse_kl
 from truestep.algorithms.interface import MetricsAccumulator
 from truestep.algorithms.policy import OnPolicy
@@ -17,8 +17,6 @@ from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.config import RolloutConfig
 from truestep.interfaces import Engine
 from truestep.records import ForwardOptions, Group, flat
-
-ESTIMATORS = ("k1", "k2", "k3", "abs")
 
 
 class Distillation(OnPolicy):

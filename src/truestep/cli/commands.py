@@ -59,9 +59,9 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page, and print its path."""
-    from truestep.runs.report import write_report
+    from truestep.runs.report import PAGE, write_report
 
-    page = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    page = output or (runs[0] if len(runs) == 1 else Path()) / PAGE
     write_report(runs, page)
     print(page)
 

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from truestep.data.corrections import Corrections
-from truestep.data.messages import parse_written_out
+from truestep.data.messages import DOUBLE_BACKSLASHES, parse_written_out
 from truestep.errors import UserError
 from truestep.records import RawRow
-
-DOUBLE_BACKSLASHES = r"Write each backslash twice in JSON, as in \\frac."
 
 _CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 # What is left of these, less the first letter, starts no line of prose or code.

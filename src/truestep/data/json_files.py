@@ -9,8 +9,8 @@ from typing import IO, Any
 from truestep.data.columns import Columns
 from truestep.data.config import MAX_ROW_BYTES
 from truestep.data.corrections import listed
-from truestep.data.escapes import DOUBLE_BACKSLASHES, Swallowed, find_swallowed, warn_of_swallowed
-from truestep.data.messages import holds_messages
+from truestep.data.escapes import Swallowed, find_swallowed, warn_of_swallowed
+from truestep.data.messages import DOUBLE_BACKSLASHES, holds_messages
 from truestep.data.rowset import ROW_TOO_LARGE
 from truestep.errors import UserError
 from truestep.records import RawRow

@@ -19,6 +19,7 @@ _SHAREGPT_WRITTEN_OUT = re.compile(
     r"""\s*\[\s*\{(?=.*["']from["']\s*:\s*["'](?:human|user|gpt)["'])(?=.*["']value["']\s*:)""", re.DOTALL
 )
 EXAMPLE = '{"role": "user", "content": "..."}'
+DOUBLE_BACKSLASHES = r"Write each backslash twice in JSON, as in \\frac."
 
 
 def holds_messages(value: Any) -> bool:
@@ -59,7 +60,7 @@ def parse_written_out(text: str, column: str) -> Any:
             with warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            remedy = r"Write each backslash twice in JSON, as in \\frac." if "escape" in str(error) else "Correct it."
+            remedy = DOUBLE_BACKSLASHES if "escape" in str(error) else "Correct it."
             raise UserError(f"column '{column}' starts as JSON but is not valid ({error}). {remedy}") from error
 
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from truestep.data.names import ANSWERS
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.records import Row
@@ -15,17 +16,7 @@ from truestep.rewards.numerals import decimal_mark
 
 logger = logging.getLogger(__name__)
 
-ANSWER_NAMES = (
-    "answer",
-    "solution",
-    "ground_truth",
-    "final_answer",
-    "label",
-    "target",
-    "reference",
-    "gold",
-    "expected",
-)
+ANSWER_NAMES = (*ANSWERS, "final_answer", "label", "target", "reference", "gold", "expected")
 _DECIMAL = re.compile(r"-?([\d ',.]+)")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _REMEDIES = {

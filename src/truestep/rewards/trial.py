@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
+from truestep.data.names import ANSWERS
 from truestep.records import Row
 from truestep.rewards import built_in
 from truestep.rewards.answers import reference_in, spellings
@@ -86,7 +87,7 @@ def _reading(reward: Reward, row: Row) -> str:
 def _warn_of_trouble(reward: Reward, results: RewardResults, samples: Sequence[Sample], column: str | None) -> None:
     given = [score for score in results.scores(len(samples)) if score is not None]
     taken = set(columns_taken(reward)).intersection(ANSWER_NAMES)
-    takes_the_answers = taken & {"answer", "solution", "ground_truth"} if column == _REFERENCES else column in taken
+    takes_the_answers = taken.intersection(ANSWERS) if column == _REFERENCES else column in taken
     if results.failures:
         position = min(results.failures)
         failure = results.failures[position]

@@ -16,7 +16,7 @@ class Displays:
     def __init__(self, run: Path, recipe: Recipe, total_steps: int, done_steps: int, is_main: bool) -> None:
         self.progress = Progress(total_steps, done_steps)
         self._trackers = Trackers(recipe.log.trackers, run, recipe.model_dump(mode="json"), done_steps)
-        self._run, self._report, self._is_main = run, LiveReport(run), is_main
+        self._report, self._is_main = LiveReport(run), is_main
         self._running = Status("running", total_steps)
 
     @contextlib.contextmanager

@@ -193,7 +193,7 @@ def _load_teachers(recipe: Recipe, renderers: Renderers, student: LanguageModel)
 
 
 def _add_end_of_replies(recipe: Recipe, student: LanguageModel, teachers: Iterable[LanguageModel]) -> None:
-    is_taught = recipe.algorithm.row_kind != "prompt"
+    is_taught = not recipe.samples
     vocabulary = with_end_of_replies(student.vocabulary, student.tokenizer, recipe.data.template_kwargs, is_taught)
     for model in (student, *teachers):
         model.vocabulary = vocabulary

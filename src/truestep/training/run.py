@@ -39,7 +39,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
 
             ranks = stack.enter_context(as_rank(recipe, signals))
         plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
-        from truestep.runs.report import verdict
+        from truestep.runs.report import PAGE, verdict
 
         for finding in (first_row(plan, _SHOWN_CHARACTERS), *plan.findings):
             logger.info(finding)
@@ -47,7 +47,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
         run = Path(recipe.output)
         for sentence in verdict(run) if ranks.is_main else ():
             logger.info(sentence)
-        logger.info(f"The model is in {run / 'model'}, and the report in {run / 'report.html'}.")
+        logger.info(f"The model is in {run / 'model'}, and the report in {run / PAGE}.")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from truestep.algorithms.config import ESTIMATORS
 from truestep.metrics.history import number
 from truestep.metrics.measures import Measure
 from truestep.metrics.significance import Estimate
@@ -51,7 +52,7 @@ def _basis(run: Run, metric: str) -> dict[str, Any]:
         basis["against other teachers"] = teacher or run.settings.get("teacher")
         # Evaluation reports the reverse KL for each of its estimators.
         loss = run.settings.get("algorithm.loss")
-        basis["by other divergences"] = "reverse_kl" if loss in ("k1", "k2", "k3", "abs") else loss
+        basis["by other divergences"] = "reverse_kl" if loss in ESTIMATORS else loss
     elif metric.startswith("eval_loss"):
         basis["by other losses"] = [run.settings.get("algorithm.name"), run.settings.get("algorithm.beta")]
     return basis

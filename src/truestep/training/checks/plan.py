@@ -98,7 +98,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
     data = replace(data, train=train, eval=sets)
     everything = [rows for rows in (train, *sets.values()) if rows]
     renderers.student.report()
-    warn_of_unused(recipe, renderers, _some_of(everything))
+    warn_of_unused(recipe, renderers, tried := _some_of(everything))
 
     first_with_images = next((row for rows in everything for row in rows if row.images), None)
     check_models_take(recipe, longest, has_images=first_with_images is not None)
@@ -110,9 +110,9 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         findings.append(f"Teacher {name}: the same token-to-id map as the student.")
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
-    rewarded = everything if kind == "prompt" else list(sets.values())
+    rewarded = everything if recipe.samples else list(sets.values())
     scorer.check_every_row(row for rows in rewarded for row in rows)
-    findings += [f"Reward {line}." for line in scorer.try_on(_some_of(rewarded))]
+    findings += [f"Reward {line}." for line in scorer.try_on(tried if recipe.samples else _some_of(rewarded))]
     return Plan(recipe, data, renderers, scorer, longest, findings, with_replies)
 
 

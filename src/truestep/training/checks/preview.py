@@ -10,7 +10,7 @@ def preview_model(plan: Plan) -> None:
     recipe, tokenizer = plan.recipe, plan.renderers.student.tokenizer
     module = build_without_weights(recipe.model)
     vocabulary = listed_vocabulary(module, tokenizer, recipe.model.path)
-    with_end_of_replies(vocabulary, tokenizer, recipe.data.template_kwargs, recipe.algorithm.row_kind != "prompt")
+    with_end_of_replies(vocabulary, tokenizer, recipe.data.template_kwargs, is_taught=not recipe.samples)
     if recipe.model.lora:
         prepare_for_training(module, recipe.model, recipe.seed)
         report_coverage(module, recipe.model.lora)
