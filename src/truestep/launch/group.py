@@ -13,7 +13,7 @@ import torch.distributed as dist
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
 from truestep.launch.worker import INIT_METHOD
 from truestep.recipes.recipe import Recipe
-from truestep.system.devices import claim_device, pick_device
+from truestep.system.devices import claim_device, collective_defaults, pick_device
 from truestep.system.memory import outside_update
 from truestep.system.ranks import Ranks
 from truestep.system.signals import StopSignals
@@ -24,6 +24,8 @@ def join_ranks(recipe: Recipe) -> Ranks:
     assert is_started_as_rank()
     layout, rank, local_rank = layout_here(recipe), int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     device = pick_device(recipe.model.device)
+    for name, value in collective_defaults(device).items():
+        os.environ.setdefault(name, value)
     free = trainer_accelerators(recipe, accelerators_here(recipe))
     backend = claim_device(device, free[local_rank] if free and device.index is None else device.index or 0)
     timeout = timedelta(minutes=recipe.cluster.timeout_minutes)

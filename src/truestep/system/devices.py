@@ -75,6 +75,17 @@ def claim_device(device: torch.device, index: int) -> str:
     return f"cpu:gloo,{device.type}:{_FOR_RANKS[device.type].backend}"
 
 
+def collective_defaults(device: torch.device) -> dict[str, str]:
+    """The variables to default in a process, before it forms a group on that kind of device."""
+    if not is_ascend(device):
+        return {}
+    return {
+        "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # with HCCL's fixed ports, a rank and a server could not share an NPU
+        "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+        "HCCL_CONNECT_TIMEOUT": "1500",  # its own 120 s are too few while a peer compiles kernels
+    }
+
+
 def ray_resource(device_name: str, offered: Collection[str]) -> str | None:
     """What Ray calls the accelerator that `device_name` asks for, of those `offered`. None: CPUs."""
     fitting = [kind.ray_resource for name, kind in _FOR_RANKS.items() if device_name in ("auto", name)]
