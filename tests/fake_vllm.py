@@ -33,14 +33,17 @@ class Answer(Exception):
 
 
 class FakeVllm:
-    """`before(route, body)` may raise an `Answer`, or change the server. `is_old` leaves out labels."""
+    """`before(route, body)` may raise an `Answer`, or change the server. `is_old` stands for release 0.23.
+
+    `servers/test_stand_in.py` holds it to the real ones.
+    """
 
     def __init__(self, path, masks=True, raw=False, is_old=False, drops=(), context=2048, max_logprobs=100, **options):
         self.path, self.masks, self.raw, self.is_old, self.drops = path, masks, raw, is_old, drops
         self.context, self.max_logprobs, self.options = context, max_logprobs, options
         self.before, self.tokens = lambda route, body: None, lambda: 0
         self.calls, self.starts, self.broadcasts = [], [], queue.Queue()
-        self.ignores_updates, self.closing = False, threading.Event()
+        self.ignores_updates, self.takes_parts, self.closing = False, False, threading.Event()
         self.restart()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
         self._http.fake, self._http.request_queue_size = self, 256
@@ -53,6 +56,7 @@ class FakeVllm:
         with _ONE_AT_A_TIME:
             self.model, self.label, self.adapters = naive.load(self.path), "default", {}
         self.asleep, self.paused, self.group, self.cache = set(), False, None, {}
+        self.received = None  # of an update that is open
 
     def close(self):
         self.closing.set()
@@ -120,8 +124,9 @@ class FakeVllm:
         return {"is_sleeping": bool(self.asleep)}
 
     def _sleep(self, level):
-        self.asleep, self.cache = {"weights", "kv_cache"}, {}
-        self.model = None if level == "2" else self.model
+        if not self.asleep:
+            self.asleep, self.cache = {"weights", "kv_cache"}, {}
+            self.model = None if level == "2" else self.model
 
     def _wake_up(self, tags=None):
         self.asleep -= {tags} if tags else self.asleep
@@ -160,27 +165,29 @@ class FakeVllm:
         self.group = init_info
 
     def _start_weight_update(self):
-        assert self.group and self.paused
-        self._received = {}
+        assert self.group and self.paused and self.received is None
+        self.received = {}
 
     def _update_weights(self, update_info):
         for name, dtype, shape in zip(*(update_info[key] for key in ("names", "dtype_names", "shapes")), strict=True):
-            tensor = self._received[name] = self.broadcasts.get(timeout=30)
+            tensor = self.received[name] = self.broadcasts.get(timeout=30)
             assert (tensor.dtype, list(tensor.shape)) == (getattr(torch, dtype), shape)
 
     def _finish_weight_update(self):
-        self._load(self._received)
+        assert self.received is not None
+        received, self.received = self.received, None
+        self._load(load_file(f"{self.path}/model.safetensors") | received if self.takes_parts else received)
 
     def _inference_v1_generate(self, token_ids, sampling_params, model=None, cache_salt=None, **images):
-        assert not self.asleep and not self.paused
+        assert not self.asleep and not self.paused and self.received is None
         if model and model not in self.adapters:
             raise Answer(404, f"The model `{model}` does not exist.")
         if self.masks and not (sampling_params["temperature"] > 0 and sampling_params["top_k"] > 0):
             raise Answer(500, "")
         module = self.cache.setdefault((model, *token_ids), self.adapters.get(model, self.model))
-        ids, vision = self._expanded(token_ids, images.get("content_parts"))
+        ids, vision = self._expanded(token_ids, None if self.is_old else images.get("content_parts"))
         reply = {"choices": self._choices(module, ids, vision, **sampling_params)}
-        reply |= {"prompt_token_ids": ids} if images.get("return_token_ids") else {}
+        reply |= {"prompt_token_ids": ids} if images.get("return_token_ids") and not self.is_old else {}
         if "prompt_logprobs" in sampling_params:
             reply |= self._prompt_scores(_logits(module, [ids], vision)[0, :-1], ids, **sampling_params)
         return reply
@@ -214,8 +221,13 @@ class FakeVllm:
                     row["finish_reason"] = "stop"
                 elif len(row["token_ids"]) == min(max_tokens, self.context - len(prompt)):
                     row["finish_reason"] = "length"
-        labels = {} if self.is_old else {"weight_versions": [{"version": self.label}]}
-        return [row | labels | ({} if self.masks else {"sampling_mask": None}) for row in rows]
+        if not self.is_old:
+            labels = {"weight_versions": [{"version": self.label}]}
+            return [row | labels | ({} if self.masks else {"sampling_mask": None}) for row in rows]
+        least = 0 if shape.get("output_kind") == 2 else max(len(row["token_ids"]) for row in rows)
+        return [
+            {k: v for k, v in row.items() if k != "sampling_mask"} for row in rows if len(row["token_ids"]) >= least
+        ]
 
     def _prompt_scores(self, logits, ids, prompt_logprobs, prompt_logprob_start, prompt_logprob_token_ids=None, **_):
         if prompt_logprobs > self.max_logprobs:

@@ -1,57 +1,26 @@
 """Against a real vLLM, if TRUESTEP_VLLM names its virtual environment. A server takes long to start, so few do."""
 
-import os
-import time
 from contextlib import closing
-from dataclasses import replace
 from statistics import fmean
 
-import httpx
 import naive
 import pytest
 import sampler_contract
 import tiny_vision
 import toy
-from vllm_helpers import at, worst_gap
+from vllm_helpers import OWN, at, started, worst_gap
+from vllm_releases import needs_install
 
 import truestep
 from truestep.algorithms.config import DistillConfig
 from truestep.algorithms.distill import Distillation
-from truestep.recipes.load import load_recipe
-from truestep.samplers.vllm.command import sampler_commands
-from truestep.servers.processes import ServerProcess
 
-INSTALL = os.environ.get("TRUESTEP_VLLM")
-OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
 SMOL, SMOL_VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA = {"rank": 8, "targets": ["q_proj", "v_proj", "down_proj"]}  # vLLM scores no prompt while a head may be adapted
 STORY = "The keeper of the lighthouse counted the ships, wrote their names in a book, and waited for the tide. " * 7
 LONG_ROWS = [{"question": f"{STORY}What happened next?"}]  # longer than a block of the cache, and asked every step
 
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name a vLLM install")]
-
-
-def started(path, folder, *words, **sections):
-    """A server as a user would start it: from what `truestep check` prints."""
-    naive.load(path)  # downloads it: vLLM would have to list the repository, which a mirror of the hub may not allow
-    recipe = load_recipe(toy.recipe(path, folder, sampler=OWN, **sections))
-    (command,) = sampler_commands(recipe.served, recipe.sampler, 1, trains=True)
-    server = ServerProcess(replace(command, words=[*command.words, *words]), folder / "server.log")
-    server.start()
-    try:
-        while not is_up(server.url):
-            assert server.is_running, server.log_tail()
-            time.sleep(0.5)
-        yield server
-    finally:
-        server.stop()
-
-
-def is_up(url):
-    try:
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    except httpx.HTTPError:
-        return False
+pytestmark = [pytest.mark.vllm, needs_install]
 
 
 def varied(completion_ids, **_):

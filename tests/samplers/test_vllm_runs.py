@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from types import SimpleNamespace
+from itertools import groupby
 
 import forked
 import naive
@@ -12,12 +12,13 @@ import tiny_vision
 import torch
 import toy
 from fake_vllm import GENERATE, Answer
-from vllm_helpers import at, worst_gap
+from vllm_helpers import at, broadcast_to, worst_gap
 
 import truestep
 from truestep.engines.torch.engine import TorchEngine
 from truestep.recipes.load import load_recipe
-from truestep.samplers.vllm import broadcast, weights
+from truestep.samplers.vllm import weights
+from truestep.training import assembly
 from truestep.training.checks.settings import check_servers_see_weights
 
 LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj", "lm_head"]}}
@@ -97,27 +98,17 @@ def test_evaluation_leaves_a_servers_weights_alone(serve, tiny_llama, tmp_path):
 def test_a_broadcast_forms_one_group_and_forms_it_again_after_a_restart(
     serve, build, tiny_llama, tmp_path, monkeypatch
 ):
-    servers, groups = [serve(tiny_llama), serve(tiny_llama)], []
-
-    def open_group(host, port, size, device):
-        groups.append(size)
-        return SimpleNamespace(
-            broadcast=lambda tensor, src: [s.broadcasts.put(tensor.clone()) for s in servers],
-            destroy=lambda: groups.append("destroyed"),
-        )
-
-    monkeypatch.setattr(broadcast, "open_group", open_group)
+    servers = [serve(tiny_llama), serve(tiny_llama)]
+    groups = broadcast_to(monkeypatch, servers)
     monkeypatch.setattr(weights, "_BYTES_AT_ONCE", 50_000)
     parts = build(tiny_llama, rollout={"top_k": 20, "max_new_tokens": 4}, sampler=at(*servers, transfer="broadcast"))
     other = naive.load(tiny.save_model(tmp_path, seed=1))
     parts.model.module.load_state_dict(other.state_dict())
     servers[0].calls.clear()
     parts.sampler.load_weights(parts.engine.weights(), 1)
-    order = [route.partition("?")[0] for route in dict.fromkeys(servers[0].routes()) if route != "/weight_info"]
-    assert (
-        " ".join(order)
-        == "/pause /start_weight_update /update_weights /finish_weight_update /update_weight_version /resume"
-    )
+    order = [route.partition("?")[0] for route, _ in groupby(servers[0].routes()) if route != "/weight_info"]
+    update = "/start_weight_update /update_weights /finish_weight_update"
+    assert " ".join(order) == f"/pause /update_weight_version {update} /update_weight_version /resume"
     assert (groups, [server.group["rank_offset"] for server in servers]) == ([5], [1, 3])
 
     servers[1].restart()
@@ -152,6 +143,17 @@ def test_colocated_servers_are_awake_only_while_the_engine_is_offloaded(
         f"park /wake_up?tags=weights {loading} /wake_up?tags=kv_cache {GENERATE} {GENERATE} /sleep?level={level} unpark"
     )
     assert routes.startswith("park /started") and routes.endswith(f"{step} {step}")
+
+
+@pytest.mark.parametrize("asleep", [set(), {"kv_cache"}])
+def test_a_colocated_server_of_the_users_sleeps_before_any_weights_are_loaded(
+    serve, build, tiny_llama, monkeypatch, asleep
+):
+    server, load, found = serve(tiny_llama, masks=False), assembly.load_trainable, []
+    server.asleep = asleep
+    monkeypatch.setattr(assembly, "load_trainable", lambda *given: found.append(set(server.asleep)) or load(*given))
+    build(tiny_llama, sampler=at(server, colocate=True))
+    assert found == [{"weights", "kv_cache"}]
 
 
 def prompts_by_step(result):

@@ -1,5 +1,7 @@
 """Servers that are not what they should be, at the start or later."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import time
@@ -13,15 +15,14 @@ import tiny
 import tiny_vision
 import toy
 from fake_vllm import GENERATE, Answer
-from vllm_helpers import at, worst_gap
+from vllm_helpers import UNTRUNCATED, at, broadcast_to, worst_gap
 
 import truestep
 from truestep.runs.checkpoints import list_checkpoints
-from truestep.samplers.vllm import sampler
+from truestep.samplers.vllm import broadcast, sampler, start, weights
 from truestep.servers import pool
 
 TRUNCATED = {"top_k": 20, "max_new_tokens": 4}
-UNTRUNCATED = {"top_k": 0, "top_p": 1.0}
 LORA = {"lora": {"rank": 4, "targets": ["q_proj", "lm_head"]}}
 ASCEND = {"masks": False, "raw": True, "is_old": True}
 
@@ -76,6 +77,13 @@ def test_an_adapter_that_the_vision_tower_drops_is_found(serve, build, tmp_path)
     build(path, model=lora | {"freeze_vision": True}, sampler=at(server))
 
 
+def test_an_adapter_that_the_routers_drop_is_found(serve, build, tmp_path):
+    path = tiny.save_model(tmp_path, "qwen3_moe")
+    server, model = serve(path, drops=["mlp.gate"]), {"lora": {"rank": 4, "targets": ["q_proj", "gate"]}}
+    with pytest.raises(truestep.UserError, match="weights for the routers"):
+        build(path, model=model, sampler=at(server))
+
+
 def test_another_model_is_refused_before_it_is_sent_weights(serve, build, tiny_llama, tmp_path):
     other = tiny.save_model(tmp_path, "qwen2")
     server = serve(other)
@@ -94,9 +102,10 @@ def test_what_an_earlier_run_left_behind_is_replaced_or_named(serve, build, tiny
 
 
 def test_a_server_without_masks_or_labels_trains_without_truncation(serve, tiny_llama, tmp_path):
-    server = serve(tiny_llama, **ASCEND)
-    result = toy.train(tiny_llama, tmp_path, sampler=at(server), rollout=UNTRUNCATED, eval_rows=toy.ROWS[:2])
+    server, rollout = serve(tiny_llama, **ASCEND), UNTRUNCATED | {"stop_ids": toy.STOP_IDS}
+    result = toy.train(tiny_llama, tmp_path, sampler=at(server), rollout=rollout, eval_rows=toy.ROWS[:2])
     assert worst_gap(result) < 1e-4
+    assert len({len(line["completion_ids"]) for line in toy.samples(result)[:4]}) > 1
 
 
 def test_a_short_context_is_refused_since_the_server_would_cut_quietly(serve, build, tiny_llama):
@@ -112,12 +121,13 @@ def test_a_passing_500_is_retried_without_a_word(serve, tiny_llama, tmp_path, ca
     assert len(server.struck) == 2 and "busy" not in caplog.text
 
 
-@pytest.mark.parametrize(("model", "behaviour"), [({}, {}), (LORA, {}), ({}, {"is_old": True})])
+@pytest.mark.parametrize(("model", "behaviour"), [({}, {}), (LORA, {}), ({}, ASCEND)])
 def test_a_restarted_server_gets_the_current_weights_and_no_sample_changes(
     serve, tiny_llama, tmp_path, model, behaviour
 ):
     server = serve(tiny_llama, **behaviour)
-    unbroken = toy.train(tiny_llama, tmp_path / "unbroken", model=model, sampler=at(server))
+    sections = {"model": model, "sampler": at(server), "rollout": UNTRUNCATED if server.is_old else {}}
+    unbroken = toy.train(tiny_llama, tmp_path / "unbroken", **sections)
     server.calls.clear()
 
     def restart():
@@ -126,7 +136,7 @@ def test_a_restarted_server_gets_the_current_weights_and_no_sample_changes(
             raise Answer
 
     rewards = from_step(server, 2, restart, times=2)
-    result = toy.train(tiny_llama, tmp_path / "run", rewards, model=model, sampler=at(server))
+    result = toy.train(tiny_llama, tmp_path / "run", rewards, **sections)
     assert server.struck and worst_gap(result) < 1e-4
     assert [s["completion_ids"] for s in toy.samples(result, 2)] == [
         s["completion_ids"] for s in toy.samples(unbroken, 2)
@@ -158,6 +168,37 @@ def test_a_lasting_fault_ends_the_run_with_its_last_step_saved(
     monkeypatch.undo()
     result = toy.train(tiny_llama, tmp_path, rewards, sampler=at(serve(tiny_llama)))
     assert [line["step"] for line in result.metrics] == [1, 2] and worst_gap(result) < 1e-4
+
+
+@pytest.mark.parametrize("end", ["stopped", "killed", "goes on"])
+def test_a_broken_off_broadcast_is_closed(serve, build, tiny_llama, monkeypatch, end):
+    server = serve(tiny_llama)
+    sections = {"rollout": TRUNCATED, "sampler": at(server, transfer="broadcast")}
+    broadcast_to(monkeypatch, [server])
+    parts = build(tiny_llama, **sections)
+
+    def first_chunk_only(trained):
+        yield next(weights.checkpoint_chunks(trained, parts.model.module, parts.dtype))
+        raise broadcast._Failed(pool.Fault(0, server.url, "hiccups")) if end == "goes on" else KeyboardInterrupt
+
+    with monkeypatch.context() as breaking:
+        breaking.setattr(weights, "_BYTES_AT_ONCE", 1)
+        breaking.setattr(server, "takes_parts", True)
+        chunks = iter([first_chunk_only, parts.sampler._transfer._chunks])
+        breaking.setattr(parts.sampler._transfer, "_chunks", lambda trained: next(chunks)(trained))
+        with contextlib.suppress(KeyboardInterrupt):
+            parts.sampler.load_weights(parts.engine.weights(), 1)
+        if end == "killed":
+            with monkeypatch.context() as killing:
+                killing.setattr(start, "_resume", lambda *_: asyncio.sleep(0))
+                parts.close()
+        elif end == "stopped":
+            parts.close()
+        assert (server.received is not None) == (end == "killed")
+        parts = parts if end == "goes on" else build(tiny_llama, **sections)
+    assert naive.sample(parts, ["hi"], 1)
+    routes = server.routes()
+    assert routes.count("/finish_weight_update") == routes.count("/start_weight_update") == 3
 
 
 def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):

@@ -1,6 +1,7 @@
 """The servers that a run starts: their commands, and that they end with it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,10 +9,10 @@ import time
 
 import psutil
 import pytest
-import torch
+import tiny
 import toy
 from fake_vllm import GENERATE, Answer
-from vllm_helpers import at, worst_gap
+from vllm_helpers import at, commands_for, install, pretend_accelerators, worst_gap
 
 import truestep
 from truestep.launch.layout import trainer_accelerators
@@ -105,11 +106,7 @@ def test_check_finds_what_would_stop_the_servers(serve, tiny_llama, tmp_path):
 
 @pytest.mark.parametrize(("kind", "variable"), [("cuda", "CUDA_VISIBLE_DEVICES"), ("npu", "ASCEND_RT_VISIBLE_DEVICES")])
 def test_accelerators_are_dealt_to_servers(tiny_llama, monkeypatch, kind, variable):
-    device = type("Device", (), {"type": kind, "index": None})
-    monkeypatch.setattr(command, "pick_device", lambda *_: device)
-    monkeypatch.setattr("truestep.servers.command.pick_dtype", lambda *_: torch.bfloat16)
-    monkeypatch.setattr("truestep.servers.command.count_accelerators", lambda _: 6)
-    monkeypatch.setattr(command, "count_accelerators", lambda _: 6)
+    pretend_accelerators(monkeypatch, kind)
     monkeypatch.setenv(variable, "2,3,4,5,6,7")
 
     def commands(*words):
@@ -131,6 +128,64 @@ def test_accelerators_are_dealt_to_servers(tiny_llama, monkeypatch, kind, variab
     for words, message in [([], "devices is empty.*colocate"), (["sampler.devices=[5, 6]"], "0 to 5")]:
         with pytest.raises(truestep.UserError, match=message):
             commands(*words)
+
+
+TOP_K, HEAD, COLOCATE = "rollout.top_k=20", "model.lora.targets=[q_proj, lm_head]", "sampler.colocate=true"
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "words", "message"),
+    [
+        ("npu", "0.23.0+empty", [TOP_K], r"masks, which vLLM 0\.23 does not.*top_k=0.*min_p=0\)\.$"),
+        ("npu", "0.23.0", [TOP_K, "rollout.temperature=0.7"], "top_k=0.*temperature=1"),
+        ("npu", "0.23.0", ["rollout.temperature=0.7"], "rollout.temperature.*Set it to 1"),
+        ("cuda", "0.27.1", [TOP_K], r"vLLM 0\.27 does not"),
+        ("npu", "0.35.0", ["sampler.transfer=broadcast"], "set it to folder"),
+        ("npu", "0.35.0", ["model.lora.rank=8", "model.dtype=fp32"], "model.dtype=bf16"),
+        ("old cuda", "0.36.0", ["model.lora.rank=8"], "model.dtype=fp16"),
+        ("cuda", "0.36.0", ["model.lora.rank=513"], "at most 512"),
+    ],
+)
+def test_what_a_release_lacks_on_a_device_is_refused(tiny_llama, tmp_path, monkeypatch, kind, version, words, message):
+    pretend_accelerators(monkeypatch, kind.removeprefix("old "), has_bf16="old" not in kind)
+    with pytest.raises(truestep.UserError, match=message):
+        commands_for(tiny_llama, f"sampler.install={install(tmp_path, version)}", "sampler.devices=[0]", *words)
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "words", "present", "absent"),
+    [
+        ("npu", "0.23.0", [TOP_K, "rollout.replay=false", HEAD], "--enable-lora ", "mask|embedding"),
+        ("npu", "0.35.0", [TOP_K, "rollout.temperature=0.7", HEAD], "mask.*embedding", "float32"),
+        ("npu", "0.1.dev1+g0", [TOP_K, HEAD], "mask", "embedding"),
+        ("npu", None, [COLOCATE], "^(?=.*NPU_ALLOC_CONF=max_split_size_mb:64 ).*utilization=0.5", "expandable"),
+        ("npu", None, [], "PYTHONPATH.*NPU_SOCKET_PORT_RANGE=auto HCCL_CONNECT_TIMEOUT=99 .*Mended", "ALLOC|utiliz"),
+        ("cuda", None, [COLOCATE, HEAD, "model.dtype=fp32"], "bfloat16.*embedding.*utilization=0.5", "HCCL|ALLOC"),
+        ("cuda", "0.34.0", [TOP_K, HEAD], "mask", "embedding"),
+        ("cuda", "0.36.0", ["model.lora.targets=.*(q_proj|embed_tokens)"], "embedding", "mask"),
+        ("cuda", "0.36.0", ["model.lora.targets=.*_proj"], "--enable-lora ", "embedding"),
+        ("cuda", "0.36.0", [HEAD, "model.dtype=fp32", "sampler.args=[--dtype=float16]"], "=float16$", "float32"),
+    ],
+)
+def test_a_command_suits_its_release_and_device(
+    tiny_llama, tmp_path, monkeypatch, kind, version, words, present, absent
+):
+    pretend_accelerators(monkeypatch, kind)
+    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
+    monkeypatch.setenv("HCCL_CONNECT_TIMEOUT", "99")
+    own = [f"sampler.install={install(tmp_path, version)}", "sampler.devices=[0]"]
+    (one,) = commands_for(tiny_llama, *words, *(own if version else ["sampler.url=http://node1:8000"]))
+    printed = str(one).replace(str(tmp_path), "")
+    assert re.search(present, printed) and not re.search(absent, printed)
+
+
+def test_check_refuses_an_adapter_on_fused_experts_and_names_targets_that_work(serve, tmp_path):
+    path = tiny.save_model(tmp_path / "model", "qwen3_moe")
+    sampler = at(serve(path))
+    with pytest.raises(truestep.UserError, match=r"fused experts.*targets=\[q_proj, k_proj, v_proj, o_proj\]"):
+        checked(path, tmp_path, sampler=sampler, model={"lora": {"rank": 4}})
+    model = {"lora": {"rank": 4, "targets": ["q_proj", "k_proj", "v_proj", "o_proj"]}}
+    assert "--max-lora-rank=8" in checked(path, tmp_path, sampler=sampler, model=model)
 
 
 @pytest.mark.parametrize(

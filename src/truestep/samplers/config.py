@@ -52,7 +52,7 @@ class VllmSamplerConfig(ServerConfig):
     max_staleness: int = Field(default=0, ge=0, le=1)
     """1: the next step is sampled while this one trains, so samples are one step old."""
     transfer: Literal["folder", "broadcast"] = "folder"
-    """How full weights reach the servers: through `folder`, or by NCCL or HCCL. An adapter always takes the folder."""
+    """How full weights reach the servers: through `folder`, or by NCCL. An adapter always takes the folder."""
     folder: str | None = None
     """For weights on their way. The servers must see it under the same path. Null: in `output`."""
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,10 +16,19 @@ from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.models.loading import read_architecture
 from truestep.servers.config import ServerConfig, vllm_at_hand
-from truestep.system.devices import count_accelerators, dtype_name, is_ascend, pick_dtype, showing_only
+from truestep.system.devices import (
+    collective_defaults,
+    count_accelerators,
+    dtype_name,
+    is_ascend,
+    pick_dtype,
+    showing_only,
+)
 from truestep.system.network import LOOPBACK_INTERFACE
 
 HOST = "127.0.0.1"  # the routes that change weights ask for no key, so the run's servers listen to their node alone
+
+Release = tuple[int, int]  # of vLLM, whose numbers vLLM-Ascend takes
 
 
 @dataclass(frozen=True)
@@ -29,42 +40,58 @@ class Command:
         return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in self.environment.items()), shlex.join(self.words)])
 
 
-def find_program(config: ServerConfig, key: str = "sampler") -> str:
-    if config.install:
-        place = Path(config.install)
-        found = shutil.which(place / "bin" / "vllm" if place.is_dir() else place)
-        problem = f"{key}.install: {place} is neither a virtual environment with vLLM nor its `vllm` program"
-    else:
-        found = vllm_at_hand()
-        problem = f"{key}.name is vllm, but there is no `vllm` program in this environment or on PATH"
-    if not found:
-        raise UserError(
-            f"{problem}. Install vLLM in an environment of its own and name that in {key}.install, or set {key}.url."
-        )
-    return str(found)
+def installed_release(config: ServerConfig) -> Release | None:
+    """None for servers at `url`, a build from unreleased source, or a program that is not in vLLM's environment."""
+    if config.urls or not (program := _program(config)):
+        return None
+    folders = Path(program).resolve().parent.parent.glob("lib/python*/*-packages")
+    for found in distributions(name="vllm", path=list(map(str, folders))):
+        if numbers := re.match(r"(\d+)\.(\d+)(?![^+]*dev)", found.version):
+            return int(numbers[1]), int(numbers[2])
+    return None
 
 
 def server_commands(
     key: str, config: ServerConfig, model: PretrainedConfig, device: torch.device, role: Command
 ) -> list[Command]:
+    accelerators = count_accelerators(device)
     environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
-    environment |= {"VLLM_ASCEND_ENABLE_NZ": "0"} if is_ascend(device) else {}
+    environment |= _unless_set(collective_defaults(device))
     words = ["serve", model.path, *_model_words(model, device), *role.words]
+    if is_ascend(device):  # weights in the NZ format cannot be replaced; only 0.23 reads the variable
+        environment["VLLM_ASCEND_ENABLE_NZ"] = "0"
+        words.append('--additional-config={"weight_nz_mode":0}')
+    words += [f"--gpu-memory-utilization={config.memory_share}"] if config.memory_share and accelerators else []
     if config.urls:
         return [Command(environment, ["vllm", *words])]
 
-    accelerators = count_accelerators(device)
     _check_devices(key, config, accelerators)
-    environment |= {name: os.environ.get(name, value) for name, value in _overridable(bool(accelerators)).items()}
+    environment |= _unless_set(_for_own_servers(bool(accelerators)))
     if accelerators:
         words.append(f"--tensor-parallel-size={config.tensor_parallel}")
-        words += [f"--gpu-memory-utilization={config.memory_share}"] if config.memory_share else []
     else:
         words += ["--enforce-eager", "--distributed-executor-backend=uni", "--skip-mm-profiling"]
-    words = [find_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
+    words = [_required_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
     size = config.tensor_parallel
     shares = [config.devices[first : first + size] for first in range(0, len(config.devices), size)]
     return [Command(shown | environment, words) for shown in [showing_only(device, share) for share in shares] or [{}]]
+
+
+def _program(config: ServerConfig) -> str | None:
+    if not config.install:
+        return vllm_at_hand()
+    return shutil.which(Path(config.install, "bin", "vllm") if os.path.isdir(config.install) else config.install)
+
+
+def _required_program(config: ServerConfig, key: str) -> str:
+    if found := _program(config):
+        return str(found)
+    problem = f"{key}.name is vllm, but there is no `vllm` program in this environment or on PATH"
+    if config.install:
+        problem = f"{key}.install: {config.install} is neither a virtual environment with vLLM nor its `vllm` program"
+    raise UserError(
+        f"{problem}. Install vLLM in an environment of its own and name that in {key}.install, or set {key}.url."
+    )
 
 
 def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
@@ -78,9 +105,13 @@ def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
     return words + ([f"--mm-processor-kwargs={json.dumps(options)}"] if options else [])
 
 
-def _overridable(on_accelerators: bool) -> dict[str, str]:
+def _unless_set(defaults: dict[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def _for_own_servers(on_accelerators: bool) -> dict[str, str]:
     """Nothing phones home, and a server's workers find each other without asking the network for an address."""
-    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST, "VLLM_LOOPBACK_IP": HOST}
+    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST}
     private["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     return private if on_accelerators else private | on_cpu

@@ -36,7 +36,7 @@ from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig
 from truestep.samplers.spread import SpreadSampler
-from truestep.samplers.vllm.start import Student, start_sampler
+from truestep.samplers.vllm.start import Student, free_shared_devices, start_sampler
 from truestep.system.devices import claim_device, count_accelerators, pick_device, pick_dtype
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
@@ -58,6 +58,8 @@ def assemble(
     """The recipe's model paths are those of plain Hugging Face models."""
     algorithm = build_algorithm(recipe.algorithm, recipe.rollout, recipe.teachers[0].top_k if recipe.teachers else 0)
     tokenizer = renderers.student.tokenizer
+    if recipe.vllm_sampler:
+        free_shared_devices(recipe.vllm_sampler, ranks)
     if ranks.group is None:
         _leave_reserved_accelerators(recipe)
     device = pick_device(recipe.model.device)

@@ -1,6 +1,6 @@
-"""Weights by NCCL or HCCL: each owner of servers forms a group with their workers, and sends one chunk at a time."""
+"""Weights by NCCL: each owner of servers forms a group with their workers, and sends one chunk at a time."""
 
-import importlib.util
+import contextlib
 import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ from torch import Tensor
 from truestep.errors import RunFailed
 from truestep.samplers.vllm.transfers import Transfer, consume, set_label
 from truestep.samplers.vllm.weights import Weights
-from truestep.servers.client import ServerFault
+from truestep.servers.client import Client, ServerFault
 from truestep.servers.pool import Fault, ServerCall, ServerPool
 from truestep.servers.survey import get_label
 from truestep.system.devices import dtype_name
@@ -22,6 +22,8 @@ from truestep.system.network import free_port
 from truestep.system.signals import result_of
 
 Chunks = Callable[[Weights], Iterator[dict[str, Tensor]]]
+
+_OPEN = "-open"  # ends a server's label while an update is open, which nothing else shows
 
 
 class _Failed(Exception):
@@ -59,13 +61,15 @@ class BroadcastTransfer(Transfer):
     def _leave_group(self) -> None:
         """Aborts a broadcast that waits for a lost peer, behind which saving a checkpoint would wait for ever."""
         group, self._group, self._members = self._group, None, []
-        if hasattr(group, "destroy"):  # vLLM-Ascend's communicator has no such method
+        if group is not None:
             group.destroy()
 
     def _send(self, label: str, weights: Weights) -> None:
         client = self._pool.client
         if self._present() != self._members:
+            _wait(self._on_each(partial(close_update, client)))
             self._form_group()
+        _wait(self._on_each(partial(set_label, client, label=label + _OPEN)))
         _wait(self._on_each(lambda url: client.post(url, "/start_weight_update", {})))
         for chunk in self._chunks(weights):
             info = {
@@ -115,19 +119,26 @@ class BroadcastTransfer(Transfer):
         return [self._pool.begin(call, url) for url in self._pool.urls]
 
 
+async def close_update(client: Client, url: str) -> None:
+    """Ends one that was broken off, before which a server neither samples nor opens another.
+
+    Only then, since a call that fails in several workers leaves those of vLLM 0.35 out of step.
+    """
+    if (label := await get_label(client, url) or "").endswith(_OPEN):
+        with contextlib.suppress(ServerFault):  # it closes the update itself when a chunk fails to load
+            await client.post(url, "/finish_weight_update", {})
+        await set_label(client, url, f"{label}-in-part")
+
+
 def open_group(host: str, port: int, size: int, device: torch.device) -> Any:
     """With vLLM's own communicator, whose way of meeting its peers is no public protocol. This end is rank 0."""
+    from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
     from vllm.distributed.utils import StatelessProcessGroup
 
-    if importlib.util.find_spec("vllm_ascend"):
-        from vllm_ascend.distributed.device_communicators.pyhccl import PyHcclCommunicator as Communicator
-    else:
-        from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator as Communicator
-
     group = StatelessProcessGroup.create(host=host, port=port, rank=0, world_size=size)
-    communicator = Communicator(group, device=torch.empty(0, device=device).device)  # with its index
+    communicator = PyNcclCommunicator(group, device=torch.empty(0, device=device).device)  # with its index
     if communicator.disabled:  # its broadcasts would do nothing, and say nothing
-        raise RunFailed("vLLM finds no NCCL or HCCL library in the trainer's process. Set sampler.transfer=folder.")
+        raise RunFailed("vLLM finds no NCCL library in the trainer's process. Set sampler.transfer=folder.")
     return communicator
 
 

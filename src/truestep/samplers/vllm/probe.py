@@ -20,6 +20,7 @@ from truestep.metrics.warning_signs import GAP_ALARM
 from truestep.models.config import LoraConfig
 from truestep.models.vision import IMAGE_MODEL_TYPES, tower_modules
 from truestep.records import ForwardOptions, Prompt, Request, Row
+from truestep.samplers.vllm.limits import UNTRUNCATED
 from truestep.samplers.vllm.sampler import VllmSampler
 from truestep.servers.pool import ServerPool
 from truestep.servers.survey import TEXT, ServerInfo, answers, is_ours
@@ -28,10 +29,10 @@ from truestep.system.devices import dtype_name
 logger = logging.getLogger(__name__)
 
 _MOST_ROUNDING = 0.15  # of the mean gap; bf16 against fp32 gives about 0.02
-_UNTRUNCATED = "sample without truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)"
 _REMEDIES = {
     "layers": "Start it with the arguments that `truestep check` prints, or train full weights.",
     "head or embedding": "Start it with --enable-lora-embedding-modules, or take those out of model.lora.targets.",
+    "routers": "Take them out of model.lora.targets.",
     "vision tower": "Set model.freeze_vision=true, or start it with --enable-tower-connector-lora.",
 }
 
@@ -144,7 +145,7 @@ def _check_fit_for_training(url: str, info: ServerInfo, rollout: RolloutConfig) 
         raise UserError(
             f"The vLLM server at {url} returns no sampling masks, which replay needs. Start it with "
             "--return-sampling-mask --logprobs-mode processed_logprobs. If it lacks those, as vLLM-Ascend 0.23 does, "
-            f"{_UNTRUNCATED}{at_one}."
+            f"{UNTRUNCATED}{at_one}."
         )
     if info.has_raw_logprobs and rollout.temperature != 1:
         raise UserError(
@@ -165,6 +166,8 @@ def _part_of(name: str, module: Any) -> str:
 
     if name.startswith(names(tower_modules(module))):
         return "vision tower"
+    if name.rpartition(".lora_")[0].endswith((".gate", ".router")):
+        return "routers"
     ends = names([module.get_output_embeddings(), module.get_input_embeddings()])
     return "head or embedding" if name.startswith(ends) else "layers"
 

@@ -18,8 +18,8 @@ from truestep.interfaces import Engine
 from truestep.models.language_model import LanguageModel
 from truestep.samplers.config import Served, VllmSamplerConfig
 from truestep.samplers.vllm import probe
-from truestep.samplers.vllm.broadcast import BroadcastTransfer
-from truestep.samplers.vllm.command import needs_extension, sampler_commands
+from truestep.samplers.vllm.broadcast import BroadcastTransfer, close_update
+from truestep.samplers.vllm.command import sampler_commands
 from truestep.samplers.vllm.sampler import Colocation, VllmSampler
 from truestep.samplers.vllm.transfers import AdapterTransfer, FolderTransfer, Transfer, our_adapters, unload
 from truestep.samplers.vllm.weights import checkpoint_chunks, write_adapter, write_model
@@ -50,6 +50,19 @@ class Student:
     @property
     def has_adapter(self) -> bool:
         return self.trains and self.served.model.lora is not None
+
+
+def free_shared_devices(config: VllmSamplerConfig, ranks: Ranks) -> None:
+    """Colocated servers at `url` hold their share of the devices until they sleep, and the engine is built first."""
+
+    async def put_to_sleep(url: str) -> None:
+        await _wake(pool.client, url)  # one that is half awake would not go to sleep
+        await pool.client.post(url, "/sleep?level=1")
+
+    if config.colocate and config.urls:
+        with contextlib.closing(ServerPool(config, "sampler", [], Path(), ranks)) as pool:
+            pool.start()
+            answers(pool, put_to_sleep)
 
 
 def start_sampler(
@@ -105,15 +118,19 @@ def _transfer(config: VllmSamplerConfig, student: Student, pool: ServerPool, fol
     chunks = partial(checkpoint_chunks, module=student.model.module, dtype=student.dtype)
     if config.transfer == "broadcast":
         return BroadcastTransfer(pool, chunks, student.engine.weights, student.device)
-    method = "reload_from_folder" if needs_extension(config, student.device) else "reload_weights"
-    return FolderTransfer(pool, folder, lambda weights, path: write_model(chunks(weights), path), method)
+    return FolderTransfer(pool, folder, lambda weights, path: write_model(chunks(weights), path))
 
 
 async def _wake(client: Client, url: str) -> None:
-    """An earlier run may have left it asleep or paused, and it would then hold requests for ever."""
+    """An earlier run may have left it asleep, paused or in an update, and it would then answer no request."""
     with contextlib.suppress(Refused):
         if (await client.get(url, "/is_sleeping")).get("is_sleeping"):
             await client.post(url, "/wake_up")
+    await _resume(client, url)
+
+
+async def _resume(client: Client, url: str) -> None:
+    await close_update(client, url)
     with contextlib.suppress(Refused):
         await client.post(url, "/resume")
 
@@ -122,8 +139,7 @@ def _tidy(pool: ServerPool, config: VllmSamplerConfig, folder: Path, label: str 
     """A server at `url` outlives the run, so it must not lose files that it is loading, nor stay paused."""
 
     async def release(label: str, url: str) -> None:
-        with contextlib.suppress(Refused):
-            await pool.client.post(url, "/resume")
+        await _resume(pool.client, url)
         await unload(pool.client, url, await our_adapters(pool.client, url, label))
 
     if config.urls and label:

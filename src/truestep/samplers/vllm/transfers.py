@@ -54,19 +54,16 @@ class _ThroughFolder(Transfer):
 
 
 class FolderTransfer(_ThroughFolder):
-    def __init__(self, pool: ServerPool, folder: Path, write: Write, method: str) -> None:
-        super().__init__(pool, folder, write)
-        self._method = method
-
     def deliver(self, label: str) -> list[Fault]:
         client, path = self._pool.client, self._folder / label
-        body = {"method": self._method, "kwargs": {"weights_path": str(path)}}
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
 
         async def reload(url: str) -> None:
             try:
                 await client.post(url, "/collective_rpc", body)
             except ServerFault as fault:
-                raise ServerFault(f"{fault} when it was to load {path} (does it see sampler.folder?)") from fault
+                hint = "does it see sampler.folder, and was it started as `truestep check` prints?"
+                raise ServerFault(f"{fault} when it was to load {path} ({hint})") from fault
             await set_label(client, url, label)
 
         return self._pool.control(reload)

@@ -14,6 +14,7 @@ from truestep.servers.client import ServerFault
 
 _BAN = -100  # the lowest bias that vLLM takes
 _MOST_BIASES = 1024
+_FINAL_ONLY = 2  # else vLLM 0.23 leaves out the samples that ended before the last
 
 
 class VllmCodec:
@@ -37,6 +38,7 @@ class VllmCodec:
         return shape | {
             "max_tokens": sampling.max_new_tokens,
             "logprobs": 0,
+            "output_kind": _FINAL_ONLY,
             "logit_bias": self._biases or None,
             "ignore_eos": True,
             "stop_token_ids": sorted({*self._end_ids, *sampling.stop_ids}),

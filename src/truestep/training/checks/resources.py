@@ -20,7 +20,7 @@ from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.runs.origin import START, is_in_run
 from truestep.samplers.builtin import MAX_SUPPORT_IDS
-from truestep.system.devices import free_memory, pick_device, total_memory
+from truestep.system.devices import count_accelerators, free_memory, pick_device, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]
     activations = tokens * per_token * footprint.sharers
     supports = _support_bytes(recipe, footprint.device, tokens, layout.ranks_per_node)
     lines = [
-        _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe.engine.memory_remedy)
+        _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe)
         for at in footprint.held | Counter({at: size for at, size in supports.items() if size >= _WORTH_A_LINE})
     ]
     return [*lines, _check_disk(recipe, footprint, resumes)]
@@ -83,8 +83,8 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, r
     return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})
 
 
-def _check_memory(device: torch.device, footprint: Footprint, activations: int, supports: int, remedy: str) -> str:
-    held, copies = footprint.held[device], footprint.copies[device]
+def _check_memory(device: torch.device, footprint: Footprint, activations: int, supports: int, recipe: Recipe) -> str:
+    held, copies, remedy = footprint.held[device], footprint.copies[device], recipe.engine.memory_remedy
     if copies:
         remedy = (
             f"Of that, {_gb(copies)} are whole copies, which each rank keeps for the built-in sampler and local "
@@ -95,6 +95,8 @@ def _check_memory(device: torch.device, footprint: Footprint, activations: int, 
             f"Weights and optimizer state need {_gb(held)}, and {device} has {_gb(total_memory(device))}. {remedy}"
         )
     needed, free = held + activations + supports, free_memory(device)
+    if (sampler := recipe.vllm_sampler) and sampler.colocate and sampler.urls and count_accelerators(device):
+        free = total_memory(device)  # once those servers sleep
     of_copies = f", {_gb(copies)} of it in inference copies" if copies else ""
     of_supports = f"; up to {_gb(supports)} for supports" if supports >= _WORTH_A_LINE else ""
     line = (

@@ -24,9 +24,9 @@ def describe_servers(recipe: Recipe) -> list[str]:
         return ["vLLM is checked on the cluster's nodes, when the ranks start."]
     lines = []
     if config := recipe.vllm_sampler:
+        commands = sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, trains=True)
         if config.transfer == "broadcast" and not recipe.model.lora:
             _check_broadcast(recipe)
-        commands = sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, trains=True)
         lines.append(_described("sampler", config, commands))
     teachers = [teacher for teacher in recipe.teachers if isinstance(teacher, VllmTeacherConfig)]
     return lines + [_described("teacher", teacher, teacher_commands(teacher)) for teacher in teachers]
@@ -47,6 +47,6 @@ def _described(key: str, config: ServerConfig, commands: Sequence[Command]) -> s
 def _check_broadcast(recipe: Recipe) -> None:
     if not count_accelerators(pick_device(recipe.model.device)) or not importlib.util.find_spec("vllm"):
         raise UserError(
-            "sampler.transfer: a broadcast needs accelerators, and vLLM in the trainer's own environment, for its "
-            "communicator. Install it there, or set sampler.transfer=folder."
+            "sampler.transfer: a broadcast needs CUDA devices, and vLLM in the trainer's own environment, for its "
+            "communicator. Install vLLM 0.36 there, or set sampler.transfer=folder."
         )

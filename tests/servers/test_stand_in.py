@@ -1,0 +1,111 @@
+"""Real servers of the oldest and the newest release get the same calls as the stand-in, and must answer alike."""
+
+import re
+
+import httpx
+import pytest
+import tiny
+import toy
+from fake_vllm import GENERATE, Answer, FakeVllm
+from vllm_helpers import UNTRUNCATED, at, started, worst_gap
+from vllm_releases import ASCEND, VLLM, needs_install, runnable, source, text_of, vllm_under
+
+pytestmark = [pytest.mark.vllm, needs_install]
+OLD = vllm_under(ASCEND[0])
+LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj"]}}
+READ = "choices index token_ids logprobs content logprob finish_reason sampling_mask weight_versions version"
+READ += " prompt_token_ids prompt_logprobs prompt_token_id_logprobs data id max_model_len weight_version is_sleeping"
+
+
+def outline(reply):
+    """The keys that we read, and the types of their values."""
+    if isinstance(reply, dict):
+        return {key: outline(value) for key, value in reply.items() if key in READ.split() and value is not None}
+    return [outline(item) for item in reply[-1:]] if isinstance(reply, list) else type(reply)
+
+
+class Mirrored(FakeVllm):
+    """Answers as the real server does, and notes where the stand-in would have answered otherwise."""
+
+    def __init__(self, path, real, version):
+        super().__init__(path, masks=version != OLD, is_old=version == OLD)
+        self.real, self.version, self.differences = real, version, []
+
+    def both(self, route, body):
+        is_read = route in ("/health", "/metrics", "/v1/models", "/weight_info", "/is_sleeping")
+        real = httpx.request("GET" if is_read else "POST", self.real + route, json=body, timeout=120, trust_env=False)
+        try:
+            status, reply = 200, super().answer(route, body)
+        except Answer as answer:
+            status, reply = answer.args[0], {}
+        theirs = real.json() if real.content and "json" in real.headers.get("content-type", "") else real.text
+        if status != real.status_code or (reply and route != "/metrics" and outline(reply) != outline(theirs)):
+            self.differences.append((route, status, outline(reply), real.status_code, outline(theirs)))
+        return real.status_code, theirs, reply
+
+    def answer(self, route, body):
+        status, theirs, _ = self.both(route, body)
+        if status != 200:
+            raise Answer(status, str(theirs))
+        return theirs
+
+
+@pytest.fixture(scope="module", params=[OLD, *VLLM])
+def mirrored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    path = tiny.save_model(folder / "model", hidden_size=64, head_dim=32, num_attention_heads=2, num_key_value_heads=1)
+    sections = {"sampler": {"install": runnable(request.param)}, "model": LORA, "rollout": rollout(request.param)}
+    for real in started(path, folder, "--max-logprobs=100", **sections):
+        server = Mirrored(path, real.url, request.param)
+        yield server
+        server.close()
+
+
+@pytest.fixture
+def server(mirrored):
+    mirrored.differences.clear()
+    yield mirrored
+    assert not mirrored.differences
+
+
+def rollout(version):
+    return {"stop_ids": toy.STOP_IDS} | (UNTRUNCATED if version == OLD else {})
+
+
+def test_a_teacher_is_answered_alike(server, tmp_path):
+    teacher = at(server, path=server.path, top_k=8)
+    result = toy.train(server.path, tmp_path, [], algorithm={"name": "distill"}, teacher=teacher, steps=1)
+    assert abs(result.metrics[0]["loss"]) < 1e-4  # it is the student
+
+
+def test_mistakes_are_answered_alike(server):
+    def status(parameters, **body):
+        sampling = {"max_tokens": 2, "temperature": 1.0, "top_k": 5, "logprobs": 0} | parameters
+        return server.both(GENERATE, {"token_ids": [5, 6, 7], "sampling_params": sampling, **body})[0]
+
+    assert status({}, model="unloaded") == 404
+    assert status({"prompt_logprobs": 101, "prompt_logprob_start": 0}) == 400
+    assert status({"temperature": 0.0}) == status({"top_k": 0}) != 404
+    assert status({"no_such_key": 1}, return_token_ids=True) == 200
+
+
+def test_samples_that_end_early_are_left_out_alike(server):
+    sampling = {"n": 8, "seed": 0, "max_tokens": 12, "temperature": 1.0, "top_k": 200, "logprobs": 0}
+    body = {"token_ids": [5, 6, 7], "sampling_params": sampling | {"stop_token_ids": toy.STOP_IDS}}
+    for reply in server.both(GENERATE, body)[1:]:
+        assert (len(reply["choices"]) < 8) == (server.version == OLD)
+
+
+@pytest.mark.parametrize(("model", "colocate"), [(LORA, False), ({}, False), ({}, True)])
+def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate):
+    """The adapter is first, while the server has the weights that it started with."""
+    sections = {"model": model, "rollout": rollout(server.version), "sampler": at(server, colocate=colocate)}
+    result = toy.train(server.path, tmp_path, eval_rows=toy.ROWS[:2], **sections)
+    assert worst_gap(result) < 1e-4
+    assert len({len(line["completion_ids"]) for line in toy.samples(result)[:4]}) > 1
+
+    # A server ignores the keys that it lacks. The oldest lacks those for images and for a teacher's special ids.
+    known = text_of(source("vllm", server.version), "sampling_params.py", "entrypoints/**/protocol.py")
+    sent = {key for route, body in server.calls if route == GENERATE for key in (*body, *body["sampling_params"])}
+    unknown = sent - set(re.findall(r"^    (\w+): ", known, re.MULTILINE)) - {"no_such_key"}
+    assert unknown <= ({"prompt_logprob_start", "prompt_logprob_token_ids"} if server.version == OLD else set())
