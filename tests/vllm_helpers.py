@@ -1,7 +1,6 @@
 """What the tests of vLLM's sampler and teacher share."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from vllm_releases import INSTALL
 from truestep.recipes.load import load_recipe
 from truestep.samplers.vllm import broadcast
 from truestep.samplers.vllm.command import sampler_commands
+from truestep.servers.command import Command
 from truestep.servers.processes import ServerProcess
 
 OWN = {"name": "vllm", "install": INSTALL, "args": ["--max-num-seqs=32"]}
@@ -73,7 +73,8 @@ def started(path, folder, *words, sampler=OWN, **sections):
     naive.load(path)  # downloads it: vLLM would have to list the repository, which a mirror of the hub may not allow
     recipe = load_recipe(toy.recipe(path, folder, sampler=OWN | sampler, **sections))
     (command,) = sampler_commands(recipe.served, recipe.sampler, 1, trains=True)
-    server = ServerProcess(replace(command, words=[*command.words, *words]), folder / "server.log")
+    sooner = command.environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    server = ServerProcess(Command(sooner, [*command.words, *words]), folder / "server.log")
     server.start()
     try:
         while not is_up(server.url):

@@ -27,10 +27,19 @@ _ALSO_IMPORTED = {
     "0.23.0": ["gguf", "diskcache", "openai-harmony", "lm-format-enforcer", "interegular"],
     "0.36.0": ["meteorjson"],
 }
-_WITHOUT_TRITON_OR_AVX512 = {
-    "== CpuArchEnum.X86 and not HAS_TRITON:": "== CpuArchEnum.X86 and False:",
-    "not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86": "not HAS_TRITON",
-    "torch.cpu._is_avx512_supported()": "False",
+# For a CPU without Triton, and kernels that were built from 0.35.0 for AVX2.
+_EDITS = {
+    "platforms/cpu.py": {
+        "== CpuArchEnum.X86 and not HAS_TRITON:": "== CpuArchEnum.X86 and False:",
+        "not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86": "not HAS_TRITON",
+        "torch.cpu._is_avx512_supported()": "False",
+    },
+    "v1/sample/ops/topk_topp_sampler.py": {"return apply_top_k_top_p_cpu(": "return apply_top_k_top_p_pytorch("},
+    "_custom_ops.py": {
+        "enable_kv_split,\n    )": "enable_kv_split, None)",
+        "sliding_window[0],\n        sliding_window[1],": "-1,",
+        "s_aux,\n        k_scale,": "s_aux, None, k_scale,",
+    },
 }
 
 
@@ -62,10 +71,11 @@ def runnable(version):
     site, folder = package.parent, package.parents[3]
     if not (folder / "bin").exists():
         _pip("install", *_ALSO_IMPORTED[version], f"--target={site}")
-        text = (package / "platforms/cpu.py").read_text()
-        for old, new in _WITHOUT_TRITON_OR_AVX512.items():
-            text = text.replace(old, new)
-        (package / "platforms/cpu.py").write_text(text)
+        for name, edits in _EDITS.items():
+            text = (package / name).read_text()
+            for old, new in edits.items():
+                text = text.replace(old, new)
+            (package / name).write_text(text)
         metadata = site / f"vllm-{version}.dist-info/METADATA"  # by which 0.23 knows its platform
         metadata.write_text(metadata.read_text().replace(f"Version: {version}\n", f"Version: {version}+cpu\n"))
         (folder / "bin").mkdir()

@@ -55,7 +55,8 @@ def mirrored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     path = tiny.save_model(folder / "model", hidden_size=64, head_dim=32, num_attention_heads=2, num_key_value_heads=1)
     sections = {"sampler": {"install": runnable(request.param)}, "model": LORA, "rollout": rollout(request.param)}
-    for real in started(path, folder, "--max-logprobs=100", **sections):
+    spare_the_head = ["--lora-target-modules", "qkv_proj", "q_proj", "down_proj"]  # or 0.23 would score no prompt
+    for real in started(path, folder, "--max-logprobs=100", *spare_the_head, **sections):
         server = Mirrored(path, real.url, request.param)
         yield server
         server.close()
@@ -65,7 +66,7 @@ def mirrored(request, tmp_path_factory):
 def server(mirrored):
     mirrored.differences.clear()
     yield mirrored
-    assert not mirrored.differences
+    assert not mirrored.differences, "\n".join(map(str, mirrored.differences))
 
 
 def rollout(version):
@@ -73,7 +74,7 @@ def rollout(version):
 
 
 def test_a_teacher_is_answered_alike(server, tmp_path):
-    teacher = at(server, path=server.path, top_k=8)
+    teacher = at(server, path=server.path, top_k=8, timeout=120)
     result = toy.train(server.path, tmp_path, [], algorithm={"name": "distill"}, teacher=teacher, steps=1)
     assert abs(result.metrics[0]["loss"]) < 1e-4  # it is the student
 
@@ -99,7 +100,7 @@ def test_samples_that_end_early_are_left_out_alike(server):
 @pytest.mark.parametrize(("model", "colocate"), [(LORA, False), ({}, False), ({}, True)])
 def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate):
     """The adapter is first, while the server has the weights that it started with."""
-    sections = {"model": model, "rollout": rollout(server.version), "sampler": at(server, colocate=colocate)}
+    sections = {"model": model, "rollout": rollout(server.version), "sampler": at(server, colocate=colocate, timeout=120)}
     result = toy.train(server.path, tmp_path, eval_rows=toy.ROWS[:2], **sections)
     assert worst_gap(result) < 1e-4
     assert len({len(line["completion_ids"]) for line in toy.samples(result)[:4]}) > 1
