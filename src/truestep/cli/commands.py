@@ -81,11 +81,13 @@ def export(
     with staged_in_new_folder(destination) as staging:
         from truestep.models.config import PretrainedConfig
         from truestep.training.export import export_checkpoint, merge_adapter
+        from truestep.training.revisions import commit_of
 
         if checkpoint:
             export_checkpoint(checkpoint, staging, merge, bf16)
         else:
-            merge_adapter(PretrainedConfig(path=run), staging, bf16)
+            commit = commit_of(run, revision=None, trust_remote_code=False, weights=True)
+            merge_adapter(PretrainedConfig(path=run, revision=commit), staging, bf16)
     print(f"{f'Step {checkpoint.step}' if checkpoint else 'The merged model'} is in {destination}.")
 
 

@@ -56,15 +56,9 @@ def read_file(path: Path, key: str, columns: Columns, encoding: str | None) -> I
 
 
 def read_hub(source: HubSource, key: str) -> Iterator[RawRow]:
-    datasets = import_for(f"{key}: a data set from the hub", "datasets")
-    try:
-        dataset = datasets.load_dataset(source.hub, source.config, split=source.split)
-    except Exception as error:  # the library passes on the errors of the network and of each format's reader
-        raise UserError(
-            f"{key}: the data set {source.hub} cannot be loaded ({error}). "
-            "Check hub, config and split, and that the hub can be reached."
-        ) from error
-    return read_memory(dataset, f"{source.hub} ({source.split})")
+    from truestep.data.hub_sets import load_hub_set  # slow to import
+
+    return read_memory(load_hub_set(source, key), f"{source.hub} ({source.split})")
 
 
 def read_memory(rows: Any, name: str) -> Iterator[RawRow]:

@@ -16,6 +16,7 @@ from truestep.data.template import RenderedChat, Template, lent_template
 from truestep.data.vision import Vision
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.records import Prompt, Rollout, Row
 
 T = TypeVar("T")
@@ -202,18 +203,18 @@ def _about(row: Row, function: Callable[..., T], *arguments: Any) -> T:
 
 def _load_config_and_tokenizer(model: PretrainedConfig) -> tuple[Any, Any]:
     trust = {"trust_remote_code": model.trust_remote_code}
-    if not Path(model.path).is_dir() and (model.path.startswith(("/", ".", "~")) or model.path.count("/") > 1):
-        raise UserError(f"There is no model folder {model.path}. Give a folder, or a hub id such as owner/name.")
+    folder = local_copy(model)
     try:
-        config = transformers.AutoConfig.from_pretrained(model.path, **trust)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.path, **trust)
-    except Exception as error:  # from the network, the hub, JSON and the tokenizers library
+        config = transformers.AutoConfig.from_pretrained(folder, **trust)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+    except Exception as error:  # from JSON, the tokenizers library and a model's own code
         raise UserError(
-            f"The model {model.path} cannot be loaded ({error}). "
-            "Give a hub id that can be reached, or a folder with config.json and a tokenizer."
+            f"The model {model.path} cannot be loaded ({str(error).replace(folder, model.path)}). "
+            "Give a hub id or a folder with config.json and a tokenizer."
         ) from error
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what is built when the files are missing
         raise UserError(f"The model {model.path} has no tokenizer. Copy the base model's tokenizer files into it.")
+    tokenizer.name_or_path = model.path
     return config, tokenizer
 
 
@@ -226,7 +227,8 @@ def _load_vision(model: PretrainedConfig, config: Any, tokenizer: Any) -> Vision
         except UserError:
             raise
         except Exception as error:
-            reason = f"the processor of {model.path} cannot be loaded ({error}). Add its files, or what it needs."
+            cause = str(error).replace(local_copy(model), model.path)
+            reason = f"the processor of {model.path} cannot be loaded ({cause}). Add its files, or what it needs."
     if model.processor_kwargs:
         raise UserError(f"processor_kwargs is set, but {reason}")
     return reason

@@ -18,6 +18,7 @@ from truestep.data.images import image_size, open_image
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.models.config import PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.records import ImageRef
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
@@ -34,12 +35,12 @@ class Vision:
 
     @classmethod
     def load(cls, model: PretrainedConfig, config: Any, tokenizer: Any) -> "Vision":
-        trust = {"trust_remote_code": model.trust_remote_code}
-        image_processor = AutoImageProcessor.from_pretrained(model.path, **trust)
+        folder, trust = local_copy(model), {"trust_remote_code": model.trust_remote_code}
+        image_processor = AutoImageProcessor.from_pretrained(folder, **trust)
         parts = {"tokenizer": tokenizer, "image_processor": _with_options(image_processor, model)}
         known = type(config) in PROCESSOR_MAPPING
         loader = _without_video(PROCESSOR_MAPPING[type(config)]) if known else transformers.AutoProcessor
-        vision = cls(loader.from_pretrained(model.path, **parts, **trust), _video_settings(model.path))
+        vision = cls(loader.from_pretrained(folder, **parts, **trust), _video_settings(folder))
         if model.processor_kwargs:
             try:
                 vision._process(vision.placeholder, [Image.new("RGB", (64, 64))])

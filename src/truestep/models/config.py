@@ -20,6 +20,8 @@ class LoraConfig(Section):
 class PretrainedConfig(Section):
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
+    revision: str | None = None
+    """Of a hub id, or an adapter's base: a commit, branch or tag. A run records the commit here, and keeps to it."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""
     dtype: DtypeName = "auto"

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from truestep.models.config import ModelConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import as_trained
 from truestep.models.lora import adapted_names
@@ -24,10 +25,10 @@ _TWIN_DISTANCE = 0.05
 _ROWS_AT_ONCE = 4096
 
 
-def listed_vocabulary(module: Any, tokenizer: Any, path: str) -> Vocabulary:
-    """Gives `module`, which may have been built without weights, the generation config in `path`."""
+def listed_vocabulary(module: Any, tokenizer: Any, source: PretrainedConfig) -> Vocabulary:
+    """Gives `module`, which may have been built without weights, the generation config of `source`."""
     with suppress(OSError):
-        module.generation_config = transformers.GenerationConfig.from_pretrained(path)
+        module.generation_config = transformers.GenerationConfig.from_pretrained(local_copy(source))
     return Vocabulary.of(module, tokenizer)
 
 

@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from truestep.errors import UserError
 from truestep.models.attention import LayerShape
 from truestep.models.config import ModelConfig, PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
 from truestep.models.lora import add_lora
@@ -68,7 +69,11 @@ def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
     frozen = tower_modules(module) if config.freeze_vision else []
     for part in frozen:
         part.requires_grad_(False)
-    return add_lora(module, config.lora, frozen, seed) if config.lora else None
+    if not config.lora:
+        return None
+    adapter = add_lora(module, config.lora, frozen, seed)
+    adapter.active_peft_config.revision = config.revision
+    return adapter
 
 
 def as_trained(model: LanguageModel, config: ModelConfig) -> Any:
@@ -81,8 +86,8 @@ def as_trained(model: LanguageModel, config: ModelConfig) -> Any:
 
 def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
     """The model's `transformers` config, without its weights."""
-    with _loading(config, key):
-        architecture = transformers.AutoConfig.from_pretrained(config.path, trust_remote_code=config.trust_remote_code)
+    with _loading(config, key) as folder:
+        architecture = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     if getattr(architecture, "quantization_config", None):
         raise UserError(f"{key}.path: {config.path} is quantised, which is not supported. Use the unquantised model.")
     if getattr(architecture, "is_encoder_decoder", False):
@@ -93,7 +98,9 @@ def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
 def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
     architecture = read_architecture(config, key)
     with _loading(config, key), torch.device("meta"):
-        return auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
+        module = auto_class(architecture).from_config(architecture, trust_remote_code=config.trust_remote_code)
+    module.name_or_path = module.config.name_or_path = config.path  # not the cache's folder, since adapters store it
+    return module
 
 
 def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
@@ -104,9 +111,9 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
-    with _loading(config, key), without_progress_bars():
+    with _loading(config, key, weights=True) as folder, without_progress_bars():
         module, report = auto_class(architecture).from_pretrained(
-            config.path,
+            folder,
             config=architecture,
             dtype=dtype,
             use_safetensors=True,
@@ -114,6 +121,7 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
             output_loading_info=True,
             **options,
         )
+    module.name_or_path = module.config.name_or_path = config.path
     if getattr(module, "peft_config", None):  # `transformers` has put it on, and is content if no weight matches
         raise UserError(f"{key}.path: {config.path} holds an adapter. Download it, and give its folder.")
     if missing := sorted(report["missing_keys"]):
@@ -165,11 +173,12 @@ def auto_class(architecture: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _loading(config: PretrainedConfig, key: str) -> Iterator[None]:
+def _loading(config: PretrainedConfig, key: str, weights: bool = False) -> Iterator[str]:
+    folder = local_copy(config, weights)
     try:
-        yield
+        yield folder
     except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().splitlines()[0].replace(folder, config.path)
         raise UserError(
             f"{key}.path: cannot load {config.path}: {cause} Give a hub id or a folder with config.json and "
             f"safetensors weights; a model with code of its own needs {key}.trust_remote_code=true."

@@ -23,6 +23,7 @@ class Stack:
 
     base: str
     fingerprint: str | None
+    revision: str | None = None
     down: dict[str, Tensor] = field(default_factory=dict)  # [E, rank, inputs], by `place` or `place:weight`
     up: dict[str, Tensor] = field(default_factory=dict)  # [E, rank, outputs], scaled
 
@@ -39,7 +40,7 @@ class Stack:
         (folder := model / EARLIER_STAGES).mkdir()
         write_tensors(self.down, folder / "down.safetensors")
         write_tensors(self.up, folder / "up.safetensors")
-        base = {"base": self.base, "fingerprint": self.fingerprint}
+        base = {"base": self.base, "fingerprint": self.fingerprint, "revision": self.revision}
         (folder / "base.json").write_text(json.dumps(base), encoding="utf-8")
 
     def with_stage(self, module: Any) -> Self:
@@ -72,7 +73,7 @@ class Stack:
             down, up = (F.pad(x, (0, 0, 0, rank - x.shape[1])).to(dtype) for x in (self.down[key], self.up[key]))
             for place, factor in zip(_factors(layer), (down, up.permute(2, 1, 0)), strict=True):
                 weights[names[place]] = factor.reshape(place.shape)
-        settings.base_model_name_or_path, settings.inference_mode = self.base, True
+        settings.base_model_name_or_path, settings.revision, settings.inference_mode = self.base, self.revision, True
         settings.save_pretrained(folder)
         write_adapter_weights(weights.items(), folder / ADAPTER_WEIGHTS)
 

@@ -1,6 +1,7 @@
 """A recipe: everything that decides a run. Each section's config stands beside the code that it configures."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -8,7 +9,7 @@ from truestep.algorithms.config import AlgorithmConfig, PolicyConfig, config_cla
 from truestep.config import RolloutConfig, Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
-from truestep.models.config import ModelConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfig, LogConfig
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served, VllmSamplerConfig
@@ -42,6 +43,17 @@ class Recipe(Section):
     @property
     def teachers(self) -> list[TeacherConfig]:
         return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
+
+    @property
+    def models(self) -> list[PretrainedConfig]:
+        return [self.model, *self.teachers]
+
+    def with_revisions(self, revisions: Sequence[str | None]) -> Self:
+        """One for each of `models`."""
+        pairs = zip(self.models, revisions, strict=True)
+        model, *teachers = (config.model_copy(update={"revision": revision}) for config, revision in pairs)
+        teacher = teachers[0] if isinstance(self.teacher, TeacherConfig) else teachers or self.teacher
+        return self.model_copy(update={"model": model, "teacher": teacher})
 
     @property
     def samples(self) -> bool:

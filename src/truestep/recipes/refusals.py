@@ -41,7 +41,8 @@ _REFUSED_VALUES = {
 }
 _NO_SUCH_CHOICE = {
     r"optimizer\.(name|type|optim)": "the optimizer is always AdamW. Remove it",
-    r"(model|teacher(\.\d+)?)\.(revision|branch|subfolder)": "download that version, and give its folder as path",
+    r"(model|teacher(\.\d+)?)\.subfolder": "download that folder, and give it as path",
+    r"(model|teacher(\.\d+)?)\.(branch|tag|commit)": "give it as revision",
 }
 _NAMES_ELSEWHERE = {
     "learning_rate": "optimizer.lr",

@@ -91,7 +91,13 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
         read = () if differs else _changed_dependencies(key, old, new, doubtful=False)
         if (differs or read) and not left_to_the_run and not is_under(key, OPERATIONAL):
             changes.append(Change(key, recipe_values(was), recipe_values(now), read))
-    return changes
+    return [change for change in changes if not _is_only_recorded(change, changes)]
+
+
+def _is_only_recorded(change: Change, changes: Sequence[Change]) -> bool:
+    """A commit that an earlier release did not record, or that came with another path."""
+    model = re.fullmatch(r"(model|teacher(\.[0-9]+)?)\.revision", change.key)
+    return bool(model and (None in (change.old, change.new) or f"{model[1]}.path" in (each.key for each in changes)))
 
 
 def find_doubts(old: Settings, new: Settings) -> list[Change]:

@@ -32,6 +32,10 @@ class StartingModel:
         # The recipe may have changed since, in a resume. Its path counts, as that may have been corrected.
         as_trained = ModelConfig.model_validate(read_manifest(checkpoint)["recipe"]["model"])
         model = load_recipe(run / "recipe.yaml").model.model_copy(update={"lora": as_trained.lora})
+        if model.path == as_trained.path and as_trained.revision:
+            model = model.model_copy(update={"revision": as_trained.revision})
+        if Path(model.path).is_absolute():
+            model = model.model_copy(update={"revision": None})
         if (run / START).is_dir():
             model = model.model_copy(update={"path": str(run.resolve() / START)})
         elif model.lora or model.freeze_vision:  # the checkpoint lacks what was frozen

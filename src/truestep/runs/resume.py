@@ -52,12 +52,24 @@ class Resume:
 
 def with_reading_of_run(recipe: Recipe) -> Recipe:
     """A run that has taken a step goes on reading its rows by the rules that it began with."""
-    run = Path(recipe.output)
+    began = _recipe_so_far(Path(recipe.output))
+    return with_reading_version(recipe, began.data.reading_version) if began else recipe
+
+
+def with_commits_of_run(recipe: Recipe) -> Recipe:
+    """It also keeps to the commits of its hub models, unless the recipe names other revisions."""
+    revisions, began = [model.revision for model in recipe.models], _recipe_so_far(Path(recipe.output))
+    for index, (then, now) in enumerate(zip(began.models if began else [], recipe.models, strict=False)):
+        if then.path == now.path and now.revision in (None, "main"):
+            revisions[index] = then.revision
+    return recipe.with_revisions(revisions)
+
+
+def _recipe_so_far(run: Path) -> Recipe | None:
     with suppress(OSError):  # `check_place` has the better message
         if (record := read_record(run / "run.json")) and (list_checkpoints(run, "step") or Logs(run).has_steps()):
-            began = Settings.from_json(record, run / "run.json").recipe
-            return with_reading_version(recipe, began.data.reading_version)
-    return recipe
+            return Settings.from_json(record, run / "run.json").recipe
+    return None
 
 
 def check_place(run: Path, recipe: Recipe) -> None:

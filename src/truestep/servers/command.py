@@ -12,6 +12,7 @@ import torch
 
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.models.loading import read_architecture
 from truestep.servers.config import ServerConfig, vllm_at_hand
 from truestep.system.devices import count_accelerators, dtype_name, is_ascend, pick_dtype, showing_only
@@ -49,7 +50,10 @@ def server_commands(
 ) -> list[Command]:
     environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
     environment |= {"VLLM_ASCEND_ENABLE_NZ": "0"} if is_ascend(device) else {}
-    words = ["serve", model.path, *_model_words(model, device), *role.words]
+    # The run's own servers get the cache's folder, so that they do not ask the hub.
+    revision = [f"--revision={model.revision}"] if model.revision else []
+    source = [model.path, *revision] if config.urls else [local_copy(model)]
+    words = ["serve", *source, *_model_words(model, device), *role.words]
     if config.urls:
         return [Command(environment, ["vllm", *words])]
 

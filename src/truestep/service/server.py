@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from truestep.runs.checkpoints import find_checkpoint, is_adapter
 from truestep.service.settings import KEYS_VARIABLE, Settings, read_keys
 from truestep.service.store import State
 from truestep.system.signals import stop_signals
+from truestep.training.revisions import with_commits
 
 if TYPE_CHECKING:
     from truestep.service.operations import Service
@@ -30,7 +32,10 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
     """Returns after a stop signal."""
     _check_is_whole_model(settings.recipe.model.path)
     with bind(host, port) as listener, contextlib.closing(State(folder)) as state:
-        state.open_for(settings.recipe.model.path)
+        model = settings.recipe.model
+        recipe = with_commits(settings.recipe.with_revisions([model.revision or state.revision_of(model.path)]))
+        settings = replace(settings, recipe=recipe)
+        state.open_for(model.path, recipe.model.revision)
         own_keys = [] if keys else read_keys(state.own_key())
         from truestep.service.operations import Service
 

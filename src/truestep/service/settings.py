@@ -19,6 +19,7 @@ MAX_CANDIDATES = 256  # targets, or top-k log-probs, for one position
 
 _TINKER_ALPHA = 32
 _RECIPE_KEYS = (
+    "model.revision",
     "model.device",
     "model.dtype",
     "model.compile",

@@ -186,11 +186,18 @@ class State:
     def close(self) -> None:
         self._lock.release()
 
-    def open_for(self, model: str) -> None:
+    def revision_of(self, model: str) -> str | None:
+        """The commit that the stored adapters stand on."""
+        earlier = self._read_record()
+        return earlier.get("revision") if earlier and earlier["base_model"] == model else None
+
+    def open_for(self, model: str, revision: str | None = None) -> None:
         """Refuses another model's folder, and tidies up after a kill."""
         record = {"format": FORMAT, "base_model": model, "fingerprint": model_fingerprint(model) or model}
-        earlier = self._read_record()
-        if earlier and earlier["fingerprint"] != record["fingerprint"] and any(self._folder.glob("tenants/*/*/*/*")):
+        record["revision"], earlier = revision, self._read_record()
+        has_moved = self.revision_of(model) not in (None, revision)
+        differs = earlier and (earlier["fingerprint"] != record["fingerprint"] or has_moved)
+        if earlier and differs and any(self._folder.glob("tenants/*/*/*/*")):
             raise UserError(
                 f"--state: {self._folder} holds adapters for {earlier['base_model']} as it was then, and {model} "
                 f"differs. Serve that model, or give a new folder. If the weights are the same, delete {self._record}."
@@ -225,7 +232,7 @@ class State:
             record = json.loads(self._record.read_bytes())
             if record["format"] > FORMAT:
                 raise UserError(f"--state: {self._folder} was written by a newer truestep. Upgrade to it.")
-            return {name: record[name] for name in ("base_model", "fingerprint")}
+            return {name: record[name] for name in ("base_model", "fingerprint")} | {"revision": record.get("revision")}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._record} is damaged ({error!r}). Delete it; the checkpoints stay.") from error
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from truestep.data.render import Renderer
 from truestep.errors import UserError
+from truestep.models.ends import listed_vocabulary
+from truestep.models.hub import local_copy
 from truestep.models.loading import build_without_weights
 from truestep.models.vocabulary import Vocabulary
 from truestep.records import Group, TeacherOutput, regrouped
@@ -102,10 +103,8 @@ class VllmTeacher:
 
 
 def read_vocabulary(config: VllmTeacherConfig, tokenizer: Any) -> Vocabulary:
-    module = build_without_weights(config, "teacher")
-    with contextlib.suppress(OSError):
-        module.generation_config = transformers.GenerationConfig.from_pretrained(config.path)
-    return Vocabulary.of(module, tokenizer)
+    local_copy(config, weights=not config.urls)  # for the run's own servers
+    return listed_vocabulary(build_without_weights(config, "teacher"), tokenizer, config)
 
 
 def teacher_commands(config: VllmTeacherConfig) -> list[Command]:
@@ -130,7 +129,7 @@ def start_teacher(
     for url, info in survey(pool, ids).items():
         if is_ours(info):
             pool.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
-        if Path(info.model).name != Path(config.path).name:
+        if Path(info.model).name not in (Path(config.path).name, config.revision):
             logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {info.model}.")
     answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
     return teacher

@@ -5,6 +5,9 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ import transformers
 from truestep.data.config import DataConfig
 from truestep.data.render import Renderer
 from truestep.errors import UserError
-from truestep.models.config import PretrainedConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.weight_files import ADAPTER_WEIGHTS
 from truestep.runs.checkpoints import is_adapter, is_run
 from truestep.runs.origin import START
@@ -26,28 +29,35 @@ _TOKENIZER_FILES = re.compile(
 )
 
 
-def base_of(adapter: Path) -> str:
-    """A hub id, or an absolute path."""
+def base_of(config: PretrainedConfig) -> ModelConfig:
+    """Its path is a hub id, or absolute."""
+    adapter, with_path = Path(config.path), partial(ModelConfig, trust_remote_code=config.trust_remote_code)
     settings = _read_json(adapter / "adapter_config.json")
     base = settings.get("base_model_name_or_path")
     if not base or not isinstance(base, str) or not (adapter / ADAPTER_WEIGHTS).is_file():
         raise UserError(f"The adapter {adapter} needs {ADAPTER_WEIGHTS}, and its base's name in its config.")
     beside = adapter.resolve().parent
     if Path(base).name == START and is_run(beside):  # as earlier releases named it, before the run was moved
-        return str(beside / START)
+        return with_path(path=str(beside / START))
     if folder := next((place for place in (Path(base), beside / base) if place.is_dir()), None):
         if is_adapter(str(folder)):
             raise UserError(
                 f"The base of the adapter {adapter} is {base}, which is an adapter too. Merge that with `truestep "
                 "export --merge`, and give the result as base_model_name_or_path in adapter_config.json."
             )
-        return os.path.abspath(folder)
-    if (revision := settings.get("revision")) not in (None, "main"):
-        logger.warning(
-            f"The adapter {adapter} was made for revision {revision} of {base}, and is put on its main branch. If they "
-            "differ, download that revision, and give its folder as base_model_name_or_path in adapter_config.json."
-        )
-    return base
+        return with_path(path=os.path.abspath(folder))
+    return with_path(path=base, revision=config.revision or str(settings.get("revision") or "") or None)
+
+
+@contextmanager
+def naming_base_of(adapter: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            f"The base of the adapter {adapter} cannot be used: {str(error).removeprefix('base.path: ')} "
+            "It is named by base_model_name_or_path in adapter_config.json."
+        ) from error
 
 
 def save_tokenizer(adapter: Path, base: PretrainedConfig, module: Any, folder: Path) -> None:

@@ -20,7 +20,7 @@ from truestep.messages import show_logs
 from truestep.recipes.load import dump_compactly, load_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs.logs import read_lines
-from truestep.runs.resume import with_reading_of_run
+from truestep.runs.resume import with_commits_of_run, with_reading_of_run
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.system.signals import StopSignals
 from truestep.training.checks.settings import (
@@ -122,7 +122,7 @@ def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[s
     settings = _load(recipe, overrides, None)
     with _counting_warnings() as warnings:
         check_for_training(settings, has_eval=settings.data.eval is not None)
-        with planned(settings, None, None, allow_change, ONE_RANK) as (plan, resumes_at):
+        with planned(settings, None, None, allow_change, ONE_RANK, weights=False) as (settings, plan, resumes_at):
             from truestep.training.checks.preview import preview_model
 
             yield from (dump_compactly(settings), first_row(plan), *plan.findings)
@@ -149,7 +149,7 @@ def _listed(keys: Collection[str]) -> list[str]:
 
 
 def _load(recipe: RecipeSource | Recipe, overrides: Overrides, rewards: Rewards | None) -> Recipe:
-    settings = with_reading_of_run(load_recipe(recipe, overrides))
+    settings = with_commits_of_run(with_reading_of_run(load_recipe(recipe, overrides)))
     return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
 
 

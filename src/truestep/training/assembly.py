@@ -48,6 +48,7 @@ from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
+from truestep.training.revisions import with_commits
 
 logger = logging.getLogger(__name__)
 
@@ -109,9 +110,10 @@ def assemble_for_own_loop(
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
+        ranks = join_ranks()
+        given = with_commits(given, ranks)
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
-        ranks = join_ranks()
         parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources

@@ -13,7 +13,7 @@ import transformers
 from truestep.engines.storage import load_tensors
 from truestep.errors import RunFailed, UserError
 from truestep.models.adapters import apply_adapter, merge_into
-from truestep.models.config import ModelConfig, PretrainedConfig
+from truestep.models.config import PretrainedConfig
 from truestep.models.ends import listed_vocabulary, unlisted_end
 from truestep.models.loading import build_without_weights, load_module, prepare_for_training, without_progress_bars
 from truestep.models.stacking import Stack
@@ -22,7 +22,7 @@ from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter, r
 from truestep.runs.fingerprints import model_fingerprint
 from truestep.runs.origin import StartingModel, is_in_run
 from truestep.system import disk
-from truestep.training.adapter_folder import base_of, save_tokenizer
+from truestep.training.adapter_folder import base_of, naming_base_of, save_tokenizer
 from truestep.training.history import Example, History
 from truestep.training.model_card import ModelCard
 
@@ -74,22 +74,16 @@ def export_weights(
 
 def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) -> Stack | None:
     """Returns the adapter as the first of several stages, if it can be that."""
-    source = Path(config.path)
-    base = ModelConfig(path=base_of(source), trust_remote_code=config.trust_remote_code)
-    try:
+    source, base = Path(config.path), base_of(config)
+    with naming_base_of(config.path):
         module = load_module(base, torch.float32, key="base")
-    except UserError as error:
-        raise UserError(
-            f"The base of the adapter {source} cannot be used: {str(error).removeprefix('base.path: ')} "
-            "It is named by base_model_name_or_path in adapter_config.json."
-        ) from error
     adapter, is_plain = apply_adapter(module, source)
     stacks = is_plain and not is_in_run(base.path)
-    stack = Stack(base.path, model_fingerprint(base.path)).with_stage(module) if stacks else None
+    stack = Stack(base.path, model_fingerprint(base.path), base.revision).with_stage(module) if stacks else None
     _save_model(merge_into(module, adapter).to(torch.bfloat16 if bf16 else torch.float32), folder)
     save_tokenizer(source, base, module, folder)
     own = source / "generation_config.json"
-    _write_usage(module, config if own.is_file() else base, [], History.of_adapter(source, base.path), None, folder)
+    _write_usage(module, config if own.is_file() else base, [], History.of_adapter(source, base), None, folder)
     return stack
 
 
@@ -109,14 +103,14 @@ def as_plain_model(config: Config, new_folder: Callable[[], Path]) -> Config:
             f"{config.path} has to be merged into a whole model in {scratch}, which cannot be written "
             f"({error.__cause__}). Set TMPDIR to a folder with room for it."
         ) from error
-    return config.model_copy(update={"path": str(scratch)})
+    return config.model_copy(update={"path": str(scratch), "revision": None})
 
 
 def _earlier_stages(origin: StartingModel) -> Stack | None:
     """What makes the starting model of a base that lasts, and that still has the weights it had."""
     path = origin.model.path
     if not origin.is_copy:
-        return Stack(path, model_fingerprint(path))
+        return Stack(path, model_fingerprint(path), origin.model.revision)
     stack = Stack.read(Path(path))
     return stack if stack and stack.fingerprint == model_fingerprint(stack.base) else None
 
@@ -143,7 +137,7 @@ def _write_usage(
     """The card, and the generation config of `source` with all end tokens. `folder` has its tokenizer already."""
     trust = source.trust_remote_code
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=module.config, trust_remote_code=trust)
-    vocabulary = listed_vocabulary(module, tokenizer, source.path)
+    vocabulary = listed_vocabulary(module, tokenizer, source)
     vocabulary = replace(vocabulary, end_ids=tuple(end_ids) or vocabulary.end_ids)
     # Earlier releases did not record the chat template's end, and other trainers may not.
     unlisted = unlisted_end(tokenizer, history.prompting.get("template_kwargs", {}), vocabulary, is_taught=False)

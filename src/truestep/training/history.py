@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from truestep.data.names import INPUTS, fold
 from truestep.data.prompt_template import PromptTemplate
 from truestep.data.render import Renderer
+from truestep.models.config import PretrainedConfig
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
 from truestep.runs.origin import START
@@ -53,6 +54,8 @@ class Example(BaseModel):
 class History(BaseModel):
     origin: str
     """The model before the first stage: a hub id, or a folder's name."""
+    revision: str | None = None
+    """Of `origin` on the hub."""
     stages: list[dict[str, Any]] = []
     prompting: dict[str, Any] = {}
     """The last stage's keys of the `data` section, with `chat_template` as true, false or `own`."""
@@ -68,16 +71,17 @@ class History(BaseModel):
     @classmethod
     def after(cls, start: str, recipe: Mapping[str, Any], steps: int | None, example: Example | None) -> "History":
         """One more stage, from the plain model `start`. `recipe` has the paths as the user gave them."""
-        before, data = cls.read(start) or cls(origin=public_name(recipe["model"]["path"])), recipe["data"]
+        model, data = recipe["model"], recipe["data"]
+        before = cls.read(start) or cls(origin=public_name(model["path"]), revision=model.get("revision"))
         template = data.get("chat_template", True)
         prompting = {key: data[key] for key in _PROMPTING if data.get(key)}
         prompting["chat_template"] = template if isinstance(template, bool) else "own"
         stages = [*before.stages, _stage(recipe, steps)]
-        return History(origin=before.origin, stages=stages, prompting=prompting, example=example)
+        return before.model_copy(update={"stages": stages, "prompting": prompting, "example": example})
 
     @classmethod
-    def of_adapter(cls, adapter: Path, base: str) -> "History":
-        before = cls.read(base) or cls(origin=public_name(base))
+    def of_adapter(cls, adapter: Path, base: PretrainedConfig) -> "History":
+        before = cls.read(base.path) or cls(origin=public_name(base.path), revision=base.revision)
         stages = [*before.stages, {"adapter": public_name(os.path.abspath(adapter))}]
         return cls.read(str(adapter)) or before.model_copy(update={"stages": stages})
 

@@ -73,10 +73,11 @@ class ModelCard:
     def _training(self) -> list[str]:
         kind, base = "A LoRA adapter for" if self.adapter_base else "A model trained from", _inline(self._base)
         stages = yaml.safe_dump(self.history.stages, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        revision = f" at revision {_inline(self.history.revision)}" if self.history.revision else ""
         return [
             f"# {kind} {base}",
             "## Training",
-            f"Exported by truestep, after these stages from {_inline(self.history.origin)}:",
+            f"Exported by truestep, after these stages from {_inline(self.history.origin)}{revision}:",
             _fenced(stages.rstrip(), "yaml"),
         ]
 
@@ -100,8 +101,9 @@ class ModelCard:
         loading = [f"model = {load}(path{trust})"]
         if self.adapter_base:
             loading = [
-                "base = peft.PeftConfig.from_pretrained(path).base_model_name_or_path",
-                f"model = peft.PeftModel.from_pretrained({load}(base{trust}), path)",
+                "config = peft.PeftConfig.from_pretrained(path)",
+                f"base = {load}(config.base_model_name_or_path, revision=config.revision{trust})",
+                "model = peft.PeftModel.from_pretrained(base, path)",
             ]
         lines = [
             "import peft\nimport transformers\n" if self.adapter_base else "import transformers\n",

@@ -38,7 +38,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
             from truestep.launch.group import as_rank
 
             ranks = stack.enter_context(as_rank(recipe, signals))
-        plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
+        recipe, plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
         from truestep.runs.report import PAGE, verdict
 
         for finding in (first_row(plan, _SHOWN_CHARACTERS), *plan.findings):
@@ -52,15 +52,22 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
 
 @contextlib.contextmanager
 def planned(
-    recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, allow_change: Collection[str], ranks: Ranks
-) -> Iterator[tuple[Plan, int | None]]:
-    """Makes the checks, the quickest first. Also gives the step that the run would resume from."""
+    recipe: Recipe,
+    train_rows: Rows | None,
+    eval_rows: Rows | None,
+    allow_change: Collection[str],
+    ranks: Ranks,
+    weights: bool = True,
+) -> Iterator[tuple[Recipe, Plan, int | None]]:
+    """Makes the checks, the quickest first. Also gives the recipe with its commits, and the step to resume from."""
     from truestep.data.load import load_data
     from truestep.rewards.scorer import Scorer
     from truestep.runs.folder import inspect_run
+    from truestep.training.revisions import with_commits
 
     with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, contextlib.ExitStack() as stack:
         data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
+        recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
         from truestep.training.checks.plan import plan_training, with_plain_models
 
@@ -71,7 +78,7 @@ def planned(
         if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known
             as_steps = recipe.model_copy(update={"steps": plan.total_steps, "epochs": None})
             ranks.on_main(lambda: inspect_run(as_steps, data.fingerprints, allow_change))
-        yield plan, resumes_at
+        yield recipe, plan, resumes_at
 
 
 def first_row(plan: Plan, most: int | None = None) -> str:

@@ -24,6 +24,7 @@ from truestep.runs.checkpoints import (
 from truestep.runs.logs import json_line
 from truestep.runs.resume import with_reading_of_run
 from truestep.system import disk
+from truestep.training.revisions import with_commits
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def evaluate_alone(
         from truestep.training.components import RunInputs
         from truestep.training.evaluation import evaluate
 
-        plain = with_plain_models(recipe, cleanup)
+        plain = with_plain_models(with_commits(recipe), cleanup)
         plan = plan_data(plain, data, scorer)
         with outside_update():
             parts = assemble(plain, plan.renderers, RunInputs(given, lambda: plan), trains=False)

@@ -137,7 +137,7 @@ def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False)
 
     kept_start = Path(recipe.output) / START
     if resumes and kept_start.is_dir():
-        model = recipe.model.model_copy(update={"path": str(kept_start)})
+        model = recipe.model.model_copy(update={"path": str(kept_start), "revision": None})
     else:
         model = as_plain_model(recipe.model, scratch)
     teachers = [as_plain_model(teacher, scratch) for teacher in recipe.teachers]

@@ -9,7 +9,7 @@ from truestep.training.checks.plan import Plan
 def preview_model(plan: Plan) -> None:
     recipe, tokenizer = plan.recipe, plan.renderers.student.tokenizer
     module = build_without_weights(recipe.model)
-    vocabulary = listed_vocabulary(module, tokenizer, recipe.model.path)
+    vocabulary = listed_vocabulary(module, tokenizer, recipe.model)
     with_end_of_replies(vocabulary, tokenizer, recipe.data.template_kwargs, is_taught=not recipe.samples)
     if recipe.model.lora:
         prepare_for_training(module, recipe.model, recipe.seed)

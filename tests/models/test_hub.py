@@ -1,0 +1,261 @@
+"""Models and data sets by their ids, from a stand-in hub into an empty cache."""
+
+import json
+import logging
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import naive
+import pytest
+import torch
+import toy
+import yaml
+from fake_hub import FakeHub
+from huggingface_hub import constants
+from tiny import make_tokenizer
+
+import truestep
+from truestep import UserError
+from truestep.data.config import DataConfig
+from truestep.data.load import load_data
+from truestep.data.render import Renderer
+from truestep.models.config import ModelConfig
+from truestep.models.hub import find_commit, local_copy
+from truestep.models.loading import build_without_weights, load_module
+from truestep.recipes.load import load_recipe
+from truestep.runs.changes import Settings, find_changes
+from truestep.system.ranks import Ranks
+from truestep.training.api import check
+from truestep.training.revisions import with_commits
+
+NAME = "owner/model"
+MODEL = ModelConfig(path=NAME)
+CAUSES = {
+    429: "the hub cannot be reached (429)",
+    503: "the hub cannot be reached (503)",
+    "hang": "the hub cannot be reached (no answer in time)",
+    "gated": "it is gated",
+    403: "the hub does not show it (403)",
+}
+
+
+@pytest.fixture
+def hub(closing, monkeypatch, tmp_path, caplog):
+    hub = closing(FakeHub())
+    settings = {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    monkeypatch.setattr("truestep.models.hub._SECONDS_TO_ANSWER", 60)  # a busy machine is no slow hub
+    caplog.set_level(logging.INFO, "truestep")
+    return hub
+
+
+@pytest.fixture(scope="module")
+def sharded(tiny_llama, tmp_path_factory):
+    """Other weights than `tiny_llama`'s."""
+    folder, module = tmp_path_factory.mktemp("sharded"), naive.load(tiny_llama).float()
+    module.lm_head.weight.data *= -1
+    module.save_pretrained(folder, max_shard_size="60KB")
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def both(model):
+    return {"model": model, "teacher": model, "algorithm": {"name": "distill"}}
+
+
+def cached(hub, folder):
+    commit = hub.publish(NAME, folder)
+    local_copy(MODEL, weights=True)
+    return commit
+
+
+def fail(hub, failure, monkeypatch):
+    hub.fail(failure)
+    if failure == "hang":
+        monkeypatch.setattr("truestep.models.hub._SECONDS_TO_ANSWER", 0.3)
+
+
+def notices(caplog):
+    return [message for message in caplog.messages if message.startswith("Using the cached")]
+
+
+@pytest.mark.parametrize("failure", CAUSES)
+def test_a_whole_copy_starts_after_one_request(hub, tiny_llama, failure, caplog, monkeypatch):
+    commit = cached(hub, tiny_llama)
+    fail(hub, failure, monkeypatch)
+    recipe = with_commits(load_recipe(both({"path": NAME})))
+    assert [model.revision for model in recipe.models] == [commit, commit]
+    assert Renderer.load(recipe.model, DataConfig()).tokenizer.name_or_path == NAME
+    assert load_module(recipe.model, torch.float32).name_or_path == NAME
+    assert hub.requests == [f"HEAD /{NAME}/resolve/main/config.json"]
+    assert notices(caplog) == [f"Using the cached {NAME}, commit {commit[:12]}: {CAUSES[failure]}."]
+
+
+@pytest.mark.parametrize("lost", ["tokenizer.json", "model-00002-*", "model.safetensors.index.json"])
+@pytest.mark.parametrize("lists", [True, False])
+def test_part_of_a_copy_is_refused_until_the_hub_completes_it(hub, sharded, lost, lists):
+    hub.lists = lists
+    commit, folder = cached(hub, sharded), Path(local_copy(MODEL))
+    next(folder.glob(lost)).unlink()
+    hub.fail(503)
+    with pytest.raises(UserError, match=r"no whole copy of the model owner/model.*\(503\).*connection"):
+        find_commit(MODEL, weights=True)
+    hub.fail(None)
+    assert find_commit(MODEL, weights=True) == commit and local_copy(MODEL, weights=True) == str(folder)
+    assert {file.name for file in folder.iterdir()} == {file.name for file in sharded.iterdir()}
+
+
+def test_a_copy_is_not_used_without_the_template_that_the_hub_has(hub, tiny_llama):
+    cached(hub, tiny_llama)
+    Path(local_copy(MODEL), "chat_template.jinja").resolve().unlink()
+    hub.fail(503, "GET .*jinja")
+    with pytest.raises(UserError, match="no whole copy"):
+        find_commit(MODEL, weights=True)
+
+
+def test_a_new_commit_replaces_the_copy_only_once_it_is_whole(hub, tiny_llama, sharded):
+    old, new = cached(hub, tiny_llama), hub.publish(NAME, sharded)
+    for failure, failing, weights, expected in [
+        (None, "", False, new),
+        (503, "GET .*model-00002", True, old),
+        (503, "", True, old),
+        (None, "", True, new),
+        (503, "", True, new),
+    ]:
+        hub.fail(failure, failing)
+        assert find_commit(MODEL, weights) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "failure", "message"),
+    [
+        ({}, "gated", "it is gated. Ask for access.*HF_TOKEN"),
+        ({}, "offline", "HF_HUB_OFFLINE is set. Unset it"),
+        ({"path": "owner/absent"}, None, "Check the name. If it is private, set HF_TOKEN"),
+        ({"revision": "v2"}, None, r"\(revision v2\), and the hub has no such revision"),
+        ({"path": "owner/pickled"}, None, "no weights in safetensors"),
+        ({"path": "owner/adapter"}, None, "has no config.json. If it is an adapter, download it"),
+        ({"path": "owner/both"}, None, "holds an adapter"),
+    ],
+)
+def test_what_cannot_be_fetched_is_refused_with_its_cause(hub, tiny_llama, monkeypatch, model, failure, message):
+    commit = hub.publish(NAME, tiny_llama)
+    files = hub.revisions[NAME, commit][1]
+    pickled = {name.replace("model.safetensors", "pytorch_model.bin"): body for name, body in files.items()}
+    adapter = {"adapter_config.json": b"{}"}
+    for name, held in {"owner/pickled": pickled, "owner/adapter": adapter, "owner/both": files | adapter}.items():
+        hub.revisions[name, "main"] = hub.revisions[name, commit] = commit, held
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", lambda *_, **__: pytest.fail("converted"))
+    hub.fail(failure)
+    with pytest.raises(UserError, match=message):
+        load_module(MODEL.model_copy(update=model), torch.float32)
+
+
+def test_a_models_own_code_comes_from_the_same_commit(hub, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder, hub.lists = shutil.copytree(tiny_llama, tmp_path / "own"), False
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "mark.py").write_text("MARK = 7\n")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaForCausalLM\nfrom .mark import MARK\n"
+        "class Own(LlamaForCausalLM):\n    mark = MARK\n"
+    )
+    commit, model = cached(hub, folder), ModelConfig(path=NAME, trust_remote_code=True)
+    assert find_commit(model, weights=True) == commit
+    hub.fail(503)
+    assert build_without_weights(model).mark == load_module(model, torch.float32).mark == 7
+    assert hub.requests == []
+
+
+def test_other_ranks_take_the_first_ones_commit(hub, monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda _, mine: [mine if isinstance(mine, tuple) else ["a" * 40], mine])
+    assert with_commits(load_recipe({"model": {"path": NAME}}), Ranks(rank=1, size=2)).model.revision == "a" * 40
+    assert hub.requests == []
+
+
+def test_check_downloads_no_weights(hub, tiny_llama, tmp_path):
+    commit = hub.publish(NAME, tiny_llama)
+    recipe = toy.recipe(NAME, tmp_path / "run", data={"train": toy.write_rows(tmp_path / "rows.jsonl")})
+    assert commit in "".join(check(recipe, {"rewards": [toy.low_ids]}, ()))
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_a_run_keeps_to_its_commit(hub, tiny_llama, sharded, tmp_path, run):
+    commit, folder = hub.publish(NAME, tiny_llama), tmp_path / "run"
+    sections = {"model": {"lora": {"rank": 2, "targets": ["q_proj"]}}, "rollout": {"max_new_tokens": 2}}
+    toy.train(NAME, folder, steps=1, **sections)
+    assert sum("/main/" in request for request in hub.requests) == 1
+    newer = hub.publish(NAME, sharded)
+    assert find_commit(MODEL, weights=True) == newer
+    toy.train(NAME, folder, steps=2, **sections)
+    assert yaml.safe_load((folder / "recipe.yaml").read_text())["model"]["revision"] == commit
+    adapter = json.loads((folder / "model/adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
+    assert f"`{NAME}` at revision `{commit}`" in (folder / "model/README.md").read_text()
+    with pytest.raises(UserError, match=f'model.revision: was "{commit}", is now "{newer}"'):
+        toy.train(NAME, folder, steps=3, model=sections["model"] | {"revision": newer})
+
+    shutil.rmtree(tmp_path / "cache")
+    for source, merged in ((folder, "of-run"), (folder / "model", "of-adapter")):
+        run("export", source, merged, "--merge")
+        assert toy.weights(merged)["lm_head.weight"].equal(toy.weights(tiny_llama)["lm_head.weight"].float())
+    hub.fail(503)
+    assert truestep.evaluate(folder, rewards=[toy.low_ids], eval_rows=toy.ROWS[:1]) and hub.requests == []
+    written = [file for file in tmp_path.rglob("*") if file.is_file() and tmp_path / "cache" not in file.parents]
+    assert [file for file in written if b"models--owner" in file.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changes"),
+    [
+        ({"path": NAME}, {"path": NAME, "revision": "a"}, []),
+        ({"path": NAME, "revision": "a"}, {"path": NAME, "revision": "b"}, ["model.revision", "teacher.revision"]),
+        ({"path": NAME, "revision": "a"}, {"path": "other/one", "revision": "b"}, ["model.path", "teacher.path"]),
+    ],
+)
+def test_a_resume_compares_commits_where_it_has_two_of_one_model(old, new, changes):
+    old, new = (Settings(load_recipe(both(x)), {}) for x in (old, new))
+    assert [change.key for change in find_changes(old, new)] == changes
+
+
+@pytest.mark.parametrize(
+    ("words", "revisions"),
+    [
+        (f"model.path={NAME}", ["a", "a"]),
+        ("model.path=other/one", [None, "a"]),
+        ("teacher.0.path=other/one", ["a", None]),
+        ("model.revision=b model.path=other/one", ["b", "a"]),
+    ],
+)
+def test_a_revision_goes_with_its_path(words, revisions):
+    model = {"path": NAME, "revision": "a"}
+    recipe = load_recipe(both(model), words.split())
+    assert [model.revision for model in recipe.models] == revisions
+
+
+def test_a_cached_data_set_is_read_after_one_request(hub, tmp_path, monkeypatch, caplog):
+    datasets = pytest.importorskip("datasets")
+    settings = {"HF_DATASETS_CACHE": tmp_path / "sets", "HF_ENDPOINT": hub.url, "HF_UPDATE_DOWNLOAD_COUNTS": False}
+    for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
+        monkeypatch.setattr(datasets.config, name, value)
+    (tmp_path / "sums").mkdir()
+    toy.write_rows(tmp_path / "sums/train.jsonl")
+    datasets.load_dataset(str(tmp_path / "sums"))
+    (tmp_path / "sets/sums").rename(tmp_path / "sets/owner___sums")
+
+    hub.fail("gated")
+    with pytest.raises(UserError, match=r"data\.train: the data set owner/other .* it is gated.*HF_TOKEN"):
+        load_data(DataConfig(train={"hub": "owner/other"}), 0)
+    for failure in ("gated", 503, "hang"):
+        fail(hub, failure, monkeypatch)
+        assert [row.columns for row in load_data(DataConfig(train={"hub": "owner/sums"}), 0).train] == toy.ROWS
+        assert len(hub.requests) == 1 and not datasets.config.HF_HUB_OFFLINE
+        assert notices(caplog)[-1] == f"Using the cached owner/sums, config default: {CAUSES[failure]}."
