@@ -6,6 +6,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -42,32 +43,38 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, request = self.server, f"{self.command} {self.path}"
         hub.requests.append(request)
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         failure = hub.failure if re.search(hub.failing, request) else None
         if failure == "hang":
             return hub.closing.wait()
         if failure:
             return self.refuse(401, "GatedRepo") if failure == "gated" else self.refuse(failure)
-        listing = re.fullmatch(r"/api/models/(\w+/\w+)/revision/(\w+)", self.path)
-        asked = (hub.lists and listing) or re.fullmatch(r"/(\w+/\w+)/resolve/(\w+)/(.+)", self.path)
-        if not asked:
+        path = unquote(self.path.partition("?")[0]).replace("/datasets/", "/").replace("/models/", "/")
+        api = hub.lists and re.fullmatch(r"/api/(\w+/\w+)/(revision|tree|paths-info)/(\w+)(/.*)?", path)
+        if not (asked := api or re.fullmatch(r"/(\w+/\w+)/(resolve)/(\w+)/(.+)", path)):
             return self.refuse(404)
-        if (asked[1], "main") not in hub.revisions:
+        name, route, revision, file = asked.groups()
+        if (name, "main") not in hub.revisions:
             return self.refuse(401, "RepoNotFound")
-        if (asked[1], asked[2]) not in hub.revisions:
+        if (name, revision) not in hub.revisions:
             return self.refuse(404, "RevisionNotFound")
-        commit, files = hub.revisions[asked[1], asked[2]]
-        if listing:
-            info = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            return self.reply(200, {}, json.dumps(info).encode())
-        if asked[3] not in files:
-            return self.refuse(404, "EntryNotFound")
-        body = files[asked[3]]
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
+        commit, files = hub.revisions[name, revision]
+        if file and file not in files:
+            return self.refuse(404, "EntryNotFound", commit)
+        if route == "resolve":
+            return self.reply(
+                200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file]
+            )
+        info = {"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+        names = [each for each in files if route == "tree" or each in sent]
+        tree = [{"type": "file", "path": each, "size": len(files[each]), "oid": commit} for each in names]
+        return self.reply(200, {}, json.dumps(info if route == "revision" else tree).encode())
 
     do_HEAD = do_POST = do_GET
 
-    def refuse(self, status, code=None):
-        self.reply(status, {"X-Error-Code": code} if code and self.server.lists else {})
+    def refuse(self, status, code=None, commit=None):
+        headers = {"X-Error-Code": code} | ({"X-Repo-Commit": commit} if commit else {})
+        self.reply(status, headers if code and self.server.lists else {})
 
     def reply(self, status, headers, body=b""):
         self.send_response(status)

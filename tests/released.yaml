@@ -150,6 +150,8 @@ defaults:
     gives: {data: {prompt: null, reading_version: 2}, scoring: {special_tokens: true}}
   - given: {algorithm: {name: distill}, teacher: {path: a/c}} # later
     gives: {model: {compile: true}, teacher: {compile: true}}
+  - given: {algorithm: {name: distill}, teacher: {path: a/d}, data: {train: {hub: a/b}}} # later
+    gives: {model: {revision: null}, teacher: {revision: null}, data: {train: {revision: null}}}
 
 choices:
   - {key: model.dtype, values: [auto, fp32, bf16, fp64, float32, bfloat16, float64]}

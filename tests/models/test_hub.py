@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,11 +27,14 @@ from truestep.models.hub import find_commit, local_copy
 from truestep.models.loading import build_without_weights, load_module
 from truestep.recipes.load import load_recipe
 from truestep.runs.changes import Settings, find_changes
+from truestep.service.store import State
 from truestep.system.ranks import Ranks
+from truestep.teachers.config import VllmTeacherConfig
+from truestep.teachers.vllm import start_teacher, teacher_commands
 from truestep.training.api import check
 from truestep.training.revisions import with_commits
 
-NAME = "owner/model"
+NAME, SET = "owner/model", "owner/SomeSums"
 MODEL = ModelConfig(path=NAME)
 CAUSES = {
     429: "the hub cannot be reached (429)",
@@ -241,21 +245,95 @@ def test_a_revision_goes_with_its_path(words, revisions):
     assert [model.revision for model in recipe.models] == revisions
 
 
-def test_a_cached_data_set_is_read_after_one_request(hub, tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def publish_rows(hub, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
-    settings = {"HF_DATASETS_CACHE": tmp_path / "sets", "HF_ENDPOINT": hub.url, "HF_UPDATE_DOWNLOAD_COUNTS": False}
-    for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
+    settings = {"HF_DATASETS_CACHE": tmp_path / "sets", "DOWNLOADED_DATASETS_PATH": tmp_path / "downloads"}
+    settings |= {"HF_ENDPOINT": hub.url, "HUB_DATASETS_URL": hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}"}
+    # The last two would ask other hosts than the hub.
+    for name in ("HF_HUB_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"):
+        monkeypatch.setattr(datasets.config, name, False)
+    for name, value in settings.items():
         monkeypatch.setattr(datasets.config, name, value)
-    (tmp_path / "sums").mkdir()
-    toy.write_rows(tmp_path / "sums/train.jsonl")
-    datasets.load_dataset(str(tmp_path / "sums"))
-    (tmp_path / "sets/sums").rename(tmp_path / "sets/owner___sums")
+    (folder := tmp_path / "published").mkdir()
 
+    def publish(rows):
+        (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return hub.publish(SET, folder)
+
+    return publish
+
+
+def read(**source):
+    return [row.columns for row in load_data(DataConfig(train={"hub": SET} | source), 0).train]
+
+
+def test_a_cached_data_set_is_read_after_one_request(hub, publish_rows, monkeypatch, caplog):
+    commit = publish_rows(toy.ROWS)
     hub.fail("gated")
-    with pytest.raises(UserError, match=r"data\.train: the data set owner/other .* it is gated.*HF_TOKEN"):
-        load_data(DataConfig(train={"hub": "owner/other"}), 0)
-    for failure in ("gated", 503, "hang"):
+    with pytest.raises(UserError, match=rf"data\.train: the data set {SET} .* it is gated.*HF_TOKEN"):
+        read()
+    hub.fail(None)
+    assert read() == toy.ROWS
+    for failure in (None, *CAUSES):
         fail(hub, failure, monkeypatch)
-        assert [row.columns for row in load_data(DataConfig(train={"hub": "owner/sums"}), 0).train] == toy.ROWS
-        assert len(hub.requests) == 1 and not datasets.config.HF_HUB_OFFLINE
-        assert notices(caplog)[-1] == f"Using the cached owner/sums, config default: {CAUSES[failure]}."
+        assert read() == toy.ROWS and len(hub.requests) == 1
+    used = f"Using the cached {SET}, config default, commit {commit[:12]}"
+    assert set(notices(caplog)) == {f"{used}: {cause}." for cause in CAUSES.values()}
+
+
+def test_no_other_commit_of_a_data_set_passes_for_the_one_asked_for(hub, publish_rows):
+    old = publish_rows(toy.ROWS)
+    read()
+    new = publish_rows(toy.ROWS[:2])
+    hub.fail(403, new)
+    assert read() == toy.ROWS
+    with pytest.raises(UserError, match="cannot be loaded"):
+        read(revision=new)
+    hub.fail(None)
+    assert (read(), read(revision=old)) == (toy.ROWS[:2], toy.ROWS)
+
+
+def test_a_run_keeps_to_its_data_sets_commit(hub, publish_rows, tiny_llama, tmp_path):
+    commit, source = publish_rows(toy.ROWS), {"hub": SET}
+    for steps in (1, 2):
+        sections = {"data": {"train": source, "eval": {"a": [source]}}, "rollout": {"max_new_tokens": 2}}
+        truestep.train(toy.recipe(tiny_llama, tmp_path / "run", steps=steps, **sections), rewards=[toy.low_ids])
+        data = load_recipe(tmp_path / "run/recipe.yaml").data
+        assert data.train.revision == data.eval["a"][0].revision == commit
+        publish_rows(toy.ROWS[:2])
+    assert sum("/main" in request for request in hub.requests) == 1
+    assert load_recipe(tmp_path / "run/recipe.yaml", ["data.train.hub=other/one"]).data.train.revision is None
+
+
+def test_a_run_without_a_commit_resumes_and_records_one(hub, tiny_llama, tmp_path, monkeypatch):
+    commit, folder = hub.publish(NAME, tiny_llama), tmp_path / "run"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("truestep.models.hub.find_commit", lambda *_: None)
+        toy.train(NAME, folder, steps=1, rollout={"max_new_tokens": 2})
+    toy.train(NAME, folder, steps=2, rollout={"max_new_tokens": 2})
+    assert json.loads((folder / "run.json").read_text())["recipe"]["model"]["revision"] == commit
+
+
+def test_servers_get_the_commit(hub, tiny_llama, sharded, monkeypatch):
+    commit, _ = hub.publish(NAME, tiny_llama), hub.publish(NAME, sharded)
+    monkeypatch.setattr("truestep.servers.command.find_program", lambda *_: "vllm")
+    monkeypatch.setattr("truestep.teachers.vllm.ServerPool", lambda *given: sys.exit(given[2]))
+    teacher = VllmTeacherConfig(name="vllm", path=NAME, revision=commit, device="cpu")
+    with pytest.raises(SystemExit) as started:
+        start_teacher(teacher, None, None, Ranks(), None, None)
+    assert toy.weights(started.value.code[0].words[2])["lm_head.weight"].equal(
+        toy.weights(tiny_llama)["lm_head.weight"]
+    )
+    (command,) = teacher_commands(teacher.model_copy(update={"url": hub.url}))
+    assert command.words[:4] == ["vllm", "serve", NAME, f"--revision={commit}"]
+
+
+def test_the_service_keeps_to_the_commit_that_its_adapters_stand_on(tmp_path, closing):
+    state = closing(State(tmp_path))
+    state.open_for(NAME)  # as release 0.1.0 left it
+    (tmp_path / "tenants/a/b/weights/c").mkdir(parents=True)
+    state.open_for(NAME, "a" * 40)
+    assert (state.revision_of(NAME), state.revision_of("other/one")) == ("a" * 40, None)
+    with pytest.raises(UserError, match="as it was then"):
+        state.open_for(NAME, "b" * 40)

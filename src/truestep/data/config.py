@@ -1,6 +1,7 @@
 """The `data` section."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -15,6 +16,7 @@ class HubSource(Section):
     hub: str
     config: str | None = None
     split: str = "train"
+    revision: str | None = None
 
 
 class TaskSource(Section):
@@ -52,6 +54,18 @@ class DataConfig(Section):
     """For `sft` and `dpo`: longer sequences are dropped and counted."""
     reading_version: Literal[1, 2] = 2
     """Of the rules by which rows are read and split. A run keeps the one that it began with."""
+
+    def with_hub_sources(self, change: Callable[[HubSource, str], HubSource]) -> Self:
+        """`change` also gets the source's key."""
+
+        def changed(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: changed(sources, f"{key}.{name}") for name, sources in value.items()}
+            if isinstance(value, list):
+                return [changed(source, f"{key}.{index}") for index, source in enumerate(value)]
+            return change(value, key) if isinstance(value, HubSource) else value
+
+        return self.model_copy(update={key: changed(getattr(self, key), f"data.{key}") for key in ("train", "eval")})
 
     @field_validator("train", "eval", mode="before")
     @classmethod

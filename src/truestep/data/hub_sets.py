@@ -1,9 +1,10 @@
-"""Loads a data set from the hub, or at once from the cache where the hub does not answer."""
+"""Turns a data set of the hub into one commit, and loads that, from the cache where it can."""
 
+import json
 import logging
 import os
-from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
@@ -16,36 +17,83 @@ from truestep.plugins import import_for
 logger = logging.getLogger(__name__)
 
 
-def load_hub_set(source: HubSource, key: str) -> Any:
+def at_commit(source: HubSource, key: str) -> HubSource:
+    """Unchanged where neither the hub nor the cache tells a commit: loading has the retries, and the message."""
     datasets = import_for(f"{key}: a data set from the hub", "datasets")
-    if failure := None if os.path.isdir(source.hub) else _failure_to_reach(source.hub):
-        with suppress(FileNotFoundError, ConnectionError, ValueError):  # the cache lacks it, its config or its split
-            dataset = _from_cache(datasets, source)
-            logger.info(f"Using the cached {source.hub}, config {dataset.config_name}: {explain(failure)[0]}.")
-            return dataset
+    if os.path.isdir(source.hub) or _exact_copy(datasets, source):
+        return source
+    cached = _latest_copy(datasets, source)
     try:
-        return datasets.load_dataset(source.hub, source.config, split=source.split)
-    except Exception as error:  # the library passes on the errors of the network and of each format's reader
-        failure = failure and _failure_to_reach(source.hub)  # the hub may have come back
-        cause, remedy = explain(failure) if failure else (f"{error}".rstrip("."), "Check hub, config and split.")
+        found = source.model_copy(update={"revision": promptly(partial(_ask, datasets, source))})
+        if cached:  # a new commit replaces the copy only once it is whole
+            _prepared(datasets, found)
+        return found
+    except Exception as error:  # the hub's, the network's and those of each format's reader
+        if not cached or isinstance(error, ValueError):  # such as a config that has to be named
+            return source
+        config, _, commit = cached.parts[-3:]
+        logger.info(f"Using the cached {source.hub}, config {config}, commit {commit[:12]}: {explain(error)[0]}.")
+        return source.model_copy(update={"config": config, "revision": commit})
+
+
+def load_hub_set(source: HubSource, key: str) -> Any:
+    datasets, source = import_for(f"{key}: a data set from the hub", "datasets"), at_commit(source, key)
+    try:
+        if os.path.isdir(source.hub):
+            return datasets.load_dataset(source.hub, source.config, split=source.split)
+        return _prepared(datasets, source).as_dataset(source.split)
+    except Exception as error:
+        cause, remedy = f"{error}".rstrip("."), "Check hub, config and split."
+        try:
+            if not os.path.isdir(source.hub) and not _exact_copy(datasets, source):
+                promptly(partial(_ask, datasets, source))  # the library's errors hide the hub's
+        except errors.HFValidationError:
+            remedy = "Give a folder, or a hub id such as owner/name."
+        except Exception as failure:
+            cause, remedy = explain(failure)
         raise UserError(f"{key}: the data set {source.hub} cannot be loaded: {cause}. {remedy}") from error
 
 
-def _failure_to_reach(name: str) -> Exception | None:
+def _ask(datasets: Any, source: HubSource) -> str | None:
+    if datasets.config.HF_HUB_OFFLINE:
+        raise ConnectionError("HF_DATASETS_OFFLINE is set")
+    url = hf_hub_url(source.hub, ".gitattributes", repo_type="dataset", revision=source.revision)
     try:
-        promptly(partial(get_hf_file_metadata, hf_hub_url(name, "README.md", repo_type="dataset")))
-    except Exception as error:
-        return None if isinstance(error, errors.RemoteEntryNotFoundError) else error
-    return None
+        return get_hf_file_metadata(url).commit_hash or source.revision
+    except errors.RemoteEntryNotFoundError as error:
+        return error.response.headers.get("X-Repo-Commit", source.revision)
 
 
-def _from_cache(datasets: Any, source: HubSource) -> Any:
-    """`load_dataset` has no argument for this, and would warn twice."""
-    was_offline, verbosity = datasets.config.HF_HUB_OFFLINE, datasets.logging.get_verbosity()
-    datasets.config.HF_HUB_OFFLINE = True
-    datasets.logging.set_verbosity_error()
-    try:
-        return datasets.load_dataset(source.hub, source.config, split=source.split)
-    finally:
-        datasets.config.HF_HUB_OFFLINE = was_offline
-        datasets.logging.set_verbosity(verbosity)
+def _prepared(datasets: Any, source: HubSource) -> Any:
+    from datasets.packaged_modules.cache.cache import Cache
+
+    if copy := _exact_copy(datasets, source):
+        config, version, commit = copy.parts[-3:]
+        name = source.hub.rpartition("/")[2]
+        return Cache(repo_id=source.hub, dataset_name=name, config_name=config, version=version, hash=commit)
+    builder = datasets.load_dataset_builder(source.hub, source.config, revision=source.revision)
+    if isinstance(builder, Cache):  # after a failure, the library takes its latest copy, of whatever commit
+        raise ConnectionError("the download failed")
+    builder.download_and_prepare()
+    return builder
+
+
+def _exact_copy(datasets: Any, source: HubSource) -> Path | None:
+    """Only the hub knows which config is the default, unless it has that name."""
+    copy = _latest_copy(datasets, source.model_copy(update={"config": source.config or "default"}))
+    return copy if copy and copy.name == source.revision else None
+
+
+def _latest_copy(datasets: Any, source: HubSource) -> Path | None:
+    """`CONFIG/VERSION/COMMIT` in the library's cache, which keeps no record of branches."""
+    *owner, name = source.hub.split("/")
+    root = Path(datasets.config.HF_DATASETS_CACHE, "___".join([*owner, datasets.naming.camelcase_to_snakecase(name)]))
+    copies = [
+        info.parent
+        for info in root.glob("*/*/*/dataset_info.json")
+        if not info.parent.suffix  # `.incomplete`
+        and source.revision in (None, "main", info.parent.name)
+        and source.config in (None, info.parts[-4])
+        and json.loads(info.read_bytes())["config_name"] == info.parts[-4]  # else it was made from some of the files
+    ]
+    return max(copies, key=os.path.getmtime) if len({copy.parts[-3] for copy in copies}) == 1 else None

@@ -85,6 +85,8 @@ def explain(error: BaseException) -> tuple[str, str]:
     """The cause of a failed request, and the remedy."""
     while not isinstance(error, errors.HfHubHTTPError) and error.__cause__:
         error = error.__cause__
+    if isinstance(error, UserError):
+        return f"the hub's latest cannot be used ({error})", ""
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set", "Unset it for one start, or give a folder."
     if isinstance(error, errors.GatedRepoError):

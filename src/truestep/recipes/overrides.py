@@ -28,19 +28,22 @@ def apply_overrides(tree: Node, overrides: Sequence[str] | Mapping[str, Any]) ->
         changes = [_from_word(word) for word in ([overrides] if isinstance(overrides, str) else overrides)]
     replaced = {_OTHER_LENGTH.get(dotted(key)) for key, node in changes if not is_null(node)}
     tree = Node({name: node for name, node in tree.value.items() if name not in replaced}, tree.origin)
-    paths = {id(model["revision"]): model["path"].value for model in _models_with_revision(tree)}
+    names = {id(fields["revision"]): name for fields, name in _with_revision(tree)}
     for key, node in changes:
         tree = _set(tree, forms_of(Recipe), key, 0, node)
-    for model in _models_with_revision(tree):
-        if paths.get(id(model["revision"]), model["path"].value) != model["path"].value:
-            del model["revision"]  # it was written for the model that an override replaced
+    for fields, name in _with_revision(tree):
+        if names.get(id(fields["revision"]), name) != name:
+            del fields["revision"]  # it was written for what an override replaced
     return tree
 
 
-def _models_with_revision(tree: Node) -> list[dict[str, Node]]:
-    sections = [tree.value[name] for name in ("model", "teacher") if name in tree.value]
-    models = [item.value for node in sections for item in (node.value if isinstance(node.value, list) else [node])]
-    return [model for model in models if isinstance(model, dict) and {"path", "revision"} <= model.keys()]
+def _with_revision(node: Node) -> list[tuple[dict[str, Node], Any]]:
+    """The models and data sets that have one, each with its name."""
+    if not isinstance(fields := node.value, dict):
+        return [found for item in fields for found in _with_revision(item)] if isinstance(fields, list) else []
+    if "revision" in fields and (name := fields.get("path") or fields.get("hub")):
+        return [(fields, name.value)]
+    return [found for key, item in fields.items() if "kwargs" not in str(key) for found in _with_revision(item)]
 
 
 def _from_item(name: str, value: Any) -> tuple[Key, Node]:

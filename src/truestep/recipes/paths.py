@@ -13,7 +13,7 @@ _FUNCTION_KEY = re.compile(rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)
 _FILE_KEY = re.compile(
     rf"output|sampler\.folder|(sampler|teacher{_POSITION})\.install|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL
 )
-_SOURCE_FIELDS = ("hub", "config", "split", "task")
+_SOURCE_FIELDS = ("hub", "config", "split", "revision", "task")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truestep.data.config import HubSource
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
 from truestep.runs.changes import (
@@ -57,12 +58,20 @@ def with_reading_of_run(recipe: Recipe) -> Recipe:
 
 
 def with_commits_of_run(recipe: Recipe) -> Recipe:
-    """It also keeps to the commits of its hub models, unless the recipe names other revisions."""
-    revisions, began = [model.revision for model in recipe.models], _recipe_so_far(Path(recipe.output))
-    for index, (then, now) in enumerate(zip(began.models if began else [], recipe.models, strict=False)):
+    """It also keeps to the commits of its models and data sets, unless the recipe names other revisions."""
+    if not (began := _recipe_so_far(Path(recipe.output))):
+        return recipe
+    revisions, sets = [model.revision for model in recipe.models], dict[tuple[str, str], HubSource]()
+    for index, (then, now) in enumerate(zip(began.models, recipe.models, strict=False)):
         if then.path == now.path and now.revision in (None, "main"):
             revisions[index] = then.revision
-    return recipe.with_revisions(revisions)
+
+    def as_then(now: HubSource, key: str) -> HubSource:
+        keeps = now.revision in (None, "main")
+        return now.model_copy(update={"revision": sets.get((key, now.hub), now).revision}) if keeps else now
+
+    began.data.with_hub_sources(lambda source, key: sets.setdefault((key, source.hub), source))
+    return recipe.with_revisions(revisions).model_copy(update={"data": recipe.data.with_hub_sources(as_then)})
 
 
 def _recipe_so_far(run: Path) -> Recipe | None:

@@ -103,7 +103,6 @@ class VllmTeacher:
 
 
 def read_vocabulary(config: VllmTeacherConfig, tokenizer: Any) -> Vocabulary:
-    local_copy(config, weights=not config.urls)  # for the run's own servers
     return listed_vocabulary(build_without_weights(config, "teacher"), tokenizer, config)
 
 
@@ -120,6 +119,7 @@ def start_teacher(
     logs: Path,
     closing: contextlib.ExitStack,
 ) -> VllmTeacher:
+    ranks.locally(lambda: local_copy(config, weights=not config.urls))  # each node's servers load from its cache
     commands = [] if config.urls else ranks.locally(lambda: teacher_commands(config))
     pool = ServerPool(config, "teacher", commands, logs, ranks)
     closing.callback(pool.close)

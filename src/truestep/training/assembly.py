@@ -48,7 +48,7 @@ from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
-from truestep.training.revisions import with_commits
+from truestep.training.revisions import with_commits, with_set_commits
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +100,8 @@ def assemble_for_own_loop(
     join_ranks: Callable[[], Ranks],
 ) -> Components:
     def plan() -> Plan:
+        nonlocal given
+        given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
         if has_rows := train_rows is not None or given.data.train is not None:
             check_for_training(given, has_eval=given.data.eval is not None)
         data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))

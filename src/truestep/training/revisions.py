@@ -1,9 +1,10 @@
-"""Settles which commit of each hub model a start uses."""
+"""Settles which commit of each model and data set of the hub a start uses."""
 
 import os
 from functools import cache
 from pathlib import Path
 
+from truestep.data.config import HubSource
 from truestep.models.config import PretrainedConfig
 from truestep.recipes.recipe import Recipe
 from truestep.runs.checkpoints import is_adapter, list_checkpoints
@@ -25,6 +26,23 @@ def with_commits(recipe: Recipe, ranks: Ranks = ONE_RANK, weights: bool = True) 
         ]
 
     return recipe.with_revisions(ranks.gather(ranks.locally(lambda: commits() if ranks.is_main else []))[0])
+
+
+def with_set_commits(recipe: Recipe, ranks: Ranks, reads_train: bool, reads_eval: bool) -> Recipe:
+    """Rows from Python take the place of a source, which is then not asked for."""
+    found: dict[tuple[str | None, ...], HubSource] = {}
+
+    def settled(source: HubSource, key: str) -> HubSource:
+        from truestep.data.hub_sets import at_commit
+
+        if not (reads_train if key.startswith("data.train") else reads_eval):
+            return source
+        if (name := (source.hub, source.config, source.revision)) not in found:
+            found[name] = at_commit(source, key)
+        return found[name].model_copy(update={"split": source.split})
+
+    data = ranks.gather(ranks.locally(lambda: recipe.data.with_hub_sources(settled) if ranks.is_main else None))[0]
+    return recipe.model_copy(update={"data": data})
 
 
 def _is_served(config: PretrainedConfig) -> bool:

@@ -63,9 +63,10 @@ def planned(
     from truestep.data.load import load_data
     from truestep.rewards.scorer import Scorer
     from truestep.runs.folder import inspect_run
-    from truestep.training.revisions import with_commits
+    from truestep.training.revisions import with_commits, with_set_commits
 
     with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, contextlib.ExitStack() as stack:
+        recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
         data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
         recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))

@@ -15,7 +15,6 @@ import torch
 
 from truestep.data.render import Renderer
 from truestep.interfaces import Engine
-from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.samplers.config import Served, VllmSamplerConfig
 from truestep.samplers.vllm import probe
@@ -87,8 +86,7 @@ def start_sampler(
     check_model = partial(prober.check_model, infos=infos, path=served.model.path)
     if student.trains:
         # Weights of another shape would wreck a server, while an earlier run's are simply replaced.
-        names = (served.model.path, local_copy(served.model))
-        if not all(its.model in names or is_ours(its, kind) for its in infos.values()):
+        if config.urls and not all(its.model == served.model.path or is_ours(its, kind) for its in infos.values()):
             check_model(text)
         sampler.load_weights(student.engine.weights(), version=0)
     gap = check_model(text)
