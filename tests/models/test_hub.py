@@ -317,7 +317,7 @@ def test_a_run_without_a_commit_resumes_and_records_one(hub, tiny_llama, tmp_pat
 
 def test_servers_get_the_commit(hub, tiny_llama, sharded, monkeypatch):
     commit, _ = hub.publish(NAME, tiny_llama), hub.publish(NAME, sharded)
-    monkeypatch.setattr("truestep.servers.command.find_program", lambda *_: "vllm")
+    monkeypatch.setattr("truestep.servers.command._program", lambda *_: "vllm")
     monkeypatch.setattr("truestep.teachers.vllm.ServerPool", lambda *given: sys.exit(given[2]))
     teacher = VllmTeacherConfig(name="vllm", path=NAME, revision=commit, device="cpu")
     with pytest.raises(SystemExit) as started:
