@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truestep.data.config import HubSource
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
 from truestep.runs.changes import (
@@ -52,12 +53,32 @@ class Resume:
 
 def with_reading_of_run(recipe: Recipe) -> Recipe:
     """A run that has taken a step goes on reading its rows by the rules that it began with."""
-    run = Path(recipe.output)
+    began = _recipe_so_far(Path(recipe.output))
+    return with_reading_version(recipe, began.data.reading_version) if began else recipe
+
+
+def with_commits_of_run(recipe: Recipe) -> Recipe:
+    """It also keeps to the commits of its models and data sets, unless the recipe names other revisions."""
+    if not (began := _recipe_so_far(Path(recipe.output))):
+        return recipe
+    revisions, sets = [model.revision for model in recipe.models], dict[tuple[str, str], HubSource]()
+    for index, (then, now) in enumerate(zip(began.models, recipe.models, strict=False)):
+        if then.path == now.path and now.revision in (None, "main"):
+            revisions[index] = then.revision
+
+    def as_then(now: HubSource, key: str) -> HubSource:
+        keeps = now.revision in (None, "main")
+        return now.model_copy(update={"revision": sets.get((key, now.hub), now).revision}) if keeps else now
+
+    began.data.with_hub_sources(lambda source, key: sets.setdefault((key, source.hub), source))
+    return recipe.with_revisions(revisions).model_copy(update={"data": recipe.data.with_hub_sources(as_then)})
+
+
+def _recipe_so_far(run: Path) -> Recipe | None:
     with suppress(OSError):  # `check_place` has the better message
         if (record := read_record(run / "run.json")) and (list_checkpoints(run, "step") or Logs(run).has_steps()):
-            began = Settings.from_json(record, run / "run.json").recipe
-            return with_reading_version(recipe, began.data.reading_version)
-    return recipe
+            return Settings.from_json(record, run / "run.json").recipe
+    return None
 
 
 def check_place(run: Path, recipe: Recipe) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
+from truestep.models.hub import local_copy
 from truestep.models.loading import read_architecture
 from truestep.servers.config import ServerConfig, vllm_at_hand
 from truestep.system.devices import (
@@ -57,7 +58,10 @@ def server_commands(
     accelerators = count_accelerators(device)
     environment = {"VLLM_SERVER_DEV_MODE": "1", **role.environment}
     environment |= _unless_set(collective_defaults(device))
-    words = ["serve", model.path, *_model_words(model, device), *role.words]
+    # The run's own servers get the cache's folder, so that they do not ask the hub.
+    revision = [f"--revision={model.revision}"] if model.revision else []
+    source = [model.path, *revision] if config.urls else [local_copy(model)]
+    words = ["serve", *source, *_model_words(model, device), *role.words]
     if is_ascend(device):  # weights in the NZ format cannot be replaced; only 0.23 reads the variable
         environment["VLLM_ASCEND_ENABLE_NZ"] = "0"
         words.append('--additional-config={"weight_nz_mode":0}')

@@ -48,6 +48,7 @@ from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
+from truestep.training.revisions import with_commits, with_set_commits
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +102,8 @@ def assemble_for_own_loop(
     join_ranks: Callable[[], Ranks],
 ) -> Components:
     def plan() -> Plan:
+        nonlocal given
+        given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
         if has_rows := train_rows is not None or given.data.train is not None:
             check_for_training(given, has_eval=given.data.eval is not None)
         data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))
@@ -111,9 +114,10 @@ def assemble_for_own_loop(
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
+        ranks = join_ranks()
+        given = with_commits(given, ranks)
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
-        ranks = join_ranks()
         parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources

@@ -99,7 +99,7 @@ def start_sampler(
     check_model = partial(prober.check_model, infos=infos, path=served.model.path)
     if student.trains:
         # Weights of another shape would wreck a server, while an earlier run's are simply replaced.
-        if not all(its.model == served.model.path or is_ours(its, kind) for its in infos.values()):
+        if config.urls and not all(its.model == served.model.path or is_ours(its, kind) for its in infos.values()):
             check_model(text)
         sampler.load_weights(student.engine.weights(), version=0)
     gap = check_model(text)
