@@ -2,7 +2,9 @@ import json
 import struct
 import sys
 import threading
+from unittest.mock import Mock
 
+import pydantic
 import pytest
 
 from truestep.runs import trackers
@@ -55,10 +57,12 @@ def test_wandb_continues_one_run_with_each_value_once(tmp_path, monkeypatch, cap
 
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_API_KEY", key := "5ec7e7" * 6 + "abcd")
     try:
         crash_and_resume("wandb", tmp_path)
     finally:
         wandb.teardown()
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and key.encode() in file.read_bytes()]
     records = [r for path in sorted(tmp_path.glob("wandb/offline-run-*/*.wandb")) for r in wandb_records(path)]
     logged = {}
     for record in records:
@@ -71,6 +75,19 @@ def test_wandb_continues_one_run_with_each_value_once(tmp_path, monkeypatch, cap
     assert len(starts) >= 2 and len({start.run_id for start in starts}) == 1
     assert {item.key: json.loads(item.value_json) for item in starts[0].config.update}["optimizer"] == {"lr": 0.5}
     assert not [record for record in caplog.records if record.name.startswith("truestep")]
+
+
+def test_wandb_before_0_27_is_not_given_the_setting_that_it_would_refuse(tmp_path, monkeypatch):
+    class Settings(pydantic.BaseModel, extra="forbid"):
+        console: str
+        silent: bool
+        login_timeout: float
+
+    wandb = Mock(Settings=Settings)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    with Trackers(["wandb"], tmp_path, {}, 0) as tracking:
+        tracking.log({"step": 1, "loss": 0.5})
+    wandb.init.return_value.log.assert_called_once_with({"step": 1, "loss": 0.5})
 
 
 @pytest.mark.parametrize("stage", ["start", "log", "close"])

@@ -50,6 +50,9 @@ class _WeightsAndBiases:
         position = json.loads(self._path.read_text()) if self._path.exists() else {}
         self._id: str = position.get("id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         self._remember(position.get("step", -1), position.get("keys", []))
+        settings = wandb.Settings(console="off", silent=True, login_timeout=PATIENCE_SECONDS / 2)
+        if hasattr(settings, "finish_timeout"):  # before 0.27, only our own deadline ends a slow upload
+            settings.finish_timeout = PATIENCE_SECONDS
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "truestep"),
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
@@ -59,9 +62,7 @@ class _WeightsAndBiases:
             allow_val_change=True,
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(
-                console="off", silent=True, login_timeout=PATIENCE_SECONDS / 2, finish_timeout=PATIENCE_SECONDS
-            ),
+            settings=settings,
         )
         self._run.define_metric("*", step_metric="step")
         if not self._run.offline and self._run.url:
