@@ -243,6 +243,8 @@ def test_a_stored_state_folder_of_every_released_format_opens(tmp_path, version)
     with serving(STORED / expected["base"], state, keys=[expected["key"]]) as served:
         client, rest = served.client(expected["key"]), served.rest(expected["key"])
         paths = {one.checkpoint_type: one.tinker_path for one in rest.list_user_checkpoints().result(WAIT).checkpoints}
+        run = rest.get_training_run_by_tinker_path(paths["sampler"]).result(WAIT)
+        assert (run.last_checkpoint.tinker_path, run.user_metadata) == (paths["training"], None)
         sampler = client.create_sampling_client(paths["sampler"]).result(WAIT)
         logprobs = sampler.compute_logprobs(tinker.ModelInput.from_ints(tokens)).result(WAIT)
         assert_close(logprobs[1:], expected["as_saved"], 1e-4)

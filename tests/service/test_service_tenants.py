@@ -196,7 +196,11 @@ def test_a_key_can_neither_see_nor_use_what_is_anothers(served):
 
     rest = served.rest(EVE)
     assert path not in [one.tinker_path for one in rest.list_user_checkpoints().result(WAIT).checkpoints]
-    for call in (partial(rest.list_checkpoints, model), partial(rest.delete_checkpoint_from_tinker_path, path)):
+    for call in (
+        partial(rest.list_checkpoints, model),
+        partial(rest.get_training_run, model),
+        partial(rest.delete_checkpoint_from_tinker_path, path),
+    ):
         with pytest.raises(tinker.NotFoundError):
             call().result(WAIT)
     with pytest.raises(tinker.RequestFailedError, match="no checkpoint"):
@@ -211,6 +215,7 @@ def test_bad_data_is_refused_at_once_and_leaves_no_gradient(served):
     trainer.forward_backward(good, "cross_entropy").result(WAIT)
 
     rl, image = {"logprobs": ones, "advantages": ones}, tinker.types.ImageChunk(data=b"x", format="png")
+    wide = torch.zeros(11, 256)  # small as it is sent
     for loss, config, bad, message in [
         ("cross_entropy", None, [datum([9, 262, 9], weights=[1, 1])], "Datum 3: model_input holds the id 262"),
         ("cross_entropy", None, [datum([9, -1], weights=[1])], "target_tokens holds the id -1"),
@@ -223,8 +228,9 @@ def test_bad_data_is_refused_at_once_and_leaves_no_gradient(served):
         ("cross_entropy", None, [datum(text(1), weights=ones, wieghts=torch.ones(11))], "does not use 'wieghts'"),
         ("cross_entropy", None, [tinker.Datum(tinker.ModelInput(chunks=[image]), {})], "only text"),
         ("cross_entropy", None, [datum(text(1, 66), weights=[1] * 65)], "65 tokens, and the limit is 64"),
-        ("cross_entropy", None, [datum(text(1), weights=ones)] * 300, "3,000 tokens"),
-        ("cross_entropy", None, [datum(text(1), weights=torch.ones(2**22))], "larger than 0.25 MB"),
+        ("cross_entropy", None, [datum(text(1), weights=ones)] * 300, "3,000 tokens.*max_request_tokens=3324"),
+        ("cross_entropy", None, [datum(text(1), weights=torch.ones(2**22))], "0.25 MB.*max_request_megabytes=17"),
+        ("cross_entropy", None, [datum(text(1), weights=wide, target_tokens=wide.long())] * 80, "megabytes=3"),
         ("cross_entropy", None, [datum([9, 9], weights=[1])] * 1100 + [datum([9, 9])], "Datum 1103"),
         ("cross_entropy", None, [datum(text(1), weights=[3e38] * 11)], "gradient is not finite"),
         ("cross_entropy", {"beta": 1}, [], "takes nothing"),
@@ -339,7 +345,7 @@ def test_what_is_unsupported_or_past_a_limit_is_shown_at_once(served):
         (partial(sample, max_tokens=54), "limit of 64"),
         (partial(sample, max_tokens=0), "max_tokens"),
         (partial(sample, 100, max_tokens=40), "3,000 tokens"),
-        (partial(sample, 60, max_tokens=40), "service.max_sampled_tokens"),
+        (partial(sample, 60, max_tokens=40), "service.max_sampled_tokens=2400"),
         (partial(sample, 0), "num_samples"),
         (partial(sample, top_p=0), "top_p"),
         (partial(sample, temperature=-1), "temperature"),

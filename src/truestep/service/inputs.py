@@ -19,7 +19,7 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.sizes import context_length
 from truestep.service.losses import TinkerLoss
 from truestep.service.refusals import TooLarge
-from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, ServiceConfig
+from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, MEGABYTE, ServiceConfig
 
 TEXT_ONLY = "the service takes only text. Send chunks of token ids."
 
@@ -57,14 +57,19 @@ class Bounds:
             raise UserError(f"{name} holds the id {wrong[0]}, which is no text token of this model. Use its tokenizer.")
         return torch.from_numpy(ids.astype(np.int64))
 
-    def check_totals(self, sequences: int, tokens: int, size: int) -> None:
-        for amount, limit, unit in (
-            (sequences, MAX_SEQUENCES, "sequences"),
-            (tokens, self.limits.max_request_tokens, "tokens (service.max_request_tokens)"),
-            (size, self.limits.max_request_bytes, "bytes of arrays (service.max_request_megabytes)"),
-        ):
-            if amount > limit:
-                raise TooLarge(f"The request comes to more than {limit:,} {unit}. Split it into several calls.")
+    def check_totals(self, sequences: int = 0, tokens: int = 0, size: int = 0) -> None:
+        if sequences > MAX_SEQUENCES:
+            raise TooLarge(f"The request comes to more than {MAX_SEQUENCES:,} sequences. Split it into several calls.")
+        limits, passed = self.limits, {}
+        if tokens > limits.max_request_tokens:
+            passed[f"{limits.max_request_tokens:,} tokens"] = f"service.max_request_tokens={tokens}"
+        if size > limits.max_request_bytes:
+            passed[f"{limits.max_request_megabytes:g} MB"] = f"service.max_request_megabytes={-(-size // MEGABYTE)}"
+        if passed:
+            raise TooLarge(
+                f"The request is larger than {' and '.join(passed)}. Split it into several calls, or start the "
+                f"service with at least {' '.join(passed.values())}."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,14 +105,14 @@ def read_batch(body: bytes, bounds: Bounds) -> Batch:
     loss = TinkerLoss.of(message.loss_fn, config or dict(message.loss_fn_config))
     if not message.data:
         raise UserError("The request has no data. Give at least one datum.")
-    data, tokens, size = [], 0, 0
+    tokens, sizes = zip(*(_unpacked_size(sent, loss) for sent in message.data[: MAX_SEQUENCES + 1]), strict=True)
+    bounds.check_totals(len(message.data), sum(tokens), sum(sizes))
+    data = []
     for index, sent in enumerate(message.data):
         try:
-            data.append(datum := _read_datum(sent, loss, bounds))
+            data.append(_read_datum(sent, loss, bounds))
         except UserError as error:
             raise type(error)(f"Datum {index}: {error}") from None
-        tokens, size = tokens + len(datum.inputs), size + datum.nbytes
-        bounds.check_totals(len(message.data), tokens, size)
     return Batch(message.model_id, message.seq_id, loss, data, message.forward_only)
 
 
@@ -134,6 +139,13 @@ def described(failure: ValidationError, subject: str, names: dict[str, str] | No
     place = [str(part)[:40] for part in error["loc"][:4]]
     field = (names or {}).get(place[0], ".".join(place)) if place else "its body"
     return UserError(f"{subject}: {field} is not valid. {error['msg'].removeprefix('Value error, ')}.")
+
+
+def _unpacked_size(sent: pb.Datum, loss: TinkerLoss) -> tuple[int, int]:
+    """Its tokens, and its `Datum.nbytes`. A sparse array may be far larger than what was sent."""
+    tokens = sum(len(chunk.encoded_text.tokens) for chunk in sent.model_input) // 4
+    widths = sent.loss_fn_inputs.get("target_tokens", pb.Tensor()).shape[1:2]
+    return tokens, tokens * (8 + 12 * min(max([1, *widths]), MAX_CANDIDATES) + 4 * loss.is_rl)
 
 
 def _read_datum(sent: pb.Datum, loss: TinkerLoss, bounds: Bounds) -> Datum:

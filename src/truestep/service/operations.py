@@ -162,7 +162,8 @@ class Service:
         tenant.hear_from(sent.session_id)
         if not 0 <= sent.model_seq_id < 2**63:
             raise UserError(f"model_seq_id is {sent.model_seq_id}. Count a session's models from 0.")
-        model_id, run = f"{sent.session_id}:train:{sent.model_seq_id}", Run(sent.session_id)
+        metadata = sent.user_metadata and {name: str(value) for name, value in sent.user_metadata.items()}
+        model_id, run = f"{sent.session_id}:train:{sent.model_seq_id}", Run(sent.session_id, metadata)
 
         def work() -> Result:
             try:
@@ -206,7 +207,7 @@ class Service:
         self.scheduler.submit(tenant, Job.of(work))
 
     def _save(self, tenant: Tenant, sent: Save, kind: str, overwrite: bool) -> Reply:
-        tenant.run(sent.model_id)
+        run = tenant.run(sent.model_id)
         address, ttl = CheckpointPath.named(sent.model_id, kind, sent.path), sent.ttl_seconds
         if ttl is not None and not _HOUR <= ttl <= _TEN_YEARS:
             raise UserError(f"ttl_seconds is {ttl}. Keep it between an hour and ten years, or leave it out.")
@@ -214,7 +215,13 @@ class Service:
         def save(trainer: Trainer) -> Result:
             now = datetime.now(UTC)
             expiry = None if ttl is None else now + timedelta(seconds=ttl)
-            manifest = Manifest(shape=trainer.spec, time=now, expires_at=expiry, user_metadata=sent.user_metadata)
+            manifest = Manifest(
+                shape=trainer.spec,
+                time=now,
+                expires_at=expiry,
+                user_metadata=sent.user_metadata,
+                run_metadata=run.metadata,
+            )
             with tenant.store.writing(address, manifest, overwrite) as folder:
                 trainer.model.adapter.active_peft_config.save_pretrained(folder)
                 write_adapter_weights(trainer.engine.weights(), folder / WEIGHTS)

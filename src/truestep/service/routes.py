@@ -17,8 +17,9 @@ from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.service.inputs import described, read_batch
 from truestep.service.operations import Reply, Service
-from truestep.service.refusals import Gone, NotFound, TooLarge, Unauthorized
+from truestep.service.refusals import Gone, NotFound, Unauthorized
 from truestep.service.sampling import read_sample_request
+from truestep.service.settings import MAX_SEQUENCES
 from truestep.service.store import PEFT_FILES, CheckpointPath, StoredCheckpoint, tenant_name
 from truestep.service.tenants import Tenant
 
@@ -52,18 +53,11 @@ Caller = Annotated[Tenant, Depends(_tenant)]
 
 
 async def _body(request: Request, service: Served, _: Caller) -> bytes:
-    limits = service.settings.service
-    too_large = TooLarge(
-        f"The request is larger than {limits.max_request_megabytes:g} MB (service.max_request_megabytes). "
-        "Split it into several calls; their gradients add up."
-    )
-    if int(request.headers.get("content-length", 0)) > limits.max_request_bytes:
-        raise too_large
+    service.bounds.check_totals(size=int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > limits.max_request_bytes:
-            raise too_large
+        service.bounds.check_totals(size=len(body))
     return bytes(body)
 
 
@@ -141,10 +135,11 @@ _add_plain_route(Service.save_weights_for_sampler, types.SaveWeightsForSamplerRe
 
 @router.post("/client/config")
 async def client_config(service: Served) -> Reply:
+    chunk = service.settings.service.chunk_bytes
     return {
-        # A call must come as one request, or its good chunks would leave a gradient when a later one fails.
-        "fwdbwd_max_chunk_len": _NO_LIMIT,
-        "fwdbwd_max_chunk_bytes_count": _NO_LIMIT,
+        # Chunks are as large as they can be, since a call's good chunks leave a gradient when another one fails.
+        "fwdbwd_max_chunk_len": MAX_SEQUENCES if chunk else _NO_LIMIT,
+        "fwdbwd_max_chunk_bytes_count": chunk or _NO_LIMIT,
         "parallel_fwdbwd_chunks": False,
         "sample_max_concurrent_requests": max(1, service.settings.service.max_queue // 2),
     }
@@ -240,10 +235,34 @@ def list_checkpoints(
     }
 
 
+@router.get("/training_runs/{run}")
+def get_training_run(run: str, service: Served, tenant: Caller) -> Reply:
+    """Once its session has ended, a run is known by its checkpoints."""
+    saved = [one for one in tenant.store.checkpoints() if one.address.run == run]
+    if (live := tenant.runs.get(run)) and live.trainer:
+        spec, time, metadata = live.trainer.spec, live.last_request, live.metadata
+    elif saved:
+        spec, time, metadata = saved[0].manifest.shape, saved[0].manifest.time, saved[0].manifest.run_metadata
+    else:
+        raise _no_run(run)
+    newest = {one.address.kind: _checkpoint(service, one) for one in reversed(saved)}
+    return {
+        "training_run_id": run,
+        "base_model": service.settings.name,
+        "model_owner": tenant.store.owner,
+        "is_lora": True,
+        "lora_rank": spec.rank,
+        "last_request_time": time,
+        "last_checkpoint": newest.get("weights"),
+        "last_sampler_checkpoint": newest.get("sampler_weights"),
+        "user_metadata": metadata,
+    }
+
+
 @router.get("/training_runs/{run}/checkpoints")
 def list_checkpoints_of_run(run: str, service: Served, tenant: Caller) -> Reply:
     if run not in tenant.runs and not tenant.store.has_run(run):
-        raise NotFound(f"There is no training run {shown(run)}. `list_user_checkpoints` shows all of this key's.")
+        raise _no_run(run)
     return {"checkpoints": [_checkpoint(service, one) for one in tenant.store.checkpoints() if one.address.run == run]}
 
 
@@ -270,6 +289,10 @@ def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
     shape = tenant.store.manifest(CheckpointPath.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
     switches = {"train_attn": shape.attention, "train_mlp": shape.mlp, "train_unembed": shape.unembedding}
     return {"base_model": service.settings.name, "is_lora": True, "lora_rank": shape.rank} | switches
+
+
+def _no_run(run: str) -> NotFound:
+    return NotFound(f"There is no training run {shown(run)}. `list_user_checkpoints` shows all of this key's.")
 
 
 def _checkpoint(service: Service, listed: StoredCheckpoint) -> dict[str, Any]:

@@ -77,7 +77,8 @@ def read_sample_request(sent: types.SampleRequest, bounds: Bounds) -> SampleRequ
     bounds.check_totals(sent.num_samples, len(prompt) + request.new_tokens, request.nbytes)
     if request.new_tokens > (most := bounds.limits.max_sampled_tokens):
         raise TooLarge(
-            f"num_samples x max_tokens is more than {most:,} (service.max_sampled_tokens). Split it into several calls."
+            f"num_samples x max_tokens is more than {most:,} (service.max_sampled_tokens). Split it into several "
+            f"calls, or start the service with at least service.max_sampled_tokens={request.new_tokens}."
         )
     return request
 

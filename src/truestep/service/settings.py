@@ -57,6 +57,15 @@ class ServiceConfig(Section):
     def max_request_bytes(self) -> int:
         return int(self.max_request_megabytes * MEGABYTE)
 
+    @property
+    def chunk_bytes(self) -> int | None:
+        """Above this the client is to send a call as several requests. None: lowered limits bound whole calls."""
+        usual = ServiceConfig()
+        if self.max_request_tokens < usual.max_request_tokens or self.max_request_bytes < usual.max_request_bytes:
+            return None
+        # A token with one target takes at least 16 bytes to send, and at most a quarter more once it is unpacked.
+        return min(16 * self.max_request_tokens, self.max_request_bytes * 4 // 5)
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -49,6 +49,7 @@ class Manifest(Section):
     time: AwareDatetime
     expires_at: AwareDatetime | None = None
     user_metadata: dict[str, str] | None = None
+    run_metadata: dict[str, str] | None = None  # the `user_metadata` that its training client was made with
 
     @property
     def expired(self) -> bool:
@@ -96,7 +97,7 @@ class CheckpointStore:
     """One tenant's checkpoints. Any thread may call it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self.owner = folder, folder.name
         self._lock = threading.RLock()
 
     @contextlib.contextmanager

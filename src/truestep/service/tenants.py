@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 
@@ -28,6 +29,8 @@ class Run:
     """A training client."""
 
     session: str
+    metadata: dict[str, str] | None = None
+    last_request: datetime = field(default_factory=lambda: datetime.now(UTC))
     trainer: Trainer | None = None  # set by the job that creates it
     failed: bool = False  # that job did
     last_seq_id: int = -1
@@ -139,6 +142,7 @@ class Tenant:
         if not (run := self.runs.get(model_id)):
             raise NotFound(f"There is no model {shown(model_id)}. {_ENDED}")
         self.hear_from(run.session)
+        run.last_request = datetime.now(UTC)
         return run
 
     def add_snapshot(self, sampler_id: str, snapshot: Snapshot) -> None:
