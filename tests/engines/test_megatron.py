@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import contract
 import forked
@@ -14,6 +15,7 @@ import torch
 from safetensors import safe_open
 
 import truestep
+from truestep.engines.config import EngineConfig
 from truestep.interfaces import Loss
 from truestep.records import ForwardOptions, SampledFrom, Targets
 from truestep.system import devices
@@ -290,3 +292,25 @@ def test_flex_attention_serves_megatrons_layers(models, rest):
 
 def test_a_checkpoint_that_one_rank_cannot_read_is_an_error_on_all(rest):
     assert all("was saved from another model" in message for message in rest["failed load"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("dtype", "options", "expected"),
+    [
+        (torch.float32, {}, "local"),
+        (torch.bfloat16, {}, "transformer_engine"),
+        (torch.float32, {"transformer_impl": "transformer_engine"}, "transformer_engine"),
+    ],
+)
+def test_transformer_engine_is_no_default_in_fp32_which_it_would_round(monkeypatch, dtype, options, expected):
+    from transformers import AutoConfig
+
+    from truestep.engines.megatron import gpt
+
+    monkeypatch.setattr(gpt.gpt_layer_specs, "HAVE_TE", True)
+    monkeypatch.setattr(gpt.gpt_layer_specs, "get_gpt_layer_with_transformer_engine_spec", dict)
+    like = SimpleNamespace(module=SimpleNamespace(config=AutoConfig.for_model("llama", **tiny.FAMILIES["llama"])))
+    engine = EngineConfig(name="megatron", options=options)
+    setup = SimpleNamespace(like=like, engine=engine, device=torch.device("cuda"), dtype=dtype)
+    assert gpt.megatron_blueprint(setup).config.transformer_impl == expected

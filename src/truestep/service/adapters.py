@@ -35,6 +35,7 @@ from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import SamplerConfig
 from truestep.service.settings import Settings
 from truestep.service.store import LoraSpec
+from truestep.system.devices import keep_fp32_exact
 
 _IN_LAYER = re.compile(r".*?\.\d+\.(.+)")
 _ATTENTION = re.compile(r"attn|attention|mixer")
@@ -83,6 +84,7 @@ class SharedBase:
         tokenizer = Renderer.load(self._recipe.model, self._recipe.data).tokenizer
         # Without compiled layers, for which each new rank or choice of layers would keep all tenants waiting.
         self.model = load_frozen(self._recipe.model, tokenizer, cuda_paths=("flex_attention", *FOR_DECODING))
+        keep_fp32_exact(self.model.device, self.model.module.dtype)
         self._base_slot = self._slot_for(self.model)
         self._slots: dict[LoraSpec, AdapterSlot] = {}
         self._last_used: dict[Trainer | LoraSpec, float] = {}  # of all that is on the device, the oldest first

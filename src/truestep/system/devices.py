@@ -124,6 +124,14 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16_units(device) else torch.float32
 
 
+def keep_fp32_exact(device: torch.device, dtype: torch.dtype) -> None:
+    """By default a convolution, such as a vision tower's first layer, rounds fp32 to TF32 or HF32."""
+    if dtype == torch.float32 and is_cuda(device):
+        torch.backends.cudnn.allow_tf32 = False
+    elif dtype == torch.float32 and is_ascend(device):
+        torch.get_device_module(device.type).conv.allow_hf32 = False
+
+
 def has_bf16_units(device: torch.device) -> bool:
     return device.type == "npu" or (is_cuda(device) and torch.cuda.get_device_capability(device)[0] >= 8)
 
@@ -169,7 +177,7 @@ def free_memory(device: torch.device) -> int:
 def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask: bool) -> bool:
     """Whether attention has a fused kernel for fewer key heads than query heads. Without one it keeps every score."""
     if query.device.type != "cuda":
-        return query.device.type == "cpu"
+        return query.device.type in ("cpu", "npu")
     suits_flash = query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
     return suits_flash and has_bf16_units(query.device)
 

@@ -37,7 +37,7 @@ from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig
 from truestep.samplers.spread import SpreadSampler
 from truestep.samplers.vllm.start import Student, start_sampler
-from truestep.system.devices import claim_device, count_accelerators, pick_device, pick_dtype
+from truestep.system.devices import claim_device, count_accelerators, keep_fp32_exact, pick_device, pick_dtype
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
 from truestep.teachers.local import LocalTeacher
@@ -62,6 +62,7 @@ def assemble(
         _leave_reserved_accelerators(recipe)
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
+    keep_fp32_exact(device, dtype)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
     _add_end_of_replies(recipe, model, local.values())

@@ -41,7 +41,8 @@ class Attending:
 def megatron_blueprint(setup: EngineSetup) -> Blueprint:
     architecture, options = setup.like.module.config, read_options(setup.engine).model_dump()
     has_te = gpt_layer_specs.HAVE_TE and not is_cpu(setup.device)
-    options["transformer_impl"] = options["transformer_impl"] or ("transformer_engine" if has_te else "local")
+    prefers_te = has_te and setup.dtype.itemsize == 2  # it would multiply fp32 in TF32
+    options["transformer_impl"] = options["transformer_impl"] or ("transformer_engine" if prefers_te else "local")
     for name in ("transformer_impl", "apply_rope_fusion", "gradient_accumulation_fusion"):
         if options[name] in (True, "transformer_engine") and not has_te:
             raise UserError(f"engine.options.{name} needs Transformer Engine and a GPU. Install it, or remove this.")
