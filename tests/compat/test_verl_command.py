@@ -4,15 +4,17 @@ import io
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny_vision
 import toy
-from verl_scripts import DISTILL, LOSS, TEACHER, words
+from verl_scripts import DISTILL, GRPO, LOSS, TEACHER, words
 
 from truestep.cli import verl
+from truestep.launch.variables import Forwarded
 
 SMALL = """
     data.train_files=train.parquet "data.val_files=['test.parquet']" data.train_batch_size=4 data.max_response_length=6
@@ -112,3 +114,45 @@ def test_print_keeps_notices_off_standard_output_finds_vllm_on_the_path_and_impo
 def test_a_refusal_exits_with_2_and_writes_nothing(run, tmp_path):
     assert "a critic is not supported" in run("verl", "data.train_batch_size=4", status=2)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    recipes = []
+    monkeypatch.setattr("truestep.training.api.train", lambda recipe, **_: recipes.append(recipe))
+    return recipes
+
+
+@pytest.mark.parametrize(
+    ("nodes", "sampler", "teacher"),
+    [
+        ((True, 16), {"name": "vllm", "tensor_parallel": 4}, [8, 9]),
+        ((True, 0), {"name": "vllm", "tensor_parallel": 1}, []),
+        ((False, 8), {"name": "builtin"}, None),
+    ],
+)
+def test_a_run_for_a_cluster_is_planned_for_its_nodes(run, trained, monkeypatch, nodes, sampler, teacher):
+    monkeypatch.setitem(sys.modules, "truestep.launch.ray_nodes", SimpleNamespace(survey=lambda _: nodes))
+    layout = "trainer.nnodes=2 @rollout.tensor_model_parallel_size=4 distillation.n_gpus_per_node=2"
+    script = words(f"{GRPO} {DISTILL} {layout}")
+    run("verl", *script)
+    assert sampler.items() <= trained[0]["sampler"].items() and trained[0]["teacher"].get("devices") == teacher
+    assert "name: vllm" in run("verl", "--print", *script)
+
+
+def test_a_scripts_variables_reach_the_ranks_and_their_values_nothing_else(run, trained, monkeypatch, caplog):
+    caplog.set_level("INFO", "truestep")
+    given = "+ray_kwargs.ray_init.runtime_env.env_vars"
+    script = words(f"{GRPO} {given}.MY_KEY=secret {given}={{LEVEL:1}} trainer.logger=wandb")
+    printed = run("verl", "--print", *script)
+    assert "Export WANDB_PROJECT, WANDB_NAME, MY_KEY, LEVEL" in caplog.text and "MY_KEY" not in os.environ
+
+    printed += run("verl", f"{given}.MY_KEY='secret", status=2)
+    assert "MY_KEY: its value cannot be read" in printed
+
+    monkeypatch.setattr(sys, "argv", ["truestep", "verl", *script])
+    os.environ["LEVEL"] = "0"
+    run("verl", *script)
+    expected = {"MY_KEY": "secret", "LEVEL": "1", "WANDB_PROJECT": "verl_examples"}.items()
+    assert expected <= os.environ.items() and expected <= Forwarded.from_shell().applied_to({"LEVEL": "2"}).items()
+    assert "secret" not in f"{printed} {caplog.text} {trained} {sys.argv}" and "env_vars" not in caplog.text

@@ -39,16 +39,26 @@ def main():
     from ray.cluster_utils import Cluster
 
     import truestep
+    from truestep.launch.ray_nodes import survey
+    from truestep.recipes.sections import ClusterConfig
 
     def reward(completion_ids, trainer_state, **_):
+        names = ("HF_TOKEN", "NCCL_DEBUG", "MINE", "VLLM_HOST_IP")
+        assert [os.environ.get(name) for name in names] == ["secret-of-the-shell", "node", "shell", None]
         while trainer_state.global_step == 2 and not (folder / "failed").exists():
             time.sleep(0.1)
         return toy.low_ids(completion_ids)
 
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
+    (folder / "vllm").touch(0o755)
+    path = os.environ["PATH"]
+    os.environ |= {"NCCL_DEBUG": "node", "MINE": "node", "PATH": f"{folder}:{path}"}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
-        cluster.add_node(**node)
+        cluster.add_node(**node, resources={"NPU": 4})
+        os.environ |= {"NCCL_DEBUG": "shell", "MINE": "shell", "PATH": path, "TRUESTEP_FORWARD": "MINE"}
+        os.environ |= {"HF_TOKEN": "secret-of-the-shell", "VLLM_HOST_IP": "127.0.0.1"}
+        assert survey(ClusterConfig(address=cluster.address)) == (True, 4)
         settings = {"cluster": {"address": cluster.address, "nodes": 2}, "checkpoint": {"every": 1}, "steps": 4}
         killed_at = []
         threading.Thread(target=kill_the_worker_of_rank_1, args=(killed_at,), daemon=True).start()

@@ -177,6 +177,8 @@ def test_a_run_on_two_ray_nodes_survives_a_killed_worker_by_resuming(tiny_llama,
             env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), *sys.path[1:]])},
         )
         assert ended.returncode == 0, ended.stdout + ended.stderr
+        written = [file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()]  # Ray's logs too
+        assert not any(b"secret-of-the-shell" in text for text in [*written, (ended.stdout + ended.stderr).encode()])
         (seconds,) = (line.split()[1] for line in ended.stdout.splitlines() if "0 left: Rank 1 was lost" in line)
         assert int(seconds) < 60 and "Resuming" in ended.stdout + ended.stderr
         assert completions(Path(folder, "run")) == completions(toy.train(tiny_llama, tmp_path / "single", steps=4).path)

@@ -1,10 +1,15 @@
 import logging
 import os
-from typing import Annotated
+import sys
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from truestep.cli.commands import AllowChange
+from truestep.launch.variables import FORWARD
+
+if TYPE_CHECKING:
+    from truestep.compat.verl.translate import Translation
 
 logger = logging.getLogger(__name__)
 
@@ -20,23 +25,55 @@ def command(
     allow_change: AllowChange = None,
 ) -> None:
     """Train with verl's own arguments, in place of `python -m verl.trainer.main_ppo`."""
-    from truestep.compat.verl.translate import translate
     from truestep.recipes.load import dump_recipe, recipe_values
     from truestep.training.api import train
 
-    with_vllm = has_vllm()
-    # A recipe is often printed on a cluster's login node, so it keeps the script's devices.
-    translation = translate(words or (), with_vllm, _accelerators() if with_vllm and not only_print else None)
+    translation = _translated(words or [], only_print)
     for reason, keys in translation.ignored.items():
         logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
     for notice in translation.notices:
         logger.warning(notice)
     if only_print:
+        _name_what_to_export(translation)
         print(dump_recipe(translation.recipe), end="")
         return
     for name, value in translation.environment.items():
         os.environ.setdefault(name, value)
     train(recipe_values(translation.recipe), allow_change=allow_change or ())
+
+
+def _translated(words: list[str], only_print: bool) -> "Translation":
+    """For the machines that will run it."""
+    from truestep.compat.verl.arguments import Arguments
+    from truestep.compat.verl.layout import cluster
+    from truestep.compat.verl.translate import translate
+    from truestep.launch.layout import is_started_as_rank
+
+    script = Arguments(words)
+    elsewhere = bool(cluster(script)) and not is_started_as_rank()
+    if only_print:  # often on a cluster's login node, so it keeps the script's devices
+        return translate(words, elsewhere or has_vllm())
+    _export(script.variables())  # before torch reads them
+    if not elsewhere:
+        return translate(words, with_vllm := has_vllm(), _accelerators() if with_vllm else None)
+    draft = translate(words, has_vllm=False)  # the script's mistakes come before the cluster's
+    from truestep.launch.ray_nodes import survey
+
+    return translate(words, *survey(draft.recipe.cluster))
+
+
+def _export(variables: dict[str, str]) -> None:
+    os.environ.update(variables | {FORWARD: ",".join([os.environ.get(FORWARD, ""), *variables])})
+    sys.argv[1:] = [word for word in sys.argv[1:] if "env_vars" not in word]  # wandb stores the command line
+
+
+def _name_what_to_export(translation: "Translation") -> None:
+    of_tracker = translation.environment if "wandb" in translation.recipe.log.trackers else ()
+    if names := [*of_tracker, *translation.variables]:
+        logger.warning(
+            f"A recipe holds no environment variables. Export {', '.join(names)} before you train it, and for a Ray "
+            f"cluster also {FORWARD}={','.join(names)}."
+        )
 
 
 def has_vllm() -> bool:

@@ -38,9 +38,10 @@ class EngineSetup:
         return SHORTEST if is_cuda(self.device) and self.engine.ranks_per_replica > 1 else 1
 
 
-def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
+def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
+    """`here`: the engine would run on this machine, and so needs its packages on it."""
     if engine.name in BUILT_IN:
-        import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture)
+        import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture, here)
     else:
         engine_factory(engine.name)
 

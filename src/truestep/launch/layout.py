@@ -19,6 +19,11 @@ def is_started_as_rank() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
 
 
+def runs_elsewhere(recipe: Recipe) -> bool:
+    """If so, this machine's devices and packages say nothing about the run."""
+    return bool(recipe.cluster.address) and not is_started_as_rank()
+
+
 def needs_group(recipe: Recipe, ranks: int) -> bool:
     return ranks > 1 or recipe.engine.needs_group
 

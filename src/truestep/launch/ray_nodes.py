@@ -10,13 +10,16 @@ from typing import Any
 from truestep.errors import UserError
 from truestep.launch.layout import Layout, plan_layout, trainer_accelerators
 from truestep.launch.node import ExitStatus, Node
+from truestep.launch.variables import Forwarded
 from truestep.recipes.recipe import Recipe
+from truestep.recipes.sections import ClusterConfig
+from truestep.servers.config import vllm_at_hand
 from truestep.system.devices import ray_resource
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 try:
     import ray
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 except ImportError:
     raise UserError("cluster.address needs Ray. Install truestep's extra `ray`, on every node.") from None
 
@@ -25,10 +28,12 @@ _SECONDS_TO_ANSWER = 45
 
 
 class _NodeOnRay(Node):
-    def __init__(self) -> None:
+    def __init__(self, variables: Forwarded) -> None:
+        """They come as an argument, because Ray shows a `runtime_env` in its logs and its dashboard."""
         super().__init__()
         if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's default for a worker, where ranks should share the cores
             del os.environ["OMP_NUM_THREADS"]
+        os.environ.update(variables.applied_to(os.environ))
 
 
 class _RemoteNode:
@@ -54,9 +59,7 @@ class _RemoteNode:
 @contextlib.contextmanager
 def started_on_ray(entrypoint: bytes, recipe: Recipe) -> Iterator[tuple[list[_RemoteNode], Layout]]:
     with contextlib.ExitStack() as cleanup:
-        if not ray.is_initialized():
-            _connect(recipe.cluster.address)
-            cleanup.callback(ray.shutdown)
+        _connect(recipe.cluster.address, cleanup)
         layout, bundle = _plan(recipe)
         place = ray.util.placement_group([bundle] * recipe.cluster.nodes, strategy="STRICT_SPREAD")
         cleanup.callback(ray.util.remove_placement_group, place)
@@ -73,10 +76,23 @@ def started_on_ray(entrypoint: bytes, recipe: Recipe) -> Iterator[tuple[list[_Re
         yield nodes, layout
 
 
-def _connect(address: str | None) -> None:
+def survey(cluster: ClusterConfig) -> tuple[bool, int]:
+    """Whether the nodes that a run would get have vLLM, and how many accelerators each has."""
+    with contextlib.ExitStack() as cleanup, _needing_truestep():
+        _connect(cluster.address, cleanup)
+        resource, amount, node_id = _smallest_node("auto", cluster.nodes)
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        program = ray.get(ray.remote(vllm_at_hand).options(num_cpus=0, scheduling_strategy=there).remote())
+        return program is not None, 0 if resource == "CPU" else amount
+
+
+def _connect(address: str | None, cleanup: contextlib.ExitStack) -> None:
+    if ray.is_initialized():
+        return
     on_stop = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, logging_level="ERROR")
+        cleanup.callback(ray.shutdown)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"cluster.address: no Ray cluster answers at {address} ({error}). Start one first.") from None
     finally:
@@ -84,19 +100,25 @@ def _connect(address: str | None) -> None:
             signal.signal(signal.SIGTERM, on_stop)  # Ray's handler would exit before the ranks have saved
 
 
-def _plan(recipe: Recipe) -> tuple[Layout, dict[str, float]]:
-    """Also what each node is asked for."""
-    count, offers = recipe.cluster.nodes, [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    resource = ray_resource(recipe.model.device, {name for offer in offers for name in offer}) or "CPU"
-    amounts = sorted((int(offer[resource]) for offer in offers if offer.get(resource, 0) >= 1), reverse=True)
+def _smallest_node(device: str, count: int) -> tuple[str, int, str]:
+    """Of the `count` with most of the resource that `device` asks for: that resource, its amount, and the node's id."""
+    offers = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    resource = ray_resource(device, {name for offer in offers.values() for name in offer}) or "CPU"
+    amounts = sorted((int(offer[resource]), node) for node, offer in offers.items() if offer.get(resource, 0) >= 1)
     if len(amounts) < count:
         raise UserError(
             f"cluster.nodes is {count}, and {len(amounts)} of the cluster's have a {resource}. Lower it, or add nodes."
         )
+    return resource, *amounts[-count]
+
+
+def _plan(recipe: Recipe) -> tuple[Layout, dict[str, float]]:
+    """Also what each node is asked for."""
+    resource, amount, _ = _smallest_node(recipe.model.device, count := recipe.cluster.nodes)
     if resource == "CPU":
         return plan_layout(recipe, 0, count), {"CPU": 1}
-    layout = plan_layout(recipe, amounts[count - 1], count)
-    used = [*trainer_accelerators(recipe, amounts[count - 1])[: layout.ranks_per_node], *recipe.reserved_accelerators]
+    layout = plan_layout(recipe, amount, count)
+    used = [*trainer_accelerators(recipe, amount)[: layout.ranks_per_node], *recipe.reserved_accelerators]
     return layout, {resource: max(used) + 1}
 
 
@@ -109,7 +131,7 @@ def _actor(place: Any, index: int, bundle: dict[str, float]) -> Any:
             resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
             scheduling_strategy=PlacementGroupSchedulingStrategy(place, index),
         )
-        .remote()
+        .remote(Forwarded.from_shell())
     )
 
 
@@ -119,10 +141,16 @@ def _address_of_first(place: Any) -> str:
 
 
 def _start(actors: list[Any], entrypoint: bytes, layout: Layout, address: str) -> None:
-    try:
+    with _needing_truestep():
         init_method = ray.get(actors[0].init_method.remote(address if len(actors) > 1 else None))
         first_ranks = range(0, layout.ranks, layout.ranks_per_node)
         ray.get([a.start.remote(entrypoint, layout, r, init_method) for a, r in zip(actors, first_ranks, strict=True)])
+
+
+@contextlib.contextmanager
+def _needing_truestep() -> Iterator[None]:
+    try:
+        yield
     except ray.exceptions.RayError as error:
         raise UserError(
             f"cluster: a node could not start its ranks. Install this release of truestep on every node.\n{error}"

@@ -21,6 +21,7 @@ RecipeKeys = dict[str, Any]  # of one section
 
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
 _KNOWN = (*KEYS, *MAPPINGS)
+_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars."
 _VALUES = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
@@ -78,6 +79,13 @@ class Arguments:
                     place = place[parent]
                 place[name] = self._resolved(value, key)
         return nested
+
+    def variables(self) -> dict[str, str]:
+        """The environment variables for verl's workers. Their values may be secrets."""
+        keys = [key for key, value in self._given.items() if key.startswith(_VARIABLES) and value is not None]
+        self._read.update(keys)
+        values = {key.removeprefix(_VARIABLES): self._resolved(self._given[key], key) for key in keys}
+        return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
 
     def notice(self, key: str, difference: str) -> None:
         self.notices.append(f"{self._spelt(key)}: {difference}.")

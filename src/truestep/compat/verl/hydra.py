@@ -75,7 +75,8 @@ def _pairs(words: Iterator[str]) -> Iterator[tuple[str, Any]]:
             try:
                 yield key[1], read_value(text)
             except ValueError as error:
-                raise UserError(f"{key[1]}: {error}.") from None
+                cause = str(error).replace(shown(text), "its value") if "env_vars" in word else error  # may be a secret
+                raise UserError(f"{key[1]}: {cause}.") from None
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:

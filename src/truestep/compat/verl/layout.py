@@ -132,7 +132,7 @@ def _uses_vllm(verl: Arguments, owner: str, has_vllm: bool, instead: str) -> boo
 
 def _server(verl: Arguments, owner: str, on_cpu: bool) -> RecipeKeys:
     if on_cpu:
-        verl.notices.append("This machine has no accelerator, so each model has one vLLM server, on the CPU.")
+        verl.notices.append("There is no accelerator, so each model has one vLLM server, on the CPU.")
     options = {name: verl.given(f"{owner}.{name}") for name in ("max_num_seqs", "max_num_batched_tokens")}
     options |= {"enforce_eager": verl[f"{owner}.enforce_eager"], **verl.mapping(f"{owner}.engine_kwargs.vllm")}
     return {

@@ -25,6 +25,8 @@ class Translation:
     """verl's keys, by the reason."""
     environment: dict[str, str]
     """What a tracker takes from variables, and not from the recipe."""
+    variables: list[str]
+    """The names of those that the script gives its workers."""
 
 
 def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = None) -> Translation:
@@ -55,12 +57,13 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
         **length.section,
     }
     environment = {"WANDB_PROJECT": verl["trainer.project_name"], "WANDB_NAME": verl["trainer.experiment_name"]}
+    variables = list(verl.variables())
     ignored = verl.settle()
     try:
         recipe = load_recipe(sections)
     except UserError as error:
         raise UserError(f"The arguments of verl translate to a mistake in {error}") from None
-    return Translation(recipe, list(dict.fromkeys(verl.notices)), ignored, environment)
+    return Translation(recipe, list(dict.fromkeys(verl.notices)), ignored, environment, variables)
 
 
 def _checkpoint(verl: Arguments, length: schedule.Length) -> RecipeKeys:

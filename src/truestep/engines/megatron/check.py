@@ -28,12 +28,12 @@ class Options(BaseModel):
     num_layers_in_last_pipeline_stage: PositiveInt | None = None
 
 
-def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
+def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     options = read_options(engine)
     check_model(model, engine, architecture, (*TEXT_MODEL_TYPES, "qwen3_vl"))
     ends = [options.num_layers_in_first_pipeline_stage, options.num_layers_in_last_pipeline_stage]
     check_layout(engine, architecture, [count for count in ends if count])
-    if not find_in_package("megatron", "core"):
+    if here and not find_in_package("megatron", "core"):
         raise UserError("engine.name: megatron needs megatron-core. Install it with: pip install 'truestep[megatron]'")
 
 

@@ -12,13 +12,13 @@ from truestep.errors import UserError
 from truestep.models.config import ModelConfig
 
 
-def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
+def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     check_model(model, engine, architecture, TEXT_MODEL_TYPES)
     if model.dtype in ("fp16", "float16"):
         raise UserError("model.dtype: the mindspeed_llm engine does not support fp16. Use bf16, or engine.name=torch.")
     check_layout(engine, architecture)
     translate(architecture, engine, torch.float32, tied=False)
-    if missing := _missing():
+    if here and (missing := _missing()):
         raise UserError(
             f"engine.name: mindspeed_llm needs the Ascend stack, and lacks {'; '.join(missing)}. Put checkouts on "
             "PYTHONPATH: the packages named mindspeed and mindspeed-llm that pip finds are empty placeholders. "

@@ -13,7 +13,7 @@ _SPLIT_BY_HEADS = (
 )
 
 
-def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any) -> None:
+def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     ranks, text = engine.tensor_parallel, architecture.get_text_config()
     if ranks == 1:
         return

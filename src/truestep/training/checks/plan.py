@@ -14,6 +14,7 @@ from truestep.data.rowset import RowSet
 from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
 from truestep.errors import UserError
+from truestep.launch.layout import runs_elsewhere
 from truestep.models.loading import read_architecture
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
@@ -118,12 +119,12 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
 
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
     build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
-    check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
+    check_supported(recipe.model, recipe.engine, read_architecture(recipe.model), here := not runs_elsewhere(recipe))
     if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
         recipe.sampler.load_factory()
     plan = plan_data(recipe, data, scorer)
     check_mapped_are_used(recipe, [plan.data.train, *plan.data.eval.values()])
-    for message in missing_trackers(recipe.log.trackers):
+    for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)
     resources = estimate_resources(recipe, plan.longest, resumes)
     return replace(plan, findings=plan.findings + resources + describe_servers(recipe))

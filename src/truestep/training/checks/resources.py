@@ -10,7 +10,7 @@ from rich import filesize
 
 from truestep.engines.memory import plan_memory
 from truestep.errors import UserError
-from truestep.launch.layout import is_started_as_rank, layout_here, needs_group
+from truestep.launch.layout import layout_here, needs_group, runs_elsewhere
 from truestep.models.config import ModelConfig
 from truestep.models.loading import read_architecture
 from truestep.models.sizes import context_length
@@ -49,7 +49,7 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
 
 
 def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:
-    if recipe.cluster.address and not is_started_as_rank():
+    if runs_elsewhere(recipe):
         return ["Memory and disk are checked on the cluster's nodes, when the ranks start."]
     layout = layout_here(recipe)
     footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, recipe.algorithm.uses_reference)
