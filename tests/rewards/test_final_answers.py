@@ -204,6 +204,7 @@ def test_gsm8k_takes_no_number_out_of_a_formula():
         ("2 xy", "\\boxed{2yx}", "\\boxed{2}"),
         ("x + 2 t", "\\boxed{2t+x}", "\\boxed{x+2}"),
         ("a^2 + 2ab", "\\boxed{2ab + a^2}", "\\boxed{a^2+2}"),
+        ("5", "\\boxed{5m}", "\\boxed{6m}"),
         ("2+3m", "\\boxed{3m+2}", "\\boxed{5}"),
         ("2\\sqrt{3} m", "\\boxed{\\sqrt{12}}", "\\boxed{2}"),
         ("B", "The answer is B because 5 is odd.", "The answer is A because B is odd."),
