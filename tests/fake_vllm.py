@@ -221,6 +221,7 @@ class FakeVllm:
                     row["finish_reason"] = "stop"
                 elif len(row["token_ids"]) == min(max_tokens, self.context - len(prompt)):
                     row["finish_reason"] = "length"
+        rows = rows if "logprobs" in shape else [row | {"logprobs": None} for row in rows]
         if not self.is_old:
             labels = {"weight_versions": [{"version": self.label}]}
             return [row | labels | ({} if self.masks else {"sampling_mask": None}) for row in rows]

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 INSTALL = os.environ.get("TRUESTEP_VLLM")
 needs_install = pytest.mark.skipif(not INSTALL, reason="TRUESTEP_VLLM does not name a vLLM install")
@@ -50,9 +51,8 @@ def vllm_under(ascend):
 def source(package, version):
     """The package's folder, without its compiled libraries."""
     folder = _KEPT / f"{package}-{version}"
-    if not folder.exists():
-        _KEPT.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_KEPT) as work:
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=_KEPT) as work:
+        if not folder.exists():
             platform = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (28, 34)]
             _pip("download", f"{package}=={version}", "--only-binary=:all:", *platform, f"--dest={work}")
             with zipfile.ZipFile(next(Path(work).glob("*.whl"))) as wheel:

@@ -7,12 +7,13 @@ import pytest
 import tiny
 import toy
 from fake_vllm import GENERATE, Answer, FakeVllm
-from vllm_helpers import UNTRUNCATED, at, started, worst_gap
+from vllm_helpers import OWN, UNTRUNCATED, at, started, worst_gap
 from vllm_releases import ASCEND, VLLM, needs_install, runnable, source, text_of, vllm_under
 
 pytestmark = [pytest.mark.vllm, needs_install]
 OLD = vllm_under(ASCEND[0])
 LORA = {"lora": {"rank": 4, "targets": ["q_proj", "down_proj"]}}
+SIZES = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 READ = "choices index token_ids logprobs content logprob finish_reason sampling_mask weight_versions version"
 READ += " prompt_token_ids prompt_logprobs prompt_token_id_logprobs data id max_model_len weight_version is_sleeping"
 
@@ -47,16 +48,16 @@ class Mirrored(FakeVllm):
         status, theirs, _ = self.both(route, body)
         if status != 200:
             raise Answer(status, str(theirs))
-        return theirs
+        return theirs or {}
 
 
 @pytest.fixture(scope="module", params=[OLD, *VLLM])
 def mirrored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    path = tiny.save_model(folder / "model", hidden_size=64, head_dim=32, num_attention_heads=2, num_key_value_heads=1)
-    sections = {"sampler": {"install": runnable(request.param)}, "model": LORA, "rollout": rollout(request.param)}
-    spare_the_head = ["--lora-target-modules", "qkv_proj", "q_proj", "down_proj"]  # or 0.23 would score no prompt
-    for real in started(path, folder, "--max-logprobs=100", *spare_the_head, **sections):
+    path = tiny.save_model(folder / "model", **SIZES)
+    model = {} if request.param == OLD else LORA  # with adapters on, 0.23 neither reloads nor scores a prompt
+    sections = {"sampler": {"install": runnable(request.param)}, "model": model, "rollout": rollout(request.param)}
+    for real in started(path, folder, "--max-logprobs=100", **sections):
         server = Mirrored(path, real.url, request.param)
         yield server
         server.close()
@@ -100,7 +101,13 @@ def test_samples_that_end_early_are_left_out_alike(server):
 @pytest.mark.parametrize(("model", "colocate"), [(LORA, False), ({}, False), ({}, True)])
 def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate):
     """The adapter is first, while the server has the weights that it started with."""
-    sections = {"model": model, "rollout": rollout(server.version), "sampler": at(server, colocate=colocate, timeout=120)}
+    if model and server.version == OLD:
+        pytest.skip("that has a server of its own, below")
+    sections = {
+        "model": model,
+        "rollout": rollout(server.version),
+        "sampler": at(server, colocate=colocate, timeout=120),
+    }
     result = toy.train(server.path, tmp_path, eval_rows=toy.ROWS[:2], **sections)
     assert worst_gap(result) < 1e-4
     assert len({len(line["completion_ids"]) for line in toy.samples(result)[:4]}) > 1
@@ -110,3 +117,10 @@ def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate)
     sent = {key for route, body in server.calls if route == GENERATE for key in (*body, *body["sampling_params"])}
     unknown = sent - set(re.findall(r"^    (\w+): ", known, re.MULTILINE)) - {"no_such_key"}
     assert unknown <= ({"prompt_logprob_start", "prompt_logprob_token_ids"} if server.version == OLD else set())
+
+
+def test_the_oldest_adapts_the_head_without_a_flag_on_a_colocated_server(tmp_path):
+    sampler = OWN | {"install": runnable(OLD), "colocate": True, "timeout": 300}
+    model = {"lora": {"rank": 4, "targets": ["q_proj", "lm_head"]}}
+    path = tiny.save_model(tmp_path / "model", **SIZES)
+    assert worst_gap(toy.train(path, tmp_path / "run", model=model, rollout=rollout(OLD), sampler=sampler)) < 1e-4
