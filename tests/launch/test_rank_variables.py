@@ -44,7 +44,7 @@ def test_a_rank_on_an_npu_has_hccls_settings_when_its_group_forms(monkeypatch, k
 
 
 OF_THE_RUN = """
-    WANDB_PROJECT=mine WANDB_API_KEY=secret WANDB_BASE_URL=https://wandb.example HF_TOKEN=secret HF_HUB_OFFLINE=1
+    WANDB_NAME=.5b WANDB_API_KEY=secret WANDB_BASE_URL=https://wandb.example HF_TOKEN=secret HF_HUB_OFFLINE=1
     NCCL_DEBUG=INFO HCCL_HOST_SOCKET_PORT_RANGE=60000-60050 VLLM_ASCEND_ENABLE_NZ=0 VLLM_DISABLE_COMPILE_CACHE=1
 """
 OF_THE_MACHINE = """
@@ -52,7 +52,7 @@ OF_THE_MACHINE = """
     NCCL_SOCKET_IFNAME=eth0 NCCL_IB_HCA=mlx5 NCCL_IB_GID_INDEX=3 NCCL_COMM_ID=head:1 NCCL_TOPO_FILE=topo.xml
     HCCL_IF_IP=10.0.0.1 VLLM_HOST_IP=10.0.0.1 VLLM_PORT=8000 VLLM_DP_RANK=1 VLLM_TARGET_DEVICE=cpu
     NCCL_HOSTID=head HCCL_LOGIC_SUPERPOD_ID=0
-    HF_HOME=hf HF_HUB_CACHE=hub HF_ENDPOINT=http://127.0.0.1:8080 VLLM_XLA_CACHE=~/xla WANDB_DIR=logs WANDB_SERVICE=3-1
+    HF_HOME=hf HF_HUB_CACHE=hub VLLM_SERVER=http://127.0.0.1:8080 VLLM_XLA_CACHE=~/xla WANDB_DIR=logs WANDB_SERVICE=3-1
 """
 
 
@@ -64,6 +64,8 @@ def variables(text):
     ("shell", "node", "expected"),
     [
         (OF_THE_RUN + OF_THE_MACHINE, "", OF_THE_RUN),
+        ("HF_ENDPOINT=http://localhost:1 HF_TOKEN=secret WANDB_API_KEY=secret", "", "WANDB_API_KEY=secret"),
+        ("WANDB_BASE_URL=http://127.0.0.1:1 WANDB_API_KEY=secret", "", ""),
         ("NCCL_DEBUG=INFO", "NCCL_DEBUG=WARN", "NCCL_DEBUG=WARN"),
         (
             "TRUESTEP_FORWARD=MINE,NCCL_SOCKET_IFNAME,UNSET MINE=1 NCCL_SOCKET_IFNAME=ib0",

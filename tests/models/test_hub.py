@@ -179,6 +179,49 @@ def test_a_models_own_code_comes_from_the_same_commit(hub, tiny_llama, tmp_path,
     assert hub.requests == []
 
 
+def test_a_hub_that_sends_no_file_of_a_new_commit_is_not_waited_for(hub, tiny_llama, sharded, monkeypatch):
+    old, _ = cached(hub, tiny_llama), hub.publish(NAME, sharded)
+    monkeypatch.setattr("truestep.models.hub._download", lambda *_: pytest.fail("it would wait for a minute"))
+    monkeypatch.setattr("truestep.models.hub._SECONDS_TO_ANSWER", 1)
+    hub.fail("hang", "GET /owner")
+    assert find_commit(MODEL, weights=True) == old
+
+
+@pytest.mark.parametrize(
+    ("config", "renamed", "added"),
+    [
+        ({}, "model.safetensors", {"model.safetensors.index.json": b'{"weight_map": {"x": "gone.safetensors"}}'}),
+        ({"transformers_weights": "w.safetensors"}, "w.safetensors", {}),
+        ({"auto_map": {"AutoTokenizer": "own.Own"}}, "model.safetensors", {"own.py": b"", "words.txt": b""}),
+    ],
+)
+def test_unusual_repositories_are_fetched_whole(hub, tiny_llama, config, renamed, added):
+    files = hub.revisions[NAME, hub.publish(NAME, tiny_llama)][1]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | config, separators=",:").encode()
+    files |= {renamed: files.pop("model.safetensors"), **added}
+    model = ModelConfig(path=NAME, trust_remote_code=True)
+    folder = Path(local_copy(model, weights=True))
+    assert {file.name for file in folder.iterdir()} == set(files)
+    hub.fail(503)
+    assert load_module(model, torch.float32) and hub.requests == []
+    if "own.py" in added:
+        (folder / "own.py").unlink()
+        with pytest.raises(UserError, match="no whole copy"):
+            local_copy(model)
+
+
+def test_a_served_teacher_needs_no_safetensors(hub, tiny_llama):
+    files = hub.revisions[NAME, commit := hub.publish(NAME, tiny_llama)][1]
+    del files["model.safetensors"]
+    recipe = both({"path": tiny_llama}) | {"teacher": {"name": "vllm", "path": NAME, "url": hub.url}}
+    assert with_commits(load_recipe(recipe)).teachers[0].revision == commit
+
+
+def test_a_revision_of_a_folder_is_named(tiny_llama, caplog):
+    assert with_commits(load_recipe({"model": {"path": tiny_llama, "revision": "v9"}})).model.revision is None
+    assert "revision v9 has no effect" in caplog.text
+
+
 def test_other_ranks_take_the_first_ones_commit(hub, monkeypatch):
     monkeypatch.setattr(Ranks, "gather", lambda _, mine: [mine if isinstance(mine, tuple) else ["a" * 40], mine])
     assert with_commits(load_recipe({"model": {"path": NAME}}), Ranks(rank=1, size=2)).model.revision == "a" * 40
@@ -295,22 +338,24 @@ def test_no_other_commit_of_a_data_set_passes_for_the_one_asked_for(hub, publish
 
 
 def test_a_run_keeps_to_its_data_sets_commit(hub, publish_rows, tiny_llama, tmp_path):
-    commit, source = publish_rows(toy.ROWS), {"hub": SET}
+    commit, source = publish_rows(toy.ROWS), {"hub": SET, "revision": "v1"}
+    hub.revisions[SET, "v1"] = hub.revisions[SET, "main"]
     for steps in (1, 2):
         sections = {"data": {"train": source, "eval": {"a": [source]}}, "rollout": {"max_new_tokens": 2}}
         truestep.train(toy.recipe(tiny_llama, tmp_path / "run", steps=steps, **sections), rewards=[toy.low_ids])
         data = load_recipe(tmp_path / "run/recipe.yaml").data
         assert data.train.revision == data.eval["a"][0].revision == commit
-        publish_rows(toy.ROWS[:2])
-    assert sum("/main" in request for request in hub.requests) == 1
+        hub.revisions[SET, "v1"] = hub.revisions[SET, publish_rows(toy.ROWS[:2])]
+    assert sum("/v1" in request for request in hub.requests) == 1
     assert load_recipe(tmp_path / "run/recipe.yaml", ["data.train.hub=other/one"]).data.train.revision is None
 
 
-def test_a_run_without_a_commit_resumes_and_records_one(hub, tiny_llama, tmp_path, monkeypatch):
+def test_a_run_without_a_commit_resumes_and_records_one(hub, tiny_llama, sharded, tmp_path, monkeypatch):
     commit, folder = hub.publish(NAME, tiny_llama), tmp_path / "run"
     with monkeypatch.context() as earlier:
         earlier.setattr("truestep.models.hub.find_commit", lambda *_: None)
         toy.train(NAME, folder, steps=1, rollout={"max_new_tokens": 2})
+    hub.publish(NAME, sharded)
     toy.train(NAME, folder, steps=2, rollout={"max_new_tokens": 2})
     assert json.loads((folder / "run.json").read_text())["recipe"]["model"]["revision"] == commit
 

@@ -86,7 +86,7 @@ def export(
         if checkpoint:
             export_checkpoint(checkpoint, staging, merge, bf16)
         else:
-            commit = commit_of(run, revision=None, trust_remote_code=False, weights=True)
+            commit = commit_of(PretrainedConfig(path=run), weights=True)
             merge_adapter(PretrainedConfig(path=run, revision=commit), staging, bf16)
     print(f"{f'Step {checkpoint.step}' if checkpoint else 'The merged model'} is in {destination}.")
 

@@ -16,7 +16,7 @@ class HubSource(Section):
     hub: str
     config: str | None = None
     split: str = "train"
-    revision: str | None = None
+    revision: str | None = Field(default=None, min_length=1)
 
 
 class TaskSource(Section):

@@ -1,18 +1,22 @@
 """Which of the submitting shell's environment variables go to the ranks on a cluster."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+logger = logging.getLogger(__name__)
+
 FORWARD = "TRUESTEP_FORWARD"  # lists more of them, with commas between
 
 _LIBRARIES = ("HCCL_", "HF_", "NCCL_", "VLLM_", "WANDB_")
+_KEYS = {"HF_ENDPOINT": "HF_TOKEN", "WANDB_BASE_URL": "WANDB_API_KEY"}  # alone, a key would go to the default host
 _NAME_OF_ONE_MACHINE = re.compile(
     r"_(ADDR|CPU|DEVICES?|DIR|FILE|GID|HCA|HOME|IFNAME|IP|PATH|PLUGIN|RANK|ROOT)(_|$)"
     r"|_(COMM_ID|HOST|HOSTID|PORT|SERVICE|SUPERPOD_ID|VERSION)$|^HF_.*CACHE$"
 )
-_VALUE_OF_ONE_MACHINE = re.compile(r"^[/~.]|localhost|\b127\.\d+\.\d+\.\d|\[::1\]")
+_VALUE_OF_ONE_MACHINE = re.compile(r"^(~|\.{0,2})/|localhost|\b127\.\d+\.\d+\.\d|\[::1\]")
 
 
 @dataclass(frozen=True, repr=False)  # they may be secrets
@@ -26,6 +30,10 @@ class Forwarded:
         named = os.environ.get(FORWARD, "").replace(",", " ").split()
         offered = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
         defaults = {name: value for name, value in offered.items() if _holds_everywhere(name, value)}
+        for address, key in _KEYS.items():
+            if address in offered and address not in (*defaults, *named) and key in defaults:
+                del defaults[key]
+                logger.warning(f"{address} is this machine's own, so it and {key} stay here. {FORWARD} can send both.")
         return cls(defaults, {name: offered[name] for name in named if name in offered})
 
     def applied_to(self, own: Mapping[str, str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ class LoraConfig(Section):
 class PretrainedConfig(Section):
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
-    revision: str | None = None
+    revision: str | None = Field(default=None, min_length=1)
     """Of a hub id, or an adapter's base: a commit, branch or tag. A run records the commit here, and keeps to it."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""

@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SECONDS_TO_ANSWER = 3
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.(json|txt)|[^/]*\.(model|tiktoken)")
-_OF_TOKENIZER = re.compile(rf"{_VOCABULARY.pattern}|tokenizer\.[^/]*|additional_chat_templates/.*")
+_VOCABULARY = re.compile(r"(tokenizer|tekken|[^/]*vocab[^/]*)\.(json|txt)|[^/]*\.(model|tiktoken)")
+_OF_TOKENIZER = rf"{_VOCABULARY.pattern}|tokenizer\.[^/]*|additional_chat_templates/.*"
 # Asked for by name, as a mirror may not list a repository. Those that make a copy count as whole come last.
 _USUAL_FILES = (
     *("adapter_config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
@@ -36,7 +36,8 @@ _USUAL_FILES = (
     *("tokenizer.json", "vocab.json", "tokenizer.model", _INDEX, "config.json", _WEIGHTS),
 )
 _CHANGE_RESULTS = {"generation_config.json", "chat_template.jinja", "tokenizer_config.json"}  # silently, if absent
-_OWN_MODULE = re.compile(r'"Auto(?:Config|ModelFor(?:CausalLM|ImageTextToText)|Tokenizer|\w*Processor)": ([^:}]*)')
+_OWN_MODULE = re.compile(r'"Auto(?:Config|ModelFor(?:CausalLM|ImageTextToText)|Tokenizer|\w*Processor)"\s*:([^:}]*)')
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def find_commit(model: PretrainedConfig, weights: bool) -> str:
@@ -45,6 +46,8 @@ def find_commit(model: PretrainedConfig, weights: bool) -> str:
     commit, names = "", list[str]()
     try:
         commit, names = promptly(partial(_look_up, model)) if cached else _look_up(model, patient=True)
+        if cached and cached.name != commit:  # a hub may answer at once, and send no file
+            promptly(partial(hub.hf_hub_download, model.path, "config.json", revision=commit, force_download=True))
         # A first download of weights waits until the run's checks have passed. A new commit's must prove itself here.
         _download(model, commit, names, weights and bool(cached))
     except Exception as error:  # the hub's, the network's and the disk's
@@ -65,6 +68,15 @@ def local_copy(model: PretrainedConfig, weights: bool = False) -> str:
         return str(_download(model, *_look_up(model, patient=True), weights))
     except Exception as error:
         raise _refusal(model, error) from error
+
+
+def cached_commit(model: PretrainedConfig) -> str | None:
+    return cached.name if (cached := _whole_copy(model, weights=False)) else None
+
+
+def is_served(model: PretrainedConfig) -> bool:
+    """By servers of the user's, so that its weights are never needed here."""
+    return bool(getattr(model, "urls", None))
 
 
 def promptly(ask: Callable[[], T]) -> T:
@@ -139,10 +151,18 @@ def _needed(model: PretrainedConfig, folder: Path, weights: bool) -> Iterator[st
             yield f"{module}.py"
             source = (folder / f"{module}.py").read_text(encoding="utf-8")
             modules += set(re.findall(r"^\s*from \.(\w+) import", source, re.MULTILINE)) - set(modules)
-    if weights and (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists():
-        yield from sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-    elif weights:
-        yield _WEIGHTS
+    if weights:
+        yield (first := _named_weights(folder) or (_INDEX if _is_sharded(folder) else _WEIGHTS))
+        if first.endswith(".json"):
+            yield from sorted(set(json.loads((folder / first).read_bytes())["weight_map"].values()))
+
+
+def _named_weights(folder: Path) -> str | None:
+    return json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+
+
+def _is_sharded(folder: Path) -> bool:
+    return (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
 
 
 def _look_up(model: PretrainedConfig, patient: bool = False) -> tuple[str, list[str]]:
@@ -162,12 +182,13 @@ def _look_up(model: PretrainedConfig, patient: bool = False) -> tuple[str, list[
             return False
 
     commit, names = commit_of("config.json", model.revision) or "", list(_USUAL_FILES)
-    if not re.fullmatch(r"[0-9a-f]{40}", commit):
+    if not COMMIT.fullmatch(commit):
         raise ConnectionError("what answers is no hub")
     with suppress(Exception):  # a mirror may answer this with anything
         files = hub.HfApi().model_info(model.path, revision=commit, timeout=timeout).siblings
         listed = [file.rfilename for file in files or ()] or names
-        names = [x for x in listed if _OF_TOKENIZER.fullmatch(x) and x not in names] + [x for x in names if x in listed]
+        others = re.compile(_OF_TOKENIZER + (r"|[^/]*\.(py|txt|json)" if model.trust_remote_code else ""))
+        names = [x for x in listed if others.fullmatch(x) and x not in names] + [x for x in names if x in listed]
     with ThreadPoolExecutor(8) as pool:
         return commit, [name for name, fetch in zip(names, pool.map(is_to_fetch, names), strict=True) if fetch]
 
@@ -175,11 +196,12 @@ def _look_up(model: PretrainedConfig, patient: bool = False) -> tuple[str, list[
 def _download(model: PretrainedConfig, commit: str, names: list[str], weights: bool) -> Path:
     fetch, folder = partial(hub.hf_hub_download, model.path, revision=commit), _repository(model) / "snapshots" / commit
     for name in names:
-        if name != _WEIGHTS:
+        if weights or name != _WEIGHTS:
             fetch(name)
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{model.path} holds an adapter. Download it, and give its folder.")
-    if not any(name in names or (folder / name).exists() for name in (_WEIGHTS, _INDEX)):
+    has_weights = any(name in names or (folder / name).exists() for name in (_WEIGHTS, _INDEX))
+    if not (has_weights or _named_weights(folder) or is_served(model)):
         raise UserError(f"{model.path} has no weights in safetensors. Save it in that format, and give that folder.")
     for name in _needed(model, folder, weights):
         fetch(name)

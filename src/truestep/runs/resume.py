@@ -1,5 +1,6 @@
 """Decides, without writing anything, whether a recipe may use its `output`, and where it would start."""
 
+import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -33,6 +34,8 @@ from truestep.runs.lock import LOCK_FILE
 from truestep.runs.logs import Logs
 from truestep.system.disk import STAGING
 
+logger = logging.getLogger(__name__)
+
 _IN_AN_EMPTY_FOLDER = {LOCK_FILE, f"{STAGING}run.json", ".DS_Store", "lost+found", ".ipynb_checkpoints"}
 _LOG_SUFFIXES = (".log", ".out", ".err")  # a shell or a scheduler opens its file before the run begins
 
@@ -58,17 +61,26 @@ def with_reading_of_run(recipe: Recipe) -> Recipe:
 
 
 def with_commits_of_run(recipe: Recipe) -> Recipe:
-    """It also keeps to the commits of its models and data sets, unless the recipe names other revisions."""
+    """It also keeps to the commits of its models and data sets, unless the recipe names other commits."""
     if not (began := _recipe_so_far(Path(recipe.output))):
         return recipe
+    from truestep.models.hub import COMMIT, cached_commit
+
+    def kept(name: str, asked: str | None, commit: str | None) -> str | None:
+        if not commit or COMMIT.fullmatch(asked or ""):
+            return asked
+        if asked not in (None, "main"):
+            logger.info(f"The run keeps to commit {commit[:12]} of {name}, whatever {asked} stands for now.")
+        return commit
+
     revisions, sets = [model.revision for model in recipe.models], dict[tuple[str, str], HubSource]()
     for index, (then, now) in enumerate(zip(began.models, recipe.models, strict=False)):
-        if then.path == now.path and now.revision in (None, "main"):
-            revisions[index] = then.revision
+        if then.path == now.path:  # release 0.1.0 recorded no commit, and left the one that it used in the cache
+            revisions[index] = kept(now.path, now.revision, then.revision or cached_commit(then))
 
     def as_then(now: HubSource, key: str) -> HubSource:
-        keeps = now.revision in (None, "main")
-        return now.model_copy(update={"revision": sets.get((key, now.hub), now).revision}) if keeps else now
+        then = sets.get((key, now.hub))
+        return now.model_copy(update={"revision": kept(now.hub, now.revision, then.revision if then else None)})
 
     began.data.with_hub_sources(lambda source, key: sets.setdefault((key, source.hub), source))
     return recipe.with_revisions(revisions).model_copy(update={"data": recipe.data.with_hub_sources(as_then)})

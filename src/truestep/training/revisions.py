@@ -1,7 +1,7 @@
 """Settles which commit of each model and data set of the hub a start uses."""
 
+import logging
 import os
-from functools import cache
 from pathlib import Path
 
 from truestep.data.config import HubSource
@@ -11,21 +11,31 @@ from truestep.runs.checkpoints import is_adapter, list_checkpoints
 from truestep.runs.origin import START
 from truestep.system.ranks import ONE_RANK, Ranks
 
+logger = logging.getLogger(__name__)
+
 
 def with_commits(recipe: Recipe, ranks: Ranks = ONE_RANK, weights: bool = True) -> Recipe:
     """Rank 0 asks the hub, so that all ranks load the same. `weights` is false for a start that loads none."""
 
-    def commits() -> list[str | None]:
-        run, model, once = Path(recipe.output), recipe.model, cache(commit_of)
-        has_own_copy = os.path.isabs(model.path) and (run / START).is_dir() and list_checkpoints(run, "step")
-        return [
-            config.revision
-            if config is model and has_own_copy
-            else once(config.path, config.revision, config.trust_remote_code, weights and not _is_served(config))
-            for config in recipe.models
-        ]
+    found: dict[tuple[object, ...], str | None] = {}
 
-    return recipe.with_revisions(ranks.gather(ranks.locally(lambda: commits() if ranks.is_main else []))[0])
+    def settled(model: PretrainedConfig) -> str | None:
+        from truestep.models.hub import is_served
+
+        run = Path(recipe.output)
+        if (
+            model is recipe.model
+            and os.path.isabs(model.path)
+            and (run / START).is_dir()
+            and list_checkpoints(run, "step")
+        ):
+            return model.revision  # the run has its own copy
+        if (name := (model.path, model.revision, model.trust_remote_code, is_served(model))) not in found:
+            found[name] = commit_of(model, weights and not is_served(model))
+        return found[name]
+
+    commits = ranks.locally(lambda: list(map(settled, recipe.models)) if ranks.is_main else [])
+    return recipe.with_revisions(ranks.gather(commits)[0])
 
 
 def with_set_commits(recipe: Recipe, ranks: Ranks, reads_train: bool, reads_eval: bool) -> Recipe:
@@ -45,19 +55,16 @@ def with_set_commits(recipe: Recipe, ranks: Ranks, reads_train: bool, reads_eval
     return recipe.model_copy(update={"data": data})
 
 
-def _is_served(config: PretrainedConfig) -> bool:
-    return bool(getattr(config, "urls", None))
-
-
-def commit_of(path: str, revision: str | None, trust_remote_code: bool, weights: bool) -> str | None:
+def commit_of(model: PretrainedConfig, weights: bool) -> str | None:
     """Of an adapter, its base's. A folder has none."""
     from truestep.models.hub import find_commit
 
-    model = PretrainedConfig(path=path, revision=revision, trust_remote_code=trust_remote_code)
-    if is_adapter(path):
+    if is_adapter(model.path):
         from truestep.training.adapter_folder import base_of, naming_base_of
 
         base = base_of(model)
-        with naming_base_of(path):
-            return commit_of(base.path, base.revision, trust_remote_code, weights=True)  # it is merged at once
-    return None if os.path.isabs(path) else find_commit(model, weights)
+        with naming_base_of(model.path):
+            return commit_of(base, weights=True)  # it is merged at once
+    if os.path.isabs(model.path) and model.revision:
+        logger.warning(f"{model.path} is no hub id, so its revision {model.revision} has no effect. Remove that.")
+    return None if os.path.isabs(model.path) else find_commit(model, weights)
