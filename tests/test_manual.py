@@ -9,15 +9,14 @@ from pathlib import Path
 import pytest
 import toy
 import yaml
+from manual import PAGES, ROOT, blocks
 
 import truestep
 from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 from truestep.service.settings import load_settings
 
-ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))}
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
-ONLY_READ = {"scaling.md", "megatron.md", "vllm.md", "migrating.md"}
+ONLY_READ = {"ascend.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md"}
 SMALL = {
     "rollout.prompts_per_step": 4,
     "rollout.samples_per_prompt": 2,
@@ -26,10 +25,6 @@ SMALL = {
     "model.device": "cpu",
     "scoring.in_process": True,
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
 
 
 def commands(page):

@@ -57,7 +57,8 @@ def test_the_ascend_scripts_become_the_bundled_recipes(name):
     files = ("data.train", "data.eval", "data.instruction", "rewards", "output", "checkpoint.keep_last")
     recipe, bundled = translate(words(ASCEND[name]), has_vllm=True).recipe, load_recipe(name)
     different = {key for key in differences(recipe, bundled) if not key.startswith(files)}
-    assert different == ({"checkpoint.every"} if name == "grpo-qwen3-8b-ascend" else set())  # its script saves none
+    own = {"checkpoint.every", "sampler.install"}  # its script saves none, and has vLLM beside the trainer
+    assert different == (own if name == "grpo-qwen3-8b-ascend" else set())
     assert [reward.fn for reward in recipe.rewards] == ["by_data_source"]
 
 

@@ -114,7 +114,7 @@ def serve(
 
     settings, keys = load_settings(model, overrides or ()), read_keys(os.environ.get(KEYS_VARIABLE, ""))
     if missing := [name for name in ("fastapi", "tinker", "uvicorn") if not find_spec(name)]:
-        raise UserError(f"The service needs {', '.join(missing)}. Run: pip install 'truestep[serve]'")
+        raise UserError(f"The service needs {', '.join(missing)}. In a clone, run: pip install '.[serve]'")
     from truestep.service.server import serve
 
     serve(settings, keys, state, host, port)

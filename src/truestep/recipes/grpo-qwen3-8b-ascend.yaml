@@ -19,7 +19,12 @@ optimizer:
   lr: 1.0e-6
   weight_decay: 0.01
 engine: {name: mindspeed_llm, data_parallel: 1, tensor_parallel: 4, pipeline_parallel: 2}
-sampler: {name: vllm, colocate: true, tensor_parallel: 4, memory_share: 0.5}
+sampler:
+  name: vllm
+  install: /opt/vllm-ascend  # its own environment, as docs/ascend.md makes it
+  colocate: true
+  tensor_parallel: 4
+  memory_share: 0.5
 eval: {temperature: 1.0}
 epochs: 15
 seed: 42

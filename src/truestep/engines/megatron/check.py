@@ -34,7 +34,7 @@ def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any)
     ends = [options.num_layers_in_first_pipeline_stage, options.num_layers_in_last_pipeline_stage]
     check_layout(engine, architecture, [count for count in ends if count])
     if not find_in_package("megatron", "core"):
-        raise UserError("engine.name: megatron needs megatron-core. Install it with: pip install 'truestep[megatron]'")
+        raise UserError("engine.name: megatron needs megatron-core. In a clone, run: pip install '.[megatron]'")
 
 
 def read_options(engine: EngineConfig) -> Options:

@@ -22,7 +22,7 @@ def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any)
         raise UserError(
             f"engine.name: mindspeed_llm needs the Ascend stack, and lacks {'; '.join(missing)}. Put checkouts on "
             "PYTHONPATH: the packages named mindspeed and mindspeed-llm that pip finds are empty placeholders. "
-            "Without Ascend devices, set engine.name=megatron or torch."
+            "docs/ascend.md has the steps. Without Ascend devices, set engine.name=megatron or torch."
         )
 
 
