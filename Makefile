@@ -1,18 +1,21 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --constraint constraints.txt
 
-# The oldest is 2.11.0, whose Linux wheel brings CUDA. Such a build also lets the tests generate CUDA kernels.
-OLDEST_TORCH ?= 2.13.0
-OLDEST_PACKAGES = transformers==5.17.0 torch==$(OLDEST_TORCH) peft==0.22.0 chardet==7.8.0 filelock==3.30.0 cloudpickle \
-	httpx jinja2 pillow psutil pydantic PyYAML rich typer xxhash hypothesis pytest pytest-xdist scipy
-OLDEST_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
-	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
 QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py tests/algorithms/test_algorithms.py tests/rollouts \
 	tests/samplers/test_sampler_contract.py tests/models/test_fast_paths.py tests/data/test_data_render.py tests/system \
 	tests/rewards/test_reward_conventions.py tests/recipes/test_recipe_overrides.py tests/runs/test_resume_changes.py \
 	tests/test_released.py tests/service/test_service_released.py
+BARE_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
+	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
+OLDEST_TESTS = $(filter-out $(BARE_TESTS),$(QUICK_TESTS)) tests/data/test_data_files.py tests/runs/test_trackers.py
 
-.PHONY: demo lint quick test test-slow test-cuda test-oldest test-ranks test-vllm test-real test-cluster
+# OLDEST_TORCH names a version to take in place of torch's floor, whose Linux wheel brings several GB of CUDA.
+FLOORS = .venv/bin/python tests/floors.py --torch=$(OLDEST_TORCH)
+OLDEST_INSTALL = .venv/bin/uv pip install --quiet --python .venv-oldest
+# Only the modules that the tests import are compiled, and once.
+OLDEST_PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile
+
+.PHONY: demo lint quick test test-slow test-cuda test-oldest test-installs test-ranks test-vllm test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -35,8 +38,16 @@ test-slow: .venv/installed
 test-cuda: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "cuda and not real_model" --numprocesses=2
 
-test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -m "not real_model and not ranks" --numprocesses=2 --dist=loadfile $(OLDEST_TESTS)
+# First as on a GPU image, with none of the packages that only one feature needs.
+test-oldest: .venv/installed .venv-oldest/torch$(OLDEST_TORCH)
+	$(OLDEST_INSTALL) --exact $$($(FLOORS) --bare) hypothesis pytest pytest-xdist scipy
+	$(OLDEST_INSTALL) --no-deps --editable .
+	$(OLDEST_PYTEST) -m "not real_model and not ranks" $(BARE_TESTS)
+	$(OLDEST_INSTALL) $$($(FLOORS)) --editable .
+	$(OLDEST_PYTEST) $(OLDEST_TESTS)
+
+test-installs: .venv/installed
+	.venv/bin/pytest -m installs --noconftest tests/test_installs.py
 
 test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile
@@ -60,9 +71,8 @@ test-cluster: .venv/installed
 	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
 	touch $@
 
-# As on a GPU image: the oldest transformers, and none of the packages that only one feature needs.
-.venv-oldest/installed: pyproject.toml Makefile
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet $(OLDEST_PACKAGES)
-	.venv-oldest/bin/python -m pip install --quiet --no-deps --editable .
+# By pip, whose settings may name a build for the CPU.
+.venv-oldest/torch$(OLDEST_TORCH): pyproject.toml | .venv/installed
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --no-deps $(filter torch==%,$(shell $(FLOORS)))
 	touch $@
