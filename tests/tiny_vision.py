@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -45,6 +46,8 @@ def save_vision_model(folder, family, seed=0, image_side=2, split_images=False, 
     Qwen's grid follows the image's proportions. With `split_images`, Idefics3 adds up to 2 x 2 tiles of that many.
     `edit(model)` may change the weights before they are saved.
     """
+    if family == "idefics3" and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+        pytest.skip("this release of transformers needs torchvision for it")
     tokenizer = make_vision_tokenizer(family)
     text = _TEXT | {"vocab_size": len(tokenizer)} | text_config
     if family == "idefics3":

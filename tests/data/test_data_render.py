@@ -10,6 +10,7 @@ import transformers
 from tiny import BOS, CHATML, END_OF_TEXT, EOS, make_tokenizer
 from tiny_vision import picture, save_vision_model
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from truestep.data.config import DataConfig
 from truestep.data.lengths import Lengths, drop_overlong
@@ -250,7 +251,7 @@ def test_the_model_takes_a_prompts_ids_and_pixels_as_they_are(vision_model):
     )
     images = [picture(40, 40), picture(90, 20, seed=1)]
     prompt = renderer.prompt(row(question="<image>or<image>?", images=images))
-    pixels = transformers.AutoImageProcessor.from_pretrained(vision_model)([images], return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(vision_model)([images], return_tensors="pt")
     assert prompt.vision.keys() == pixels.keys()
     assert all(torch.equal(prompt.vision[name], pixels[name]) for name in pixels)
     assert prompt.text.count(renderer.tokenizer.decode([model.config.image_token_id])) == 2

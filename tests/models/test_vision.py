@@ -27,8 +27,6 @@ ROWS = [
 
 @pytest.fixture(scope="module", params=tiny_vision.FAMILIES)
 def family(request):
-    if request.param == "idefics3" and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
-        pytest.skip("this release of transformers needs torchvision for it")
     return request.param
 
 
