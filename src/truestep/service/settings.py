@@ -19,6 +19,7 @@ MAX_CANDIDATES = 256  # targets, or top-k log-probs, for one position
 
 _TINKER_ALPHA = 32
 _RECIPE_KEYS = (
+    "model.revision",
     "model.device",
     "model.dtype",
     "model.compile",
@@ -56,6 +57,15 @@ class ServiceConfig(Section):
     @property
     def max_request_bytes(self) -> int:
         return int(self.max_request_megabytes * MEGABYTE)
+
+    @property
+    def chunk_bytes(self) -> int | None:
+        """Above this the client is to send a call as several requests. None: lowered limits bound whole calls."""
+        usual = ServiceConfig()
+        if self.max_request_tokens < usual.max_request_tokens or self.max_request_bytes < usual.max_request_bytes:
+            return None
+        # A token with one target takes at least 16 bytes to send, and at most a quarter more once it is unpacked.
+        return min(16 * self.max_request_tokens, self.max_request_bytes * 4 // 5)
 
 
 @dataclass(frozen=True)

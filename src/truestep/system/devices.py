@@ -75,6 +75,17 @@ def claim_device(device: torch.device, index: int) -> str:
     return f"cpu:gloo,{device.type}:{_FOR_RANKS[device.type].backend}"
 
 
+def collective_defaults(device: torch.device) -> dict[str, str]:
+    """The variables to default in a process, before it forms a group on that kind of device."""
+    if not is_ascend(device):
+        return {}
+    return {
+        "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # with HCCL's fixed ports, a rank and a server could not share an NPU
+        "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+        "HCCL_CONNECT_TIMEOUT": "1500",  # its own 120 s are too few while a peer compiles kernels
+    }
+
+
 def ray_resource(device_name: str, offered: Collection[str]) -> str | None:
     """What Ray calls the accelerator that `device_name` asks for, of those `offered`. None: CPUs."""
     fitting = [kind.ray_resource for name, kind in _FOR_RANKS.items() if device_name in ("auto", name)]
@@ -111,6 +122,14 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
             raise UserError(f"dtype {name}: the device {device} lacks it. Use fp32, or the device cpu.")
         return _DTYPES[name]
     return torch.bfloat16 if has_bf16_units(device) else torch.float32
+
+
+def keep_fp32_exact(device: torch.device, dtype: torch.dtype) -> None:
+    """By default a convolution, such as a vision tower's first layer, rounds fp32 to TF32 or HF32."""
+    if dtype == torch.float32 and is_cuda(device):
+        torch.backends.cudnn.allow_tf32 = False
+    elif dtype == torch.float32 and is_ascend(device):
+        torch.get_device_module(device.type).conv.allow_hf32 = False
 
 
 def has_bf16_units(device: torch.device) -> bool:
@@ -158,7 +177,7 @@ def free_memory(device: torch.device) -> int:
 def fuses_grouped_heads(query: torch.Tensor, value: torch.Tensor, has_dense_mask: bool) -> bool:
     """Whether attention has a fused kernel for fewer key heads than query heads. Without one it keeps every score."""
     if query.device.type != "cuda":
-        return query.device.type == "cpu"
+        return query.device.type in ("cpu", "npu")
     suits_flash = query.dtype.itemsize == 2 and not has_dense_mask and query.shape[-1] == value.shape[-1] <= 256
     return suits_flash and has_bf16_units(query.device)
 

@@ -36,8 +36,8 @@ from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig
 from truestep.samplers.spread import SpreadSampler
-from truestep.samplers.vllm.start import Student, start_sampler
-from truestep.system.devices import claim_device, count_accelerators, pick_device, pick_dtype
+from truestep.samplers.vllm.start import Student, free_shared_devices, start_sampler
+from truestep.system.devices import claim_device, count_accelerators, keep_fp32_exact, pick_device, pick_dtype
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
 from truestep.teachers.local import LocalTeacher
@@ -48,6 +48,7 @@ from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
+from truestep.training.revisions import with_commits, with_set_commits
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,13 @@ def assemble(
     """The recipe's model paths are those of plain Hugging Face models."""
     algorithm = build_algorithm(recipe.algorithm, recipe.rollout, recipe.teachers[0].top_k if recipe.teachers else 0)
     tokenizer = renderers.student.tokenizer
+    if recipe.vllm_sampler:
+        free_shared_devices(recipe.vllm_sampler, ranks)
     if ranks.group is None:
         _leave_reserved_accelerators(recipe)
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
+    keep_fp32_exact(device, dtype)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
     _add_end_of_replies(recipe, model, local.values())
@@ -99,6 +103,8 @@ def assemble_for_own_loop(
     join_ranks: Callable[[], Ranks],
 ) -> Components:
     def plan() -> Plan:
+        nonlocal given
+        given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
         if has_rows := train_rows is not None or given.data.train is not None:
             check_for_training(given, has_eval=given.data.eval is not None)
         data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))
@@ -109,9 +115,10 @@ def assemble_for_own_loop(
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
+        ranks = join_ranks()
+        given = with_commits(given, ranks)
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
-        ranks = join_ranks()
         parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources
