@@ -53,7 +53,7 @@ test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile
 
 test-vllm: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest -m "vllm and not real_model and not ranks"
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m "vllm and not real_model and not ranks" --numprocesses=2 --dist=loadfile
 
 test-real: .venv/installed
 	.venv/bin/pytest -m real_model
