@@ -56,7 +56,7 @@ def test_an_unsupported_combination_is_refused_by_name(arguments, message):
 def test_without_megatron_the_extra_is_named(monkeypatch):
     check_supported(config={"num_hidden_layers": 5}, pipeline_parallel=3, options={LAST: 1})
     monkeypatch.setattr(check.importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(UserError, match=r"pip install 'truestep\[megatron\]'"):
+    with pytest.raises(UserError, match=r"pip install '\.\[megatron\]'"):
         check_supported()
 
 

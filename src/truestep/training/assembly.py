@@ -16,7 +16,7 @@ from truestep.data.render import Renderer
 from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
-from truestep.launch.layout import Layout, trainer_accelerators
+from truestep.launch.layout import Layout, is_started_as_rank, trainer_accelerators
 from truestep.models.ends import with_end_of_replies
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import (
@@ -115,10 +115,11 @@ def assemble_for_own_loop(
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
-        ranks = join_ranks()
-        given = with_commits(given, ranks)
+        joined = join_ranks() if is_started_as_rank() else None
+        given = with_commits(given, joined or ONE_RANK)
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
+        ranks = joined or join_ranks()  # which may advise torchrun, so only for a recipe that could run
         parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources
