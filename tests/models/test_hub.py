@@ -210,11 +210,15 @@ def test_unusual_repositories_are_fetched_whole(hub, tiny_llama, config, renamed
             local_copy(model)
 
 
-def test_a_served_teacher_needs_no_safetensors(hub, tiny_llama):
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_served_teacher_needs_no_safetensors(hub, tiny_llama, monkeypatch, is_own):
+    monkeypatch.setattr("truestep.servers.command._program", lambda *_: "vllm")
     files = hub.revisions[NAME, commit := hub.publish(NAME, tiny_llama)][1]
     del files["model.safetensors"]
-    recipe = both({"path": tiny_llama}) | {"teacher": {"name": "vllm", "path": NAME, "url": hub.url}}
-    assert with_commits(load_recipe(recipe)).teachers[0].revision == commit
+    teacher = {"name": "vllm", "path": NAME, "device": "cpu", "url": None if is_own else hub.url}
+    (teacher,) = with_commits(load_recipe(both({"path": tiny_llama}) | {"teacher": teacher})).teachers
+    local_copy(teacher, weights=is_own)
+    assert teacher_commands(teacher)[0].words[2:4] == [NAME, f"--revision={commit}"]
 
 
 def test_a_revision_of_a_folder_is_named(tiny_llama, caplog):

@@ -42,7 +42,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 def find_commit(model: PretrainedConfig, weights: bool) -> str:
     """What a start asks the hub, once. `weights`: the start will load them, so a copy without them is of no use."""
-    cached = _whole_copy(model, weights)
+    cached = whole_copy(model, weights)
     commit, names = "", list[str]()
     try:
         commit, names = promptly(partial(_look_up, model)) if cached else _look_up(model, patient=True)
@@ -62,7 +62,7 @@ def local_copy(model: PretrainedConfig, weights: bool = False) -> str:
     """A folder with the model's files. The hub is asked only for what this machine's cache lacks."""
     if Path(model.path).is_dir():
         return model.path
-    if cached := _whole_copy(model, weights):
+    if cached := whole_copy(model, weights):
         return str(cached)
     try:
         return str(_download(model, *_look_up(model, patient=True), weights))
@@ -71,12 +71,7 @@ def local_copy(model: PretrainedConfig, weights: bool = False) -> str:
 
 
 def cached_commit(model: PretrainedConfig) -> str | None:
-    return cached.name if (cached := _whole_copy(model, weights=False)) else None
-
-
-def is_served(model: PretrainedConfig) -> bool:
-    """By servers of the user's, so that its weights are never needed here."""
-    return bool(getattr(model, "urls", None))
+    return cached.name if (cached := whole_copy(model, weights=False)) else None
 
 
 def promptly(ask: Callable[[], T]) -> T:
@@ -133,7 +128,7 @@ def _repository(model: PretrainedConfig) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{model.path.replace('/', '--')}")
 
 
-def _whole_copy(model: PretrainedConfig, weights: bool) -> Path | None:
+def whole_copy(model: PretrainedConfig, weights: bool) -> Path | None:
     config = _repository(model).is_dir() and hub.try_to_load_from_cache(model.path, "config.json", None, model.revision)
     if not isinstance(config, str):
         return None
@@ -201,12 +196,13 @@ def _download(model: PretrainedConfig, commit: str, names: list[str], weights: b
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{model.path} holds an adapter. Download it, and give its folder.")
     has_weights = any(name in names or (folder / name).exists() for name in (_WEIGHTS, _INDEX))
-    if not (has_weights or _named_weights(folder) or is_served(model)):
+    has_weights |= bool(_named_weights(folder))
+    if not has_weights and not hasattr(model, "urls"):  # for a teacher, vLLM fetches other formats itself
         raise UserError(f"{model.path} has no weights in safetensors. Save it in that format, and give that folder.")
-    for name in _needed(model, folder, weights):
+    for name in _needed(model, folder, weights and has_weights):
         fetch(name)
     # A download by commit leaves the branch's record alone. It never moves from a whole copy to part of one.
-    if model.revision != commit and (weights or not _whole_copy(model, weights=True)):
+    if model.revision != commit and (weights or not whole_copy(model, weights=True)):
         record = _repository(model) / "refs" / (model.revision or "main")
         with suppress(OSError):  # a shared cache may be read-only
             record.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ import torch
 
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
-from truestep.models.hub import local_copy
+from truestep.models.hub import whole_copy
 from truestep.models.loading import read_architecture
 from truestep.servers.config import ServerConfig, vllm_at_hand
 from truestep.system.devices import (
@@ -60,7 +60,8 @@ def server_commands(
     environment |= _unless_set(collective_defaults(device))
     # The run's own servers get the cache's folder, so that they do not ask the hub.
     revision = [f"--revision={model.revision}"] if model.revision else []
-    source = [model.path, *revision] if config.urls else [local_copy(model)]
+    cached = None if config.urls else whole_copy(model, weights=True)
+    source = [str(cached)] if cached else [model.path, *revision]
     words = ["serve", *source, *_model_words(model, device), *role.words]
     if is_ascend(device):  # weights in the NZ format cannot be replaced; only 0.23 reads the variable
         environment["VLLM_ASCEND_ENABLE_NZ"] = "0"

@@ -20,9 +20,7 @@ def with_commits(recipe: Recipe, ranks: Ranks = ONE_RANK, weights: bool = True) 
     found: dict[tuple[object, ...], str | None] = {}
 
     def settled(model: PretrainedConfig) -> str | None:
-        from truestep.models.hub import is_served
-
-        run = Path(recipe.output)
+        run, is_served = Path(recipe.output), bool(getattr(model, "urls", None))
         if (
             model is recipe.model
             and os.path.isabs(model.path)
@@ -30,8 +28,8 @@ def with_commits(recipe: Recipe, ranks: Ranks = ONE_RANK, weights: bool = True) 
             and list_checkpoints(run, "step")
         ):
             return model.revision  # the run has its own copy
-        if (name := (model.path, model.revision, model.trust_remote_code, is_served(model))) not in found:
-            found[name] = commit_of(model, weights and not is_served(model))
+        if (name := (model.path, model.revision, model.trust_remote_code, is_served)) not in found:
+            found[name] = commit_of(model, weights and not is_served)
         return found[name]
 
     commits = ranks.locally(lambda: list(map(settled, recipe.models)) if ranks.is_main else [])
