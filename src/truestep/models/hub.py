@@ -7,11 +7,10 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from threading import Thread
 from typing import TypeVar
 
 import huggingface_hub as hub
@@ -20,6 +19,7 @@ from huggingface_hub import constants, errors
 from truestep.errors import UserError
 from truestep.messages import summary
 from truestep.models.config import PretrainedConfig
+from truestep.system.deadline import within
 
 logger = logging.getLogger(__name__)
 
@@ -75,17 +75,8 @@ def cached_commit(model: PretrainedConfig) -> str | None:
 
 
 def promptly(ask: Callable[[], T]) -> T:
-    """In a thread, since a request's own time-out covers neither finding the host nor a reply that trickles."""
-    answer: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    Thread(target=work, daemon=True).start()
-    return answer.result(_SECONDS_TO_ANSWER)
+    """A request's own time-out covers neither finding the host nor a reply that trickles."""
+    return within(_SECONDS_TO_ANSWER, ask)
 
 
 def explain(error: BaseException) -> tuple[str, str]:

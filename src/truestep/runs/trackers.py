@@ -4,23 +4,20 @@ import json
 import logging
 import os
 import secrets
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from truestep.system import disk
+from truestep.system.deadline import within
 
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
 """A tracker that takes longer to start, to log one line or to close is given up."""
-
-Result = TypeVar("Result")
 
 
 class _TensorBoard:
@@ -113,7 +110,7 @@ class Trackers:
     def __enter__(self) -> Self:
         for name, start in self._starters.items():
             try:
-                self._active[name] = _with_deadline(start)
+                self._active[name] = within(PATIENCE_SECONDS, start)
             except Exception as error:
                 _warn(name, "start", error)
         return self
@@ -122,7 +119,7 @@ class Trackers:
         while self._active:
             name, tracker = self._active.popitem()
             try:
-                _with_deadline(partial(tracker.close, kind is not None))
+                within(PATIENCE_SECONDS, partial(tracker.close, kind is not None))
             except Exception as error:
                 _warn(name, "close", error)
 
@@ -130,30 +127,12 @@ class Trackers:
         values = {key: value for key, value in line.items() if key != "step" and isinstance(value, int | float)}
         for name, tracker in list(self._active.items()):
             try:
-                _with_deadline(partial(tracker.log, line["step"], values))
+                within(PATIENCE_SECONDS, partial(tracker.log, line["step"], values))
             except Exception as error:
                 _warn(name, f"log step {line['step']}", error)
                 del self._active[name]
                 with suppress(Exception):
-                    _with_deadline(partial(tracker.close, True))
-
-
-def _with_deadline(call: Callable[[], Result]) -> Result:
-    """Runs the call in a daemon thread; an executor's threads would keep the process alive if it hangs."""
-    outcome: Future[Result] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-        except SystemExit as error:
-            outcome.set_exception(RuntimeError(f"it tried to exit with status {error.code}"))
-
-    threading.Thread(target=work, name="truestep-tracker", daemon=True).start()
-    if not wait([outcome], PATIENCE_SECONDS).done:
-        raise TimeoutError(f"no answer in {PATIENCE_SECONDS:g} seconds")
-    return outcome.result()
+                    within(PATIENCE_SECONDS, partial(tracker.close, True))
 
 
 def _is_installed(name: str) -> bool:

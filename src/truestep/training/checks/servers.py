@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from truestep.errors import UserError
-from truestep.launch.layout import is_started_as_rank, layout_here
+from truestep.launch.layout import layout_here, runs_elsewhere
 from truestep.recipes.recipe import Recipe
 from truestep.samplers.vllm.command import sampler_commands
 from truestep.servers.client import Client
@@ -20,7 +20,7 @@ from truestep.teachers.vllm import teacher_commands
 def describe_servers(recipe: Recipe) -> list[str]:
     if not recipe.servers:
         return []
-    if recipe.cluster.address and not is_started_as_rank():
+    if runs_elsewhere(recipe):
         return ["vLLM is checked on the cluster's nodes, when the ranks start."]
     lines = []
     if config := recipe.vllm_sampler:
