@@ -58,6 +58,8 @@ def test_wandb_continues_one_run_with_each_value_once(tmp_path, monkeypatch, cap
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_API_KEY", key := "5ec7e7" * 6 + "abcd")
+    # Both starts fall in one second, as on a fast machine. wandb 0.22.0 then writes over the first one's log.
+    monkeypatch.setattr(wandb.Settings, "timespec", property(lambda settings: "20260101_000000"))
     try:
         crash_and_resume("wandb", tmp_path)
     finally:
