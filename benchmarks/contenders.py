@@ -5,11 +5,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from workloads import LR, Workload, distinct_reward
+from workloads import LR, REPLY_TOKENS, Workload, distinct_reward, reply, respond
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 Rows = list[dict[str, Any]]
-Steps = list[dict[str, float]]  # each with step_seconds and completion_tokens
+Steps = list[dict[str, float]]  # each with step_seconds and completion_tokens, which are the sampled ones
+# Goes before the model's own chat template. TRL demands that calls are rendered, but never shows them to the model.
+TOOL_AS_USER = (
+    "{% set seen = namespace(messages=[]) %}{% for m in messages %}{% set seen.messages = seen.messages + "
+    "[{'role': 'user' if m.role == 'tool' else m.role, 'content': m.content ~ m.get('tool_calls', '')}] %}"
+    "{% endfor %}{% set messages = seen.messages %}{% set tools = none %}"
+)
 
 
 def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *overrides: str) -> Steps:
@@ -37,11 +43,32 @@ def run_truestep(args: Namespace, work: Workload, rows: Rows, output: Path, *ove
     if work.distills:
         recipe["teacher"] = {"path": args.teacher, "top_k": 0, **placed}
         recipe["algorithm"] = {"name": "distill", "loss": "reverse_kl", "max_loss": None}
+    if work.turns > 1:
+        recipe["environment"] = {"respond": respond, "max_turns": work.turns, "in_process": True}
     steps = truestep.train(
         recipe, overrides, rewards=[] if work.distills else [distinct_reward], train_rows=rows
     ).metrics
     assert not any(step.get("no_signal_share") for step in steps), "a skipped group would make the work unequal"
+    assert work.turns == 1 or all(step["turns_mean"] == work.turns for step in steps), "an episode ended early"
     return steps
+
+
+def call_tool_each_turn(model: str) -> dict[str, Any]:
+    """Has TRL read every turn as a call of `reply`. Returns the trainer's arguments for that."""
+    import transformers
+    from trl.trainer import grpo_trainer
+
+    def parse_response(tokenizer: Any, ids: list[int], **_: Any) -> dict[str, Any]:
+        turn = tokenizer.decode(ids, skip_special_tokens=True)
+        call = {"type": "function", "function": {"name": reply.__name__, "arguments": {"turn": turn}}}
+        return {"role": "assistant", "content": turn, "tool_calls": [call]}
+
+    grpo_trainer.parse_response = parse_response
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    assert len(tokenizer.encode(reply(""), add_special_tokens=False)) == REPLY_TOKENS, "a digit must be one token"
+    tokenizer.chat_template = TOOL_AS_USER + tokenizer.chat_template
+    tokenizer.response_template = {}  # without one, TRL does not call its parser
+    return {"processing_class": tokenizer, "tools": [reply]}
 
 
 def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_batch: str, mode: str = "") -> Steps:
@@ -94,6 +121,11 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
     else:
         page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
         small_cache = {page: 32, "num_blocks": 1024, "max_batch_tokens": 512}
+        if work.turns > 1:
+            common |= call_tool_each_turn(args.model)
+            settings["max_tool_calling_iterations"] = work.turns - 1
+            settings["generation_kwargs"] = {"max_new_tokens": work.new_tokens}
+            settings["max_completion_length"] = 2048  # of a whole episode, and never reached
         config = trl.GRPOConfig(
             num_generations=work.samples,
             use_transformers_continuous_batching=mode == "continuous",
@@ -102,5 +134,8 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
         )
         trainer = trl.GRPOTrainer(args.model, distinct_reward, args=config, **common)
     trainer.train()
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history[: args.steps]]
+    lines = trainer.state.log_history[: args.steps]
+    assert all(line.get("tools/call_frequency", 0) == work.turns - 1 for line in lines), "an episode ended early"
+    assert not any(line.get("tools/failure_frequency") for line in lines), "an error took the place of a reply"
+    lengths = [line["completions/mean_length"] for line in lines]
     return [{"step_seconds": s, "completion_tokens": n * completions} for s, n in zip(seconds, lengths, strict=True)]

@@ -20,6 +20,7 @@ import tempfile
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, median
@@ -27,19 +28,33 @@ from typing import Any
 
 import torch
 from contenders import DTYPES, Steps, run_trl, run_truestep
-from workloads import LORA_RANKS, SHAPES, WORKLOADS, decoding_bytes, needed_flops, read_rows, save_shape
+from workloads import (
+    LORA_RANKS,
+    SHAPES,
+    WORKLOADS,
+    Workload,
+    decoding_bytes,
+    given_tokens,
+    needed_flops,
+    read_rows,
+    save_shape,
+)
 
 from truestep.errors import UserError
 from truestep.system.devices import describe, pick_device
 
 
+def work_of(args: argparse.Namespace, contender: str) -> Workload:
+    work = WORKLOADS[args.workload]
+    overridden = dict(setting.split("=", 1) for setting in contender.split(":") if "=" in setting)
+    return replace(work, prompts=int(overridden.get("rollout.prompts_per_step", work.prompts)))
+
+
 def measure(args: argparse.Namespace, contender: str) -> tuple[Steps, int]:
     """Also the peak memory of the device, in bytes."""
     sys.stdout = sys.stderr
-    work, (name, *settings) = WORKLOADS[args.workload], contender.split(":")
-    overridden = dict(setting.split("=", 1) for setting in settings if "=" in setting)
-    prompts = int(overridden.get("rollout.prompts_per_step", work.prompts))  # repeated prompts would be less work
-    rows = read_rows(args.data, work, prompts * args.steps, args.model)
+    work, (name, *settings) = work_of(args, contender), contender.split(":")
+    rows = read_rows(args.data, work, work.prompts * args.steps, args.model)  # repeated prompts would be less work
     with tempfile.TemporaryDirectory() as output:
         steps = {"truestep": run_truestep, "trl": run_trl}[name](args, work, rows, Path(output), *settings)
     if args.device != "cpu":  # reserved, so that the pools of CUDA graphs count
@@ -65,12 +80,13 @@ def in_fresh_process(function: Any, *arguments: Any) -> Any:
         return fresh.submit(function, *arguments).result()
 
 
-def against_ceilings(args: argparse.Namespace, steps: Steps, flops: float, bandwidth: float) -> str:
-    work, itemsize = WORKLOADS[args.workload], 4 if args.dtype == "fp32" else 2
+def against_ceilings(args: argparse.Namespace, contender: str, steps: Steps, flops: float, bandwidth: float) -> str:
+    work, itemsize = work_of(args, contender), 4 if args.dtype == "fp32" else 2
     means = {name: mean(step[name] for step in steps) for name in steps[0]}
-    tokens = means["prompt_tokens"], means["completion_tokens"]
-    whole, update = needed_flops(work, *tokens, args.model, args.teacher, bool(args.lora))
-    per_token, floor = means["sample_seconds"] / work.new_tokens, decoding_bytes(*tokens, args.model, itemsize)
+    (prompts, replies), sampled = given_tokens(work, means), means["completion_tokens"]
+    whole, update = needed_flops(work, prompts + replies, sampled, args.model, args.teacher, bool(args.lora))
+    per_token = means["sample_seconds"] / (work.turns * work.new_tokens)
+    floor = decoding_bytes(prompts, replies + sampled, args.model, itemsize)
     return (
         f"    {whole / means['step_seconds'] / flops:.0%} of the matrix rate. The update takes "
         f"{means['update_seconds']:.3g} s, at {update / means['update_seconds'] / flops:.0%}. Sampling takes "
@@ -99,7 +115,7 @@ def compare(args: argparse.Namespace) -> None:
             flush=True,
         )
         if contender.startswith("truestep"):
-            print(in_fresh_process(against_ceilings, args, steps, flops, bandwidth), flush=True)
+            print(in_fresh_process(against_ceilings, args, contender, steps, flops, bandwidth), flush=True)
     if not pooled:
         sys.exit("Every contender failed.")
     medians = {name: median(seconds) for name, seconds in pooled.items()}

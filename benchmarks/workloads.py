@@ -1,5 +1,6 @@
 """The work that `speed.py` gives both trainers, and the arithmetic that it needs."""
 
+import hashlib
 import json
 import random
 from dataclasses import dataclass
@@ -7,22 +8,26 @@ from pathlib import Path
 from typing import Any
 
 LR = 1e-6
+REPLY_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Workload:
     prompts: int
     samples: int
-    new_tokens: int
+    new_tokens: int  # in each turn
     top_k: int = 0
     top_p: float = 1.0
     prompt_tokens: int | None = None  # None: a question as it is
     distills: bool = False  # by the reverse KL over the whole vocabulary, which is TRL's default
+    system_tokens: int = 0
+    turns: int = 1
 
 
 WORKLOADS = {
     "grpo": Workload(4, 8, 128, top_k=64, top_p=0.95),
     "long": Workload(2, 8, 64, top_k=64, top_p=0.95, prompt_tokens=1024),
+    "agent": Workload(4, 8, 16, top_k=64, top_p=0.95, system_tokens=600, turns=4),
     "distill": Workload(16, 1, 128, distills=True),
     "gpu": Workload(16, 8, 256, top_k=64, top_p=0.95, prompt_tokens=256),
     "gpu-distill": Workload(128, 1, 256, prompt_tokens=256, distills=True),
@@ -56,29 +61,49 @@ def distinct_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
+def reply(turn: str) -> str:
+    """Digits, since each is one token for SmolLM2, Qwen and the shapes.
+
+    Args:
+        turn: the model's last. TRL refuses a tool without this entry.
+    """
+    return str(int(hashlib.sha256(turn.encode()).hexdigest(), 16))[-REPLY_TOKENS:]
+
+
+def respond(messages: list[dict[str, str]], **_: Any) -> str:
+    return reply(messages[-1]["content"])
+
+
 def read_rows(data: Path, work: Workload, count: int, model: str) -> list[dict[str, Any]]:
+    from transformers import AutoTokenizer
+
     lines = _random_problems(50 * count) if str(data) == "random" else data.read_text().splitlines()
     problems = list(map(json.loads, lines))
     questions = [problem["question"] for problem in problems[:count]]
+    solved = [f"{problem['question']}\n{problem['answer']}\n\n" for problem in problems[count:]]
+    tokenizer = AutoTokenizer.from_pretrained(model)
     if work.prompt_tokens:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(model)
-        solved = [f"{problem['question']}\n{problem['answer']}\n\n" for problem in problems[count:]]
         # Each question gets examples of its own, so that prompts have no more than the template in common.
         questions = [
             _after_examples(question, "".join(solved[index::count][:40]), work.prompt_tokens, tokenizer)
             for index, question in enumerate(questions)
         ]
-    return [{"prompt": _as_messages(question)} for question in questions]
+    examples = _cut("".join(solved[-40:]), work.system_tokens, tokenizer)
+    system = [{"role": "system", "content": examples}] if examples else []
+    return [{"prompt": system + _as_messages(question)} for question in questions]
+
+
+def given_tokens(work: Workload, metrics: dict[str, float]) -> tuple[float, float]:
+    """Those that are not sampled: of the prompts, with the system prompt once, and of the environment."""
+    return metrics["prompt_tokens"] - (work.prompts - 1) * work.system_tokens, metrics.get("environment_tokens", 0)
 
 
 def needed_flops(
-    work: Workload, prompt_tokens: float, completion_tokens: float, model: str, teacher: str, lora: bool
+    work: Workload, given: float, completion_tokens: float, model: str, teacher: str, lora: bool
 ) -> tuple[float, float]:
-    """Of a step's weight matrices alone, and of its update's: each prompt once, and no head for a support."""
+    """Of a step's weight matrices alone, and of its update's: each given token once, and no head for a support."""
     body, head = _parameters(model)
-    tokens, products = prompt_tokens + completion_tokens, 2 if lora else 3  # a frozen weight gets no gradient
+    tokens, products = given + completion_tokens, 2 if lora else 3  # a frozen weight gets no gradient
     others, update = body * tokens + head * completion_tokens, products * body * tokens
     if work.distills:
         its_body, its_head = _parameters(teacher)
@@ -87,14 +112,14 @@ def needed_flops(
     return 2 * (others + update), 2 * update
 
 
-def decoding_bytes(prompt_tokens: float, completion_tokens: float, model: str, itemsize: int) -> float:
-    """What the mean decoding step must read: the weights, each prompt's cache once, and half of the completions'."""
+def decoding_bytes(prompt_tokens: float, later_tokens: float, model: str, itemsize: int) -> float:
+    """What the mean decoding step must read: the weights, each prompt's cache once, and half of the later tokens'."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(model)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
-    return itemsize * (sum(_parameters(model)) + per_token * (prompt_tokens + completion_tokens / 2))
+    return itemsize * (sum(_parameters(model)) + per_token * (prompt_tokens + later_tokens / 2))
 
 
 def _random_problems(count: int) -> list[str]:
@@ -110,9 +135,11 @@ def _as_messages(question: str) -> list[dict[str, str]]:
 def _after_examples(question: str, examples: str, tokens: int, tokenizer: Any) -> str:
     question = f"\n\n{question}"
     bare = tokenizer.apply_chat_template(_as_messages(question), add_generation_prompt=True, return_dict=False)
-    return (
-        tokenizer.decode(tokenizer.encode(examples, add_special_tokens=False)[: max(0, tokens - len(bare))]) + question
-    )
+    return _cut(examples, max(0, tokens - len(bare)), tokenizer) + question
+
+
+def _cut(text: str, tokens: int, tokenizer: Any) -> str:
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:tokens])
 
 
 def _parameters(path: str) -> tuple[int, int]:
