@@ -90,24 +90,41 @@ function completionNode(sample, values, scale) {
   return text;
 }
 
-function sampleRow(sample, values, scale) {
+const passages = (sample) => (sample.episode ? [...sample.episode.messages, ...sample.episode.sequence] : [sample]);
+
+function turnsNode(className, heading, turns, draw) {
+  const node = (turn) => element("div", `turn ${turn.kind}`, element("div", "note", turn.label), turn.kind === "gap" ? "" : draw(turn));
+  return element("div", className, element("b", "note", heading), ...turns.map(node));
+}
+
+function episodeNode({ messages, sequence, error }, draw) {
+  const conversation = turnsNode("messages", "Conversation", messages, draw);
+  conversation.append(element("p", "detail bad", error));
+  return element("div", "episode", conversation, turnsNode("sequence", "Tokens (trained ones are underlined)", sequence, draw));
+}
+
+function sampleRow(sample, draw) {
   const score = element("div", "note score", element("b", "", sample.reward === null ? "no reward" : `reward ${sample.reward}`));
   const notes = Object.entries(sample.rewards).map(([name, value]) => `${name} ${value ?? "n/a"}`);
   if (notes.length === 1) notes.pop();
   if (sample.advantage !== null) notes.unshift(`advantage ${sample.advantage > 0 ? "+" : ""}${sample.advantage}`);
   if (sample.finish_reason === "length") notes.push("truncated");
+  const { episode } = sample;
+  if (episode) notes.push(`${episode.turns ?? "?"} turn${episode.turns === 1 ? "" : "s"}`, `end: ${episode.end_reason}`);
   score.append(...notes.map((note) => element("span", "", note)));
-  return element("div", "row", score, completionNode(sample, values, scale));
+  return element("div", "row", score, episode ? episodeNode(episode, draw) : draw(sample));
 }
 
 function showGroup(file, group) {
-  const shades = Object.entries(SHADES).filter(([, shade]) => group.samples.some((sample) => canShade(sample, shade)));
+  const shown = group.samples.flatMap(passages);
+  const shades = Object.entries(SHADES).filter(([, shade]) => shown.some((passage) => canShade(passage, shade)));
   const shade = SHADES[offer("shade", [...shades.map(([key, { label }]) => [key, label]), ["none", "Nothing"]])];
-  const values = group.samples.map((sample) => shadeValues(sample, shade));
-  const sizes = values.flatMap((its) => its ?? []).map(Math.abs);
+  const values = new Map(shown.map((passage) => [passage, shadeValues(passage, shade)]));
+  const sizes = [...values.values()].flatMap((its) => its ?? []).map(Math.abs);
   const most = sizes.reduce((a, b) => Math.max(a, b), 0);
   const about = element("div", "note score", element("b", "", "Prompt"), element("span", "", group.origin));
-  const rows = group.samples.map((sample, index) => sampleRow(sample, values[index], Math.max(most, shade?.least)));
+  const draw = (passage) => completionNode(passage, values.get(passage), Math.max(most, shade?.least));
+  const rows = group.samples.map((sample) => sampleRow(sample, draw));
   byId("shown").replaceChildren(element("div", "row prompt", about, element("div", "text", group.prompt)), ...rows);
   if (most) byId("shown").querySelectorAll(".token")[sizes.indexOf(most)].classList.add("extreme");
   Object.assign(byId("extreme"), { hidden: !most, textContent: shade?.extreme });
@@ -153,7 +170,8 @@ function showSamples() {
   offer("file", files.map(({ label }) => [label, label]), usualFile(files));
   const file = files[byId("file").selectedIndex];
   const words = byId("find").value.trim().toLowerCase();
-  const matches = (group) => `${group.prompt}\n${group.title}\n${group.origin}`.toLowerCase().includes(words);
+  const prompts = (group) => group.samples.flatMap(passages).flatMap(({ kind, text }) => (kind === "prompt" ? [text] : []));
+  const matches = (group) => [group.prompt, group.title, group.origin, ...prompts(group)].join("\n").toLowerCase().includes(words);
   const listed = (words || !file ? files : [file]).flatMap((file) => file.groups.filter(matches).map((group) => [file, group]));
   const here = listed.filter(([its]) => its === file);
   const chosen =

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -13,6 +13,18 @@ from typing import Any, TypeVar
 from truestep.messages import plain
 from truestep.metrics.history import number
 from truestep.runs.logs import SAMPLE_FILE, read_lines
+from truestep.runs.report.passages import (
+    LONGEST_LABEL,
+    LONGEST_PROMPT,
+    Episode,
+    Line,
+    Passage,
+    as_list,
+    as_mapping,
+    as_text,
+    episode,
+    passage,
+)
 from truestep.runs.report.reading import Run, rounded
 
 _PAGE_TOKENS = 200_000
@@ -21,9 +33,6 @@ _EVAL_STEPS = 3
 _EVAL_SETS = 4
 _GROUPS_PER_FILE = 16
 _SAMPLES_PER_GROUP = 16
-_CHARACTERS_PER_TOKEN = 6
-_LONGEST_PROMPT = 4000
-_LONGEST_LABEL = 200
 _SHARED_CHARACTERS_KEPT = 30
 _PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs")
 
@@ -31,13 +40,9 @@ Item = TypeVar("Item")
 Rewarded = TypeVar("Rewarded", "Sample", "Group")
 
 
-@dataclass(frozen=True)
-class Sample:
-    text: str
-    tokens: list[str]
-    per_token: dict[str, list[float | None]]
-    tokens_left_out: int
-    """From the middle of `tokens`: the answer is usually at the end."""
+@dataclass(frozen=True, kw_only=True)
+class Sample(Passage):
+    episode: Episode | None
     reward: float | None
     rewards: dict[str, float | None]
     advantage: float | None
@@ -101,7 +106,7 @@ def unvaried_rewards(run: Run) -> set[str]:
     scores = defaultdict(set)
     for file in _spread([file for file in _stored_files(run.folder) if not file.is_evaluation], _STEP_FILES):
         for line in read_lines(file.path):
-            for name, score in _rewards(line).items():
+            for name, score in as_mapping(line.get("rewards")).items():
                 scores[name].add(number(score))
     return {name for name, given in scores.items() if len(given - {None}) == 1}
 
@@ -131,15 +136,15 @@ def _read_file(file: _StoredFile, budget: int) -> SampleFile:
     by_group = groupby(read_lines(file.path), key=lambda line: line.get("group"))
     members = [list(lines) for _, lines in islice(by_group, _GROUPS_PER_FILE + 1)]
     # Greedy decoding leaves one token to choose from, whose log-prob is 0 however unsure the model was.
-    logprobs = [value for lines in members for line in lines for value in _list(line.get("logprobs"))]
-    is_greedy = bool(logprobs) and not any(logprobs)
+    logprobs = [value for lines in members for line in lines for value in as_list(line.get("logprobs"))]
+    is_greedy = 0 in logprobs and not any(logprobs)
     keys = ("teacher_logprobs",) if is_greedy else _PER_TOKEN
     titles = _titles([str(lines[0].get("prompt") or "") for lines in members])
     groups: list[Group] = []
     spent = 0
     for lines, title in zip(members[:_GROUPS_PER_FILE], titles, strict=False):
         group = _group(lines, title, budget, keys)
-        spent += sum(max(len(sample.tokens), len(sample.text) // _CHARACTERS_PER_TOKEN) for sample in group.samples)
+        spent += sum((sample.episode or sample).size for sample in group.samples)
         if groups and spent > budget:
             break
         groups.append(group)
@@ -149,61 +154,43 @@ def _read_file(file: _StoredFile, budget: int) -> SampleFile:
 def _titles(prompts: Sequence[str]) -> list[str]:
     """Without what all prompts share, such as the chat template and a system prompt."""
     if len(set(prompts)) < 2:
-        return [_text(" ".join(prompt[-_LONGEST_LABEL // 2 :].split())) for prompt in prompts]
+        return [as_text(" ".join(prompt[-LONGEST_LABEL // 2 :].split())) for prompt in prompts]
     head = os.path.commonprefix(list(prompts))  # noqa: RUF071 (by character, as meant)
     line = head.rpartition("\n")[2]
     start = len(head) - len(line if len(line) <= _SHARED_CHARACTERS_KEPT else line[-20:].rpartition(" ")[2])
     tail = os.path.commonprefix([prompt[len(head) :][::-1] for prompt in prompts])[::-1]  # noqa: RUF071
     cut = len(re.sub(rf"\A[^<\n]{{0,{_SHARED_CHARACTERS_KEPT}}}", "", tail))
-    return [_text(" ".join(prompt[start : len(prompt) - cut].split())) for prompt in prompts]
+    return [as_text(" ".join(prompt[start : len(prompt) - cut].split())) for prompt in prompts]
 
 
 def _best_first(items: Iterable[Rewarded]) -> list[Rewarded]:
     return sorted(items, key=lambda item: (item.reward is None, -(item.reward or 0)))
 
 
-def _group(lines: Sequence[Mapping[str, Any]], title: str, budget: int, keys: Sequence[str]) -> Group:
-    first, shown = lines[0], lines[:_SAMPLES_PER_GROUP]
-    rewards = [reward for line in lines if (reward := number(line.get("reward"))) is not None]
+def _group(lines: Sequence[Line], title: str, budget: int, keys: Sequence[str]) -> Group:
+    # The branches of an episode are one sample. A line of no episode is a sample by itself.
+    samples = [list(branches) for _, branches in groupby(lines, key=lambda line: line.get("episode", object()))]
+    first, shown = lines[0], samples[:_SAMPLES_PER_GROUP]
+    rewards = [reward for branches in samples if (reward := number(branches[0].get("reward"))) is not None]
+    half = max(budget // len(shown) // 2, 8)
     return Group(
-        name=_text(first.get("group")),
-        origin=_text(first.get("origin")),
-        prompt=_text(first.get("prompt"), _LONGEST_PROMPT),
+        name=as_text(first.get("group")),
+        origin=as_text(first.get("origin")),
+        prompt=as_text(first.get("prompt"), LONGEST_PROMPT),
         title=title,
         reward=rounded(fmean(rewards), 3) if rewards else None,
-        samples=_best_first(_sample(line, max(budget // len(shown) // 2, 8), keys) for line in shown),
-        size=len(lines),
+        samples=_best_first(_sample(branches, first.get("prompt"), half, keys) for branches in shown),
+        size=len(samples),
     )
 
 
-def _sample(line: Mapping[str, Any], half: int, keys: Sequence[str]) -> Sample:
-    def ends(key: str) -> list[Any]:
-        items = _list(line.get(key))
-        return items if len(items) <= 2 * half else items[:half] + items[-half:]
-
-    tokens = ends("tokens")
+def _sample(branches: Sequence[Line], group_prompt: Any, half: int, keys: Sequence[str]) -> Sample:
+    line = branches[0]
     return Sample(
-        text=_text(line.get("completion"), 2 * half * _CHARACTERS_PER_TOKEN),
-        tokens=[_text(token) for token in tokens],
-        per_token={key: [rounded(value, 6) for value in ends(key)] for key in keys if tokens and ends(key)},
-        tokens_left_out=len(_list(line.get("tokens"))) - len(tokens),
+        **vars(Passage("") if "episode" in line else passage(line, half, keys)),
+        episode=episode(branches, group_prompt, half, keys) if "episode" in line else None,
         reward=rounded(line.get("reward"), 4),
-        rewards={_text(k): rounded(v, 4) for k, v in _rewards(line).items()},
+        rewards={as_text(k): rounded(v, 4) for k, v in as_mapping(line.get("rewards")).items()},
         advantage=rounded(line.get("advantage"), 3),
-        finish_reason=_text(line.get("finish_reason")),
+        finish_reason=as_text(line.get("finish_reason")),
     )
-
-
-def _rewards(line: Mapping[str, Any]) -> Mapping[str, Any]:
-    return rewards if isinstance(rewards := line.get("rewards"), dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _text(value: Any, limit: int = _LONGEST_LABEL) -> str:
-    text, half = "" if value is None else str(value), limit // 2
-    if len(text) > limit:
-        text = f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
-    return plain(text)

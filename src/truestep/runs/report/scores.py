@@ -10,6 +10,8 @@ from truestep.metrics.measures import Measure
 from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
+_ENVIRONMENT_SOURCES = ("tools", "factory", "respond", "mcp", "agent")
+
 
 def score_at(run: Run, measure: Measure, step: int) -> Estimate:
     rows = run.value_at(step, "eval_rows") or math.inf
@@ -42,6 +44,7 @@ def scored_alike(runs: Sequence[Run], metric: str) -> list[list[int]]:
 
 def _basis(run: Run, metric: str) -> dict[str, Any]:
     basis: dict[str, Any] = {"on other rows": [run.facts.get("fingerprints.data.eval"), run.values("eval_rows")[-1:]]}
+    basis["in other environments"] = [_source(run, f"environment.{key}") for key in _ENVIRONMENT_SOURCES]
     if metric.startswith("eval_reward"):
         basis["by other rewards"] = [
             [run.facts.get(f"fingerprints.rewards.{index}.fn") or one.get("fn"), one.get("weight"), one.get("kwargs")]
@@ -56,3 +59,9 @@ def _basis(run: Run, metric: str) -> dict[str, Any]:
     elif metric.startswith("eval_loss"):
         basis["by other losses"] = [run.settings.get("algorithm.name"), run.settings.get("algorithm.beta")]
     return basis
+
+
+def _source(run: Run, key: str) -> Any:
+    """Its fingerprints if it has any, so that a moved file is the same and an edited one is not."""
+    fingerprints = [value for name, value in sorted(run.facts.items()) if name.startswith(f"fingerprints.{key}")]
+    return fingerprints or run.settings.get(key) or None
