@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 from truestep.errors import Interrupted, RunFailed, UserError
 
 if TYPE_CHECKING:
-    from truestep.records import Request
+    from truestep.records import Observation, Request
     from truestep.training.api import build, evaluate, train
 
-__all__ = ["Interrupted", "Request", "RunFailed", "UserError", "build", "evaluate", "train"]
+__all__ = ["Interrupted", "Observation", "Request", "RunFailed", "UserError", "build", "evaluate", "train"]
 
-_HOMES = {"build": "training.api", "evaluate": "training.api", "train": "training.api", "Request": "records"}
+_HOMES = dict.fromkeys(("build", "evaluate", "train"), "training.api") | {
+    "Observation": "records",
+    "Request": "records",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """What a step asks of a sampler, a teacher and an engine."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,28 @@ from typing import Protocol
 from torch import Tensor
 
 from truestep.config import Sampling
-from truestep.records import ForwardOptions, ForwardOutput, Group, Request, Rollout, TeacherOutput
+from truestep.records import ForwardOptions, ForwardOutput, Group, Request, Rollout, TeacherOutput, Turn
 from truestep.system.loss_scale import LossScale
+
+
+class Stream(Protocol):
+    """One rank's sampler while it plays episodes: it takes each turn when that is due."""
+
+    context: float  # the most tokens in a sequence
+
+    def add(self, turn: Turn) -> Future[Rollout]:
+        """What the episode's earlier turns computed may be used again."""
+
+    def forget(self, episode: int) -> None: ...
+
+    def work(self) -> bool:
+        """Does a little, and never waits. False if there was nothing to do."""
+
+    def is_stalled(self) -> bool:
+        """Whether a turn waits for `recover`."""
+
+    def recover(self) -> bool:
+        """Collective. False if no rank was stalled."""
 
 
 class Sampler(Protocol):
@@ -21,6 +42,9 @@ class Sampler(Protocol):
 
     def collect(self, ticket: int) -> list[Group]:
         """One group per request, numbered in order."""
+
+    def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
+        """Another package's sampler need not have it."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Takes an engine's `weights()`. Rollouts that are drawn with them carry `version`."""

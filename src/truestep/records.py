@@ -23,6 +23,7 @@ Item = TypeVar("Item")
 Message = dict[str, Any]
 RawRow = tuple[str, Any]  # a row's origin and what a reader found there, before its shape is checked
 FinishReason = Literal["stop", "length"]
+EndReason = Literal["answered", "done", "max_turns", "max_tokens", "failed"]
 _DERIVED: Any = None  # a default that follows from other fields
 
 
@@ -66,12 +67,18 @@ class Row:
         return self.prompt[0]["content"] if self.from_question and isinstance(self.prompt, list) else self.prompt
 
 
+class Unexpanded(NamedTuple):
+    ids: Tensor  # with one placeholder per image
+    widths: Tensor  # how many tokens each of them becomes
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     ids: Tensor  # [P] int64, with image placeholders expanded
     text: str = ""  # as rendered, with special tokens and one placeholder per image
     vision: Mapping[str, Tensor] = field(default_factory=dict)  # the image processor's outputs; none is per token
     row: Row = field(default_factory=lambda: Row(""))  # what it was rendered from, with the images
+    unexpanded: Unexpanded | None = None  # in an episode with images, whose ids its text would not give again
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,14 @@ class Request:
     def __post_init__(self) -> None:
         if self.samples < 1 or not len(self.prompt.ids):
             raise ValueError("a request needs a prompt of at least one token, and at least one sample")
+
+
+@dataclass(frozen=True)
+class Turn(Request):
+    """Asks for one turn of an episode. Its prompt is all that came before."""
+
+    episode: int
+    max_new_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +138,62 @@ class Targets(NamedTuple):
     distributions: Sequence[SampledFrom]  # [T]
 
 
+@dataclass(frozen=True)
+class Observation:
+    """What a tool or `respond` may return in place of a bare reply."""
+
+    content: Any = None
+    """The reply, in any form that it could have had alone."""
+    reward: float | None = None
+    """For this turn. An episode's are added to its reward."""
+    done: bool = False
+    """True ends the episode."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    """A sequence as the model read it, and which of its tokens the model wrote. It ends with one of those."""
+
+    prompt: Prompt  # the part that has all the images, so it may hold earlier turns
+    ids: Tensor  # that follow it
+    sampled: Tensor  # bool, for the prompt's ids and those
+
+    @property
+    def places(self) -> Tensor:
+        """Of the sampled tokens."""
+        return self.sampled.nonzero()[:, 0]
+
+    @property
+    def start(self) -> int:
+        """Of its first turn."""
+        return int(self.places[0])
+
+    @property
+    def completion_ids(self) -> Tensor:
+        """From there on, the environment's too."""
+        return self.ids.new_tensor([*self.prompt.ids[self.start :].tolist(), *self.ids.tolist()])
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    number: int  # in its group
+    transcripts: Sequence[Transcript]  # more than one where the chat template rewrites history
+    turn_lengths: Sequence[int]
+    messages: list[Message]
+    prompt_messages: int  # how many of them came before the first turn
+    end_reason: EndReason
+    tool_calls: int = 0
+    turn_reward: float | None = None  # the sum of those that were given
+    outcomes: Mapping[str, Any] = field(default_factory=dict)  # by name, of the rewards that read its environment
+    error: str = ""  # why it failed
+
+
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    """A sequence to learn from: a sample, or a reply that stands in the data. Each stage of a step fills its fields."""
+    """What there is to learn from: a sample, an episode, or a reply in the data. Each stage of a step fills its fields.
+
+    An episode's tokens are the model's turns, end to end. What stood between them is only in its transcripts.
+    """
 
     prompt: Prompt
     ids: Tensor  # [T] int64, with the stop id if one ended it
@@ -147,12 +215,33 @@ class Rollout:
     old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
     reference_logprobs: Tensor | None = None  # [T]
     targets: Targets | None = None
+    episode: Episode | None = None
 
     def __post_init__(self) -> None:
         if self.logprobs is _DERIVED:
             object.__setattr__(self, "logprobs", self.ids[:0].double())
         if self.trained is _DERIVED:
             object.__setattr__(self, "trained", self.ids >= 0)
+
+    @property
+    def transcripts(self) -> Sequence[Transcript]:
+        if self.episode:
+            return self.episode.transcripts
+        sampled = self.trained.new_zeros(len(self.prompt.ids) + len(self.ids))
+        sampled[len(self.prompt.ids) :] = True
+        return [Transcript(self.prompt, self.ids, sampled)]
+
+    @property
+    def has_images(self) -> bool:
+        return bool((self.episode.transcripts[-1] if self.episode else self).prompt.vision)
+
+    @property
+    def error(self) -> str:
+        return self.episode.error if self.episode else ""
+
+    @property
+    def turn_lengths(self) -> Sequence[int]:
+        return self.episode.turn_lengths if self.episode else [len(self.ids)]
 
 
 Group = list[Rollout]

@@ -20,7 +20,7 @@ from truestep.errors import Diverged
 from truestep.models.decoding import paged_decoder
 from truestep.models.decoding.distribution import draw
 from truestep.records import ForwardOptions
-from truestep.samplers import builtin
+from truestep.samplers import batch
 
 
 def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -264,6 +264,6 @@ def test_top_p_alone_works_on_a_flat_distribution_of_152k_ids(tmp_path, monkeypa
     for example, scores in zip(examples, parts.engine.forward(examples, ForwardOptions(replay=True)), strict=True):
         assert torch.allclose(scores.logprobs.double(), example.logprobs, atol=5e-5)
 
-    monkeypatch.setattr(builtin, "MAX_SUPPORT_IDS", 500_000)
+    monkeypatch.setattr(batch, "MAX_SUPPORT_IDS", 500_000)
     with pytest.raises(truestep.UserError, match=r"more than 500,000 ids.*rollout.top_k"):
         naive.sample(parts, ["hi"], 2)

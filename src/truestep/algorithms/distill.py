@@ -38,8 +38,8 @@ class Distillation(OnPolicy):
         options = self._with_teacher(ForwardOptions(self._rollout.temperature), name)
         rollouts = flat(groups)
         divergence = self._divergence(name, TrainedTokens(rollouts, engine.forward(rollouts, options)))
-        by_group = divergence.split([sum(len(rollout.ids) for rollout in group) for group in groups])
-        return {"divergence": [values.mean().item() for values in by_group]}
+        by_group = divergence.split([sum(int(rollout.trained.sum()) for rollout in group) for group in groups])
+        return {"divergence": [values.mean().item() for values in by_group if len(values)]}
 
     def _with_teacher(self, options: ForwardOptions, name: str) -> ForwardOptions:
         return replace(options, teacher=True, divergence=self._divergences.get(name) if self._exact else None)

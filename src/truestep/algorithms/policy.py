@@ -139,7 +139,7 @@ class PolicyGradient(OnPolicy):
     def _shaped(self, rollout: Rollout) -> float | None:
         limit = self._rollout.max_new_tokens
         buffer = self._config.overlong_buffer or max(1, limit // 5)
-        penalty = overlong_penalty(len(rollout.ids), limit, buffer, self._config.overlong_penalty)
+        penalty = overlong_penalty(max(rollout.turn_lengths), limit, buffer, self._config.overlong_penalty)
         return None if rollout.reward is None else rollout.reward - penalty
 
     def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:

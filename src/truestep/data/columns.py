@@ -34,6 +34,7 @@ _MAPPING_COLUMNS = ("reward_model", "extra_info")
 _OUR_COLUMNS = {*PROMPTS, *ANSWERS, *_MESSAGE_COLUMNS, *_IMAGE_COLUMNS, *_MAPPING_COLUMNS, "data_source"}
 _ALPACA = ("instruction", *INPUTS, *OUTPUTS, "history", "system")
 _MEANINGFUL = {*_OUR_COLUMNS, *_ALPACA, *chat_columns.NAMES}
+_UNSAID = [{"role": "user", "content": ""}]  # which an environment's `reset` fills
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class _Header:
 class Columns:
     """Applies `data.columns` and `data.prompt`, and remembers which columns it has met."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, need_prompts: bool = True) -> None:
+        self.need_prompts = need_prompts
         renamed = self._renamed = config.columns
         self.corrections = Corrections(config.reading_version)
         self._template = PromptTemplate(config.prompt) if config.prompt else None
@@ -156,6 +158,8 @@ class Columns:
     ) -> tuple[str | list[Message], tuple[str, ...]]:
         if self._template:
             return from_template(cells, self._template, header.folded)
+        if not self.need_prompts and (source is None or cells.columns[source] in ("", [], _UNSAID)):
+            return list(_UNSAID), ()
         if source is None:
             raise UserError(self._why_no_prompt(cells))
         prompt = prompt_in(cells.columns, source, has_images)

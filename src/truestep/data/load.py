@@ -36,15 +36,21 @@ def load_data(
     eval_rows: Iterable[Mapping[str, Any]] | None = None,
     *,
     need_train: bool = True,
+    need_prompts: bool = True,
 ) -> Data:
-    """Rows given here take the place of the config's. Without `need_train`, `Data.train` may be empty."""
-    loader, template = _Loader(config), own_template(config)
+    """Rows given here take the place of the config's. Without `need_train`, `Data.train` may be empty.
+
+    Without `need_prompts`, an environment may supply them, so a row may lack one, and there may be no rows at all.
+    """
+    loader, template = _Loader(config, need_prompts), own_template(config)
     fraction = config.eval if isinstance(config.eval, float) and eval_rows is None else None
     reads_train = need_train or fraction is not None
     if not reads_train:
         train = RowSet.of([])
     elif train_rows is not None:
         train = loader.from_memory(train_rows, "the training rows")
+    elif not (config.train or need_prompts):
+        train = loader.from_memory([{"prompt": ""}], "the environment")
     else:
         train = loader.from_sources(config.train, "data.train", held_out=False)
 
@@ -83,8 +89,8 @@ def _is_parquet(path: str) -> bool:
 
 
 class _Loader:
-    def __init__(self, config: DataConfig) -> None:
-        self.columns = Columns(config)
+    def __init__(self, config: DataConfig, need_prompts: bool) -> None:
+        self.columns = Columns(config, need_prompts)
         self._encoding = config.encoding
 
     def from_memory(self, rows: Iterable[Mapping[str, Any]], name: str) -> RowSet:

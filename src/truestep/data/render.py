@@ -9,15 +9,17 @@ import torch
 import transformers
 
 from truestep.data.config import DataConfig
+from truestep.data.control_tokens import CUT
 from truestep.data.corrections import Corrections, RowRefused
 from truestep.data.own_template import own_template
 from truestep.data.targets import Exchange, Kind, demonstration_of, preference_of, question_of
 from truestep.data.template import RenderedChat, Template, lent_template
+from truestep.data.tool_prompts import ToolPrompt
 from truestep.data.vision import Vision
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.models.hub import local_copy
-from truestep.records import Prompt, Rollout, Row
+from truestep.records import Prompt, Rollout, Row, Unexpanded
 
 T = TypeVar("T")
 
@@ -34,16 +36,23 @@ class Estimate(int):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str) -> None:
+    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | str, tools: ToolPrompt | None = None) -> None:
         """In place of a `Vision`, a model that takes no images has the reason."""
         self.tokenizer = tokenizer
         self._vision, self._corrections = vision, Corrections(data.reading_version)
-        self._template = Template(tokenizer, data, vision.placeholder if isinstance(vision, Vision) else None)
+        placeholder = vision.placeholder if isinstance(vision, Vision) else None
+        self.template = Template(tokenizer, data, placeholder, tools or ToolPrompt())
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: str = tokenizer.bos_token if adds_bos else ""
 
     @classmethod
-    def load(cls, model: PretrainedConfig, data: DataConfig, template_from: "Renderer | None" = None) -> "Renderer":
+    def load(
+        cls,
+        model: PretrainedConfig,
+        data: DataConfig,
+        template_from: "Renderer | None" = None,
+        tools: ToolPrompt | None = None,
+    ) -> "Renderer":
         """Loads no weights. A model without a chat template borrows that of `template_from`."""
         config, tokenizer = _load_config_and_tokenizer(model)
         vision = _load_vision(model, config, tokenizer)
@@ -52,7 +61,7 @@ class Renderer:
         tokenizer.chat_template = own_template(data) or tokenizer.chat_template
         if not tokenizer.chat_template and template_from is not None and template_from.tokenizer.chat_template:
             tokenizer.chat_template = lent_template(template_from.tokenizer, tokenizer)
-        return cls(tokenizer, data, vision)
+        return cls(tokenizer, data, vision, tools)
 
     def prompt(self, row: Row) -> Prompt:
         return self._prompt(self._chats(row, "prompt")[0], row)
@@ -61,6 +70,8 @@ class Renderer:
         """Another model's prompt, with this model's own image tokens and pixels."""
         if not (row := prompt.row).images:
             return prompt
+        if prompt.unexpanded:
+            return self.with_images(prompt.unexpanded.ids.tolist(), prompt.text, row)
         placeholder = self._vision_for(row).placeholder
         if prompt.text.count(placeholder) != len(row.images):
             raise UserError(
@@ -68,6 +79,29 @@ class Renderer:
                 "does not. Set teacher.prompt=own."
             )
         return self._prompt(RenderedChat(prompt.text), row)
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """As it is encoded behind `before`. No token spans a cut."""
+        pieces = text.split(CUT)
+        first = self._continuations([before], pieces[:1]) if before else self._encode(pieces[:1])
+        return [token for ids in first + self._continuations(["\n"] * len(pieces[1:]), pieces[1:]) for token in ids]
+
+    def with_images(self, ids: list[int], text: str, row: Row) -> Prompt:
+        """From ids that have one placeholder for each of the row's images."""
+        if not row.images:
+            return Prompt(torch.tensor(ids), text, row=row)
+        vision = self._vision_for(row)
+        if ids.count(placeholder := self.tokenizer.convert_tokens_to_ids(vision.placeholder)) != len(row.images):
+            raise UserError(
+                f"{row.origin}: the conversation has {len(row.images)} image(s), but {ids.count(placeholder)} of "
+                f"{vision.placeholder}, with which {self.tokenizer.name_or_path} marks one. Use a chat template that "
+                "writes every image, and a teacher of the student's family."
+            )
+        encoded, inputs = vision.encode(vision.placeholder * len(row.images), row.images)
+        expansions = iter(encoded.split([1 + vision.added_tokens(image) for image in row.images]))
+        pieces = [next(expansions).tolist() if token == placeholder else [token] for token in ids]
+        unexpanded = Unexpanded(torch.tensor(ids), torch.tensor(list(map(len, pieces))))
+        return Prompt(torch.tensor([token for piece in pieces for token in piece]), text, inputs, row, unexpanded)
 
     def replies(self, row: Row, kind: Kind) -> list[Rollout]:
         """The reply that a demonstration has, or the chosen and the rejected one, which hold the same `Prompt`."""
@@ -101,7 +135,7 @@ class Renderer:
     @property
     def unused_keys(self) -> list[str]:
         """Which of `data.system` and `data.instruction` are set, and have reached no row yet."""
-        return [f"data.{key}" for key in sorted(self._template.unused)]
+        return [f"data.{key}" for key in sorted(self.template.unused)]
 
     def save(self, folder: Path) -> None:
         if isinstance(self._vision, Vision):
@@ -113,7 +147,7 @@ class Renderer:
         if row.images:
             self._vision_for(row)
         exchanges = _about(row, _EXCHANGES[kind], row)
-        chats = [_about(row, self._template.write, exchange, row, self._corrections) for exchange in exchanges]
+        chats = [_about(row, self.template.write, exchange, row, self._corrections) for exchange in exchanges]
         if chats[0].prompt != chats[-1].prompt:
             raise UserError(f"{row.origin}: 'chosen' and 'rejected' follow different prompts. Give both the same one.")
         return chats

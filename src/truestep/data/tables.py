@@ -118,6 +118,8 @@ def find_header(candidates: list[list[str]], columns: Columns, per_line: int = 1
         return 1 < widths[index] <= widest_above and columns.count_known(candidates[index]) < 2
 
     named = [i for i, cells in enumerate(candidates) if columns.names_a_prompt(cells) and not may_be_a_row(i)]
+    if not (named or columns.need_prompts) and any(widths):
+        return widths.index(max(widths))
     return min(named, key=lambda index: widths[index] == 1, default=None)
 
 

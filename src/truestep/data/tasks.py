@@ -21,6 +21,9 @@ _HELD_OUT_PICTURES = [*range(96), *range(2096, 2300)]
 _SIDE = 256
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black")
+_HELD_OUT_OFFICES, _TRAINING_OFFICES = range(128), range(128, 2128)  # each one's seed
+_TRAINING_NAMES = "Emma Liam Olivia Noah Sophia James Mia Lucas Grace Henry Alice David Laura Peter Sarah Omar"
+_HELD_OUT_NAMES = "Maria Jack Nina Paul Clara Ethan Julia Mark Rose Daniel Helen Leo"
 
 
 def read_task(name: str, held_out: bool) -> Iterator[RawRow]:
@@ -97,12 +100,26 @@ def _picture_row(number: int, question: int) -> dict[str, Any]:
     return {"image": ImageRef(scene, _digest(repr(scene))), **questions[question % len(questions)]}
 
 
+def _lockers(held_out: bool) -> list[dict[str, Any]]:
+    """For `truestep.environments.office`. Bosses and numbers are drawn anew each time, so none can be remembered."""
+    rows = []
+    for number in _HELD_OUT_OFFICES if held_out else _TRAINING_OFFICES:
+        chance = random.Random(number)
+        people = chance.sample((_HELD_OUT_NAMES if held_out else _TRAINING_NAMES).split(), 4)
+        bosses = dict(zip(people, people[1:] + people[:1], strict=True))
+        lockers = dict(zip(people, chance.sample(range(1000, 10_000), len(people)), strict=True))
+        question = f"What is the locker number of {people[0]}'s boss?"
+        rows.append({"question": question, "answer": str(lockers[people[1]]), "bosses": bosses, "lockers": lockers})
+    return rows
+
+
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 _TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
     "arithmetic": _arithmetic,
+    "lockers": _lockers,
     "shapes": _pictures,
     "colours": partial(_pictures, only_colours=True),
 }

@@ -1,5 +1,6 @@
 """Writes a prompt and its reply out as text, through the chat template."""
 
+import datetime
 import inspect
 import json
 import logging
@@ -15,8 +16,9 @@ from jinja2 import TemplateSyntaxError
 from truestep.data.config import DataConfig
 from truestep.data.corrections import Corrections
 from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_written_calls
-from truestep.data.targets import Exchange, messages_of
+from truestep.data.targets import Exchange, messages_of, question_of
 from truestep.data.templated import Marks
+from truestep.data.tool_prompts import Abilities, ToolPrompt, in_own_format
 from truestep.data.turns import Conversation, Segment, after_opening, holds
 from truestep.data.unwritten import ignored_by_template, warn_of_unwritten
 from truestep.errors import UserError
@@ -37,9 +39,10 @@ class RenderedChat:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, data: DataConfig, placeholder: str | None) -> None:
+    def __init__(self, tokenizer: Any, data: DataConfig, placeholder: str | None, tool_prompt: ToolPrompt) -> None:
         """`placeholder` is what the template writes for an image; None for a model that takes none."""
         self._tokenizer, self._data, self._placeholder = tokenizer, data, placeholder
+        self.tool_prompt, self._plays = tool_prompt, tool_prompt.tools_of is not None
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
         is_own = isinstance(data.chat_template, str)
@@ -54,11 +57,60 @@ class Template:
                 logger.warning(f"data.template_kwargs.{name} is never used by {self._name}.")
         self.unused = {key for key in ("system", "instruction") if getattr(data, key)}
         """Of the `data` section, by all that was written so far."""
+        if self._plays and not (tokenizer.chat_template and data.chat_template):
+            raise UserError(
+                "environment: an episode needs a chat template. Use an instruct model, or set data.chat_template."
+            )
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        render = partial(self._render, **self._data.template_kwargs)
+        return Abilities.of(lambda messages, **options: render(list(map(self._shaped, messages)), **options))
+
+    @cached_property
+    def own_format(self) -> str | None:
+        """In which truestep writes tools and calls, where the template is not to."""
+        if self.tool_prompt.format != "auto":
+            return self.tool_prompt.format
+        if self._plays:
+            return None if self.abilities.calls and self.abilities.tools else "python"
+        return None if self._data.reading_version == 1 or self.abilities.calls or self.abilities.tools else "python"
+
+    def messages(self, row: Row) -> list[Message]:
+        """Of its prompt, with the system message, the instruction and the places of its images."""
+        messages, _ = messages_of(question_of(row), row.origin, unheard := Corrections(self._data.reading_version))
+        return self._with_images(self._with_system_and_instruction(messages, row, unheard), len(row.images))
+
+    def variables(self, row: Row) -> Mapping[str, Any]:
+        given = {**self._data.template_kwargs, **(row.template_kwargs or {})}
+        if self.tool_prompt.tools_of and (tools := self.tool_prompt.tools_of(row)):
+            given["tools"] = tools
+        if self.tool_prompt.date:
+            given["strftime_now"] = datetime.datetime.fromisoformat(self.tool_prompt.date).strftime
+        return given
+
+    def render(self, messages: list[Message], /, **options: Any) -> str:
+        """With the example turns, and in our format of calls where that applies."""
+        first = next((i for i, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
+        messages = [*messages[:first], *self.tool_prompt.examples, *messages[first:]]
+        if _has_tools(messages, options) and self.own_format:
+            messages = in_own_format(messages, options.pop("tools", None) or (), self.own_format, self.abilities)
+        return self._render(list(map(self._shaped, messages)), **options)
+
+    def holds_images(self, text: str, count: int) -> bool:
+        if not self._placeholder:
+            raise UserError(
+                f"the environment returned an image, and {self._tokenizer.name_or_path} takes none. Use a "
+                "vision-language model."
+            )
+        return text.count(self._placeholder) == count
 
     def write(self, exchange: Exchange, row: Row, corrections: Corrections) -> RenderedChat:
         has_template = bool(self._tokenizer.chat_template)
         is_plain = isinstance(exchange.prompt, str) and not isinstance(exchange.reply, list)
-        if exchange.verbatim or (is_plain and not (has_template and self._data.chat_template)):
+        if self._plays and not exchange.verbatim:
+            chat = self._write_chat(exchange, row, corrections)
+        elif exchange.verbatim or (is_plain and not (has_template and self._data.chat_template)):
             if row.images:
                 raise UserError("images need a prompt that goes through a chat template. Check data.chat_template.")
             chat = self._write_plain(exchange, row, corrections)
@@ -121,7 +173,14 @@ class Template:
         messages, trained = messages_of(exchange, row.origin, corrections)
         messages = self._with_system_and_instruction(messages, row, corrections)
         messages = self._with_images(messages, len(row.images))
-        render = partial(self._render, **self._variables_of(row, corrections))
+        self._check_variables(row, corrections)
+        render = partial(self.render, **(variables := self.variables(row)))
+        if _has_tools(messages, variables) and self.own_format and self.tool_prompt == ToolPrompt():
+            corrections.warn(
+                row.origin,
+                f"{self._name} ignores the row's tools and the calls of tools, so truestep writes them as Python. Set "
+                "environment.format to say that this is meant, or give another template as data.chat_template.",
+            )
         if trained:
             turns, eos = [len(messages) + turn for turn in trained], self._tokenizer.eos_token or ""
             conversation = Conversation(messages, turns, render, self._shaped, self._end_token, eos)
@@ -137,15 +196,12 @@ class Template:
                 )
         return chat
 
-    def _variables_of(self, row: Row, corrections: Corrections) -> Mapping[str, Any]:
-        if not row.template_kwargs:
-            return self._data.template_kwargs
-        for name, value in row.template_kwargs.items():
+    def _check_variables(self, row: Row, corrections: Corrections) -> None:
+        for name, value in (row.template_kwargs or {}).items():
             if name in self._reserved:
                 raise UserError(f"chat_template_kwargs has '{name}', which is no variable of a template. Remove it.")
             if name not in self._variables and name != "tools" and value not in ("", []):
                 corrections.warn(row.origin, f"'{name}' of chat_template_kwargs is never used by {self._name}.")
-        return {**self._data.template_kwargs, **row.template_kwargs}
 
     def _system(self, row: Row) -> str | None:
         if not row.system:
@@ -222,6 +278,10 @@ class Template:
                 f"Mark images with {IMAGE_MARKER} only, and in a user message. A prompt that is templated already "
                 "needs the template's own marks in its place."
             )
+
+
+def _has_tools(messages: list[Message], variables: Mapping[str, Any]) -> bool:
+    return bool(variables.get("tools")) or any(message.get("tool_calls") for message in messages)
 
 
 def lent_template(lender: Any, borrower: Any) -> str:

@@ -11,7 +11,7 @@ from truestep.records import Message
 
 STAND_IN = "\ue000reply\ue001"  # private-use characters, which no template gives a meaning
 _OPEN, _CLOSE = "<think>", "</think>"
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MARKUP = re.compile(f"{_OPEN}|{_CLOSE}|{IMAGE_MARKER}")
 
 
@@ -117,7 +117,7 @@ class Conversation:
         message = self.messages[turn]
         thought, content = _thought(message), text_of(message)
         answer = content.partition(_CLOSE)[2].lstrip() if _CLOSE in content else content
-        in_fields = self.shaped(message | dict.fromkeys(_THOUGHT_FIELDS, thought) | {"content": answer})
+        in_fields = self.shaped(message | dict.fromkeys(THOUGHT_FIELDS, thought) | {"content": answer})
         for form in [message, in_fields] if thought else [message]:
             messages = [*self.messages[:turn], form]
             try:
@@ -157,7 +157,7 @@ class _WrittenOtherwise(UserError):
 
 
 def _thought(message: Message) -> str:
-    for name in _THOUGHT_FIELDS:
+    for name in THOUGHT_FIELDS:
         if isinstance(field := message.get(name), str) and field.strip():
             return field.strip()
     thought, closed, _ = text_of(message).partition(_CLOSE)

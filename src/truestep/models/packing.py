@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from truestep.models.language_model import LanguageModel
-from truestep.models.prefix_tree import PrefixTree, pack
+from truestep.models.prefix_tree import PrefixTree, pack, packed_size
 from truestep.models.vision import continued_positions, has_multi_axis_positions, prompt_positions
-from truestep.records import Rollout
+from truestep.records import Prompt, Rollout, Transcript
 from truestep.system.devices import send
 
 
@@ -44,7 +44,10 @@ def by_group(rollouts: Sequence[Rollout]) -> list[list[int]]:
 def micro_batch_tokens(rollouts: Sequence[Rollout], shared: bool) -> int:
     """The most positions that a micro-batch computes. A completion's last token predicts nothing, so it is no input."""
     if not shared:
-        return len(rollouts) * max(len(rollout.prompt.ids) + len(rollout.ids) - 1 for rollout in rollouts)
+        lengths = [len(transcript.sampled) - 1 for transcript in _transcripts(rollouts)]
+        return len(lengths) * max(lengths)
+    if any(rollout.episode for rollout in rollouts):
+        return packed_size(_inputs(_transcripts(rollouts)))
     prompts = {rollout.prompt for rollout in rollouts}
     return sum(len(prompt.ids) for prompt in prompts) + sum(len(rollout.ids) - 1 for rollout in rollouts)
 
@@ -62,20 +65,28 @@ def hidden_states(model: LanguageModel, rollouts: Sequence[Rollout]) -> Tensor:
 
 def pack_rollouts(module: Any, rollouts: Sequence[Rollout]) -> tuple[PrefixTree, Tensor]:
     """Also the place in the tree that predicts each completion token, [N]."""
-    tree = pack(module, [(rollout.prompt, rollout.ids[:-1]) for rollout in rollouts])
-    places = [path[len(rollout.prompt.ids) - 1 :] for path, rollout in zip(tree.paths, rollouts, strict=True)]
+    transcripts = _transcripts(rollouts)
+    tree = pack(module, _inputs(transcripts))
+    places = [path[one.places.numpy() - 1] for path, one in zip(tree.paths, transcripts, strict=True)]
     return tree, torch.from_numpy(np.concatenate(places))
+
+
+def _transcripts(rollouts: Sequence[Rollout]) -> list[Transcript]:
+    return [transcript for rollout in rollouts for transcript in rollout.transcripts]
+
+
+def _inputs(transcripts: Sequence[Transcript]) -> list[tuple[Prompt, Tensor]]:
+    return [(transcript.prompt, transcript.ids[:-1]) for transcript in transcripts]
 
 
 def _run_padded(model: LanguageModel, rollouts: Sequence[Rollout]) -> tuple[Tensor, Tensor]:
     """One row per sequence. Padding goes on the right, where no causal model can see it, so no mask is needed."""
-    rows = [torch.cat([rollout.prompt.ids, rollout.ids[:-1]]) for rollout in rollouts]
-    ids = pad_sequence(rows, batch_first=True)
+    transcripts = _transcripts(rollouts)
+    ids = pad_sequence([torch.cat([prompt.ids, rest]) for prompt, rest in _inputs(transcripts)], batch_first=True)
     width = ids.shape[1]
     positions = None
     if has_multi_axis_positions(model.module):
-        starts = [prompt_positions(model.module, rollout.prompt) for rollout in rollouts]
+        starts = [prompt_positions(model.module, transcript.prompt) for transcript in transcripts]
         positions = torch.stack([continued_positions(start, width - start.shape[1]) for start in starts], dim=1)
-    hidden, _ = model.forward(ids, positions, model.images.encode([rollout.prompt for rollout in rollouts]))
-    index = [row * width + len(e.prompt.ids) - 1 + torch.arange(len(e.ids)) for row, e in enumerate(rollouts)]
-    return hidden, torch.cat(index)
+    hidden, _ = model.forward(ids, positions, model.images.encode([transcript.prompt for transcript in transcripts]))
+    return hidden, torch.cat([row * width + transcript.places - 1 for row, transcript in enumerate(transcripts)])

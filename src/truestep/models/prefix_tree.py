@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,14 @@ class PrefixTree:
 
 def pack(module: Any, sequences: Sequence[tuple[Prompt, Tensor]]) -> PrefixTree:
     """Each sequence is a prompt, and the ids that follow it. Sorted, each shares the most with the one before."""
-    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in sequences))}
-    starts = {prompt: prompt_positions(module, prompt) for prompt in numbers}
-    whole = [torch.cat([prompt.ids, ids]) for prompt, ids in sequences]
-    keys = [_key(ids, prompt, numbers[prompt]) for ids, (prompt, _) in zip(whole, sequences, strict=True)]
+    starts = {prompt: prompt_positions(module, prompt) for prompt in dict.fromkeys(prompt for prompt, _ in sequences)}
+    whole, keys = [torch.cat([prompt.ids, ids]) for prompt, ids in sequences], _keys(sequences)
     order = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
 
     ids, positions, branches, paths = [], [], [], {}
     size, path, before = 0, np.arange(0), np.arange(0)
     for index in order:
-        shared, (prompt, following) = _common_length(before, keys[index]), sequences[index]
+        shared, (prompt, following) = common_length(before, keys[index]), sequences[index]
         added, before = len(keys[index]) - shared, keys[index]
         path = paths[index] = np.concatenate([path[:shared], size + np.arange(added)])
         if added:
@@ -84,15 +83,23 @@ def pack(module: Any, sequences: Sequence[tuple[Prompt, Tensor]]) -> PrefixTree:
     return PrefixTree(torch.cat(ids), torch.cat(positions, 1), branches, [paths[i] for i in sorted(paths)], prompts)
 
 
-def _key(ids: Tensor, prompt: Prompt, number: int) -> np.ndarray:
+def packed_size(sequences: Sequence[tuple[Prompt, Tensor]]) -> int:
+    keys = sorted(_keys(sequences), key=np.ndarray.tobytes)
+    return sum(map(len, keys)) - sum(common_length(*pair) for pair in pairwise(keys))
+
+
+def _keys(sequences: Sequence[tuple[Prompt, Tensor]]) -> list[np.ndarray]:
     """Equal placeholders hide different images, so a prompt that has any shares only with itself."""
-    key = ids.numpy().astype(">i8")  # whose bytes sort as its numbers do
-    if prompt.vision:
-        key[0] = -1 - number
-    return key
+    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in sequences))}
+    keys = []
+    for prompt, ids in sequences:
+        keys.append(torch.cat([prompt.ids, ids]).numpy().astype(">i8"))  # whose bytes sort as its numbers do
+        if prompt.vision:
+            keys[-1][0] = -1 - numbers[prompt]
+    return keys
 
 
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differences = np.flatnonzero(one[:length] != other[:length])
     return int(differences[0]) if len(differences) else length

@@ -9,6 +9,7 @@ from truestep.algorithms.config import AlgorithmConfig, PolicyConfig, config_cla
 from truestep.config import RolloutConfig, Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
+from truestep.environments.config import EnvironmentConfig
 from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfig, LogConfig
 from truestep.rewards.config import RewardConfig, ScoringConfig
@@ -21,6 +22,7 @@ class Recipe(Section):
     model: ModelConfig = ModelConfig()
     teacher: AnyTeacherConfig | list[AnyTeacherConfig] | None = None
     data: DataConfig = DataConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     rewards: list[RewardConfig] = Field(default_factory=list)
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -75,7 +77,8 @@ class Recipe(Section):
 
     @property
     def served(self) -> Served:
-        return Served(self.model, self.rollout, self.data.max_prompt_tokens, self.reserved_accelerators)
+        longest = self.data.max_prompt_tokens + self.environment.room(self.rollout.max_new_tokens)
+        return Served(self.model, self.rollout, longest, self.reserved_accelerators)
 
     @property
     def samples_ahead(self) -> bool:
@@ -111,6 +114,14 @@ class Recipe(Section):
             raise ValueError(f"algorithm.name is {self.algorithm.name}, which needs a teacher; set teacher.path")
         if self.teachers and not self.algorithm.uses_teacher:
             raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
+        if self.environment.plays and self.samples_ahead:
+            raise ValueError(
+                "episodes cannot be sampled a step ahead; with an environment, set sampler.max_staleness=0"
+            )
+        if self.environment.plays and any(teacher.prompt == "own" for teacher in self.teachers):
+            raise ValueError(
+                "a teacher reads an episode as the student did; with an environment, remove teacher.prompt"
+            )
         return self
 
 

@@ -28,9 +28,7 @@ _REFUSED_KEYS = {
     r"critic(_\w+)?|ppo|gae(_\w+)?|value_(model|head)|vf_coef|cliprange_value|lam|gamma": _CRITIC,
     r"reward_models?(_\w+)?": "reward models are not supported. Score with a function in rewards",
     r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
-    r"multi_?turn|max_(\w+_)?turns|tools?|tool_\w+|agent(_\w+)?|environment": (
-        "multi-turn rollouts and tool use are not supported. Remove it: each prompt gets one completion per sample"
-    ),
+    r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
     r"(context|expert|ulysses)_\w*parallel\w*": "context and expert parallelism are not supported. Remove it",
     r"sglang": _SGLANG,
 }
@@ -63,6 +61,10 @@ _NAMES_ELSEWHERE = {
     "lora_alpha": "model.lora.alpha",
     "target_modules": "model.lora.targets",
     "reward_funcs": "rewards",
+    "environment_factory": "environment.factory",
+    "max_tool_calling_iterations": "environment.max_turns",
+    "max_assistant_turns": "environment.max_turns",
+    "multi_turn": "environment",
 }
 
 

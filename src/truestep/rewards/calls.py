@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from bdb import BdbQuit
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ CallBatch = Sequence[Call]
 
 
 class Caller:
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+    def __init__(self, functions: Mapping[int, Callable[..., Any]]) -> None:
         self._functions = functions
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -61,7 +61,7 @@ class Caller:
             logbook = Logbook()
             loggers = {name: getattr(logbook, name) for name in call.loggers}
             try:
-                with _ending_forks():
+                with ending_forks():
                     result = self._functions[call.reward](**call.arguments, **loggers)
                     outcome: Outcome | None = None if inspect.isawaitable(result) else _read(result, call, logbook)
             except BaseException as error:
@@ -101,7 +101,7 @@ async def _finish(
     awaitable: Any, call: Call, logbook: Logbook, index: int, report: Callable[[int, Outcome], None]
 ) -> None:
     try:
-        with _ending_forks():
+        with ending_forks():
             outcome = _read(await awaitable, call, logbook)
     except BaseException as error:
         outcome = _failure(error, call)
@@ -109,7 +109,7 @@ async def _finish(
 
 
 @contextmanager
-def _ending_forks() -> Iterator[None]:
+def ending_forks() -> Iterator[None]:
     """A child that the reward forked ends here, as a script's would at its end. Else it would answer calls too."""
     process, status = os.getpid(), 0
     try:

@@ -3,17 +3,19 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from truestep.errors import UserError
 from truestep.messages import did_you_mean
 from truestep.plugins import installed, load_function
+from truestep.records import Message
 from truestep.rewards import built_in
 from truestep.rewards.answers import REFERENCE_COLUMNS, verls_truth
 from truestep.rewards.calls import TrainerState
 from truestep.rewards.config import RewardConfig
 from truestep.rewards.factories import made_by, without_partial
+from truestep.rewards.pickling import IN_PROCESS_REMEDY, PickledReward, pickle_reward
 from truestep.rewards.records import Sample
 
 _LOGGERS = ("log_extra", "log_metric")
@@ -37,6 +39,17 @@ class Reward:
     takes_everything: bool
     preset: frozenset[str]
     """Arguments that the recipe's `kwargs` or a `functools.partial` has given already."""
+    is_live: bool = False
+    """It may read `environments`, so it is called in their process."""
+
+    @property
+    def bound(self) -> Callable[..., Any]:
+        return partial(self.function, **{} if self.is_made else self.config.kwargs)
+
+    @cached_property
+    def pickled(self) -> PickledReward:
+        remedy = IN_PROCESS_REMEDY.replace("scoring.", "environment.") if self.is_live else IN_PROCESS_REMEDY
+        return pickle_reward(self.label, self.config.spec, self.config.kwargs, self.is_made, remedy)
 
     @property
     def label(self) -> str:
@@ -64,7 +77,12 @@ class Reward:
         supplied = _VERL_ARGUMENTS if self.per_sample else _TRL_ARGUMENTS
         listing = f"Beside the prompt, the data's columns are: {', '.join(sorted(columns)) or 'none'}."
         for name in self.required:
-            if name not in columns and name not in supplied:
+            if name == "environments" and not self.is_live and name not in columns:
+                raise UserError(
+                    f"{self.label} takes 'environments', which only a reward in TRL's form gets, one group at a time. "
+                    "Set environment.factory, and leave whole_batch off."
+                )
+            if name not in columns and name not in (*supplied, "environments"):
                 raise UserError(
                     f"{self.label} takes '{name}', which is neither a column nor one of {', '.join(supplied)}."
                     f"{did_you_mean(name, [*supplied, *columns])} {listing} {_COLUMNS_REMEDY % name}; "
@@ -85,7 +103,7 @@ class Reward:
         return name not in self.preset and (self.takes_everything or name in self.named)
 
 
-def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
+def resolve(configs: Sequence[RewardConfig], has_environments: bool = False) -> list[Reward]:
     chosen = [config.name for config in configs if config.name]
     rewards: list[Reward] = []
     for index, config in enumerate(configs):
@@ -94,12 +112,14 @@ def resolve(configs: Sequence[RewardConfig]) -> list[Reward]:
         if config.name and chosen.count(config.name) > 1:
             raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
         name = config.name or _unused(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])
-        rewards.append(_describe(key, name, config, function))
+        reward = _describe(key, name, config, function)
+        may_read = reward._wants("environments") and not (reward.per_sample or config.whole_batch)
+        rewards.append(replace(reward, is_live=has_environments and may_read))
     return rewards
 
 
 def _describe(key: str, name: str, config: RewardConfig, function: Callable[..., Any]) -> Reward:
-    made = made_by(function, config.kwargs, key, (*_TRL_ARGUMENTS, *_VERL_ARGUMENTS))
+    made = made_by(function, config.kwargs, key, (*_TRL_ARGUMENTS, *_VERL_ARGUMENTS, "environments"))
     function, settings = (function, config.kwargs) if made is None else (made, {})
     parameters = _parameters(key, function)
     by_name = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
@@ -169,20 +189,24 @@ def _with_opening(sample: Sample) -> Sample:
 def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, Any]:
     return {
         "prompts": [sample.row.prompt for sample in samples],
-        "completions": [
-            sample.text if isinstance(sample.row.prompt, str) else [{"role": "assistant", "content": sample.text}]
-            for sample in samples
-        ],
+        "completions": list(map(_completion, samples)),
         "completion_ids": [sample.ids for sample in samples],
         "texts": [sample.text for sample in samples],
         "trainer_state": state,
     }
 
 
+def _completion(sample: Sample) -> str | list[Message]:
+    if sample.episode:
+        return sample.episode.messages
+    return sample.text if isinstance(sample.row.prompt, str) else [{"role": "assistant", "content": sample.text}]
+
+
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     columns = sample.row.columns
     extra = columns.get("extra_info") or {}
-    added = {"num_turns": 2, "rollout_reward_scores": {}}  # by verl's reward manager, where the prompt is a turn too
+    turns = 2 * (sample.episode.turns if sample.episode else 1)  # in verl, the prompt and the replies are turns too
+    added = {"num_turns": turns, "rollout_reward_scores": {}}
     return {
         "data_source": columns.get("data_source") or "",
         "solution_str": sample.text,

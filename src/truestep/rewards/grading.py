@@ -88,8 +88,13 @@ class Grading:
                 self._on_failure(reward, self._samples[position], results.failures[position], len(self.failed))
 
     def _grade_share(self, runner: Runner) -> None:
-        for index in range(len(self._rewards)):
-            self._queue += self._first_batches(index, runner.size)
+        for index, reward in enumerate(self._rewards):
+            if not reward.is_live:
+                self._queue += self._first_batches(index, runner.size)
+                continue
+            for position in (position for group in self._groups for position in group):
+                if episode := self._samples[position].episode:
+                    self._take(index, (position,), episode.outcomes[reward.name])
         with closing(runner.run(self._queue)) as outcomes:
             for call, outcome in outcomes:
                 self._take(call.reward, call.positions, outcome)
@@ -101,11 +106,11 @@ class Grading:
             parts = [(position,) for rank in zip_longest(*parts) for position in rank if position is not None]
         elif reward.config.whole_batch and parts:
             parts = list(self._ranks.share_of([tuple(range(len(self._samples)))]))
-        calls = [self._call(index, positions) for positions in parts]
+        calls = [self.call(index, positions) for positions in parts]
         width = min(math.ceil(len(calls) / workers), _MOST_CONCURRENT_CALLS) if reward.is_async and calls else 1
         return [calls[start : start + width] for start in range(0, len(calls), width)]
 
-    def _call(self, index: int, positions: Positions) -> Call:
+    def call(self, index: int, positions: Positions) -> Call:
         reward = self._rewards[index]
         samples = [self._samples[position] for position in positions]
         seed = zlib.crc32(ascii((self._state.global_step, index, positions[0], samples[0].text)).encode())
@@ -143,7 +148,7 @@ class Grading:
     def _start_search(self, index: int, positions: Positions, failure: Failure) -> None:
         search = _Search(positions, failure)
         self._searches |= {(index, position): search for position in positions}
-        first, *others = ([self._call(index, (position,))] for position in positions)
+        first, *others = ([self.call(index, (position,))] for position in positions)
         self._queue.appendleft(first)  # one sample of many prompts shows soonest whether the reward always hangs
         self._queue.extend(others)
 
@@ -158,7 +163,7 @@ class Grading:
         if len(answered) == len(search.positions):
             self._on_failure(self._rewards[index], self._samples[position], search.failure, len(self.failed))
         if len(answered) > 1:
-            self._queue.appendleft([self._call(index, tuple(answered))])
+            self._queue.appendleft([self.call(index, tuple(answered))])
         elif answered:
             self._accept(index, tuple(answered), *answered.values())
 

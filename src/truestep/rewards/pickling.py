@@ -5,7 +5,8 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -43,7 +44,7 @@ class PickledReward:
 
 
 def pickle_reward(
-    label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any], is_factory: bool
+    label: str, spec: str | Callable[..., Any], kwargs: dict[str, Any], is_factory: bool, remedy: str
 ) -> PickledReward:
     """`spec` has been loaded in this process already, so it is known to be good."""
     try:
@@ -51,8 +52,14 @@ def pickle_reward(
     except Exception as error:
         raise UserError(
             f"{label} cannot be sent to a worker process, as it holds something that cannot be pickled "
-            f"({type(error).__name__}: {error}). {IN_PROCESS_REMEDY}"
+            f"({type(error).__name__}: {error}). {remedy}"
         ) from error
+
+
+def pickle_together(specs: Sequence[str | Callable[..., Any]]) -> Callable[[], list[Callable[..., Any]]]:
+    """Returns what loads them, which can be pickled. Functions that share a script's globals still do so."""
+    given = [spec if callable(spec) else _pickled_loader(spec) for spec in specs]
+    return partial(_load_together, _pickled_with_code(given, list(filter(callable, specs))))
 
 
 def let_pools_take_script_functions() -> None:
@@ -82,7 +89,7 @@ def _dumps(value: Any) -> bytes:
 
 def _pickled_loader(spec: str | Callable[..., Any]) -> bytes:
     if callable(spec):
-        return pickle.dumps(partial(pickle.loads, _pickled_function(spec)))
+        return pickle.dumps(partial(pickle.loads, _pickled_with_code(spec, [spec])))
     place, _, name = spec.rpartition(":")
     if place.endswith(".py"):
         # The source travels, so that a worker started days later does not pick up an edit to the file.
@@ -91,17 +98,19 @@ def _pickled_loader(spec: str | Callable[..., Any]) -> bytes:
     return pickle.dumps(partial(_from_module, place or built_in.__name__, name))
 
 
-def _pickled_function(function: Callable[..., Any]) -> bytes:
+def _pickled_with_code(value: Any, functions: Sequence[Callable[..., Any]]) -> bytes:
     """A module that was loaded from a path cannot be imported by its name, so its code is pickled too."""
-    inner = function.func if isinstance(function, partial) else function
-    module = sys.modules.get(getattr(inner, "__module__", None) or "")
-    if module is None or _is_importable(module.__name__):
-        return _dumps(function)
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        return _dumps(function)
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
+    inner = (function.func if isinstance(function, partial) else function for function in functions)
+    with ExitStack() as registered:
+        for module in {sys.modules.get(getattr(function, "__module__", None) or "") for function in inner}:
+            if module and not _is_importable(module.__name__):
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        return _dumps(value)
+
+
+def _load_together(pickled: bytes) -> list[Callable[..., Any]]:
+    return [pickle.loads(one)() if isinstance(one, bytes) else one for one in pickle.loads(pickled)]
 
 
 def _is_importable(name: str) -> bool:

@@ -1,9 +1,23 @@
 """What goes into scoring and what comes out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from truestep.records import Row
+from truestep.records import Message, Row
+from truestep.rewards.results import Outcome
+
+
+@dataclass(frozen=True)
+class EpisodeSample:
+    """What a sample has if it is an episode."""
+
+    messages: list[Message]
+    """Those after the prompt."""
+    turns: int
+    turn_reward: float | None
+    outcomes: Mapping[str, Outcome]
+    """By name, of the rewards that have read its environment."""
 
 
 @dataclass(frozen=True)
@@ -12,11 +26,12 @@ class Sample:
 
     row: Row
     text: str
-    """The completion, without the id that ended it."""
+    """The completion, or an episode's last turn, without the id that ended it."""
     ids: list[int]
     group: int
     opening: str = ""
     """Such as `<think>`, if the prompt ends in it."""
+    episode: EpisodeSample | None = None
 
 
 @dataclass(frozen=True)

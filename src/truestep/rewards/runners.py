@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from multiprocessing.connection import Pipe, wait
 
 import cloudpickle
@@ -19,7 +18,6 @@ from truestep.errors import RunFailed, UserError
 from truestep.rewards.calls import Call, CallBatch, Caller
 from truestep.rewards.conventions import Reward
 from truestep.rewards.dependencies import noting_state
-from truestep.rewards.pickling import pickle_reward
 from truestep.rewards.results import Failure, Outcome
 from truestep.system.signals import LONGEST_WAIT_SECONDS
 
@@ -29,8 +27,8 @@ _MOST_WORKERS = 8
 _START_SECONDS = 900
 _EXIT_SECONDS = 1.0
 _BOOT = (
-    "import sys; channel, trainer, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from truestep.rewards.worker import main; main(int(channel), int(trainer))"
+    "import sys; channel, trainer, program, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from truestep.rewards.worker import main; main(int(channel), int(trainer), program)"
 )
 
 Outcomes = Generator[tuple[Call, Outcome], None, None]
@@ -40,9 +38,7 @@ class InProcess:
     size = 1  # how many batches run at a time
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._caller = Caller(
-            [partial(each.function, **{} if each.is_made else each.config.kwargs) for each in rewards]
-        )
+        self._caller = Caller(dict(enumerate(each.bound for each in rewards)))
         self._from_python = [each.config.fn for each in rewards if callable(each.config.fn)]
 
     def run(self, queue: deque[CallBatch]) -> Outcomes:
@@ -58,7 +54,7 @@ class InProcess:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, program: str = "truestep.rewards.worker:serve") -> None:
         self.channel, far_end = Pipe()
         self.ready = False
         self.jobs = 0  # batches so far, which also numbers them
@@ -66,8 +62,9 @@ class Worker:
         self.unanswered: dict[int, Call] = {}
         self.deadline = time.monotonic() + _START_SECONDS
         with far_end:
+            arguments = [str(far_end.fileno()), str(os.getpid()), program, *map(str, sys.path)]
             self._guard = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(far_end.fileno()), str(os.getpid()), *map(str, sys.path)],
+                [sys.executable, "-u", "-c", _BOOT, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=2,
                 bufsize=0,
@@ -101,9 +98,7 @@ class Pool:
         self.size = workers or min(_usable_cores(), _MOST_WORKERS)
         self._size_while_hanging = workers or _MOST_WORKERS
         self._rewards = rewards
-        self._pickled = [
-            pickle_reward(each.label, each.config.spec, each.config.kwargs, each.is_made) for each in rewards
-        ]
+        self._pickled = {index: each.pickled for index, each in enumerate(rewards) if not each.is_live}
         self._workers: list[Worker] = []
         self._limit = self.size
         self._has_retried = False

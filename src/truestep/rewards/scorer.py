@@ -1,14 +1,15 @@
 """Scores a step's samples with the recipe's rewards. A failure leaves a sample unscored, and never becomes 0."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, Self
 
 from truestep.errors import RunFailed, UserError
 from truestep.records import Row
-from truestep.rewards.calls import TrainerState
+from truestep.rewards.calls import Call, TrainerState
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.conventions import Reward, resolve
 from truestep.rewards.grading import Grading
@@ -21,6 +22,9 @@ from truestep.system.ranks import ONE_RANK, Ranks
 
 logger = logging.getLogger(__name__)
 
+LiveCall = tuple[Reward, Call]
+
+TURN_REWARDS = "turns"
 _REMEDIES = {
     "error": "Fix the function, or return None where it does not apply; scoring.in_process=true suits a debugger",
     "timeout": "Find what it waits for, or raise the reward's `timeout`",
@@ -30,9 +34,16 @@ _REMEDIES = {
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig, ranks: Ranks = ONE_RANK) -> None:
-        self._rewards, self._ranks = resolve(rewards), ranks
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        config: ScoringConfig,
+        ranks: Ranks = ONE_RANK,
+        has_environments: bool = False,
+    ) -> None:
+        self._rewards, self._ranks = resolve(rewards, has_environments), ranks
         self.names = [reward.name for reward in self._rewards]
+        self.weights = {reward.name: reward.config.weight for reward in self._rewards}
         self._max_failure_share = config.max_failure_share
         self._runner: Runner = InProcess(self._rewards) if config.in_process else Pool(self._rewards, config.workers)
         self._columns: dict[str, None] = {}  # of all rows so far: in mixed data, a whole step may lack one
@@ -56,7 +67,7 @@ class Scorer:
         on_failure = partial(self._note_failure, max(len(samples), out_of))
         grading = Grading(self._rewards, samples, self._columns, state, on_failure, self._ranks)
         grading.run(self._runner)
-        scored = _summarise(self._rewards, grading, len(samples))
+        scored = _with_turn_rewards(_summarise(self._rewards, grading, len(samples)), samples, grading.failed)
         if self._rewards and samples and not scored.failed and all(total is None for total in scored.totals):
             self._warn_once(
                 ("", "unscored"),
@@ -65,10 +76,18 @@ class Scorer:
             )
         return scored
 
+    def live_calls(self, samples: Sequence[Sample], step: int, total_steps: int) -> list[LiveCall]:
+        """For one group, of the rewards that read its environments. `score` finds the outcomes in the samples."""
+        state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
+        columns = self._columns | _columns_of([sample.row for sample in samples])
+        grading = Grading(self._rewards, samples, columns, state, on_failure=lambda *_: None)
+        live = [(index, reward) for index, reward in enumerate(self._rewards) if reward.is_live]
+        return [(reward, grading.call(index, tuple(range(len(samples))))) for index, reward in live]
+
     def check_every_row(self, rows: Iterable[Row]) -> None:
         check_references(self._rewards, rows)
 
-    def try_on(self, rows: Sequence[Row]) -> list[str]:
+    def try_on(self, rows: Sequence[Row], plays: bool = False) -> list[str]:
         """Checks the columns of all `rows`, then scores a few rows' own answers. Returns a line for each reward."""
         if not rows:
             return []
@@ -76,7 +95,7 @@ class Scorer:
         self._columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-        return run_trial(self._rewards, rows, self._columns, self._runner)
+        return [] if plays else run_trial(self._rewards, rows, self._columns, self._runner)  # an answer is no episode
 
     def _note_failure(self, count: int, reward: Reward, sample: Sample, failure: Failure, failed: int) -> None:
         what = failure_line(reward, sample, failure)
@@ -122,6 +141,19 @@ def _summarise(rewards: Sequence[Reward], grading: Grading, count: int) -> Score
     totals = [None if at in grading.failed else _total(rewards, by_reward, at) for at in range(count)]
     metrics = {key: fmean(values) for key, values in logged.items()}
     return Scored(totals, by_reward, len(grading.failed), len(timed_out), metrics, extras)
+
+
+def _with_turn_rewards(scored: Scored, samples: Sequence[Sample], failed: Collection[int]) -> Scored:
+    """An episode that was given none has 0 of them. That scores it only where there is no other reward."""
+    given = [sample.episode.turn_reward for sample in samples if sample.episode]
+    if not given or (scored.by_reward and set(given) == {None}):
+        return scored
+    totals = [
+        None if at in failed or (scored.by_reward and total is None and own is None) else (total or 0.0) + (own or 0.0)
+        for at, (total, own) in enumerate(zip(scored.totals, given, strict=True))
+    ]
+    name = TURN_REWARDS + "_2" * (TURN_REWARDS in scored.by_reward)
+    return replace(scored, totals=totals, by_reward=scored.by_reward | {name: [own or 0.0 for own in given]})
 
 
 def _total(rewards: Sequence[Reward], by_reward: Mapping[str, list[float | None]], position: int) -> float | None:

@@ -1,4 +1,4 @@
-"""The program of a worker: a process that calls rewards, under a guard process that can always end it.
+"""The program of a worker: a process that calls the user's code, under a guard process that can always end it.
 
 A thread could not be the guard, since a runaway regular expression or power never lets another thread run.
 """
@@ -6,6 +6,7 @@ A thread could not be the guard, since a runaway regular expression or power nev
 import ctypes
 import os
 import pickle
+import pkgutil
 import random
 import select
 import signal
@@ -26,7 +27,8 @@ from truestep.system.guardian import exit_status, kill_group, wait_for_parent
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(channel_fd: int, trainer: int) -> None:
+def main(channel_fd: int, trainer: int, program: str) -> None:
+    """`program` is `module:function`, which is given the channel."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # the worker's orphans then become the guard's children, where it finds them
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -47,7 +49,7 @@ def main(channel_fd: int, trainer: int) -> None:
     os.register_at_fork(after_in_child=leave_channel)
     let_pools_take_script_functions()
     with suppress(EOFError, ConnectionError):
-        _serve(channel)
+        pkgutil.resolve_name(program)(channel)
 
 
 def _guard(worker: int, trainer: int) -> int:
@@ -71,12 +73,12 @@ def _guard(worker: int, trainer: int) -> int:
     return exit_status(os.waitstatus_to_exitcode(endings[0] if endings else os.waitpid(worker, 0)[1]))
 
 
-def _serve(channel: Connection) -> None:
-    pickled: list[PickledReward] = channel.recv()
-    functions = []
-    for reward in pickled:
+def serve(channel: Connection) -> None:
+    pickled: dict[int, PickledReward] = channel.recv()
+    functions = {}
+    for index, reward in pickled.items():
         try:
-            functions.append(reward.load())
+            functions[index] = reward.load()
         except UserError as error:
             channel.send(f"{reward.label} cannot be loaded. {error}")
             return
@@ -88,7 +90,7 @@ def _serve(channel: Connection) -> None:
     caller = Caller(functions)
     while message := channel.recv_bytes():
         job, batch = pickle.loads(message)
-        _seed(batch[0].seed)
+        seed_everything(batch[0].seed)
         caller.run(batch, partial(_reply, channel, job))
     caller.close()
 
@@ -97,8 +99,8 @@ def _reply(channel: Connection, job: int, index: int, outcome: Outcome) -> None:
     channel.send((job, index, outcome))
 
 
-def _seed(seed: int) -> None:
-    """So that a reward's random draws depend on its samples, and not on which worker got them."""
+def seed_everything(seed: int) -> None:
+    """So that a call's random draws depend on its samples, and not on which worker got them."""
     random.seed(seed)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(seed)

@@ -10,14 +10,15 @@ from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import OnPolicy
 from truestep.config import RolloutConfig, Sampling
 from truestep.data.order import DataIterator
+from truestep.environments.player import Played, Player
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
-from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered, regrouped
+from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered
 from truestep.rewards.markers import opened_thought
-from truestep.rewards.records import Sample, Scored
-from truestep.rewards.scorer import Scorer
+from truestep.rewards.records import EpisodeSample, Sample, Scored
+from truestep.rewards.scorer import LiveCall, Scorer
 from truestep.rollouts.mismatch import MismatchProbe
-from truestep.rollouts.reporting import Report, Reporter
+from truestep.rollouts.reporting import Report, Reporter, episode_metrics
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
 
@@ -34,6 +35,7 @@ class _Notes:
 
     requests: Sequence[Request] = ()  # the last ones
     scored: list[Scored] = field(default_factory=list)
+    played: list[Played] = field(default_factory=list)
     dropped: list[Group] = field(default_factory=list)
     fresh_gap: dict[str, float] | None = None
 
@@ -51,6 +53,7 @@ class Rollouts:
     reporter: Reporter
     total_steps: int
     samples_ahead: bool
+    player: Player | None = None  # with an environment
     _ahead: PendingRollouts | None = None  # the next step's first attempt
     _notes: _Notes = field(default_factory=_Notes)
 
@@ -62,21 +65,22 @@ class Rollouts:
         return self._attempt(rows, step, 0)
 
     def score(self, groups: Sequence[Group], step: int) -> list[Group]:
-        """With their texts and rewards."""
-        rollouts, out_of = flat(groups), self.config.prompts_per_step * self.config.samples_per_prompt
+        """With their texts and rewards. An episode that failed gets none."""
+        out_of = self.config.prompts_per_step * self.config.samples_per_prompt
         places = enumerate(groups)  # not their own numbers, which groups from two calls of `generate` may share
-        samples = [
-            Sample(r.prompt.row, self.decode(r), r.ids.tolist(), n, opened_thought(r.prompt.text))
-            for n, group in places
-            for r in group
-        ]
+        samples = [self._sample(rollout, place) for place, group in places for rollout in group if not rollout.error]
         scored = self.scorer.score(samples, step, self.total_steps, out_of)
         self._notes.scored.append(scored)
-        rewarded = (
-            replace(rollout, text=sample.text, reward=total, rewards=scored.of(index), extras=scored.extras[index])
-            for index, (rollout, sample, total) in enumerate(zip(rollouts, samples, scored.totals, strict=True))
-        )
-        return regrouped(rewarded, groups)
+        indices = iter(range(len(samples)))
+
+        def rewarded(rollout: Rollout) -> Rollout:
+            if rollout.error:
+                return replace(rollout, text=self.decode(rollout), extras={"environment/error": rollout.error})
+            at = next(indices)
+            total, extras = scored.totals[at], scored.extras[at]
+            return replace(rollout, text=samples[at].text, reward=total, rewards=scored.of(at), extras=extras)
+
+        return [list(map(rewarded, group)) for group in groups]
 
     def resample(self, groups: Sequence[Group], step: int, phase: Callable[[str], object] = str) -> list[Group]:
         """Dynamic sampling: new rows take the place of groups whose rewards are equal."""
@@ -91,7 +95,7 @@ class Rollouts:
             sampled += self.score(more, step)
         self._notes.dropped = [group for group in sampled if not keeps(group)]
         # With none to train, the log-prob gap is still measured.
-        return list(filter(keeps, sampled)) or [[replace(r, trained=~r.trained) for r in sampled[0]]]
+        return list(filter(keeps, sampled)) or [[replace(r, trained=torch.zeros_like(r.trained)) for r in sampled[0]]]
 
     def report(self, groups: Sequence[Group], step: int) -> Report:
         """Of the step that has just trained these groups."""
@@ -99,21 +103,31 @@ class Rollouts:
         dropped = [[replace(r, advantages=torch.zeros_like(r.logprobs)) for r in group] for group in notes.dropped]
         by_number = {group[0].group: group for group in (*groups, *dropped)}
         sampled = [by_number[number] for number in sorted(by_number)]
-        metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.names else [])
+        metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.names or self.player else [])
         metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_signal, groups)) / len(sampled)
         age = {"staleness_mean": fmean(step - 1 - r.weight_version for r in flat(sampled))}
-        return Report(metrics, self.reporter.sample_lines(sampled), notes.fresh_gap and notes.fresh_gap | age)
+        return Report(
+            metrics | episode_metrics(notes.played),
+            self.reporter.sample_lines(sampled),
+            notes.fresh_gap and notes.fresh_gap | age,
+        )
 
-    def held_out(self, rows: Sequence[Row], temperature: float, samples: int, first: int) -> list[Group]:
+    def held_out(self, rows: Sequence[Row], temperature: float, samples: int, first: int, step: int = 0) -> list[Group]:
         """`first` is the index of `rows[0]` in its set."""
         self._notes, sampling = _Notes(), self.config.model_copy(update={"temperature": temperature})
+        if self.player:
+            return numbered(self._play(self.player, rows, sampling, samples, (_EVALUATION_STEP, 0), step, first), first)
         pending = self._submit(rows, sampling, samples, (_EVALUATION_STEP, 0), first)
         return numbered(self.sampler.collect(pending.ticket), first)
 
     def _attempt(self, rows: Sequence[Row], step: int, attempt: int) -> list[Group]:
-        pending = self._ahead or self._submit(rows, self.config, self.config.samples_per_prompt, (step, attempt))
-        self._ahead, self._notes.requests = None, pending.requests
-        groups = self.sampler.collect(pending.ticket)
+        samples = self.config.samples_per_prompt
+        if self.player:
+            groups = numbered(self._play(self.player, rows, self.config, samples, (step, attempt), step))
+        else:
+            pending = self._ahead or self._submit(rows, self.config, samples, (step, attempt))
+            self._ahead, self._notes.requests = None, pending.requests
+            groups = self.sampler.collect(pending.ticket)
         if self.algorithm.options.replay and not all(rollout.support for rollout in flat(groups)):
             raise UserError(
                 "sampler.name: this sampler records no supports, which replay needs. Use another, or sample without "
@@ -122,6 +136,35 @@ class Rollouts:
         if attempt == self.algorithm.resample_attempts:
             self._sample_ahead(step)
         return groups
+
+    def _play(
+        self,
+        player: Player,
+        rows: Sequence[Row],
+        sampling: Sampling,
+        samples: int,
+        attempt: tuple[int, int],
+        step: int,
+        first: int = 0,
+    ) -> list[Group]:
+        """Without the episodes that failed before their first turn."""
+
+        def live_calls(group: Group) -> list[LiveCall]:
+            return self.scorer.live_calls([self._sample(rollout, 0) for rollout in group], step, self.total_steps)
+
+        seeded = [(row, (self.data.seed, *attempt, slot)) for slot, row in enumerate(rows, first)]
+        groups = player.play(seeded, sampling, samples, live_calls)
+        self._notes.played += [played for group in groups for played in group]
+        return list(filter(None, ([played.rollout for played in group if played.rollout] for group in groups)))
+
+    def _sample(self, rollout: Rollout, group: int) -> Sample:
+        text, row, last = self.decode(rollout), rollout.prompt.row, rollout.transcripts[-1]
+        if not (episode := rollout.episode):
+            return Sample(row, text, rollout.ids.tolist(), group, opened_thought(rollout.prompt.text))
+        messages = episode.messages[episode.prompt_messages :]
+        ids = [token for transcript in episode.transcripts for token in transcript.completion_ids.tolist()]
+        played = EpisodeSample(messages, len(episode.turn_lengths), episode.turn_reward, episode.outcomes)
+        return Sample(row, text, ids, group, opened_thought(last.prompt.text), played)
 
     def _submit(
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0

@@ -1,4 +1,4 @@
-"""The text that rewards read of a completion."""
+"""The text that rewards read of a completion, or of an episode's last turn."""
 
 import logging
 from collections.abc import Collection
@@ -21,7 +21,7 @@ class CompletionTexts:
         self._markers = others - _turn_opener(tokenizer, others) if keeps_markers and others else set()
 
     def __call__(self, rollout: Rollout) -> str:
-        ids = rollout.ids.tolist()
+        ids = rollout.ids[-rollout.turn_lengths[-1] :].tolist()
         ids = ids[:-1] if ids[-1] in self._stop_ids else ids
         if self._markers.isdisjoint(ids):
             return self._tokenizer.decode(ids, skip_special_tokens=True)

@@ -25,10 +25,15 @@ OPERATIONAL = (
     *("scoring.workers", "scoring.in_process", "scoring.max_failure_share"),
     *("eval.every", "model.device", "teacher.device", "model.compile", "teacher.compile"),
     *("rewards.timeout", "data.encoding"),
+    *(
+        f"environment.{key}"
+        for key in ("timeout", "max_error_share", "concurrency", "workers", "in_process", "schedule")
+    ),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
 _SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")
 _DATA_KEYS = ("data.train", "data.eval")
+_LISTS = ("rewards", "teacher", "environment.tools")
 
 
 @dataclass(frozen=True)
@@ -178,7 +183,7 @@ def _pairs(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
         children = [(name, value, getattr(new, name)) for name, value in old if hasattr(new, name)]
     elif isinstance(old, dict) and isinstance(new, dict):
         children = [(name, old.get(name, "(not set)"), new.get(name, "(not set)")) for name in old | new]
-    elif key in ("rewards", "teacher") and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+    elif key in _LISTS and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         children = [(str(index), *pair) for index, pair in enumerate(zip(old, new, strict=True))]
     else:
         children = None

@@ -41,6 +41,7 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     """
     functions = {f"rewards.{index}.fn": reward.spec for index, reward in enumerate(recipe.rewards)}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
+    functions |= recipe.environment.functions
     found = {key: _of_function(spec) for key, spec in functions.items()}
     for key, spec in functions.items():
         read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)

@@ -71,7 +71,7 @@ class Served:
 
     model: ModelConfig
     rollout: RolloutConfig
-    max_prompt_tokens: int
+    longest: int  # tokens in a sequence
     reserved_accelerators: list[int]
 
 

@@ -25,6 +25,8 @@ class Context:
             return cls(expanded, (), expanded)
         if not prompt.row.images:
             raise ValueError("a server needs a prompt's pictures, and not only their pixels; use `parts.prompts`")
+        if prompt.unexpanded:
+            return cls(prompt.unexpanded.ids.tolist(), prompt.row.images, expanded)
         return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.row.images, expanded)
 
     def followed_by(self, ids: list[int]) -> "Context":

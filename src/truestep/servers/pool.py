@@ -46,7 +46,7 @@ class PendingCalls:
 
 
 class ServerPool:
-    """But for `post`, `begin`, `wait_for_answers` and `close`, its methods are collective."""
+    """But for `post`, `send`, `begin`, `wait_for_answers` and `close`, its methods are collective."""
 
     def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
         self.ranks, self.client = ranks, Client(config.timeout)
@@ -58,7 +58,7 @@ class ServerPool:
         self._failures = dict.fromkeys(config.urls, 0)
         self._backoff = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
         self._turns = count(ranks.rank)
-        self._under_way: list[Future[Any]] = []
+        self._under_way: set[Future[Any]] = set()
         self._last_asked: list[Future[Any]] = []
 
     @property
@@ -82,10 +82,14 @@ class ServerPool:
         self.client.close()
 
     def post(self, calls: Sequence[ServerCall]) -> PendingCalls:
-        share = self.ranks.share_of(calls)
-        futures = [self.begin(call, self.urls[next(self._turns) % len(self.urls)]) for call in share]
-        self._under_way = [future for future in self._under_way if not future.done()] + futures
-        return PendingCalls(calls, futures)
+        return PendingCalls(calls, [self.send(call, next(self._turns)) for call in self.ranks.share_of(calls)])
+
+    def send(self, call: ServerCall, number: int) -> Future[Any]:
+        """As `begin`, for a call that `settle` waits for. Calls with the same number go to the same server."""
+        future = self.begin(call, self.urls[number % len(self.urls)])
+        self._under_way.add(future)
+        future.add_done_callback(self._under_way.discard)
+        return future
 
     def begin(self, call: ServerCall, url: str) -> Future[Any]:
         """Its result is the call's, or a `Fault`."""
@@ -93,7 +97,7 @@ class ServerPool:
 
     def settle(self) -> None:
         """Waits until every call that was posted has ended, well or not."""
-        self.ranks.locally(lambda: wait_for_all(self._under_way))
+        self.ranks.locally(lambda: wait_for_all(self._under_way.copy()))
 
     def results(self, pending: PendingCalls, sync_weights: Callable[[], list[Fault]] = list) -> list[Any]:
         """Calls that met a fault are done again, once the servers are back and `sync_weights` has prepared them."""
@@ -104,7 +108,7 @@ class ServerPool:
                 break
             faults = [results[index] for index in failed]
             if attempt == ATTEMPTS:
-                self._give_up(faults[0])
+                self.give_up(faults[0])
             self.renew(sync_weights, faults)
             for index, result in zip(failed, self._outcomes(self.post([calls[i] for i in failed])), strict=True):
                 results[index] = result
@@ -118,7 +122,7 @@ class ServerPool:
             self._revive({fault.url for fault in faults if fault.owner == self.owner})
             if not (faults := sync_weights()):
                 return
-        self._give_up(faults[0])
+        self.give_up(faults[0])
 
     def control(self, call: ServerCall, interruptible: bool = True) -> list[Fault]:
         """Runs `call` once on each server in use."""
@@ -222,7 +226,7 @@ class ServerPool:
             logger.warning(f"Going on without {', '.join(lost)}, which will be tried again later.")
         return urls
 
-    def _give_up(self, fault: Fault) -> NoReturn:
+    def give_up(self, fault: Fault) -> NoReturn:
         where = "its log, and start it afresh" if self._config.urls else "its log, in the run folder's vllm/"
         self.fail(RunFailed(f"{fault}, on the last of {ATTEMPTS} attempts. Look at {where}. The same command resumes."))
 

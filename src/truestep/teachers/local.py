@@ -1,7 +1,6 @@
 """A teacher that is a model in this process."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,11 +10,11 @@ from truestep.data.render import Renderer
 from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import top_k_logprobs
 from truestep.models.packing import hidden_states, plan_micro_batches
-from truestep.records import Group, Rollout, TeacherOutput, regrouped
+from truestep.records import Group, Rollout, TeacherOutput, flat, regrouped
 from truestep.system.devices import device_limits, fetch, send
 from truestep.system.ranks import Ranks
 from truestep.teachers.config import TeacherConfig
-from truestep.teachers.pairing import teachers_prompt
+from truestep.teachers.pairing import as_teacher_reads
 
 Fields = dict[str, Tensor]  # of one completion's `TeacherOutput`, on the CPU
 
@@ -35,8 +34,7 @@ class LocalTeacher:
 
     @torch.no_grad()
     def _compute(self, groups: Sequence[Group]) -> list[list[Fields]]:
-        prompts = [teachers_prompt(group[0].prompt, self._renderer, self._config) for group in groups]
-        rollouts = [replace(r, prompt=prompt) for prompt, group in zip(prompts, groups, strict=True) for r in group]
+        rollouts = flat(as_teacher_reads(group, self._renderer, self._config) for group in groups)
         outputs: dict[int, Fields] = {}
         budget = device_limits(self._model.device).tokens_per_pass
         for indices in plan_micro_batches(rollouts, budget, self._model.features.shared_prompts):

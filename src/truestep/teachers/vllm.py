@@ -7,7 +7,7 @@ import io
 import logging
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,16 @@ from truestep.models.ends import listed_vocabulary
 from truestep.models.hub import local_copy
 from truestep.models.loading import build_without_weights
 from truestep.models.vocabulary import Vocabulary
-from truestep.records import Group, TeacherOutput, regrouped
+from truestep.records import Group, Rollout, TeacherOutput, Transcript, regrouped
 from truestep.servers.client import ServerFault
 from truestep.servers.command import Command, server_commands
 from truestep.servers.context import Context
-from truestep.servers.pool import ServerPool
+from truestep.servers.pool import ServerCall, ServerPool
 from truestep.servers.survey import answers, is_ours, survey, text_prompt
 from truestep.system.devices import pick_device
 from truestep.system.ranks import Ranks
 from truestep.teachers.config import VllmTeacherConfig
-from truestep.teachers.pairing import teachers_prompt
+from truestep.teachers.pairing import as_teacher_reads
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 _LEAST_TAIL = 1e-7  # what is left of 1 after fp32 probabilities is rounding below this
 
 _SPECIAL_IDS = 16  # the most that a teacher is asked about, beside its top k
+
+_Token = tuple[float, list[int], list[float], float]  # one token's part of each field of a `TeacherOutput`
 
 
 class VllmTeacher:
@@ -51,37 +53,43 @@ class VllmTeacher:
         self._top_k = min(config.top_k, self._outcomes)
 
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
-        contexts = self._pool.ranks.locally(lambda: list(map(self._context, groups)))
-        calls = [partial(self.ask, c, r.ids.tolist()) for c, group in zip(contexts, groups, strict=True) for r in group]
+        calls = self._pool.ranks.locally(lambda: [call for group in groups for call in self._calls(group)])
         return regrouped(self._pool.results(self._pool.post(calls)), groups)
 
-    async def ask(self, prompt: Context, ids: list[int], url: str) -> TeacherOutput:
-        context = prompt.followed_by(ids)
+    async def ask(self, sequences: Sequence[tuple[Context, Transcript]], url: str) -> TeacherOutput:
+        """For one rollout. Each of its transcripts comes with the context of its prompt."""
+        tokens = [token for prompt, transcript in sequences for token in await self._ask(prompt, transcript, url)]
+        own, top_ids, top_logprobs, tail = (torch.from_numpy(np.array(values)) for values in zip(*tokens, strict=True))
+        return TeacherOutput(own, top_ids, top_logprobs, tail)
+
+    def _calls(self, group: Group) -> list[ServerCall]:
+        context = cache(partial(Context.of, tokenizer=self._renderer.tokenizer))
+        read = as_teacher_reads(group, self._renderer, self._config)
+        return [partial(self.ask, [(context(one.prompt), one) for one in rollout.transcripts]) for rollout in read]
+
+    async def _ask(self, prompt: Context, transcript: Transcript, url: str) -> list[_Token]:
+        context, places = prompt.followed_by(transcript.ids.tolist()), transcript.places.tolist()
+        ids = context.expanded[places[0] :]
         parameters: dict[str, Any] = {"temperature": 1.0, "top_k": 1, "max_tokens": 1, "detokenize": False}
         parameters["prompt_logprobs"] = min(self._top_k + len(self._special), self._vocabulary.size)
-        parameters["prompt_logprob_start"] = len(prompt.expanded) - 1
+        parameters["prompt_logprob_start"] = places[0] - 1
         if self._special:
             parameters["prompt_logprob_token_ids"] = [self._special] * len(ids)
         reply = await self._pool.client.generate(url, await context.body() | {"sampling_params": parameters})
         context.check_expansion(reply, "teacher", url)
         try:
-            return await asyncio.to_thread(self._read, reply, ids)
+            return await asyncio.to_thread(self._read, reply, ids, [place - places[0] for place in places])
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ServerFault(f"sent scores that cannot be read ({error!r})") from error
 
-    def _context(self, group: Group) -> Context:
-        return Context.of(teachers_prompt(group[0].prompt, self._renderer, self._config), self._renderer.tokenizer)
-
-    def _read(self, reply: dict[str, Any], ids: list[int]) -> TeacherOutput:
+    def _read(self, reply: dict[str, Any], ids: list[int], sampled: list[int]) -> list[_Token]:
         rows = [{int(i): entry["logprob"] for i, entry in row.items()} for row in reply["prompt_logprobs"][-len(ids) :]]
         if encoded := reply.get("prompt_token_id_logprobs"):  # an old server has only what is in its top k
             for row, values in zip(rows, np.load(io.BytesIO(base64.b64decode(encoded))).tolist(), strict=True):
                 row.update(zip(self._special, values, strict=True))
-        tokens = [self._token(row, token) for row, token in zip(rows, ids, strict=True)]
-        own, top_ids, top_logprobs, tail = (torch.from_numpy(np.array(values)) for values in zip(*tokens, strict=True))
-        return TeacherOutput(own, top_ids, top_logprobs, tail)
+        return [self._token(rows[at], ids[at]) for at in sampled]
 
-    def _token(self, known: dict[int, float], token: int) -> tuple[float, list[int], list[float], float]:
+    def _token(self, known: dict[int, float], token: int) -> _Token:
         if not sum(map(math.exp, known.values())) < 1.01:
             raise ValueError("they are no log-probs; start it with --logprobs-mode raw_logprobs")
         outside = [i for i in known if i >= self._vocabulary.size or i in self._banned]
@@ -131,5 +139,6 @@ def start_teacher(
             pool.fail(UserError(f"teacher.url: {url} has been sent a student's weights. Start it afresh."))
         if Path(info.model).name not in (Path(config.path).name, config.revision):
             logger.warning(f"teacher.path is {config.path}, but the server at {url} was started with {info.model}.")
-    answers(pool, partial(teacher.ask, Context.of(text, renderer.tokenizer), ids[-2:]))
+    (transcript,) = Rollout(text, text.ids[-2:]).transcripts
+    answers(pool, partial(teacher.ask, [(Context.of(text, renderer.tokenizer), transcript)]))
     return teacher

@@ -31,7 +31,6 @@ from truestep.models.lora import report_coverage
 from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
 from truestep.models.probes.fast_paths import as_loaded
 from truestep.recipes.recipe import Recipe
-from truestep.rewards.scorer import Scorer
 from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig
@@ -49,6 +48,7 @@ from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
 from truestep.training.revisions import with_commits, with_set_commits
+from truestep.training.scoring import open_environment, open_scorer
 
 logger = logging.getLogger(__name__)
 
@@ -105,11 +105,14 @@ def assemble_for_own_loop(
     def plan() -> Plan:
         nonlocal given
         given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
-        if has_rows := train_rows is not None or given.data.train is not None:
+        need_prompts = not given.environment.factory
+        if has_rows := train_rows is not None or given.data.train is not None or not need_prompts:
             check_for_training(given, has_eval=given.data.eval is not None)
-        data = ranks.locally(lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows))
-        scorer = opened.enter_context(Scorer(given.rewards, given.scoring, ranks))
-        return ranks.locally(lambda: plan_data(plain, data, scorer))
+        data = ranks.locally(
+            lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows, need_prompts=need_prompts)
+        )
+        scorer = open_scorer(given, environment, opened, ranks)
+        return ranks.locally(lambda: plan_data(plain, data, scorer, environment))
 
     def folder(plan: Plan) -> SharedFolder:
         return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
@@ -120,7 +123,10 @@ def assemble_for_own_loop(
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
         ranks = joined or join_ranks()  # which may advise torchrun, so only for a recipe that could run
-        parts = assemble(plain, Renderers.load(plain), RunInputs(given, plan, folder), ranks)
+        environment = open_environment(given, cleanup, ranks)
+        parts = assemble(plain, Renderers.load(plain, environment), RunInputs(given, plan, folder), ranks)
+        if environment:
+            parts.resources.callback(environment.close)
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources
     return parts

@@ -16,6 +16,8 @@ from truestep.data.config import DataConfig
 from truestep.data.load import load_data
 from truestep.data.order import DataIterator
 from truestep.data.render import Renderer
+from truestep.environments.dialect import Dialect
+from truestep.environments.player import Player
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
 from truestep.messages import show_logs
@@ -37,6 +39,7 @@ from truestep.system.ranks import Ranks
 from truestep.teachers.routing import RoutedTeachers
 from truestep.training.checkpointing import Checkpoints
 from truestep.training.checks.plan import Plan
+from truestep.training.checks.resources import shortest_context
 from truestep.training.export import export_weights
 from truestep.training.history import Example, History
 from truestep.training.update import Learner
@@ -81,6 +84,11 @@ class Components:
         # Nothing in it may refer to `self`, or the weights would stay in memory until a garbage collection.
         recipe, vocabulary, ranks, renderer = self.recipe, self.model.vocabulary, self.ranks, self.renderer
         drawable = vocabulary.size - len(vocabulary.banned)
+        player = None
+        if environment := self.plan.environment:
+            player = Player(
+                environment, Dialect(renderer, vocabulary.end_ids), self.sampler, shortest_context(recipe), ranks
+            )
         return Rollouts(
             config=recipe.rollout,
             data=self.data,
@@ -93,6 +101,7 @@ class Components:
             reporter=Reporter(recipe.log, self.tokenizer, drawable, recipe.rollout.truncates),
             total_steps=self.total_steps,
             samples_ahead=recipe.samples_ahead,
+            player=player,
         )
 
     @cached_property
@@ -114,7 +123,7 @@ class Components:
     @property
     def reward_weights(self) -> dict[str, float]:
         """By the names that metrics give the rewards."""
-        return {name: one.weight for name, one in zip(self.plan.scorer.names, self.recipe.rewards, strict=True)}
+        return self.plan.scorer.weights
 
     def prompts(self, rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
         """Renders rows of any shape that a data file may have."""

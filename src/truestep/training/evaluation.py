@@ -49,8 +49,7 @@ def evaluate(parts: Components, step: int, always_samples: bool = False) -> Eval
                 counts.update({f"{key}{suffix}": n for key, n in {"rows": len(chunk), **unscored}.items()})
                 for key, its_values in means.items():
                     values[key + suffix] += its_values
-            room = recipe.log.max_samples - len(samples[name])
-            samples[name] += lines[: room - room % recipe.eval.samples]
+            samples[name] += [line for line in lines if line["group"] < recipe.log.max_samples // recipe.eval.samples]
 
     metrics = {key: fmean(its_values) for key, its_values in values.items()}
     metrics |= {**counts, "seconds": time.perf_counter() - start}
@@ -65,11 +64,13 @@ def _sampled(
     parts: Components, step: int, rows: Sequence[Row], first: int
 ) -> tuple[dict[str, list[float]], dict[str, int], list[SampleLine]]:
     """By metric, a value for each row that has one. `first` is the index of `rows[0]` in its set."""
-    groups = parts.rollouts.held_out(rows, parts.recipe.eval.temperature, parts.recipe.eval.samples, first)
+    groups = parts.rollouts.held_out(rows, parts.recipe.eval.temperature, parts.recipe.eval.samples, first, step)
     groups = parts.rollouts.score(groups, step)
     groups = parts.teacher.score(groups) if parts.teacher else groups
     means = defaultdict(list, parts.algorithm.held_out(parts.engine, groups) if parts.recipe.samples else {})
     for name, value in (item for group in groups for item in outcome_means(group).items()):
         means[name].append(value)
-    unscored = {"unscored": sum(rollout.reward is None for rollout in flat(groups))} if parts.recipe.rewards else {}
+    scored = sum(rollout.reward is not None for rollout in flat(groups))
+    has_rewards = parts.recipe.rewards or parts.recipe.environment.plays
+    unscored = {"unscored": len(rows) * parts.recipe.eval.samples - scored} if has_rewards else {}
     return means, unscored, parts.rollouts.reporter.sample_lines(groups)

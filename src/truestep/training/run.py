@@ -61,19 +61,25 @@ def planned(
 ) -> Iterator[tuple[Recipe, Plan, int | None]]:
     """Makes the checks, the quickest first. Also gives the recipe with its commits, and the step to resume from."""
     from truestep.data.load import load_data
-    from truestep.rewards.scorer import Scorer
     from truestep.runs.folder import inspect_run
     from truestep.training.revisions import with_commits, with_set_commits
+    from truestep.training.scoring import open_environment, open_scorer
 
-    with Scorer(recipe.rewards, recipe.scoring, ranks) as scorer, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        environment, need_prompts = open_environment(recipe, stack, ranks), not recipe.environment.factory
+        scorer = open_scorer(recipe, environment, stack, ranks)
         recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
-        data = ranks.locally(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows))
+        data = ranks.locally(
+            lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts)
+        )
         recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
         from truestep.training.checks.plan import plan_training, with_plain_models
 
         resumes = resumes_at is not None
-        plan = ranks.locally(lambda: plan_training(with_plain_models(recipe, stack, resumes), data, scorer, resumes))
+        plan = ranks.locally(
+            lambda: plan_training(with_plain_models(recipe, stack, resumes), data, scorer, environment, resumes)
+        )
         if len(set(ranks.gather((*sorted(data.fingerprints.items()), len(plan.data.train))))) > 1:
             raise UserError("data: the ranks read different rows. Give every node the same files and the same model.")
         if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known

@@ -51,7 +51,7 @@ def evaluate_alone(
     given: Recipe, eval_rows: Iterable[Mapping[str, Any]] | None, completions: Path | None
 ) -> dict[str, float]:
     from truestep.data.load import load_data
-    from truestep.rewards.scorer import Scorer
+    from truestep.training.scoring import open_environment, open_scorer
 
     recipe = given.model_copy(update={"steps": 1, "epochs": None})
     if completions:
@@ -62,11 +62,15 @@ def evaluate_alone(
             "data.eval is a fraction of data.train, which is not set, as in a run that got its rows from Python. Give "
             "those rows as data.train=rows.jsonl, or others as data.eval=test.jsonl (from Python, eval_rows=)."
         )
-    data = load_data(recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False)
+    data = load_data(
+        recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False, need_prompts=not recipe.environment.factory
+    )
     _say_what_is_scored(recipe)
     if eval_rows is None:
         _warn_of_other_rows(recipe, data.fingerprints["data.eval"])
-    with Scorer(recipe.rewards, recipe.scoring) as scorer, contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
+        environment = open_environment(recipe, cleanup)
+        scorer = open_scorer(recipe, environment, cleanup)
         from truestep.system.memory import outside_update
         from truestep.training.assembly import assemble
         from truestep.training.checks.plan import plan_data, with_plain_models
@@ -74,7 +78,7 @@ def evaluate_alone(
         from truestep.training.evaluation import evaluate
 
         plain = with_plain_models(with_commits(recipe), cleanup)
-        plan = plan_data(plain, data, scorer)
+        plan = plan_data(plain, data, scorer, environment)
         with outside_update():
             parts = assemble(plain, plan.renderers, RunInputs(given, lambda: plan), trains=False)
             with contextlib.closing(parts):

@@ -50,7 +50,7 @@ class MegatronEngine:
         self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        self._saw_images |= any(rollout.prompt.vision for rollout in examples)
+        self._saw_images |= any(rollout.has_images for rollout in examples)
         with torch.enable_grad():
             return self._run(self._stage, examples, loss.options, loss)
 

@@ -51,7 +51,7 @@ class FsdpEngine(MicroBatchLoop):
         self._has_seen_images = False
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        self._has_seen_images |= any(rollout.prompt.vision for rollout in examples)
+        self._has_seen_images |= any(rollout.has_images for rollout in examples)
         return super().forward_backward(examples, loss)
 
     def step(self, lr: float) -> float:

@@ -27,7 +27,7 @@ class BranchLayout:
         # Split along the tokens of [B, N, heads, D], which is how they lie in memory and how gradients are wanted.
         keys, values = (x.transpose(1, 2).split(self._node_lengths, dim=1) for x in (key, value))
         outputs = [
-            _attend_to_past(queries, _joined(keys, nodes), _joined(values, nodes), style)
+            attend_to_past(queries, _joined(keys, nodes), _joined(values, nodes), style)
             for queries, nodes in zip(query.transpose(1, 2).split(self._added, dim=1), self._nodes, strict=True)
         ]
         return torch.cat(outputs, dim=1)
@@ -37,11 +37,11 @@ def _joined(parts: tuple[Tensor, ...], nodes: list[int]) -> Tensor:
     return torch.cat([parts[node] for node in nodes], dim=1) if len(nodes) > 1 else parts[nodes[0]]
 
 
-def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+def attend_to_past(query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
     """Causal attention of queries that stand at the end of the keys. All are [B, tokens, heads, D]."""
     queries, keys = query.shape[1], key.shape[1]
     if is_cpu(query.device) and queries < keys < 2 * queries:  # it skips the hidden half of the scores only in a square
-        return _attend_to_past(F.pad(query, (0, 0, 0, 0, keys - queries, 0)), key, value, style)[:, -queries:]
+        return attend_to_past(F.pad(query, (0, 0, 0, 0, keys - queries, 0)), key, value, style)[:, -queries:]
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     window = min(style.window or keys, keys)
     mask: Any

@@ -33,9 +33,11 @@ class Decoder(Protocol):
         """[R] -> [R, H]"""
 
 
-def open_decoder(model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int) -> Decoder:
+def open_decoder(
+    model: LanguageModel, requests: Sequence[Request], max_rows: int, max_new_tokens: int, capacity: int | None = None
+) -> Decoder:
     if model.features.shared_prompts:
-        return PagedDecoder(model, requests, max_rows, max_new_tokens)
+        return PagedDecoder(model, requests, max_rows, max_new_tokens, capacity)
     return (OwnCacheDecoder if model.features.cached_decoding else UncachedDecoder)(model, max_rows)
 
 

@@ -70,7 +70,20 @@ class PagedCache:
         self._append(lines, np.split(self.find_free(int(counts.sum())), counts.cumsum()[:-1]))
 
     def close_line(self, line: int) -> None:
-        self._users[self._pages_of.pop(line)] -= 1
+        self.release(self._pages_of.pop(line))
+
+    def hold(self, line: int, length: int) -> np.ndarray:
+        """The line's first pages, which stay in use until they are released."""
+        pages = self._pages_of[line][:length]
+        self._users[pages] += 1
+        return pages
+
+    def release(self, pages: np.ndarray) -> None:
+        self._users[pages] -= 1
+
+    @property
+    def pages_in_use(self) -> int:
+        return int(np.count_nonzero(self._users))
 
     def _append(self, lines: np.ndarray, sequences: Sequence[np.ndarray]) -> None:
         for line, pages in zip(lines.tolist(), sequences, strict=True):

@@ -83,5 +83,5 @@ def _without_expandable_segments() -> dict[str, str]:
 
 
 def _longest(served: Served) -> int:
-    wanted = max(_TOKENS_FOR_THE_PROBE, served.max_prompt_tokens + served.rollout.max_new_tokens)
+    wanted = max(_TOKENS_FOR_THE_PROBE, served.longest)
     return min(wanted, getattr(read_architecture(served.model).get_text_config(), "max_position_embeddings", wanted))

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from truestep.config import Sampling
 from truestep.errors import UserError
-from truestep.records import Request, Rollout
+from truestep.interfaces import Stream
+from truestep.records import Request, Rollout, Turn
 from truestep.samplers.spread import answering
+from truestep.samplers.vllm.stream import VllmStream
 from truestep.samplers.vllm.transfers import Transfer
 from truestep.samplers.vllm.wire import VllmCodec, seed_of
 from truestep.servers.client import Refused, ServerFault
@@ -80,6 +82,15 @@ class VllmSampler:
             results = self._pool.results(submitted.pending or self._pool.post(submitted.calls), self._sync_weights)
         drawn = (one for result in results for one in result)
         return answering(submitted.requests, [list(islice(drawn, r.samples)) for r in submitted.requests])
+
+    @contextlib.contextmanager
+    def stream(self, sampling: Sampling) -> Iterator[Stream]:
+        def call(turn: Turn) -> ServerCall:
+            return self.calls(turn, sampling.model_copy(update={"max_new_tokens": turn.max_new_tokens}))[0]
+
+        stream = VllmStream(self._pool, call, self._sync_weights, self._server.context)
+        with self.awake(), contextlib.closing(stream):
+            yield stream
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Requests that are under way end on the weights that they began with."""

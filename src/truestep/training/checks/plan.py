@@ -13,6 +13,7 @@ from truestep.data.load import Data, shared_rows
 from truestep.data.rowset import RowSet
 from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
+from truestep.environments.environment import Environment
 from truestep.errors import UserError
 from truestep.launch.layout import runs_elsewhere
 from truestep.models.loading import read_architecture
@@ -23,8 +24,9 @@ from truestep.runs.origin import START
 from truestep.runs.trackers import missing_trackers
 from truestep.samplers.config import SamplerConfig
 from truestep.teachers.routing import teacher_of
+from truestep.training.checks.episodes import describe_episodes
 from truestep.training.checks.renderers import Renderers
-from truestep.training.checks.resources import check_models_take, estimate_resources
+from truestep.training.checks.resources import check_models_take, estimate_resources, shortest_context
 from truestep.training.checks.servers import describe_servers
 from truestep.training.checks.unused import check_mapped_are_used, check_replies_are_meant, warn_of_unused
 from truestep.training.export import as_plain_model
@@ -43,6 +45,7 @@ class Plan:
     longest: int  # tokens in a sequence
     findings: list[str]
     with_replies: dict[str, RowSet]  # of each held-out set of `sft` or `dpo`, the rows that get a loss
+    environment: Environment | None = None
 
     @property
     def total_steps(self) -> int:
@@ -62,9 +65,9 @@ class Plan:
         return f"{reply.prompt.text}{renderer.tokenizer.decode(reply.ids)}\nOf that, this is trained:\n{trained}"
 
 
-def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
+def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None = None) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
-    renderers, kind = Renderers.load(recipe), recipe.algorithm.row_kind
+    renderers, kind = Renderers.load(recipe, environment), recipe.algorithm.row_kind
     findings, longest = [], 0
 
     def fitted(name: str, rows: RowSet, kind: Kind) -> RowSet:
@@ -113,16 +116,20 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer) -> Plan:
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
     rewarded = everything if recipe.samples else list(sets.values())
     scorer.check_every_row(row for rows in rewarded for row in rows)
-    findings += [f"Reward {line}." for line in scorer.try_on(tried if recipe.samples else _some_of(rewarded))]
-    return Plan(recipe, data, renderers, scorer, longest, findings, with_replies)
+    trial = scorer.try_on(tried if recipe.samples else _some_of(rewarded), plays=environment is not None)
+    findings += [f"Reward {line}." for line in trial]
+    if environment and recipe.needs_sampler:
+        longest = int(min(longest + recipe.environment.room(recipe.rollout.max_new_tokens), shortest_context(recipe)))
+        findings.append(describe_episodes(recipe, renderers.student, environment))
+    return Plan(recipe, data, renderers, scorer, longest, findings, with_replies, environment)
 
 
-def plan_training(recipe: Recipe, data: Data, scorer: Scorer, resumes: bool) -> Plan:
+def plan_training(recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None, resumes: bool) -> Plan:
     build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
     check_supported(recipe.model, recipe.engine, read_architecture(recipe.model), here := not runs_elsewhere(recipe))
     if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
         recipe.sampler.load_factory()
-    plan = plan_data(recipe, data, scorer)
+    plan = plan_data(recipe, data, scorer, environment)
     check_mapped_are_used(recipe, [plan.data.train, *plan.data.eval.values()])
     for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)

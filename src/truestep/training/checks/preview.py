@@ -1,9 +1,23 @@
-"""What a run says of its model as it loads it, for `check`, which loads none."""
+"""What a run says of its model as it loads it, and what an episode looks like, for `check`."""
 
+import contextlib
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from truestep.algorithms.config import PolicyConfig
+from truestep.engines.config import EngineConfig
+from truestep.launch.layout import Layout
 from truestep.models.ends import listed_vocabulary, with_end_of_replies
 from truestep.models.loading import build_without_weights, prepare_for_training
 from truestep.models.lora import report_coverage
+from truestep.records import Transcript
+from truestep.samplers.config import SamplerConfig
+from truestep.system.devices import free_memory
+from truestep.training.assembly import assemble
+from truestep.training.checks.footprint import plan_footprint
 from truestep.training.checks.plan import Plan
+from truestep.training.components import RunInputs
 
 
 def preview_model(plan: Plan) -> None:
@@ -14,3 +28,36 @@ def preview_model(plan: Plan) -> None:
     if recipe.model.lora:
         prepare_for_training(module, recipe.model, recipe.seed)
         report_coverage(module, recipe.model.lora)
+
+
+def preview_episode(plan: Plan) -> Iterator[str]:
+    """Played by the starting model on the built-in sampler, whichever the run would use."""
+    model = plan.recipe.model.model_copy(update={"compile": False})
+    alone = {"teacher": None, "algorithm": PolicyConfig(), "engine": EngineConfig(), "sampler": SamplerConfig()}
+    recipe = plan.recipe.model_copy(update={"model": model, **alone})
+    footprint = plan_footprint(recipe, Layout(1, 1), is_sharded=False, trains=False, uses_reference=False)
+    if footprint.sizes.weights > free_memory(footprint.device):
+        yield f"No episode is played, as the model does not fit {footprint.device}. Try it with a smaller model.path."
+        return
+    rows = plan.data.train if plan.recipe.samples else next(iter(plan.data.eval.values()))
+    with contextlib.closing(assemble(recipe, plan.renderers, RunInputs(recipe, lambda: plan), trains=False)) as parts:
+        groups = parts.rollouts.held_out([rows[0]], recipe.rollout.temperature, samples=1, first=0)
+        ((rollout,),) = parts.rollouts.score(groups, step=1)
+    assert rollout.episode
+    yield "One episode of that row. The model's tokens, which alone are trained, stand between ⟦ and ⟧:"
+    for number, transcript in enumerate(rollout.transcripts):
+        if number:
+            yield "The chat template rewrites history here, so the episode branches:"
+        yield _marked(transcript, plan.renderers.student.tokenizer) + "\n"
+    rewards = ", ".join(f"{name} {value}" for name, value in rollout.rewards.items())
+    yield (
+        f"It ended after {len(rollout.turn_lengths)} turn(s) and {rollout.episode.tool_calls} call(s): "
+        f"{rollout.error or rollout.episode.end_reason}. Rewards: {rewards or 'none'}."
+    )
+
+
+def _marked(transcript: Transcript, tokenizer: Any) -> str:
+    ids = [*transcript.prompt.ids.tolist(), *transcript.ids.tolist()]
+    runs = groupby(zip(transcript.sampled.tolist(), ids, strict=True), lambda pair: pair[0])
+    texts = ((is_sampled, tokenizer.decode([token for _, token in run])) for is_sampled, run in runs)
+    return "".join(f"⟦{text}⟧" if is_sampled else text for is_sampled, text in texts)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from truestep.data.render import Renderer
+from truestep.environments.environment import Environment, tool_prompt
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
 from truestep.teachers.pairing import check_same_tokens
@@ -14,16 +15,19 @@ class Renderers:
     teachers: list[Renderer]
 
     @classmethod
-    def load(cls, recipe: Recipe) -> "Renderers":
+    def load(cls, recipe: Recipe, environment: Environment | None = None) -> "Renderers":
+        tools = tool_prompt(recipe.environment, environment)
         if isinstance(recipe.data.chat_template, str):  # it is the student's, and a teacher that has one keeps that
             student, data = (
-                Renderer.load(recipe.model, recipe.data),
+                Renderer.load(recipe.model, recipe.data, tools=tools),
                 recipe.data.model_copy(update={"chat_template": True}),
             )
             teachers = [Renderer.load(teacher, data, template_from=student) for teacher in recipe.teachers]
         else:
             teachers = [Renderer.load(teacher, recipe.data) for teacher in recipe.teachers]
-            student = Renderer.load(recipe.model, recipe.data, template_from=teachers[0] if teachers else None)
+            student = Renderer.load(
+                recipe.model, recipe.data, template_from=teachers[0] if teachers else None, tools=tools
+            )
         for renderer, config in zip(teachers, recipe.teachers, strict=True):
             check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
         if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):

@@ -1,6 +1,7 @@
 """Whether the models fit the prompts, the memory and the disk. Reads their configs, and no weights."""
 
 import logging
+import math
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -19,7 +20,7 @@ from truestep.models.vision import IMAGE_MODEL_TYPES
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.runs.origin import START, is_in_run
-from truestep.samplers.builtin import MAX_SUPPORT_IDS
+from truestep.samplers.batch import MAX_SUPPORT_IDS
 from truestep.system.devices import count_accelerators, free_memory, pick_device, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
 
@@ -46,6 +47,11 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
                 f"{key}.path: {config.path} takes {limit} tokens here, but a sequence may reach {longest}. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens (for sft and dpo, data.max_sequence_tokens)."
             )
+
+
+def shortest_context(recipe: Recipe) -> float:
+    """Of the student's and the teachers'."""
+    return min(context_length(read_architecture(config)) or math.inf for config in recipe.models)
 
 
 def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:
@@ -77,7 +83,8 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, r
     trained = rollout.prompts_per_step * rollout.samples_per_prompt * recipe.samples
     held_out = min(COMPLETIONS_AT_ONCE, (evaluation.max_rows or COMPLETIONS_AT_ONCE) * evaluation.samples)
     held_out *= bool(evaluation.temperature and recipe.needs_sampler)
-    of_step, of_evaluation = (min(n * rollout.max_new_tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
+    tokens = rollout.max_new_tokens * (recipe.environment.max_turns if recipe.environment.plays else 1)
+    of_step, of_evaluation = (min(n * tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
     on_host = max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * ranks
     on_host += of_step * _BYTES_PER_LOGGED_ID * recipe.log.supports
     return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})

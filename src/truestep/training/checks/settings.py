@@ -58,7 +58,7 @@ def check_for_evaluation(recipe: Recipe, has_eval: bool) -> None:
             "DPO's held-out loss compares a model with the one it started from, so only `train` reports it. "
             "To score this model's samples, name rewards, such as rewards=[gsm8k]."
         )
-    if recipe.samples and not recipe.rewards and not recipe.teachers:
+    if recipe.samples and not (recipe.rewards or recipe.teachers or recipe.environment.plays):
         raise UserError("rewards is empty, so there is nothing to score by. Name one, such as rewards=[gsm8k].")
 
 
@@ -99,9 +99,9 @@ def _check_servers(recipe: Recipe) -> None:
 
 
 def _check_reward_signal(recipe: Recipe, algorithm: OnPolicyConfig) -> None:
-    if not recipe.rewards:
+    if not (recipe.rewards or recipe.environment.plays):  # an environment may give its own
         raise UserError("rewards is empty, so nothing would be learnt. Name one, such as rewards=[gsm8k].")
-    if not any(reward.weight for reward in recipe.rewards):
+    if not (any(reward.weight for reward in recipe.rewards) or recipe.environment.plays):
         raise UserError("rewards: every weight is 0, so nothing would be learnt. Give one a weight.")
     needs_group = algorithm.compares_samples or bool(getattr(algorithm, "resample_attempts", None))
     if needs_group and recipe.rollout.samples_per_prompt == 1:

@@ -51,8 +51,10 @@ def check_mapped_are_used(recipe: Recipe, sets: Sequence[RowSet]) -> None:
 
 
 def _has_own_reward(recipe: Recipe) -> bool:
-    """It may read any column."""
-    return any(reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.rewards)
+    """It may read any column, as may an environment."""
+    return recipe.environment.plays or any(
+        reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.rewards
+    )
 
 
 def _read_elsewhere(recipe: Recipe) -> list[str]:

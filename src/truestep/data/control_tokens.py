@@ -1,0 +1,35 @@
+"""Keeps a control token that stands in an environment's text from becoming the real one.
+
+A cut is put into each such token before the template sees it, and the text is encoded in pieces, from cut to cut.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from truestep.data.messages import IMAGE_MARKER
+
+CUT = "\ue000cut\ue001"
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Any) -> None:
+        """Other added tokens are words or white space, as in Gemma's vocabulary, unless they look like markup."""
+        added = tokenizer.added_tokens_decoder.values()
+        self.texts = {token.content for token in added if token.special or re.fullmatch(r"[<\[].+[>\]]", token.content)}
+        self._starts = re.compile(f"(?={any_of({*self.texts, IMAGE_MARKER})})(.)", re.DOTALL)
+
+    def as_text(self, value: Any) -> Any:
+        """A string, or all those in a message."""
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.as_text, value))
+        if not isinstance(value, str):
+            return value
+        return self._starts.sub(rf"\1{CUT}", value.encode(errors="replace").decode())  # no tokenizer takes a surrogate
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern, which prefers the longest."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

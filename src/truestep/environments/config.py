@@ -1,0 +1,93 @@
+"""The `environment` section."""
+
+import datetime
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from truestep.config import Function, Section
+from truestep.data.messages import read_messages, with_parsed_calls
+from truestep.errors import UserError
+
+_CHARACTERS_PER_TOKEN = 3
+
+
+class EnvironmentConfig(Section):
+    tools: list[Function] = Field(default_factory=list)
+    """Plain functions, sync or async, as `file.py:fn`. The schema comes from signature and docstring."""
+    factory: Function | dict[str, Function] | None = None
+    """`file.py:Class`, in TRL's convention. Or several by name, of which a row's `environment` column picks one."""
+    respond: Function | None = None
+    """`fn(messages, **columns)`, after a turn with no call. Returns the next user text, messages, or None to end."""
+    format: Literal["auto", "json", "python"] = "auto"
+    """Of calls. `auto`: the chat template's own, or `python` if it has none."""
+    examples: list[dict[str, Any]] = Field(default_factory=list)
+    """Messages that stand before every question, such as one whole episode."""
+    date: str = "2026-01-01"
+    """What a chat template that prints today's date is told."""
+    max_turns: PositiveInt = 8
+    """Of the model. `rollout.max_new_tokens` limits each."""
+    max_tokens: PositiveInt | None = None
+    """Of all that follows the prompt."""
+    max_reply_characters: PositiveInt = 8000
+    """A longer reply loses its middle."""
+    timeout: PositiveFloat = 60.0
+    """Seconds for one call of a tool, of `respond`, or of the factory and `reset` together."""
+    max_error_share: float = Field(default=0.9, ge=0, le=1)
+    """The run stops when more than this share of a step's well-formed calls fail."""
+    concurrency: PositiveInt = 512
+    """Episodes under way on a rank. A group always starts whole."""
+    workers: PositiveInt = 8
+    """The most processes on a rank. Each runs one sync call at a time, and any number of async ones."""
+    in_process: bool = False
+    """True: call it all in the training process, for a debugger. There is then no deadline."""
+    schedule: Literal["overlap", "fixed"] = "overlap"
+    """`fixed`: sampling and tools take turns, so that their timing cannot change a bit of the result."""
+
+    @property
+    def plays(self) -> bool:
+        return bool(self.tools or self.factory or self.respond)
+
+    @property
+    def factories(self) -> dict[str | None, Function]:
+        if isinstance(self.factory, dict):
+            return dict(self.factory.items())
+        return {None: self.factory} if self.factory else {}
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        """By recipe key."""
+        found = {f"environment.tools.{index}": tool for index, tool in enumerate(self.tools)}
+        found |= {factory_key(name): factory for name, factory in self.factories.items()}
+        return found | ({"environment.respond": self.respond} if self.respond else {})
+
+    def room(self, max_new_tokens: int) -> int:
+        """About the most tokens that follow a prompt."""
+        if not self.plays:
+            return max_new_tokens
+        replies = (self.max_turns - 1) * (self.max_reply_characters // _CHARACTERS_PER_TOKEN + 64)
+        return self.max_tokens or self.max_turns * max_new_tokens + replies
+
+    @field_validator("examples")
+    @classmethod
+    def _read_examples(cls, value: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        try:
+            messages, images = read_messages(value, "examples")
+            messages = list(map(with_parsed_calls, messages))
+        except UserError as error:
+            raise ValueError(str(error).removeprefix("column 'examples', ").rstrip(".")) from None
+        if images or (messages and (messages[0]["role"], messages[-1]["role"]) != ("user", "assistant")):
+            raise ValueError("give whole episodes of text, from a user's message to the assistant's answer")
+        return messages
+
+    @field_validator("date", mode="before")
+    @classmethod
+    def _check_date(cls, value: Any) -> str:
+        try:
+            return datetime.date.fromisoformat(str(value)).isoformat()
+        except ValueError:
+            raise ValueError(f"write {value!r} as year, month and day, such as 2026-01-31") from None
+
+
+def factory_key(name: str | None) -> str:
+    return "environment.factory" if name is None else f"environment.factory.{name}"

@@ -1,0 +1,156 @@
+"""A recipe's environment: its functions, the schemas of its tools, and the workers that run them."""
+
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from truestep.config import Function
+from truestep.data.tool_prompts import Schema, ToolPrompt
+from truestep.environments.config import EnvironmentConfig, factory_key
+from truestep.environments.host import Functions, Host, Kind, Outline, own_reward
+from truestep.environments.jobs import Job
+from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Workers
+from truestep.errors import UserError
+from truestep.messages import did_you_mean, summary
+from truestep.plugins import load_function
+from truestep.records import Row
+from truestep.rewards.config import RewardConfig
+from truestep.rewards.pickling import pickle_together
+from truestep.rewards.results import Failure
+from truestep.system.signals import result_of
+
+ROUTING_COLUMN = "environment"
+
+
+class Environment:
+    def __init__(self, config: EnvironmentConfig) -> None:
+        self.config = config
+        loaded = {key: _load(spec, key) for key, spec in config.functions.items()}
+        tools = [(key, loaded[key]) for key in loaded if key.startswith("environment.tools")]
+        plain = [_outline(key, spec, tool) for spec, (key, tool) in zip(config.tools, tools, strict=True)]
+        self._tools: dict[str | None, list[Schema]] = {None: _schemas(plain, "environment.tools")}
+        self._rewarding: list[str] = []
+        if config.respond and not inspect.signature(loaded["environment.respond"]).parameters:
+            raise UserError("environment.respond: write the function as `def respond(messages, **columns)`.")
+        self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
+        try:
+            for name in config.factories:
+                kind = self._describe(name)
+                self._tools[name] = _schemas([*plain, *kind.tools], factory_key(name))
+                self._rewarding += [kind.class_name] if kind.has_reward else []
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.workers.close()
+
+    @property
+    def rewards(self) -> list[RewardConfig]:
+        """One for each class that has `get_reward`, named after it."""
+        names = dict.fromkeys(self._rewarding)
+        return [
+            RewardConfig(fn=own_reward, name=n, kwargs={"class_name": n}, timeout=self.config.timeout) for n in names
+        ]
+
+    @property
+    def tool_names(self) -> list[str]:
+        return list(dict.fromkeys(tool["function"]["name"] for tools in self._tools.values() for tool in tools))
+
+    def kind_of(self, row: Row) -> str | None:
+        if not isinstance(self.config.factory, dict):
+            return None
+        if (name := str(row.columns.get(ROUTING_COLUMN))) not in self.config.factory:
+            known = list(self.config.factory)
+            raise UserError(
+                f"column '{ROUTING_COLUMN}' is {row.columns.get(ROUTING_COLUMN)!r:.60}.{did_you_mean(name, known)} "
+                f"Give one of environment.factory's names: {', '.join(known)}."
+            )
+        return name
+
+    def tools_of(self, row: Row) -> list[Schema]:
+        return self._tools[self.kind_of(row)]
+
+    def _describe(self, name: str | None) -> Kind:
+        kind = result_of(self.workers.submit(Job(Host.describe, (name,), self.config.timeout)))
+        if isinstance(kind, Failure):
+            remedy = "Raise environment.timeout" if kind.kind == "timeout" else "It is called without arguments"
+            raise UserError(f"{factory_key(name)} {kind.summary.rstrip('.')}. {remedy}.\n{kind.traceback}".rstrip())
+        return kind
+
+
+def tool_prompt(config: EnvironmentConfig, environment: Environment | None) -> ToolPrompt:
+    if not environment:
+        return ToolPrompt(config.format, examples=config.examples)
+    return ToolPrompt(config.format, environment.tools_of, config.examples, config.date)
+
+
+def _load(spec: Function, key: str) -> Callable[..., Any]:
+    if isinstance(spec, str) and ":" not in spec and not spec.startswith("<"):
+        raise UserError(f"{key}: name '{spec}' with its place, as file.py:name or package.module:name.")
+    return load_function(spec, key, {})
+
+
+def _start(config: EnvironmentConfig, names: list[str], loaded: list[Callable[..., Any]]) -> Workers:
+    build = partial(_host, names, list(config.factories), config.max_reply_characters)
+    if config.in_process:
+        return InProcess(build(lambda: loaded))
+    try:
+        load = pickle_together(list(config.functions.values()))
+    except Exception as error:
+        raise UserError(
+            f"environment: it cannot be sent to a worker process ({summary(error)}). {IN_PROCESS_REMEDY}"
+        ) from error
+    return Pool(pickle.dumps(partial(build, load)), config.workers)
+
+
+def _host(names: list[str], kinds: list[str | None], limit: int, load: Callable[[], list[Callable[..., Any]]]) -> Host:
+    functions = iter(load())
+    tools, factories = ({key: next(functions) for key in keys} for keys in (names, kinds))
+    return Host(Functions(tools, factories, next(functions, None)), limit)  # type: ignore[arg-type]
+
+
+def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline:
+    inner = tool.func if isinstance(tool, partial) else tool
+    own_name = spec.rpartition(":")[2].rpartition(".")[2] if isinstance(spec, str) else type(inner).__name__
+    try:
+        return Outline.of(own_name if isinstance(spec, str) else getattr(inner, "__name__", own_name), tool)
+    except Exception as error:  # an annotation is any expression
+        raise UserError(f"{key}: its signature cannot be read ({summary(error)}). Correct its type hints.") from error
+
+
+def _schemas(outlines: Sequence[Outline], key: str) -> list[Schema]:
+    names = [outline.name for outline in outlines]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"{key}: two tools are named '{twice}'. Rename one.")
+    return [_schema(outline, key) for outline in outlines]
+
+
+def _schema(outline: Outline, key: str) -> Schema:
+    from transformers.utils import get_json_schema  # which a worker must start without
+
+    def stand_in() -> None: ...
+
+    signature = outline.signature
+    hints = {name: one.annotation for name, one in signature.parameters.items()} | {
+        "return": signature.return_annotation
+    }
+    stand_in.__name__, stand_in.__doc__ = outline.name, outline.doc
+    stand_in.__annotations__ = {name: hint for name, hint in hints.items() if hint is not signature.empty}
+    stand_in.__signature__ = signature  # type: ignore[attr-defined]
+    try:
+        return get_json_schema(stand_in)
+    except Exception as error:
+        hidden = " A method that is no tool takes a name that begins with _." if "factory" in key else ""
+        raise UserError(
+            f"{key}: the tool '{outline.name}' cannot be described to the model ({error}). Give it a docstring, and "
+            f"each argument a type hint and a line under `Args:`.{hidden}"
+        ) from error

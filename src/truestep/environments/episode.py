@@ -1,0 +1,203 @@
+"""Plays one episode."""
+
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from truestep.data.images import open_image
+from truestep.environments.dialect import Dialect
+from truestep.environments.dialogue import Dialogue, Opening
+from truestep.environments.environment import ROUTING_COLUMN, Environment
+from truestep.environments.health import Attempt
+from truestep.environments.host import Host, Work
+from truestep.environments.jobs import Job, Raised
+from truestep.environments.parsing import Function, Said
+from truestep.environments.replies import Reply, error_reply
+from truestep.environments.schedule import Play
+from truestep.environments.workers import Seat
+from truestep.errors import UserError
+from truestep.records import EndReason, Episode, Message, Rollout, Row, Support, Turn
+from truestep.rewards.results import Failure
+
+
+@dataclass(frozen=True)
+class Table:
+    """What the episodes of a group have in common."""
+
+    environment: Environment
+    dialect: Dialect
+    row: Row
+    seat: Seat | None  # where their instances live, if they have any
+    opening: Callable[[Reply], Opening]
+    seed: tuple[int, ...]
+    max_new_tokens: int
+    context: float  # the most tokens in a sequence
+
+
+class _Failed(Exception):
+    """The environment cannot go on, which is not the model's doing."""
+
+
+class EpisodePlay:
+    def __init__(self, table: Table, number: int, serial: int) -> None:
+        """`number` is its place in its group, and `serial` tells it from all others on this rank."""
+        self._table, self._config, self._number, self.serial = table, table.environment.config, number, serial
+        self._tools = table.environment.tools_of(table.row)
+        self.attempts: list[Attempt] = []
+        self._turns: list[Rollout] = []
+        self._messages: list[Message] = []
+        self._rewards: list[float] = []
+        self._jobs = 0
+
+    def play(self) -> Play[Rollout | None]:
+        """None if it failed before its first turn."""
+        try:
+            opening = self._table.opening((yield from self._reset()))
+        except _Failed:
+            return None
+        self._messages, dialogue, error = list(opening.messages), Dialogue(self._table.dialect, opening), ""
+        if self._room(dialogue) < 1:
+            raise UserError(
+                f"the prompt has {len(opening.prompt.ids)} tokens, and a sequence may have {self._table.context}. "
+                "Shorten it, or what `reset` returns."
+            )
+        try:
+            reason = yield from self._take_turns(dialogue)
+        except _Failed as failure:
+            reason, error = "failed", str(failure)
+        return self._rollout(opening, dialogue, reason, error)
+
+    def _take_turns(self, dialogue: Dialogue) -> Play[EndReason]:
+        while True:
+            seed = (*self._table.seed, self._number, len(self._turns))
+            turn = yield Turn(dialogue.context, 1, seed, self.serial, self._room(dialogue))
+            turn = replace(turn, prompt=dialogue.context)
+            said = self._table.dialect.read(turn, self._tools)
+            dialogue.add_turn(turn)
+            self._turns.append(turn)
+            self._messages.append(_without_ids(self._table.dialect.message(said)))
+
+            replies = yield from self._answer(said)
+            self._rewards += [reply.reward for reply in replies if reply.reward is not None]
+            messages = [message for reply in replies for message in reply.messages]
+            if not messages or replies[-1].done:
+                self._messages += messages
+                return "done" if replies else "max_tokens" if self._is_out_of_room(dialogue, turn) else "answered"
+            if len(self._turns) == self._config.max_turns:
+                return "max_turns"
+            dialogue.add_replies(said, messages, [image for reply in replies for image in reply.images])
+            if self._room(dialogue) < 1:
+                return "max_tokens"
+            self._messages += messages
+
+    def _reset(self) -> Play[Reply]:
+        table, row = self._table, self._table.row
+        if not table.seat:
+            return Reply()
+        kind, images = table.environment.kind_of(row), list(map(open_image, row.images))
+        columns = {name: value for name, value in row.columns.items() if not (kind and name == ROUTING_COLUMN)}
+        columns |= {"prompt": row.prompt} | ({"images": images, "image": images[0]} if images else {})
+        return self._needed("reset", (yield self._submit(Host.reset, self.serial, kind, columns)))
+
+    def _answer(self, said: Said) -> Play[list[Reply]]:
+        if said.problem:
+            return [self._mistake(None, f"The call is malformed: {said.problem.rstrip('.')}.")]
+        if not said.calls and self._config.respond:
+            outcome = yield self._submit(Host.respond, self._messages, self._table.row.columns)
+            return [self._needed("respond", outcome)]
+        replies: list[Reply] = []
+        for call in said.calls:  # in order, as one may depend on what another did
+            replies.append((yield from self._use_tool(call)))
+            if replies[-1].done:
+                break
+        return replies
+
+    def _use_tool(self, call: Function) -> Play[Reply]:
+        name, names = call["name"], [tool["function"]["name"] for tool in self._tools]
+        if name not in names:
+            return self._mistake(name, f"There is no tool {name!r:.80}. Use one of {', '.join(names)}.")
+        outcome = yield self._submit(Host.use_tool, self.serial, name, call["arguments"])
+        if isinstance(outcome, Raised) and outcome.kind == "misuse":
+            return self._mistake(name, outcome.message)
+        is_lost = self._table.seat and self._table.seat.is_lost
+        if not isinstance(outcome, Failure) or outcome.kind not in ("error", "timeout") or is_lost:
+            return self._needed("tool", outcome, name)
+        self.attempts.append(Attempt("tool", name, self._table.row.origin, outcome))
+        problem = outcome.message if isinstance(outcome, Raised) else f"The tool {outcome.summary}."
+        return error_reply(name, self._config.max_reply_characters, problem)
+
+    def _mistake(self, name: str | None, problem: str) -> Reply:
+        self.attempts.append(Attempt("mistake", name or "", self._table.row.origin))
+        return error_reply(name, self._config.max_reply_characters, problem)
+
+    def _needed(self, kind: Any, outcome: Reply | Failure, name: str = "") -> Reply:
+        """The episode cannot go on without it."""
+        attempt = Attempt(kind, name, self._table.row.origin, outcome if isinstance(outcome, Failure) else None)
+        self.attempts.append(attempt)
+        if isinstance(outcome, Reply):
+            return outcome
+        if outcome.kind == "misuse":
+            raise UserError(f"{attempt.label} {outcome.summary}.")
+        raise _Failed(f"{attempt.label} {outcome.summary}")
+
+    def _submit(self, method: Callable[..., Work], *arguments: Any) -> Future[Any]:
+        self._jobs += 1
+        seed = zlib.crc32(repr((self._table.seed, self._number, self._jobs)).encode())
+        return self._table.environment.workers.submit(
+            Job(method, arguments, self._config.timeout, seed), self._table.seat
+        )
+
+    def _room(self, dialogue: Dialogue) -> int:
+        """For the next turn."""
+        of_episode = (self._config.max_tokens or float("inf")) - dialogue.spent
+        return int(min(self._table.max_new_tokens, of_episode, self._table.context - len(dialogue.context.ids)))
+
+    def _is_out_of_room(self, dialogue: Dialogue, turn: Rollout) -> bool:
+        return turn.finish_reason == "length" and self._room(dialogue) < 1
+
+    def _rollout(self, opening: Opening, dialogue: Dialogue, reason: EndReason, error: str) -> Rollout:
+        turns = self._turns
+        episode = Episode(
+            number=self._number,
+            transcripts=dialogue.transcripts,
+            turn_lengths=[len(turn.ids) for turn in turns],
+            messages=self._messages,
+            prompt_messages=len(opening.messages),
+            end_reason=reason,
+            tool_calls=sum(attempt.kind in ("tool", "mistake") for attempt in self.attempts),
+            turn_reward=sum(self._rewards) if self._rewards else None,
+        )
+        rollout = Rollout(
+            opening.prompt,
+            torch.cat([turn.ids for turn in turns]),
+            torch.cat([turn.logprobs for turn in turns]),
+            _joined([turn.support for turn in turns if turn.support]),
+            "length" if reason == "max_tokens" else turns[-1].finish_reason,
+            turns[0].weight_version,
+            episode=episode,
+        )
+        return as_failed(rollout, error) if error else rollout
+
+
+def as_failed(rollout: Rollout, error: str) -> Rollout:
+    """It gets no reward, and is not trained."""
+    assert rollout.episode
+    episode = replace(rollout.episode, end_reason="failed", error=error)
+    return replace(rollout, episode=episode, trained=torch.zeros_like(rollout.trained))
+
+
+def _joined(supports: list[Support]) -> Support | None:
+    if not supports:
+        return None
+    sizes = torch.cat([support.sizes for support in supports])
+    return Support(torch.cat([support.ids for support in supports]), F.pad(sizes.cumsum(0), (1, 0)))
+
+
+def _without_ids(message: Message) -> Message:
+    calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message

@@ -1,0 +1,186 @@
+"""Reads a turn's text as a thought, words and calls, in each of the ways in which models write them."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from truestep.data.messages import json_or_text
+
+Function = dict[str, Any]  # {"name": ..., "arguments": {...}}
+Parameters = Mapping[str, Mapping[str, Any]]  # by tool, the schema of each argument
+
+
+@dataclass(frozen=True)
+class Said:
+    content: str
+    thought: str | None = None
+    calls: list[Function] = field(default_factory=list)
+    problem: str = ""  # why its call is malformed; it then has none
+
+
+Reader = Callable[[str, Parameters], Said]
+"""Raises `ValueError` for a malformed call."""
+
+_THOUGHT = re.compile(r"\s*(?:<think>|<\|channel>thought)(.*?)(?:</think>|<channel\|>|\Z)", re.DOTALL)
+_WRAPPING = re.compile(
+    r"^```\w*[ \t]*$|</?tool_call>|<\|(?:python_tag|tool_call_(?:start|end))\|>|\[TOOL_CALLS\]", re.M
+)
+_HARMONY_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|\Z)", re.DOTALL)
+_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+def read(text: str, reader: Reader, tools: Parameters) -> Said:
+    """A call inside a thought is none."""
+    thought = _THOUGHT.match(text)
+    words = text[thought.end() :] if thought else text
+    try:
+        said = reader(words, tools)
+    except (ValueError, RecursionError, MemoryError) as error:
+        said = Said(words, problem=str(error) or "it is nested too deeply")
+    return replace(said, thought=thought[1]) if thought else said
+
+
+def checked(call: Any) -> Function:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
+        raise ValueError("it has no name")
+    arguments = json_or_text(call.get("arguments", call.get("parameters")))
+    if not isinstance(arguments := {} if arguments is None else arguments, dict):
+        raise ValueError("its arguments are not an object")
+    return {"name": call["name"], "arguments": json.loads(json.dumps(arguments, default=str))}
+
+
+def words_only(text: str, tools: Parameters) -> Said:
+    return Said(text)
+
+
+def tagged(text: str, tools: Parameters) -> Said:
+    """Qwen's, GLM's and Gemma 4's, which differ in what stands between the tags."""
+    content, *rest = re.split(r"<\|?tool_call>", text)
+    calls = []
+    for piece in rest:
+        body, *after = re.split(r"</tool_call>|<tool_call\|>", piece, maxsplit=1)
+        if not after:
+            raise ValueError("it is not closed")
+        calls.append(checked(_between_tags(body.strip(), tools)))
+        content += after[0]
+    return Said(content.strip() if calls else content, calls=calls)
+
+
+def harmony(text: str, tools: Parameters) -> Said:
+    """gpt-oss's. The recipient stands before or after the channel."""
+    thoughts: list[str] = []
+    words: list[str] = []
+    calls = []
+    for header, body in _HARMONY_MESSAGE.findall(text) if "<|message|>" in text else [("final", text)]:
+        if recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
+            calls.append(checked({"name": recipient[1], "arguments": json.loads(body or "{}")}))
+        else:
+            (words if "final" in header else thoughts).append(body)
+    if calls:  # its template refuses words beside a call and a thought
+        thoughts, words = [*thoughts, *words], []
+    return Said("".join(words), "\n".join(thoughts) or None, calls)
+
+
+def bare_json(text: str, tools: Parameters) -> Said:
+    """Llama's, Mistral's and ours. An answer in JSON may have a name too, so that alone makes no call."""
+    bare = _WRAPPING.sub("", text)
+    start = re.search(r"""^[ \t]*(?:\[\s*)?\{\s*["'](?:name|type|arguments|parameters)["']""", bare, re.MULTILINE)
+    if not start:
+        return Said(text)
+    values = list(_json_values(bare[start.start() :]))
+    if not any(
+        isinstance(v, dict) and ({"arguments", "parameters"} & set(v) or str(v.get("name")) in tools) for v in values
+    ):
+        return Said(text)
+    return Said(bare[: start.start()].strip(), calls=list(map(checked, values)))
+
+
+def python(text: str, tools: Parameters) -> Said:
+    """Lines that begin with a tool's name and a bracket, or a whole turn that is nothing but calls."""
+    bare = _WRAPPING.sub("", text)
+    names = "|".join(map(re.escape, tools)) or "(?!)"
+    if start := re.search(rf"^[ \t]*\[?(?:{names})\(", bare, re.MULTILINE):
+        return Said(bare[: start.start()].strip(), calls=_python_calls(bare[start.start() :].strip(), tools))
+    if re.fullmatch(r"\s*\[?\w+\(.*\)\]?\s*", text):
+        try:
+            return Said("", calls=_python_calls(text.strip(), tools))
+        except ValueError:
+            pass
+    return Said(text)
+
+
+def python_or_json(text: str, tools: Parameters) -> Said:
+    return said if (said := python(text, tools)).calls else bare_json(text, tools)
+
+
+NATIVE_READERS: list[Reader] = [tagged, harmony, bare_json, python]
+
+
+def _between_tags(body: str, tools: Parameters) -> Any:
+    if function := re.match(r"<function=([^>\s]+)>", body):
+        return _typed(function[1], re.findall(r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL), tools)
+    if function := re.fullmatch(r"call:([^\s{]+)(\{.*)", body, re.DOTALL):
+        pieces = enumerate(function[2].split('<|"|>'))
+        quoted = (json.dumps(piece) if n % 2 else re.sub(r"([\w-]+)\s*:", r'"\1":', piece) for n, piece in pieces)
+        return {"name": function[1], "arguments": json.loads("".join(quoted))}
+    if function := re.match(r"([\w.-]+)\s*(?:<arg_key>|\Z)", body):
+        pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, re.DOTALL)
+        return _typed(function[1], pairs, tools)
+    return json.loads(body, strict=False)
+
+
+def _typed(name: str, pairs: list[tuple[str, str]], tools: Parameters) -> Function:
+    """These formats write a string without quotes, so only the schema tells "7" from 7."""
+    kinds = {key: schema.get("type") for key, schema in tools.get(name, {}).items()}
+    return {"name": name, "arguments": {k: v if kinds.get(k) == "string" else json_or_text(v) for k, v in pairs}}
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    while (text := text.lstrip(" \t\r\n;,")).startswith(("{", "[")):
+        value, end = json.JSONDecoder(strict=False).raw_decode(text)
+        yield from value if isinstance(value, list) else [value]
+        text = text[end:]
+
+
+def _python_calls(text: str, tools: Parameters) -> list[Function]:
+    """Those that the text begins with. Nothing is evaluated but literals."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(text).body
+    except SyntaxError as error:
+        earlier = text.splitlines()[: (error.lineno or 1) - 1]
+        if not earlier or re.match(rf"\s*(?:{'|'.join(map(re.escape, tools))})\(", error.text or ""):
+            raise ValueError(error.msg) from None
+        return _python_calls("\n".join(earlier), tools)
+    values = [
+        getattr(statement, "value", None) if isinstance(statement, ast.Expr) else None for statement in statements
+    ]
+    nodes = [node for value in values for node in (value.elts if isinstance(value, ast.List) else [value])]
+    if not nodes or not isinstance(nodes[0], ast.Call):
+        raise ValueError("write it as tool(argument=value), on a line of its own")
+    return [_python_call(node, tools) for node in nodes if isinstance(node, ast.Call)]
+
+
+def _python_call(node: ast.Call, tools: Parameters) -> Function:
+    name = ast.unparse(node.func)
+    order = [*tools.get(name, ()), *(f"argument_{number}" for number in range(1, len(node.args) + 1))]
+    pairs = [*zip(order, node.args, strict=False), *((str(keyword.arg), keyword.value) for keyword in node.keywords)]
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("it gives an argument twice")
+    return checked({"name": name, "arguments": {key: _literal(value) for key, value in pairs}})
+
+
+class _WithJsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return json.loads(json.dumps(ast.literal_eval(_WithJsonConstants().visit(node))))
+    except (ValueError, TypeError):
+        raise ValueError(f"{ast.unparse(node):.60} is no value; put text in quotes") from None

@@ -1,0 +1,151 @@
+"""Plays a batch of rows: each rank its share of the groups, and all ranks get all episodes."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from truestep.config import Sampling
+from truestep.environments.dialect import Dialect
+from truestep.environments.dialogue import Opening
+from truestep.environments.environment import Environment
+from truestep.environments.episode import EpisodePlay, Table, as_failed
+from truestep.environments.health import Attempt, Health
+from truestep.environments.host import Host
+from truestep.environments.jobs import Job
+from truestep.environments.replies import Reply
+from truestep.environments.schedule import Play, Schedule
+from truestep.environments.workers import LOST, Seat
+from truestep.errors import UserError
+from truestep.interfaces import Sampler, Stream
+from truestep.records import Group, Rollout, Row
+from truestep.rewards.results import Answer, Failure, Outcome
+from truestep.rewards.scorer import LiveCall
+from truestep.system.ranks import Ranks
+
+LiveCalls = Callable[[Group], list[LiveCall]]
+"""For these episodes, a call of each reward that reads their environments."""
+
+
+@dataclass(frozen=True)
+class Played:
+    rollout: Rollout | None  # None: it failed before its first turn
+    attempts: list[Attempt]
+
+
+class Player:
+    def __init__(
+        self, environment: Environment, dialect: Dialect, sampler: Sampler, context: float, ranks: Ranks
+    ) -> None:
+        """`context` is the most tokens that the models take."""
+        self._environment, self._config, self._dialect = environment, environment.config, dialect
+        self._sampler, self._context, self._ranks = sampler, context, ranks
+        self._health, self._serials = Health(self._config.max_error_share), count()
+
+    def play(
+        self, rows: Sequence[tuple[Row, tuple[int, ...]]], sampling: Sampling, samples: int, live: LiveCalls
+    ) -> list[list[Played]]:
+        """Each row comes with its seed."""
+        ends = sorted(self._dialect.end_ids - {*sampling.stop_ids})
+        waiting = deque(enumerate(self._ranks.share_of(rows)))
+        groups: list[list[Played]] = [[] for _ in waiting]
+
+        def lane() -> Play[None]:
+            while waiting:
+                index, (row, seed) = waiting.popleft()
+                table = self._table(row, seed, sampling, stream)
+                groups[index] = yield from self._play_group(table, samples, schedule, stream, live)
+
+        with self._sampler.stream(sampling.model_copy(update={"stop_ids": [*sampling.stop_ids, *ends]})) as stream:
+            schedule = Schedule(stream, is_fixed=self._config.schedule == "fixed")
+            for _ in range(max(1, self._config.concurrency // samples)):
+                schedule.start(lane())
+            self._ranks.locally(schedule.run)
+            while stream.recover():
+                self._ranks.locally(schedule.run)
+        return self._checked(self._ranks.joined(lambda: groups))
+
+    def _table(self, row: Row, seed: tuple[int, ...], sampling: Sampling, stream: Stream) -> Table:
+        openings: list[tuple[Reply, Opening]] = []
+
+        def opening(reset: Reply) -> Opening:
+            if not any(reply == reset for reply, _ in openings):
+                openings.append((reset, Opening.of(self._dialect, row, reset)))
+            return next(known for reply, known in openings if reply == reset)
+
+        seat = self._environment.workers.take_seat() if self._config.factory else None
+        context = min(self._context, stream.context)
+        return Table(self._environment, self._dialect, row, seat, opening, seed, sampling.max_new_tokens, context)
+
+    def _play_group(
+        self, table: Table, samples: int, schedule: Schedule, stream: Stream, live: LiveCalls
+    ) -> Play[list[Played]]:
+        plays = [EpisodePlay(table, number, next(self._serials)) for number in range(samples)]
+        rollouts: dict[int, Rollout] = {}
+        for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:
+            if rollout := (yield ending):
+                rollouts[play.serial] = rollout
+        if seat := table.seat:
+            whole = {serial: r for serial, r in rollouts.items() if r.episode and not r.episode.error}
+            rollouts |= yield from self._scored(whole, seat, live)
+            serials = [play.serial for play in plays]
+            job = Job(
+                Host.release, (serials, [serial for serial in serials if serial not in whole]), self._config.timeout
+            )
+            yield self._environment.workers.submit(job, seat)
+            seat.groups -= 1
+        return [Played(rollouts.get(play.serial), play.attempts) for play in plays]
+
+    def _scored(self, rollouts: dict[int, Rollout], seat: Seat, live: LiveCalls) -> Play[dict[int, Rollout]]:
+        """By the rewards that read the instances, before those are used again. Only those at fault go unscored."""
+
+        def submit(serials: list[int], one: LiveCall) -> Any:
+            reward, call = one
+            function = reward.bound if self._config.in_process else reward.pickled
+            job = Job(Host.score, (serials, function, call), reward.config.timeout, call.seed)
+            return self._environment.workers.submit(job, seat)
+
+        outcomes: dict[int, dict[str, Outcome]] = {serial: {} for serial in rollouts}
+        for index, one in enumerate(live(list(rollouts.values())) if rollouts else ()):
+            outcome = yield submit(list(rollouts), one)
+            if outcome == LOST and not index:
+                return {serial: as_failed(rollout, f"It {LOST.summary}") for serial, rollout in rollouts.items()}
+            for (serial, rollout), its in zip(rollouts.items(), _for_each(outcome, len(rollouts)), strict=True):
+                if isinstance(its, Failure) and its.kind in ("error", "timeout") and len(rollouts) > 1:
+                    its = yield submit([serial], live([rollout])[index])
+                outcomes[serial][one[0].name] = its
+        return {
+            s: replace(r, episode=replace(r.episode, outcomes=outcomes[s])) for s, r in rollouts.items() if r.episode
+        }
+
+    def _checked(self, groups: list[list[Played]]) -> list[list[Played]]:
+        """While it is too early to say that the environment is broken, nothing that its errors touched is trained."""
+        everything = [played for group in groups for played in group]
+        attempts = [attempt for played in everything for attempt in played.attempts]
+        suspect = self._ranks.each(lambda: self._health.check(attempts, any(one.rollout for one in everything)))[0]
+
+        def checked(played: Played) -> Played:
+            failed = next((one for one in played.attempts if one.failure and one.kind in suspect), None)
+            return (
+                replace(played, rollout=as_failed(played.rollout, str(failed))) if failed and played.rollout else played
+            )
+
+        return [list(map(checked, group)) for group in groups]
+
+
+def _alone(play: EpisodePlay, row: Row, stream: Stream) -> Play[Rollout | None]:
+    try:
+        rollout = yield from play.play()
+    except UserError as error:
+        raise UserError(f"{row.origin}: {str(error).removeprefix(f'{row.origin}: ')}") from error
+    stream.forget(play.serial)
+    return rollout
+
+
+def _for_each(outcome: Outcome, samples: int) -> Iterator[Outcome]:
+    for index in range(samples):
+        if isinstance(outcome, Failure):
+            yield outcome
+        else:
+            yield Answer([outcome.scores[index]], [outcome.extras[index]], [] if index else outcome.metrics)
