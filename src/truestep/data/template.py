@@ -85,16 +85,17 @@ class Template:
         given = {**self._data.template_kwargs, **(row.template_kwargs or {})}
         if self.tool_prompt.tools_of and (tools := self.tool_prompt.tools_of(row)):
             given["tools"] = tools
-        if self.tool_prompt.date:
-            given["strftime_now"] = datetime.datetime.fromisoformat(self.tool_prompt.date).strftime
         return given
 
     def render(self, messages: list[Message], /, **options: Any) -> str:
-        """With the example turns, and in our format of calls where that applies."""
+        """With the example turns and the pinned date, and in our format of calls where that applies."""
         first = next((i for i, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
         messages = [*messages[:first], *self.tool_prompt.examples, *messages[first:]]
         if _has_tools(messages, options) and self.own_format:
             messages = in_own_format(messages, options.pop("tools", None) or (), self.own_format, self.abilities)
+        if self.tool_prompt.date and "strftime_now" in self._variables:
+            own = self._tokenizer.get_chat_template(tools=options.get("tools"))
+            options["chat_template"] = _with_date(own, datetime.date.fromisoformat(self.tool_prompt.date))
         return self._render(list(map(self._shaped, messages)), **options)
 
     def holds_images(self, text: str, count: int) -> bool:
@@ -278,6 +279,11 @@ class Template:
                 f"Mark images with {IMAGE_MARKER} only, and in a user message. A prompt that is templated already "
                 "needs the template's own marks in its place."
             )
+
+
+def _with_date(template: str, date: datetime.date) -> str:
+    """`transformers` lets no function through as a variable, so each call of its clock gives way to the result."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template)
 
 
 def _has_tools(messages: list[Message], variables: Mapping[str, Any]) -> bool:

@@ -100,7 +100,8 @@ class Dialect:
     @cached_property
     def _thought_field(self) -> str | None:
         answer = {"role": "assistant", "content": "A"}
-        return next((name for name in THOUGHT_FIELDS if MARK in self._probe(answer | {name: MARK})), None)
+        named = (name for name in THOUGHT_FIELDS if name in str(self._tokenizer.chat_template))
+        return next((name for name in named if MARK in self._probe(answer | {name: MARK})), None)
 
     def _probe(self, *messages: Message, **options: Any) -> str:
         with suppress(UserError):

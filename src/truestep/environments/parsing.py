@@ -26,9 +26,8 @@ Reader = Callable[[str, Parameters], Said]
 """Raises `ValueError` for a malformed call."""
 
 _THOUGHT = re.compile(r"\s*(?:<think>|<\|channel>thought)(.*?)(?:</think>|<channel\|>|\Z)", re.DOTALL)
-_WRAPPING = re.compile(
-    r"^```\w*[ \t]*$|</?tool_call>|<\|(?:python_tag|tool_call_(?:start|end))\|>|\[TOOL_CALLS\]", re.M
-)
+_TAG = r"(?:</?tool_call>|<\|(?:python_tag|tool_call_(?:start|end))\|>|\[TOOL_CALLS\])"
+_WRAPPING = re.compile(rf"^[ \t]*(?:```\w*[ \t]*$|{_TAG})|{_TAG}[ \t]*$", re.MULTILINE)  # and never in an argument
 _HARMONY_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|\Z)", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
 

@@ -23,6 +23,7 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import LogprobHead, cut_for_head
 from truestep.models.packing import hidden_states, micro_batch_tokens, plan_micro_batches
 from truestep.models.sizes import Sizes
+from truestep.models.trunk import Trunk, trunk_ids
 from truestep.records import ForwardOptions, ForwardOutput, Rollout
 from truestep.system.devices import is_cpu, repeatable
 from truestep.system.loss_scale import LossScale
@@ -97,6 +98,19 @@ class TorchEngine(MicroBatchLoop):
         self.optimizer = MasterOptimizer(self._trained, optimizer)
         self._may_recompute = config.gradient_checkpointing is not False
         self._last_micro_batch = (0, False)  # its tokens, and whether it could be cut
+        self._trunk: Trunk | None = None
+
+    def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
+        if (ids := self._trunk_ids(examples)) is None:
+            return super().forward_backward(examples, loss)
+        with repeatable(self._model.device), torch.enable_grad():
+            try:
+                self._trunk = trunk = Trunk(self._model, ids)
+                result = super().forward_backward(examples, loss)
+            finally:
+                self._trunk = None
+            trunk.backward()
+        return result
 
     def step(self, lr: float) -> float:
         return self.optimizer.step(lr, self.loss_scale)
@@ -140,6 +154,19 @@ class TorchEngine(MicroBatchLoop):
         load_tensors(self.optimizer.masters, checkpoint / "weights")
         load_tensors(self.optimizer.state(), checkpoint / "optimizer")
         self.optimizer.copy_master_to_model()
+
+    def _trunk_ids(self, examples: Sequence[Rollout]) -> Tensor | None:
+        """Flex attention takes whole trees, and a trunk's activations cannot be recomputed."""
+        features = self._model.features
+        if not (examples and examples[0].episode and features.shared_prompts) or features.flex_attention:
+            return None
+        longest = max(self.tokens_per_pass, *(micro_batch_tokens([example], True) for example in examples))
+        self._last_micro_batch = (longest, longest == self.tokens_per_pass)
+        is_cut = micro_batch_tokens(examples, True) > self.tokens_per_pass
+        return trunk_ids(examples) if is_cut and longest <= self._recompute_above else None
+
+    def _forward(self, batch: list[Rollout]) -> Tensor:
+        return self._trunk.hidden_states(batch) if self._trunk else super()._forward(batch)
 
     def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterator[list[int]]:
         shared = model.features.shared_prompts

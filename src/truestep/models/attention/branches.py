@@ -16,11 +16,12 @@ from truestep.system.devices import fuses_grouped_heads, is_cpu
 class BranchLayout:
     compiles = False
 
-    def __init__(self, tree: PrefixTree) -> None:
+    def __init__(self, tree: PrefixTree, known: int = 0) -> None:
+        """The first `known` tokens come with keys and values, and without queries."""
         starts = [branch.path[branch.shared] for branch in tree.branches]
         forks = [branch.path[branch.shared - 1] + 1 for branch in tree.branches if branch.shared]
         cuts = np.unique([*starts, *forks, len(tree)])
-        self._added, self._node_lengths = np.diff([*starts, len(tree)]).tolist(), np.diff(cuts).tolist()
+        self._added, self._node_lengths = np.diff([known, *starts[1:], len(tree)]).tolist(), np.diff(cuts).tolist()
         self._nodes = [np.flatnonzero(np.isin(cuts, branch.path)).tolist() for branch in tree.branches]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
