@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from truestep.config import Function
+from truestep.data.images import open_image
 from truestep.data.tool_prompts import Schema, ToolPrompt
 from truestep.environments.config import EnvironmentConfig, factory_key
 from truestep.environments.host import Functions, Host, Kind, Outline, own_reward
@@ -21,7 +22,7 @@ from truestep.rewards.pickling import pickle_together
 from truestep.rewards.results import Failure
 from truestep.system.signals import result_of
 
-ROUTING_COLUMN = "environment"
+_ROUTING_COLUMN = "environment"
 
 
 class Environment:
@@ -65,19 +66,25 @@ class Environment:
     def tool_names(self) -> list[str]:
         return list(dict.fromkeys(tool["function"]["name"] for tools in self._tools.values() for tool in tools))
 
-    def kind_of(self, row: Row) -> str | None:
+    def _kind_of(self, row: Row) -> str | None:
         if not isinstance(self.config.factory, dict):
             return None
-        if (name := str(row.columns.get(ROUTING_COLUMN))) not in self.config.factory:
+        if (name := str(row.columns.get(_ROUTING_COLUMN))) not in self.config.factory:
             known = list(self.config.factory)
             raise UserError(
-                f"column '{ROUTING_COLUMN}' is {row.columns.get(ROUTING_COLUMN)!r:.60}.{did_you_mean(name, known)} "
+                f"column '{_ROUTING_COLUMN}' is {row.columns.get(_ROUTING_COLUMN)!r:.60}.{did_you_mean(name, known)} "
                 f"Give one of environment.factory's names: {', '.join(known)}."
             )
         return name
 
     def tools_of(self, row: Row) -> list[Schema]:
-        return self._tools[self.kind_of(row)]
+        return self._tools[self._kind_of(row)]
+
+    def for_reset(self, row: Row) -> tuple[str | None, dict[str, Any]]:
+        """Its kind of environment, and all that `reset` may take."""
+        kind, images = self._kind_of(row), list(map(open_image, row.images))
+        columns = {name: value for name, value in row.columns.items() if not (kind and name == _ROUTING_COLUMN)}
+        return kind, columns | {"prompt": row.prompt} | ({"images": images, "image": images[0]} if images else {})
 
     def _describe(self, name: str | None) -> Kind:
         kind = result_of(self.workers.submit(Job(Host.describe, (name,), self.config.timeout)))

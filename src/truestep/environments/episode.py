@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from truestep.data.images import open_image
 from truestep.environments.dialect import Dialect
 from truestep.environments.dialogue import Dialogue, Opening
-from truestep.environments.environment import ROUTING_COLUMN, Environment
-from truestep.environments.health import Attempt
+from truestep.environments.environment import Environment
+from truestep.environments.health import Attempt, AttemptKind
 from truestep.environments.host import Host, Work
 from truestep.environments.jobs import Job, Raised
 from truestep.environments.parsing import Function, Said
@@ -57,15 +56,10 @@ class EpisodePlay:
     def play(self) -> Play[Rollout | None]:
         """None if it failed before its first turn."""
         try:
-            opening = self._table.opening((yield from self._reset()))
+            opening = yield from self._open()
         except _Failed:
             return None
         self._messages, dialogue, error = list(opening.messages), Dialogue(self._table.dialect, opening), ""
-        if self._room(dialogue) < 1:
-            raise UserError(
-                f"the prompt has {len(opening.prompt.ids)} tokens, and a sequence may have {self._table.context}. "
-                "Shorten it, or what `reset` returns."
-            )
         try:
             reason = yield from self._take_turns(dialogue)
         except _Failed as failure:
@@ -95,14 +89,16 @@ class EpisodePlay:
                 return "max_tokens"
             self._messages += messages
 
-    def _reset(self) -> Play[Reply]:
-        table, row = self._table, self._table.row
-        if not table.seat:
-            return Reply()
-        kind, images = table.environment.kind_of(row), list(map(open_image, row.images))
-        columns = {name: value for name, value in row.columns.items() if not (kind and name == ROUTING_COLUMN)}
-        columns |= {"prompt": row.prompt} | ({"images": images, "image": images[0]} if images else {})
-        return self._needed("reset", (yield self._submit(Host.reset, self.serial, kind, columns)))
+    def _open(self) -> Play[Opening]:
+        table = self._table
+        outcome = (
+            (yield self._submit(Host.reset, self.serial, *table.environment.for_reset(table.row)))
+            if table.seat
+            else Reply()
+        )
+        if isinstance(outcome, Reply) and (size := len(table.opening(outcome).prompt.ids)) >= table.context:
+            outcome = Failure("error", f"left a prompt of {size} tokens, where a sequence may have {table.context}")
+        return table.opening(self._needed("reset", outcome))
 
     def _answer(self, said: Said) -> Play[list[Reply]]:
         if said.problem:
@@ -135,7 +131,7 @@ class EpisodePlay:
         self.attempts.append(Attempt("mistake", name or "", self._table.row.origin))
         return error_reply(name, self._config.max_reply_characters, problem)
 
-    def _needed(self, kind: Any, outcome: Reply | Failure, name: str = "") -> Reply:
+    def _needed(self, kind: AttemptKind, outcome: Reply | Failure, name: str = "") -> Reply:
         """The episode cannot go on without it."""
         attempt = Attempt(kind, name, self._table.row.origin, outcome if isinstance(outcome, Failure) else None)
         self.attempts.append(attempt)

@@ -12,6 +12,9 @@ from truestep.rewards.results import Failure
 
 logger = logging.getLogger(__name__)
 
+AttemptKind = Literal["reset", "tool", "respond", "mistake"]
+"""A mistake is a call that is malformed, or names no tool, or has wrong arguments."""
+
 _ENOUGH_FAILURES = 8  # fewer, even of as few calls, may be chance
 _REMEDIES = {
     "error": "Fix that; environment.in_process=true suits a debugger",
@@ -22,8 +25,7 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Attempt:
-    kind: Literal["reset", "tool", "respond", "mistake"]
-    """A mistake is a call that is malformed, or names no tool, or has wrong arguments."""
+    kind: AttemptKind
     name: str  # of the tool
     origin: str
     failure: Failure | None = None

@@ -7,6 +7,7 @@ data:
 environment:
   factory: truestep.environments.office:Office  # its methods boss and locker are the tools
   max_turns: 3
+  max_tokens: 128
   examples:
     - {role: user, content: "What is the locker number of Tom's boss?"}
     - {role: assistant, content: 'boss(name="Tom")'}

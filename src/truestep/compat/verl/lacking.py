@@ -84,7 +84,7 @@ _LACKS = (
             f"{ROLLOUT}.agent": "default_agent_loop agent_loop_* custom_async_server",
             "data": "tool_config_path function_tool_path",
         },
-        "multi-turn rollouts, agents and tools are not supported. Remove it",
+        "verl's tools and agent loops are not translated. Remove it, and give functions as environment.tools in a recipe",
         False,
         "single_turn_agent",
     ),

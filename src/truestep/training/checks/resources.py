@@ -50,8 +50,9 @@ def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
 
 
 def shortest_context(recipe: Recipe) -> float:
-    """Of the student's and the teachers'."""
-    return min(context_length(read_architecture(config)) or math.inf for config in recipe.models)
+    """Of the student's and the teachers'. A server that scores a sequence also draws one token."""
+    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.models)
+    return min(lengths) - any(teacher.name == "vllm" for teacher in recipe.teachers)
 
 
 def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:

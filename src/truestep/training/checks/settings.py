@@ -5,6 +5,7 @@ from itertools import combinations
 from urllib.parse import urlsplit
 
 from truestep.algorithms.config import OnPolicyConfig
+from truestep.environments.config import EnvironmentConfig
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
 from truestep.servers.config import ServerConfig
@@ -26,6 +27,10 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         logger.warning("optimizer.lr is 0, so the weights will not change.")
     if recipe.steps and recipe.optimizer.warmup_steps > recipe.steps:
         logger.warning("optimizer.warmup_steps is more than steps, so the run ends before it reaches optimizer.lr.")
+    if not recipe.environment.plays and recipe.environment.max_turns != EnvironmentConfig().max_turns:
+        logger.warning(
+            "environment has no tools, factory or respond, so each sample is one turn, whatever max_turns is."
+        )
     if recipe.eval.every and not has_eval:
         raise UserError("eval.every is set, but data.eval is not. Set data.eval, or eval.every=0.")
     if not isinstance(algorithm, OnPolicyConfig):
