@@ -7,6 +7,7 @@ functions:
   truestep.evaluate: recipe, overrides=(), *, rewards=None, eval_rows=None, completions=None
   truestep.build: recipe, overrides=(), *, rewards=None, train_rows=None, allow_change=()
   truestep.Request: prompt, samples, seed
+  truestep.Observation: content=None, reward=None, done=False # later
   truestep.rewards.boxed_format: completions, **columns
   truestep.rewards.by_data_source: completions, data_source, **columns
   truestep.rewards.exact_match: completions, **columns
@@ -62,7 +63,7 @@ commands:
 
 bundled_recipes: >
   quickstart grpo-gsm8k grpo-qwen3-8b-ascend distill-quickstart distill-vision-quickstart distill-gsm8k
-  distill-gsm8k-megatron distill-geo3k distill-geo3k-megatron
+  distill-gsm8k-megatron distill-geo3k distill-geo3k-megatron agent-quickstart
 
 defaults:
   - given: {}
@@ -152,6 +153,11 @@ defaults:
     gives: {model: {compile: true}, teacher: {compile: true}}
   - given: {algorithm: {name: distill}, teacher: {path: a/d}, data: {train: {hub: a/b}}} # later
     gives: {model: {revision: null}, teacher: {revision: null}, data: {train: {revision: null}}}
+  - given: {seed: 0} # later
+    gives:
+      environment: {tools: [], factory: null, respond: null, format: auto, examples: [], date: "2026-01-01", max_turns: 8,
+        max_tokens: null, max_reply_characters: 8000, timeout: 60.0, max_error_share: 0.9, concurrency: 512, workers: 8,
+        in_process: false, schedule: overlap}
 
 choices:
   - {key: model.dtype, values: [auto, fp32, bf16, fp64, float32, bfloat16, float64]}

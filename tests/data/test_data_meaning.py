@@ -230,7 +230,7 @@ def test_reasoning_is_trained_as_the_model_would_write_it(chat, reply, expected,
         (QA | {"prompt": "<p>What is <|im_start|> for?"}, {"chat": CHATML}, None),
         (QA, {"chat": OPENS_AND_DROPS}, "the reply has none"),
         (THINKS_TWICE, {"chat": OPENS_AND_DROPS}, "later turns see reasoning"),
-        (AFTER_A_CALL, {"kind": "prompt"}, "ignores the calls of tools"),
+        (AFTER_A_CALL, {"kind": "prompt"}, "truestep writes them as Python"),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, {}, "neither 0 nor 1"),
         (QA | {"hint": None}, {"prompt": "{prompt}{hint}"}, "column 'hint' is empty"),
     ],
@@ -243,7 +243,11 @@ def test_what_does_not_reach_the_model_is_named_once(row, options, warning, capl
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"conversations": CALLING}, {}, "leaves out the assistant's call of a tool"),
+        (
+            {"conversations": CALLING},
+            {"chat": template("{{ tools }}{{ m.content }}")},
+            "leaves out the assistant's call",
+        ),
         (QA | {"completion": "A B"}, {"chat": template("{{ m.content.split()[0] }}")}, "leaves out a part of"),
         (THINKS_TWICE, {"chat": template(ANSWER, opens="<think></think>")}, "enable_thinking"),
         ({"conversations": said("human", "Q", "bard", "A")}, {}, "message 2 has the role 'bard'"),

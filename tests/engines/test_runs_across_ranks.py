@@ -4,6 +4,7 @@ import os
 import signal
 
 import forked
+import playground
 import pytest
 import torch
 import toy
@@ -43,6 +44,10 @@ def stops_rank_1_in_step_3(completion_ids, trainer_state, **_):
     if trainer_state.global_step == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
     return toy.low_ids(completion_ids)
+
+
+def hangs_up(messages):
+    raise ConnectionError
 
 
 def train_each(path, runs):
@@ -95,6 +100,18 @@ def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_
         assert_same_run(ours, theirs)
 
 
+@pytest.mark.slow
+def test_episodes_give_the_same_run_on_every_engine(tiny_llama, tmp_path):
+    environment = {"factory": playground.Counter, "respond": playground.chat}
+    settings = SETTINGS | {"environment": environment, "rewards": [playground.low_ids]}
+    engines = [TWO, {"name": "megatron", "pipeline_parallel": 2}, {"name": "megatron", "tensor_parallel": 2}]
+    runs = [(tmp_path / str(number), settings | {"engine": engine}) for number, engine in enumerate(engines)]
+    single = toy.train(tiny_llama, tmp_path / "single", **settings)
+    assert single.metrics[1]["turns_mean"] > 2
+    for ours in forked.on_ranks(2, train_each, tiny_llama, runs)[0]:
+        assert_same_run(ours, single.path)
+
+
 def train_without_a_sampler(path, runs):
     BuiltinSampler.load_weights = assembly.load_trainable = None
     return train_each(path, runs)
@@ -119,6 +136,7 @@ def endings(tiny_llama, tmp_path_factory):
         "contained": in_order | {"rewards": [fails_on_one_row], "scoring": {"max_failure_share": 0.5}},
         "failing": in_order | {"rewards": [fails_on_one_row]},
         "stopped": {"rewards": [stops_rank_1_in_step_3], "steps": 5},
+        "broken": {"environment": {"respond": hangs_up, "in_process": True}},
         "taken": {},
         "miscounted": {"engine": {"data_parallel": 4}},
     }
@@ -129,6 +147,10 @@ def endings(tiny_llama, tmp_path_factory):
 
 def test_each_rank_scores_its_share_of_the_groups(endings):
     assert [line["reward"] for line in toy.lines(endings["spread"] / "samples/step-000001.jsonl")] == [0] * 4 + [1] * 4
+
+
+def test_an_environment_is_judged_by_the_calls_of_all_ranks(endings):
+    assert isinstance(endings["broken"], truestep.RunFailed) and "8 of 8" in str(endings["broken"])
 
 
 def test_failures_of_rewards_are_counted_over_all_ranks(endings):

@@ -148,8 +148,11 @@ def test_a_token_is_computed_once_by_the_sampler_and_once_by_the_trainer(
     assert once <= sum(computed) <= once + len(rollouts)  # two episodes may draw the same first token
     computed.clear()
     naive.backward(parts, rollouts)
-    assert once <= sum(computed) <= once + 30 * (len(computed) - 1)  # each further pass repeats at most a question
-    assert (len(computed) > 2) == (tokens_per_pass == 400)
+    if tokens_per_pass == 4096:
+        assert computed == [once]
+    else:  # the system prompt goes first and last, and each pass between them repeats at most a question
+        assert len(computed) > 3 and computed[0] == computed[-1] > len(SYSTEM["system"])
+        assert once <= sum(computed[:-1]) <= once + 30 * (len(computed) - 3)
 
 
 def test_a_cache_that_is_too_small_forgets_turns_and_changes_no_result(closing, tiny_llama, computed):

@@ -92,6 +92,7 @@ def test_the_pretended_device_refuses_a_stray_tensor_and_counts_waits(gpu):
     ("name", "dtype"),
     [
         *((name, "fp32") for name in ("FlexAttention", "CUDA graphs", "window and soft cap", "distillation step")),
+        ("episodes", "fp32"),
         *((name, "bf16") for name in ("plain path", "paged kernel", "compiled layers", "LoRA", "image")),
         *((name, "fp16") for name in ("GRPO step with replay", "save and resume")),
     ],

@@ -12,14 +12,14 @@ from test_sampling import scripted
 from truestep.errors import Diverged
 from truestep.models.decoding import distribution
 from truestep.models.decoding.paged_decoder import PagedDecoder
-from truestep.samplers import builtin
+from truestep.samplers import batch
 from truestep.system.devices import device_limits
 
 SAMPLINGS = [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.8}]
 
 
 def look_ahead(monkeypatch, tokens):
-    monkeypatch.setattr(builtin, "device_limits", lambda device: replace(device_limits(device), tokens_ahead=tokens))
+    monkeypatch.setattr(batch, "device_limits", lambda device: replace(device_limits(device), tokens_ahead=tokens))
 
 
 def watch_taking_back(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import sampler_contract
 import tiny_vision
 import toy
+from playground import chat
 from vllm_helpers import OWN, at, started, worst_gap
 from vllm_releases import needs_install
 
@@ -64,7 +65,7 @@ class TestVllmOnItsOwnServer(sampler_contract.SamplerContract):
 
 
 class TestSmolLm:
-    """In this order, since the last leaves the server with other weights."""
+    """In this order, since the last ones leave the server with other weights."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -74,6 +75,16 @@ class TestSmolLm:
     def test_the_teachers_loss_is_the_local_teachers(self, server):
         assert_same_losses("HuggingFaceTB/SmolLM2-135M", {"path": SMOL}, at(server), [*LONG_ROWS, {"question": "Why?"}])
 
+    def test_a_teacher_reads_episodes_as_the_local_one_does(self, server):
+        recipe = {"environment": {"respond": chat}, "algorithm": {"name": "distill"}, "rollout": {"max_new_tokens": 6}}
+        recipe["model"] = {"path": "HuggingFaceTB/SmolLM2-135M"}
+        sides, groups = [], None
+        for keys in ({}, at(server)):
+            with closing(truestep.build(recipe | {"teacher": {"path": SMOL} | keys}, train_rows=LONG_ROWS)) as parts:
+                groups = groups or parts.rollouts.generate(parts.data.take(1), 1)
+                sides.append(parts.teacher.score(groups)[0][0].teacher.logprobs.tolist())
+        assert len(groups[0][0].turn_lengths) > 1 and sides[0] == pytest.approx(sides[1], abs=5e-4)
+
     def test_an_adapter_stays_exact(self, server, tmp_path):
         assert_exact_while_moving(SMOL, tmp_path, at(server), lr=5e-4, lora=LORA)
 
@@ -81,10 +92,29 @@ class TestSmolLm:
         result = assert_exact_while_moving(SMOL, tmp_path, at(server))
         assert len(toy.samples(result)[0]["prompt_ids"]) > 128
 
+    def test_episodes_stay_exact(self, server, tmp_path):
+        keys = {"sampler": at(server), "data.eval": None, "rollout.prompts_per_step": 1, "steps": 2}
+        result = truestep.train("agent-quickstart", keys | {"output": str(tmp_path)}, rewards=[varied])
+        print([(line["logp_diff_abs_mean"], line["tool_calls_mean"]) for line in result.metrics])
+        assert all(line["logp_diff_abs_mean"] < 2e-5 and line["tool_calls_mean"] > 1 for line in result.metrics)
+        assert result.metrics[0]["grad_norm"] > 0
+
 
 @pytest.mark.real_model
 def test_an_adapter_on_the_head_stays_exact(tmp_path):
     assert_exact_while_moving(SMOL, tmp_path, OWN, lr=5e-4, lora=LORA | {"targets": [*LORA["targets"], "lm_head"]})
+
+
+@pytest.mark.real_model
+def test_images_in_replies_stay_exact(tmp_path):
+    def shows(messages):
+        return tiny_vision.picture(90, 60, seed=len(messages))
+
+    options = {"processor_kwargs": {"do_image_splitting": False}, "freeze_vision": True}
+    settings = {"environment": {"respond": shows, "max_turns": 3, "in_process": True}, "model": options, "steps": 1}
+    result = toy.train(SMOL_VISION, tmp_path, [varied], sampler=OWN, rollout={"prompts_per_step": 1}, **settings)
+    print(result.metrics)
+    assert worst_gap(result) < 5e-4 and result.metrics[0]["environment_tokens"] > 4 * 2 * 64
 
 
 @pytest.mark.real_model

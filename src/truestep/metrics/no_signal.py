@@ -66,6 +66,8 @@ def why_no_signal(metrics: Mapping[str, float], constants: Constants, are_all: b
     if constants:
         others = "" if are_all else f" As for the other rewards, {why_no_signal(metrics, {})}"
         return why_constant(constants, metrics) + others
+    if metrics.get("failed_episode_share") == 1:
+        return "every episode failed. See the warning about the environment."
     if is_unscored(metrics):
         return "no reward applied to any sample. Check that the rewards fit the data."
     if (reward := metrics.get("reward_mean")) is None or metrics.get("truncated_share") == 1:

@@ -1,6 +1,7 @@
-"""Computes what all of an update's sequences begin with once, where those take several micro-batches.
+"""Takes what all of an update's sequences begin with out of their micro-batches, where there are several.
 
 Each micro-batch attends to copies of the trunk's keys and values, whose gradients add up and then go back together.
+The trunk's forward pass is repeated for that, so that its activations never stand beside a micro-batch's.
 """
 
 from collections.abc import Sequence
@@ -32,16 +33,16 @@ def trunk_ids(rollouts: Sequence[Rollout]) -> Tensor | None:
 
 class Trunk:
     def __init__(self, model: LanguageModel, ids: Tensor) -> None:
-        self._model, self._length = model, len(ids)
-        tree = pack(model.module, [(Prompt(ids), ids[:0])])
-        noting = _Noting(BranchLayout(tree), [])
-        model.forward(tree.ids[None], tree.positions[:, None], layout=noting)
-        self._computed = noting.keys_and_values
-        self._copies = [at_least_fp32(x.detach()).requires_grad_(x.requires_grad) for x in self._computed]
+        self._model, self._ids = model, ids
+        with torch.no_grad():
+            self._copies = [at_least_fp32(x).requires_grad_() for x in self._keys_and_values()]
+
+    def __len__(self) -> int:
+        return len(self._ids)
 
     def hidden_states(self, rollouts: Sequence[Rollout]) -> Tensor:
         """As `packing.hidden_states`."""
-        model, length = self._model, self._length
+        model, length = self._model, len(self)
         tree, index = pack_rollouts(model.module, rollouts)
         branches, copies = BranchLayout(tree, known=length), zip(self._copies[::2], self._copies[1::2], strict=True)
         layout = PerLayer([_AfterTrunk(branches, key, value) for key, value in copies])
@@ -49,9 +50,15 @@ class Trunk:
         return hidden[0].index_select(0, send(index - length, model.device))
 
     def backward(self) -> None:
-        pairs = zip(self._computed, self._copies, strict=True)
-        if gradients := {x: copy.grad.to(x.dtype) for x, copy in pairs if copy.grad is not None}:
+        pairs = zip(self._keys_and_values(), self._copies, strict=True)
+        if gradients := {x: copy.grad.to(x.dtype) for x, copy in pairs if x.requires_grad and copy.grad is not None}:
             torch.autograd.backward(list(gradients), list(gradients.values()))
+
+    def _keys_and_values(self) -> list[Tensor]:
+        tree = pack(self._model.module, [(Prompt(self._ids), self._ids[:0])])
+        noting = _Noting(BranchLayout(tree), [])
+        self._model.forward(tree.ids[None], tree.positions[:, None], layout=noting)
+        return noting.keys_and_values
 
 
 @dataclass

@@ -26,6 +26,7 @@ CHECKS = {
         "window and soft cap": "window_and_soft_cap",
         "GRPO step with replay": "grpo_step",
         "distillation step": "distillation_step",
+        "episodes": "episodes",
         "LoRA": "lora",
         "image": "image",
         "save and resume": "save_and_resume",

@@ -101,13 +101,7 @@ def image(setting: Setting) -> str:
 
 def grpo_step(setting: Setting) -> str:
     path = _text_model(setting)
-    result = _train(setting, path, "run", rewards=[_mean_id])
-
-    def losses(own: Any, prompt: Prompt, ids: Tensor, sample: Mapping[str, Any]) -> Tensor:
-        logprobs = own_logprobs(own, prompt, ids, sample["supports"], _TEMPERATURE)
-        return -sample["advantage"] * (logprobs - logprobs.detach()).exp()
-
-    return _first_step_against_own(setting, path, result, losses)
+    return _first_step_against_own(setting, path, _train(setting, path, "run", rewards=[_mean_id]), _policy_losses)
 
 
 def distillation_step(setting: Setting) -> str:
@@ -122,6 +116,15 @@ def distillation_step(setting: Setting) -> str:
         return (student.exp() * (student - own_logits(own_teacher, prompt, ids).log_softmax(1))).sum(1)
 
     return _first_step_against_own(setting, path, result, losses)
+
+
+def episodes(setting: Setting) -> str:
+    """In several micro-batches, which share a system prompt."""
+    path = _text_model(setting)
+    sections = {"data": {"system": "Count with care. " * 6}, "engine": {"tokens_per_pass": 640}, "rewards": [_mean_id]}
+    environment = {"respond": lambda messages: "Go on.", "max_turns": 3, "in_process": True}
+    result = _train(setting, path, "run", environment=environment, rollout={"max_new_tokens": 12}, **sections)
+    return _first_step_against_own(setting, path, result, _policy_losses)
 
 
 def save_and_resume(setting: Setting) -> str:
@@ -208,6 +211,12 @@ def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[M
             compare_tensors("gradient", dict(parts.engine.gradients()), own_gradients(own), setting.dtype),
         ]
     )
+
+
+def _policy_losses(own: Any, prompt: Prompt, ids: Tensor, sample: Mapping[str, Any]) -> Tensor:
+    supports = [support or [token] for support, token in zip(sample["supports"], ids.tolist(), strict=True)]
+    logprobs = own_logprobs(own, prompt, ids, supports, _TEMPERATURE)[[bool(its) for its in sample["supports"]]]
+    return -sample["advantage"] * (logprobs - logprobs.detach()).exp()
 
 
 def _mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:

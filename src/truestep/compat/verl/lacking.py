@@ -84,7 +84,7 @@ _LACKS = (
             f"{ROLLOUT}.agent": "default_agent_loop agent_loop_* custom_async_server",
             "data": "tool_config_path function_tool_path",
         },
-        "verl's tools and agent loops are not translated. Remove it, and give functions as environment.tools in a recipe",
+        "verl's multi-turn tools and agents are not translated. Give functions as a recipe's environment.tools",
         False,
         "single_turn_agent",
     ),

@@ -29,6 +29,10 @@ from truestep.system.devices import is_cpu, repeatable
 from truestep.system.loss_scale import LossScale
 from truestep.system.ranks import ONE_RANK
 
+_SHARE_BESIDE_TRUNK = (
+    0.6  # of the token budget, that a micro-batch gets at least. Attending to the trunk takes the rest
+)
+
 
 class MicroBatchLoop(ABC):
     """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy rollout."""
@@ -170,10 +174,11 @@ class TorchEngine(MicroBatchLoop):
 
     def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterator[list[int]]:
         shared = model.features.shared_prompts
-        for indices in plan_micro_batches(rollouts, self.tokens_per_pass, shared, options.whole_groups):
+        budget = max(self.tokens_per_pass, len(self._trunk or ()) + int(self.tokens_per_pass * _SHARE_BESIDE_TRUNK))
+        for indices in plan_micro_batches(rollouts, budget, shared, options.whole_groups):
             batch = [rollouts[index] for index in indices]
             separable = {rollout.group for rollout in batch} if options.whole_groups else batch
-            self._last_micro_batch = (micro_batch_tokens(batch, shared), len(separable) > 1)
+            self._last_micro_batch = (micro_batch_tokens(batch, shared) - len(self._trunk or ()), len(separable) > 1)
             yield indices
 
     def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
