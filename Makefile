@@ -7,7 +7,7 @@ QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py te
 	tests/test_released.py tests/service/test_service_released.py
 BARE_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
 	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
-OLDEST_TESTS = $(filter-out $(BARE_TESTS),$(QUICK_TESTS)) tests/data/test_data_files.py tests/runs/test_trackers.py
+OLDEST_TESTS = $(filter-out $(BARE_TESTS),$(QUICK_TESTS)) tests/data/test_data_files.py tests/runs/test_trackers.py tests/environments
 
 # OLDEST_TORCH names a version to take in place of torch's floor, whose Linux wheel brings several GB of CUDA.
 FLOORS = .venv/bin/python tests/floors.py --torch=$(OLDEST_TORCH)

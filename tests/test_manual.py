@@ -47,7 +47,7 @@ def finished_run(tiny_llama, tmp_path_factory):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "results.md"])
 def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
-    for name in ("my", "quickstart", "lr-low", "lr-high"):
+    for name in ("my", "quickstart", "lr-low", "lr-high", "agent-quickstart"):
         shutil.copytree(finished_run, tmp_path / "runs" / name)
     Path("questions.csv").write_text("question,answer\n" + "".join(f"What is {n}?,{n}\n" for n in range(20)))
     for name in ("my", "next"):
@@ -97,6 +97,7 @@ def test_the_recipes_train(run, page, text, tiny_llama):
     ]
     shutil.copy(ROOT / "examples/new_algorithm.py", "mine.py")
     Path("my_rewards.py").write_text("\n".join(blocks("rewards.md", "python")))
+    Path("tools.py").write_text("\n".join(blocks("agents.md", "python")))
     shown["data"] = shown.get("data", {}) | {"train": toy.write_rows(Path("rows.jsonl"), rows)}
     teachers = shown.get("teacher", [])
     for teacher in teachers if isinstance(teachers, list) else [teachers]:

@@ -24,6 +24,7 @@ def assert_exact(lines):
         *(("quickstart", [f"seed={seed}"], 0.2) for seed in range(3)),
         ("quickstart", ["model.lora.rank=32", "optimizer.lr=1e-4"], 0.2),
         ("distill-quickstart", [], 0.25),
+        ("agent-quickstart", [], 0.3),
     ],
 )
 def test_held_out_accuracy_rises(tmp_path, recipe, overrides, gain):

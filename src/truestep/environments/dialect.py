@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from truestep.data.control_tokens import ControlTokens, any_of
 from truestep.data.messages import IMAGE_MARKER, parts_of
 from truestep.data.render import Renderer
-from truestep.data.tool_prompts import MARK, PROBE_FUNCTION, PROBE_TOOL, Schema, calling
+from truestep.data.tool_prompts import MARK, PROBE_FUNCTION, PROBE_TOOL, Schema, call_id, calling
 from truestep.data.turns import THOUGHT_FIELDS
 from truestep.environments import parsing
 from truestep.environments.parsing import Reader, Said
@@ -19,6 +20,7 @@ from truestep.errors import UserError
 from truestep.records import Message, Rollout
 
 _QUESTION = {"role": "user", "content": "Q"}
+_OWN_READERS = {"auto": parsing.python_or_json, "json": parsing.bare_json, "python": parsing.python}
 _OPENED_THOUGHT = re.compile(r"(?:<think>|<\|channel>thought)\s*\Z")
 
 
@@ -45,9 +47,7 @@ class Dialect:
             said = self._parse_response(turn, tools, text)
         else:
             reader = self._reader if tools or self._reader is parsing.harmony else None
-            functions = [tool["function"] for tool in tools]
-            parameters = {function["name"]: function["parameters"]["properties"] for function in functions}
-            said = parsing.read(text, reader or parsing.words_only, parameters)
+            said = parsing.read(text, reader or parsing.words_only, _parameters(tools))
         if len(said.calls) > 1 and not (self.template.own_format or self.template.abilities.several_calls):
             return Said(text, problem="make one call at a time")
         return said if tools else replace(said, calls=[], problem="")
@@ -81,21 +81,15 @@ class Dialect:
     @cached_property
     def _reader(self) -> Reader | None:
         """The one that reads back what the template writes."""
-        if style := self.template.own_format:
-            is_chosen = self.template.tool_prompt.format != "auto"
-            return {"json": parsing.bare_json, "python": parsing.python}[style] if is_chosen else parsing.python_or_json
-        before, _, _ = self._probe({"role": "assistant", "content": MARK}).partition(MARK)
-        opening = self._probe(add_generation_prompt=True)
+        if self.template.own_format:
+            return _OWN_READERS[self.template.tool_prompt.format]
         whole = self._probe(calling([PROBE_FUNCTION]))
-        start = next(
-            (i for i, pair in enumerate(zip(whole, opening, strict=False)) if len(set(pair)) > 1), len(opening)
-        )
-        text = self._any_end.split(whole[min(start, len(before) or start) :])[0]
-        parameters = {"probe_tool": PROBE_TOOL["function"]["parameters"]["properties"]}
-        readers = (
-            one for one in parsing.NATIVE_READERS if parsing.read(text, one, parameters).calls == [PROBE_FUNCTION]
-        )
-        return next(readers, None)
+        opening = commonprefix([whole, self._probe(add_generation_prompt=True)])
+        text, parameters = self._any_end.split(whole[len(opening) :])[0], _parameters([PROBE_TOOL])
+        for reader in parsing.NATIVE_READERS:
+            if parsing.read(text, reader, parameters).calls == [PROBE_FUNCTION]:
+                return reader
+        return None
 
     @cached_property
     def _thought_field(self) -> str | None:
@@ -110,7 +104,7 @@ class Dialect:
 
     def _unlisted_end_of_calls(self, end_ids: Collection[int]) -> list[int]:
         """Such as gpt-oss's <|call|>, where the model's files leave it out."""
-        reply = {"role": "tool", "name": "probe_tool", "tool_call_id": "call00000", "content": MARK}
+        reply = {"role": "tool", "name": "probe_tool", "tool_call_id": call_id(0), "content": MARK}
         call = calling([PROBE_FUNCTION])
         until_reply = "".join(self._probe(call, reply).split(MARK)[1:2])
         if any(token in until_reply for token in self._tokenizer.convert_ids_to_tokens(list(end_ids))):
@@ -130,3 +124,7 @@ class Dialect:
             return Said(content, thought, list(map(parsing.checked, calls)))
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             return replace(parsing.read(text, parsing.words_only, {}), problem=str(error).partition("\n")[0][:200])
+
+
+def _parameters(tools: Sequence[Schema]) -> parsing.Parameters:
+    return {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}

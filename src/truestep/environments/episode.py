@@ -69,8 +69,8 @@ class EpisodePlay:
     def _take_turns(self, dialogue: Dialogue) -> Play[EndReason]:
         while True:
             seed = (*self._table.seed, self._number, len(self._turns))
-            turn = yield Turn(dialogue.context, 1, seed, self.serial, self._room(dialogue))
-            turn = replace(turn, prompt=dialogue.context)
+            asked = Turn(dialogue.context, 1, seed, self.serial, self._room(dialogue))
+            turn = replace((yield asked), prompt=asked.prompt)
             said = self._table.dialect.read(turn, self._tools)
             dialogue.add_turn(turn)
             self._turns.append(turn)
@@ -79,9 +79,11 @@ class EpisodePlay:
             replies = yield from self._answer(said)
             self._rewards += [reply.reward for reply in replies if reply.reward is not None]
             messages = [message for reply in replies for message in reply.messages]
+            if not replies:
+                return "max_tokens" if turn.finish_reason == "length" and self._room(dialogue) < 1 else "answered"
             if not messages or replies[-1].done:
                 self._messages += messages
-                return "done" if replies else "max_tokens" if self._is_out_of_room(dialogue, turn) else "answered"
+                return "done"
             if len(self._turns) == self._config.max_turns:
                 return "max_turns"
             dialogue.add_replies(said, messages, [image for reply in replies for image in reply.images])
@@ -91,11 +93,9 @@ class EpisodePlay:
 
     def _open(self) -> Play[Opening]:
         table = self._table
-        outcome = (
-            (yield self._submit(Host.reset, self.serial, *table.environment.for_reset(table.row)))
-            if table.seat
-            else Reply()
-        )
+        outcome: Reply | Failure = Reply()
+        if table.seat:
+            outcome = yield self._submit(Host.reset, self.serial, *table.environment.for_reset(table.row))
         if isinstance(outcome, Reply) and (size := len(table.opening(outcome).prompt.ids)) >= table.context:
             outcome = Failure("error", f"left a prompt of {size} tokens, where a sequence may have {table.context}")
         return table.opening(self._needed("reset", outcome))
@@ -144,17 +144,13 @@ class EpisodePlay:
     def _submit(self, method: Callable[..., Work], *arguments: Any) -> Future[Any]:
         self._jobs += 1
         seed = zlib.crc32(repr((self._table.seed, self._number, self._jobs)).encode())
-        return self._table.environment.workers.submit(
-            Job(method, arguments, self._config.timeout, seed), self._table.seat
-        )
+        job = Job(method, arguments, self._config.timeout, seed)
+        return self._table.environment.workers.submit(job, self._table.seat)
 
     def _room(self, dialogue: Dialogue) -> int:
         """For the next turn."""
         of_episode = (self._config.max_tokens or float("inf")) - dialogue.spent
         return int(min(self._table.max_new_tokens, of_episode, self._table.context - len(dialogue.context.ids)))
-
-    def _is_out_of_room(self, dialogue: Dialogue, turn: Rollout) -> bool:
-        return turn.finish_reason == "length" and self._room(dialogue) < 1
 
     def _rollout(self, opening: Opening, dialogue: Dialogue, reason: EndReason, error: str) -> Rollout:
         turns = self._turns

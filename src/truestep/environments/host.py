@@ -5,7 +5,7 @@ import inspect
 import logging
 import typing
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -117,7 +117,7 @@ class Host:
         read = partial(read_batch, count=len(episodes), logbook=logbook)
         return Work(partial(self._rewards[call.reward], **call.arguments | added), read)
 
-    def release(self, episodes: Sequence[int], failed: Sequence[int]) -> Work:
+    def release(self, episodes: Sequence[int], failed: Collection[int]) -> Work:
         """An instance whose episode failed may be in any state, so it is closed and not used again."""
         spent: list[Any] = []
         for episode in filter(self._in_use.__contains__, episodes):

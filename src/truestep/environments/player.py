@@ -90,9 +90,7 @@ class Player:
             whole = {serial: r for serial, r in rollouts.items() if r.episode and not r.episode.error}
             rollouts |= yield from self._scored(whole, seat, live)
             serials = [play.serial for play in plays]
-            job = Job(
-                Host.release, (serials, [serial for serial in serials if serial not in whole]), self._config.timeout
-            )
+            job = Job(Host.release, (serials, {*serials} - {*whole}), self._config.timeout)
             yield self._environment.workers.submit(job, seat)
             seat.groups -= 1
         return [Played(rollouts.get(play.serial), play.attempts) for play in plays]
@@ -127,9 +125,9 @@ class Player:
 
         def checked(played: Played) -> Played:
             failed = next((one for one in played.attempts if one.failure and one.kind in suspect), None)
-            return (
-                replace(played, rollout=as_failed(played.rollout, str(failed))) if failed and played.rollout else played
-            )
+            if not (failed and played.rollout):
+                return played
+            return replace(played, rollout=as_failed(played.rollout, str(failed)))
 
         return [list(map(checked, group)) for group in groups]
 
