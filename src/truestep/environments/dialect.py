@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any
 
 from truestep.data.control_tokens import ControlTokens, any_of
@@ -83,9 +82,9 @@ class Dialect:
         """The one that reads back what the template writes."""
         if self.template.own_format:
             return _OWN_READERS[self.template.tool_prompt.format]
-        whole = self._probe(calling([PROBE_FUNCTION]))
-        opening = commonprefix([whole, self._probe(add_generation_prompt=True)])
-        text, parameters = self._any_end.split(whole[len(opening) :])[0], _parameters([PROBE_TOOL])
+        whole, opening = self._probe(calling([PROBE_FUNCTION])), self._probe(add_generation_prompt=True)
+        start = next((n for n, letter in enumerate(opening) if not whole.startswith(letter, n)), len(opening))
+        text, parameters = self._any_end.split(whole[start:])[0], _parameters([PROBE_TOOL])
         for reader in parsing.NATIVE_READERS:
             if parsing.read(text, reader, parameters).calls == [PROBE_FUNCTION]:
                 return reader

@@ -155,7 +155,6 @@ def own_reward(environments: Sequence[Any], class_name: str) -> Any:
 
 
 async def _await_closings(waiting: Sequence[Awaitable[Any]]) -> None:
-
     for result in await asyncio.gather(*waiting, return_exceptions=True):
         if isinstance(result, Exception):
             _warn_of_closing(result)

@@ -25,5 +25,5 @@ rollout:
   top_p: 0.95
 optimizer:
   lr: 4.0e-6
-steps: 20
+steps: 10
 checkpoint: {every: 0, keep_best: 0}  # only the last, as each is 1.6 GB
