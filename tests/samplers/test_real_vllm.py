@@ -93,8 +93,8 @@ class TestSmolLm:
         assert len(toy.samples(result)[0]["prompt_ids"]) > 128
 
     def test_episodes_stay_exact(self, server, tmp_path):
-        keys = {"sampler": at(server), "data.eval": None, "rollout.prompts_per_step": 1, "steps": 2}
-        result = truestep.train("agent-quickstart", keys | {"output": str(tmp_path)}, rewards=[varied])
+        keys = {"sampler": at(server), "data.eval": None, "rollout.prompts_per_step": 3, "steps": 2}
+        result = truestep.train("agent-quickstart", keys | {"output": str(tmp_path)})
         print([(line["logp_diff_abs_mean"], line["tool_calls_mean"]) for line in result.metrics])
         assert all(line["logp_diff_abs_mean"] < 2e-5 and line["tool_calls_mean"] > 1 for line in result.metrics)
         assert result.metrics[0]["grad_norm"] > 0
