@@ -8,6 +8,7 @@ import playground
 import torch
 import toy
 from tiny import make_tokenizer, save_model
+from transformers import GenerationConfig
 
 from truestep.models.decoding.distribution import Draws
 from truestep.samplers import batch
@@ -18,6 +19,7 @@ _LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"
 _HARMONY = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|call|>", "<|return|>", "<|constrain|>"]
 _GEMMA4 = ["<|turn>", "<turn|>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>"]
 _GEMMA4 += ["<tool_response|>", '<|"|>', "<|channel>", "<channel|>", "<|think|>"]
+_COHERE_END = "<|END_OF_TURN_TOKEN|>"
 _XML_CALL = "<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n</function>"
 
 
@@ -41,8 +43,13 @@ FAMILIES = {  # by template: its control tokens, and how its models write a call
     "gemma3": _family(["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>", "add(a=1, b=2)"),
     "gemma": _family(["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>", "add(a=1, b=2)"),
     "gemma4": _family(_GEMMA4, "<turn|>", "<|tool_call>call:add{a:1,b:2}<tool_call|>", "3", "<|tool_response>"),
+    "glm4moe": _family(
+        [*_QWEN, "<|user|>", "<|assistant|>", "<|observation|>"], "<|user|>", "<tool_call>add</tool_call>"
+    ),
+    "cohere2": _family(["<|END_RESPONSE|>", _COHERE_END], _COHERE_END, "add(1, 2)<|END_RESPONSE|>"),
     "smollm2": _family([], "<|im_end|>", "add(a=1, b=2)"),
 }
+FAMILIES["gemma4_v10"] = FAMILIES["gemma4"]  # the larger models', whose prompt ends in an empty thought
 ROWS = [{"question": "Add 1 and 2.", "answer": "3"}, {"question": "And 2 and 1?", "answer": "3"}]
 
 
@@ -57,7 +64,12 @@ def save_agent(folder, name, response_template=None):
     tokenizer.eos_token = family.end
     if response_template:
         tokenizer.response_template = response_template
-    return save_model(folder, tokenizer=tokenizer, max_position_embeddings=8192)
+    path = save_model(folder, tokenizer=tokenizer, max_position_embeddings=8192)
+    if name == "glm4moe":  # as its own files do
+        GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])).save_pretrained(
+            path
+        )
+    return path
 
 
 def dictate(monkeypatch, tokenizer, say):

@@ -50,6 +50,8 @@ def act(how: str, seconds: float = 0) -> str:
             return str(9**9**9)
         case "flood":
             return "A" + "x" * 1_000_000 + "Z"
+        case "records":
+            return [{"type": "text", "text": "A", "author": "B"}, {"type": "image", "url": "cat.png"}]
         case "win":
             return Observation("You win.", reward=2.5, done=True)
         case "score":
@@ -65,6 +67,18 @@ async def nap(seconds: float) -> str:
     """
     await asyncio.sleep(seconds)
     return "rested"
+
+
+async def misbehave(how: str) -> str:
+    """Does on the loop what no async tool should.
+
+    Args:
+        how: In which way.
+    """
+    await asyncio.sleep(0.01)
+    if how == "interrupt":
+        raise KeyboardInterrupt
+    return act(how)
 
 
 def chat(messages, question, **_):
@@ -144,6 +158,12 @@ class Remote:
         return float(self._loop is asyncio.get_running_loop())
 
 
+class Forgetful(Counter):
+    def get_reward(self):
+        count, self.count = self.count, 0
+        return 1 / (count - 2)
+
+
 def picky(environments, **_):
     return [1 / (one.count - 1) for one in environments]
 
@@ -179,6 +199,16 @@ def meet(folder: str, name: str, waits_for: str) -> str:
     while not os.path.exists(os.path.join(folder, waits_for)):
         time.sleep(0.01)
     return "met"
+
+
+async def meet_without_awaiting(folder: str, name: str, waits_for: str) -> str:
+    """As `meet`.
+
+    Args:
+        name: Of its own.
+        waits_for: The other's.
+    """
+    return meet(folder, name, waits_for)
 
 
 class Interrupting(Counter):

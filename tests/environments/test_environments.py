@@ -11,6 +11,7 @@ import toy
 from playground import (
     Counter,
     Database,
+    Forgetful,
     Fragile,
     Interrupting,
     Remote,
@@ -19,6 +20,8 @@ from playground import (
     compares,
     echo,
     meet,
+    meet_without_awaiting,
+    misbehave,
     nap,
     picky,
     referee,
@@ -107,6 +110,41 @@ def test_too_few_calls_to_tell_are_not_trained_and_add_up(play, tmp_path):
     assert allowed.metrics[0]["failed_episode_share"] == 0
 
 
+def test_a_tool_that_never_works_stops_the_run_though_another_does(play, tmp_path):
+    turns, environment = ['act("raise")\nadd(1, 2)', "3"], {"tools": [act, add], "in_process": True}
+    with pytest.raises(RunFailed, match=r"(?s)16 of 16 .*'act'.*bad API key"):
+        play(turns, environment, rollout={"samples_per_prompt": 8}, steps=3)
+    assert [line["tool_error_share"] for line in toy.lines(tmp_path / "run/metrics.jsonl")] == [0.5]
+
+
+def test_one_crash_among_async_calls_is_one_failure(play):
+    turns = first_turns(*["nap(600)"] * 8, 'misbehave(how="exit")')
+    environment = {"tools": [nap, misbehave], "workers": 1, "schedule": "fixed"}
+    result = play(turns, environment, rollout={"prompts_per_step": 1, "samples_per_prompt": 9})
+    assert result.metrics[0]["failed_episode_share"] == 1
+
+
+def test_a_tools_records_are_text_and_its_interrupt_is_an_error(play):
+    turns = first_turns('misbehave("records")', 'misbehave("interrupt")')
+    lines = toy.samples(play(turns, {"tools": [misbehave], "in_process": True}))
+    assert list(map(replies, lines[:2])) == [[str(act("records"))], ["{'error': 'KeyboardInterrupt'}"]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "sections"),
+    [
+        (agents.ROWS, {"rollout": {"prompts_per_step": 1}}),
+        (
+            agents.ROWS[::-1],
+            {"rollout": {"prompts_per_step": 1, "samples_per_prompt": 8}, "algorithm": {"name": "dapo"}},
+        ),
+    ],
+)
+def test_a_row_whose_reset_fails_does_not_end_the_run_by_being_alone_in_a_batch(play, rows, sections):
+    result = play(["3"], {"factory": Fragile, "in_process": True}, rows=rows, **sections)
+    assert 0 < result.metrics[0]["failed_episode_share"] < 1 and "And 2" in toy.samples(result)[0]["prompt"]
+
+
 def test_a_reset_that_fails_costs_its_episode_and_one_that_always_does_stops_the_run(play):
     environment = {"factory": Fragile, "in_process": True}
     result = play(["3"], environment)
@@ -153,6 +191,12 @@ def test_a_live_reward_that_fails_leaves_only_the_episodes_at_fault_unscored(pla
     assert result.metrics[0]["reward_failures"] == 1 and toy.samples(result)[1]["reward"] is None
 
 
+def test_get_reward_is_asked_once_though_anothers_raises(play):
+    say = first_turns(*(f"step(by={by})" for by in range(6)))
+    result = play(say, {"factory": Forgetful, "in_process": True}, rewards=[], rollout=ONE_EACH)
+    assert [line["reward"] for line in toy.samples(result)] == [-1 / 2, -1, None, 1, 1 / 2, 1 / 3]
+
+
 def test_tools_and_respond_give_rewards_and_end_episodes(play):
     scripts = [['act("score")', 'act("win")\nact("score")'], ["1", "3"], ["1"] * 3, ['act("score")'] * 3]
     environment = {"tools": [act], "respond": referee, "max_turns": 3, "in_process": True}
@@ -183,9 +227,11 @@ def test_sync_code_runs_on_a_main_thread(play):
     assert replies(toy.samples(play(['query("select 1, 2")', "3"], {"factory": Database}))[0]) == ["[(1, 2)]"]
 
 
-def test_other_episodes_are_decoded_while_a_tool_works(play, tmp_path):
-    scripts = [['meet("a", "c")', "3"], ['meet("b", "b")', 'meet("c", "c")', "3"]]
-    environment = {"tools": [partial(meet, str(tmp_path))], "timeout": 30}
+@pytest.mark.parametrize("tool", [meet, meet_without_awaiting])
+def test_other_episodes_are_decoded_while_a_tool_works(play, tmp_path, tool):
+    first, *others = (f"{tool.__name__}{names}" for names in (("a", "c"), ("b", "b"), ("c", "c")))
+    scripts = [[first, "3"], [*others, "3"]]
+    environment = {"tools": [partial(tool, str(tmp_path))], "timeout": 30}
     lines = toy.samples(play(lambda s, r, e, turn: scripts[e][turn], environment, rollout={"prompts_per_step": 1}))
     assert list(map(replies, lines)) == [["met"], ["met", "met"]]
 

@@ -78,6 +78,20 @@ def test_a_template_that_ignores_tools_gets_our_format(play, name, role, gap, st
     assert ('"name": "add"' if style == "json" else "add(a: int, b: int)") in line["prompt"]
 
 
+@pytest.mark.parametrize(
+    ("name", "call", "reply"),
+    [
+        ("gemma4", FAMILIES["gemma4"].call.replace("<|tool_response>", "<turn|>"), "<|tool_response>response:add"),
+        ("glm4moe", FAMILIES["glm4moe"].call, "<|observation|>\n<tool_response>"),
+        ("cohere2", FAMILIES["cohere2"].call, "<|START_OF_TURN_TOKEN|><|USER_TOKEN|>3"),
+    ],
+)
+def test_a_reply_opens_as_the_template_has_it_whichever_token_ended_the_call(play, name, call, reply):
+    lines = toy.samples(play([call, "3"], TOOLS, name, rollout={"prompts_per_step": 1}))
+    assert lines[0]["messages"][1]["tool_calls"][0]["function"]["name"] == "add"
+    assert "".join(lines[0]["tokens"]).startswith(call + reply)
+
+
 def test_sampled_ids_are_kept_where_encoding_their_text_would_give_others(agent, monkeypatch, tmp_path):
     path, tokenizer = agent("qwen2_5")
     spelled = [*tokenizer.encode("a"), *tokenizer.encode("b"), *tokenizer.encode("é")[:1]]  # `ab` has an id of its own
@@ -143,10 +157,11 @@ def test_an_episode_branches_where_the_template_drops_reasoning_and_only_there(a
     assert first["advantage"] == second["advantage"] == pytest.approx(-(0.5**0.5), abs=1e-4)  # of two episodes
 
 
-def test_without_thinking_each_turn_still_follows_what_the_template_writes(agent, play):
-    _, tokenizer = agent("qwen3")
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v10"])
+def test_without_thinking_each_turn_still_follows_what_the_template_writes(agent, play, name):
+    _, tokenizer = agent(name)
     data = {"template_kwargs": {"enable_thinking": False}, "max_prompt_tokens": 4096}
-    second = toy.samples(play([FAMILIES["qwen3"].call, "3"], TOOLS, "qwen3", data=data))[1]
+    second = toy.samples(play([FAMILIES[name].call, "3"], TOOLS, name, data=data))[1]
     options = {"tools": [add], "add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
     assert second["prompt"] == tokenizer.apply_chat_template(second["messages"][:-1], **options)
 

@@ -7,6 +7,7 @@ import tiny
 import tiny_vision
 import torch
 import toy
+from PIL import Image
 from playground import chat, dawdles
 from vllm_helpers import at
 
@@ -92,6 +93,16 @@ def test_images_in_prompts_and_in_replies(closing, tmp_path, family, respond):
     rollouts = assert_exact_with_the_right_gradient(parts, naive.load(path))
     images = {len(rollout.transcripts[-1].prompt.row.images) for rollout in rollouts}
     assert images == ({2, 3} if respond is shows else {0, 1})
+
+
+@pytest.mark.parametrize("size", [(1000, 2), (0, 5)])
+def test_an_image_that_the_model_cannot_take_costs_only_its_episode(closing, tmp_path, size):
+    def crops(messages, question):
+        return Image.new("RGB", size) if question == "Thin" else None
+
+    path, rows = tiny_vision.save_vision_model(tmp_path, "qwen3_vl"), [{"question": "Thin"}, {"question": "None"}]
+    rollouts = naive.flat(episodes(parts_for(closing, path, CHAT | {"respond": crops}, rows)))
+    assert sorted("image" in rollout.error for rollout in rollouts) == [False] * 3 + [True] * 3
 
 
 def test_a_teacher_scores_the_sampled_tokens_after_its_own_image_tokens(closing, tmp_path):
@@ -197,6 +208,17 @@ def test_a_whole_run_stays_exact_and_evaluates_by_episodes(tiny_llama, tmp_path,
     agents.assert_logprobs_are_the_models(naive.load(tiny_llama), lines, temperature=0.8)
     assert all([support is not None for support in line["supports"]] == line["trained"] for line in lines)
     assert "not trained" in (result.path / "report.html").read_text()
+
+
+def test_distillation_makes_up_no_reward_and_evaluates_though_all_episodes_fail(tiny_llama, tmp_path):
+    def fails_held_out(messages, question):
+        return 1 / 0 if question == "Held out" else None
+
+    sections = {"algorithm": {"name": "distill"}, "teacher": {"path": tiny.save_model(tmp_path / "teacher", seed=1)}}
+    sections |= {"environment": CHAT | {"respond": fails_held_out}, "eval_rows": [{"question": "Held out"}]}
+    lines = toy.train(tiny_llama, tmp_path / "run", rewards=[], steps=1, **sections).metrics
+    assert lines[1]["divergence"] and lines[0]["eval_rows"] == 1
+    assert not [name for line in lines for name in line if "reward" in name or "unscored" in name]
 
 
 @pytest.mark.parametrize("dies", [False, True])

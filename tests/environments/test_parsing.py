@@ -38,6 +38,8 @@ JSON = json.dumps(F)
         (python, '```python\nf(\n  x="7",\n  n=7,\n)\n```', Said("", None, [F])),
         (python, "Use\nprint(3)\nto print.", Said("Use\nprint(3)\nto print.")),
         (python, "sqrt(2) is 1.41 (about)", Said("sqrt(2) is 1.41 (about)")),
+        (python, "So.<|tool_call_start|>[f('7', 7)]<|tool_call_end|>Wait.", Said("So.", None, [F])),
+        (python, 'f("""\n```\n""")', Said("", None, [{"name": "f", "arguments": {"x": "\n```\n"}}])),
         (python_or_json, JSON, Said("", None, [F])),
     ],
 )
@@ -52,17 +54,25 @@ def test_what_a_turn_says(reader, text, said):
         (tagged, "<tool_call>[1]</tool_call>"),
         (tagged, '<tool_call>{"name": "f", "arguments": 3}</tool_call>'),
         (tagged, f"<tool_call>{'[' * 100_000}</tool_call>"),
+        (tagged, "<tool_call><function=f><parameter=n>{(0, 1): 2}</parameter></function></tool_call>"),
         (bare_json, '{"name": "f", "arguments": {'),
+        (bare_json, JSON.replace('"7"', "[" * 600 + "]" * 600)),
         (python, "f(x=open('secret'))"),
         (python, "f(1, x=2)"),
         (python, "f(x='a') + 1"),
         (python, "f(x='a')\nf(x="),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: getattr(value, "__name__", value)[:30],
 )
 def test_a_malformed_call_is_no_call(reader, text):
     said = parsing.read(text, reader, TOOLS)
     assert said.problem and not said.calls
+
+
+def test_the_thought_before_a_malformed_call_stays_a_thought():
+    text = "<|channel|>analysis<|message|>hmm<|end|><|start|>assistant to=functions.f<|message|>{a"
+    said = parsing.read(text, harmony, TOOLS)
+    assert (said.content, said.thought, said.calls) == ("{a", "hmm", []) and said.problem
 
 
 _PIECES = [

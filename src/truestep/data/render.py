@@ -19,7 +19,7 @@ from truestep.data.vision import Vision
 from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.models.hub import local_copy
-from truestep.records import Prompt, Rollout, Row, Unexpanded
+from truestep.records import ImageRef, Prompt, Rollout, Row, Unexpanded
 
 T = TypeVar("T")
 
@@ -85,6 +85,12 @@ class Renderer:
         pieces = text.split(CUT)
         first = self._continuations([before], pieces[:1]) if before else self._encode(pieces[:1])
         return [token for ids in first + self._continuations(["\n"] * len(pieces[1:]), pieces[1:]) for token in ids]
+
+    def check_images(self, images: Sequence[ImageRef]) -> None:
+        """Whether a vision model takes them."""
+        if isinstance(self._vision, Vision):
+            for image in images:
+                self._vision.added_tokens(image)
 
     def with_images(self, ids: list[int], text: str, row: Row) -> Prompt:
         """From ids that have one placeholder for each of the row's images."""

@@ -42,6 +42,7 @@ class Dialect:
         ids = turn.ids.tolist()
         opened = _OPENED_THOUGHT.search(self._tokenizer.decode(turn.prompt.ids[-16:]))
         text = (opened[0] if opened else "") + self._tokenizer.decode(ids[:-1] if ids[-1] in self.end_ids else ids)
+        text = text.removesuffix(self._before_end)
         if tools and self._has_response_template:
             said = self._parse_response(turn, tools, text)
         else:
@@ -70,8 +71,26 @@ class Dialect:
 
     def split_at_end(self, text: str, is_call: bool) -> tuple[str, str]:
         """What follows a turn's last word -> the token that ends the turn, and all after that."""
-        end = self._any_end.search(text) if is_call else self._any_token.match(text)
-        return (end[0], text[end.end() :]) if end else ("", text)
+        closing = self._before_end if text.startswith(self._before_end) else ""
+        end = self._any_end.search(text) if is_call else self._any_token.match(text, len(closing))
+        return (closing + end[0], text[end.end() :]) if end else ("", text)
+
+    def stands_for(self, token: int, end: str) -> bool:
+        """Whether a turn's last token takes the place of the template's. One that opens a reply is never left out."""
+        is_same = end.endswith(self._tokenizer.convert_ids_to_tokens(token))
+        return token in self.end_ids and (is_same or end.strip() in self._exchange.partition(MARK)[2])
+
+    @cached_property
+    def _exchange(self) -> str:
+        with suppress(UserError):
+            return self.template.render([{"role": role, "content": MARK} for role in ("user", "assistant")])
+        return ""
+
+    @cached_property
+    def _before_end(self) -> str:
+        """A token that closes an answer before the end token does, such as Cohere's <|END_RESPONSE|>."""
+        closing, *ended = self._any_end.split(self._exchange.rpartition(MARK)[2])
+        return closing if ended and closing in self.control.texts else ""
 
     @property
     def _has_response_template(self) -> bool:
@@ -84,6 +103,7 @@ class Dialect:
             return _OWN_READERS[self.template.tool_prompt.format]
         whole, opening = self._probe(calling([PROBE_FUNCTION])), self._probe(add_generation_prompt=True)
         start = next((n for n, letter in enumerate(opening) if not whole.startswith(letter, n)), len(opening))
+        start = next((one.start() for one in self._any_token.finditer(whole) if one.start() < start < one.end()), start)
         text, parameters = self._any_end.split(whole[start:])[0], _parameters([PROBE_TOOL])
         for reader in parsing.NATIVE_READERS:
             if parsing.read(text, reader, parameters).calls == [PROBE_FUNCTION]:

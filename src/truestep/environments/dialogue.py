@@ -114,7 +114,7 @@ class Dialogue:
 
     def _append(self, end: str, rest: str, has_images: bool) -> None:
         """A turn that has no end token of its own gets the template's."""
-        renderer, is_ended = self._dialect.renderer, int(self._now.ids[-1]) in self._dialect.end_ids
+        renderer, is_ended = self._dialect.renderer, self._dialect.stands_for(int(self._now.ids[-1]), end)
         ids = renderer.encode_after(end, rest) if is_ended else renderer.encode_after("\n", end + rest)
         if not has_images:
             self._extend(torch.tensor(ids, dtype=torch.long), sampled=False)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,7 +94,7 @@ class EpisodePlay:
         table = self._table
         outcome: Reply | Failure = Reply()
         if table.seat:
-            outcome = yield self._submit(Host.reset, self.serial, *table.environment.for_reset(table.row))
+            outcome = yield from self._call(Host.reset, self.serial, *table.environment.for_reset(table.row))
         if isinstance(outcome, Reply) and (size := len(table.opening(outcome).prompt.ids)) >= table.context:
             outcome = Failure("error", f"left a prompt of {size} tokens, where a sequence may have {table.context}")
         return table.opening(self._needed("reset", outcome))
@@ -104,7 +103,7 @@ class EpisodePlay:
         if said.problem:
             return [self._mistake(None, f"The call is malformed: {said.problem.rstrip('.')}.")]
         if not said.calls and self._config.respond:
-            outcome = yield self._submit(Host.respond, self._messages, self._table.row.columns)
+            outcome = yield from self._call(Host.respond, self._messages, self._table.row.columns)
             return [self._needed("respond", outcome)]
         replies: list[Reply] = []
         for call in said.calls:  # in order, as one may depend on what another did
@@ -117,7 +116,7 @@ class EpisodePlay:
         name, names = call["name"], [tool["function"]["name"] for tool in self._tools]
         if name not in names:
             return self._mistake(name, f"There is no tool {name!r:.80}. Use one of {', '.join(names)}.")
-        outcome = yield self._submit(Host.use_tool, self.serial, name, call["arguments"])
+        outcome = yield from self._call(Host.use_tool, self.serial, name, call["arguments"])
         if isinstance(outcome, Raised) and outcome.kind == "misuse":
             return self._mistake(name, outcome.message)
         is_lost = self._table.seat and self._table.seat.is_lost
@@ -141,11 +140,16 @@ class EpisodePlay:
             raise UserError(f"{attempt.label} {outcome.summary}.")
         raise _Failed(f"{attempt.label} {outcome.summary}")
 
-    def _submit(self, method: Callable[..., Work], *arguments: Any) -> Future[Any]:
+    def _call(self, method: Callable[..., Work], *arguments: Any) -> Play[Reply | Failure]:
         self._jobs += 1
         seed = zlib.crc32(repr((self._table.seed, self._number, self._jobs)).encode())
         job = Job(method, arguments, self._config.timeout, seed)
-        return self._table.environment.workers.submit(job, self._table.seat)
+        outcome = yield self._table.environment.workers.submit(job, self._table.seat)
+        try:
+            self._table.dialect.renderer.check_images(outcome.images if isinstance(outcome, Reply) else ())
+        except UserError as error:  # such as the sliver that the model asked a tool to crop
+            return Failure("error", f"returned an image that cannot be used: {str(error).rstrip('.')}")
+        return outcome
 
     def _room(self, dialogue: Dialogue) -> int:
         """For the next turn."""

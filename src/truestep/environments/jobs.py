@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from truestep.environments.host import Host, Work, WrongArguments
-from truestep.errors import Interrupted, UserError
+from truestep.errors import Interrupted
 from truestep.rewards.calls import ending_forks
 from truestep.rewards.results import Failure, WrongResult
 from truestep.rewards.worker import seed_everything
@@ -67,11 +67,17 @@ class JobRunner:
                     self._waiting.add(done)
                     done.add_done_callback(self._waiting.discard)
                     return done
-                outcome = _read(work, result)
+                outcome = work.read(result)
+        except (Interrupted, KeyboardInterrupt, BdbQuit):
+            raise
         except BaseException as error:
             outcome = _failure(error, job.seconds)
         done.set_result(outcome)
         return done
+
+    def let_loop_catch_up(self) -> None:
+        """An async call that never awaits then holds its worker as a sync one does, and the next goes to another."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -107,6 +113,7 @@ def serve(channel: Connection) -> None:
             number, job = pickle.loads(message)
             seed_everything(job.seed)
             if not (done := runner.run(job)).done():
+                runner.let_loop_catch_up()
                 send((number, WAITS))
             done.add_done_callback(partial(answer, number))
     except Interrupted:
@@ -146,21 +153,12 @@ async def _finish(awaitable: Awaitable[Any], work: Work, seconds: float | None) 
     limit = asyncio.timeout(seconds)
     try:
         async with limit:
-            return _read(work, await awaitable)
+            return work.read(await awaitable)
     except BaseException as error:
         return _failure(_TimedOut() if limit.expired() else error, seconds or 0)
 
 
-def _read(work: Work, result: Any) -> Any:
-    try:
-        return work.read(result)
-    except UserError as error:
-        raise WrongResult(f"returned what cannot be used: {str(error).rstrip('.')}") from error
-
-
 def _failure(error: BaseException, seconds: float) -> Failure:
-    if isinstance(error, Interrupted | KeyboardInterrupt | BdbQuit):
-        raise error
     if isinstance(error, _TimedOut):
         return timed_out(seconds)
     if isinstance(error, WrongResult):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truestep.data.control_tokens import any_of
 from truestep.data.messages import json_or_text
 
 Function = dict[str, Any]  # {"name": ..., "arguments": {...}}
@@ -26,10 +27,12 @@ Reader = Callable[[str, Parameters], Said]
 """Raises `ValueError` for a malformed call."""
 
 _THOUGHT = re.compile(r"\s*(?:<think>|<\|channel>thought)(.*?)(?:</think>|<channel\|>|\Z)", re.DOTALL)
-_TAG = r"(?:</?tool_call>|<\|(?:python_tag|tool_call_(?:start|end))\|>|\[TOOL_CALLS\])"
-_WRAPPING = re.compile(rf"^[ \t]*(?:```\w*[ \t]*$|{_TAG})|{_TAG}[ \t]*$", re.MULTILINE)  # and never in an argument
+_TAG = r"(?:</?(?:tool_call|function_calls)>|<\|(?:python_tag|tool_call_(?:start|end))\|>|\[TOOL_CALLS\])"
+_WRAPPING = rf"^[ \t]*```\w*[ \t]*$|{_TAG}"
+_STRING = r"""(?s:"{3}.*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\])*")|'(?:\\.|[^'\\\n])*'"""
 _HARMONY_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|call\|>|\Z)", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None}
+_DEEPEST = 64  # levels in a call's arguments
 
 
 def read(text: str, reader: Reader, tools: Parameters) -> Said:
@@ -38,7 +41,7 @@ def read(text: str, reader: Reader, tools: Parameters) -> Said:
     words = text[thought.end() :] if thought else text
     try:
         said = reader(words, tools)
-    except (ValueError, RecursionError, MemoryError) as error:
+    except (ValueError, TypeError, RecursionError, MemoryError) as error:
         said = Said(words, problem=str(error) or "it is nested too deeply")
     return replace(said, thought=thought[1]) if thought else said
 
@@ -49,7 +52,9 @@ def checked(call: Any) -> Function:
     arguments = json_or_text(call.get("arguments", call.get("parameters")))
     if not isinstance(arguments := {} if arguments is None else arguments, dict):
         raise ValueError("its arguments are not an object")
-    return {"name": call["name"], "arguments": json.loads(json.dumps(arguments, default=str))}
+    if _depth(arguments := json.loads(json.dumps(arguments, default=str))) > _DEEPEST:
+        raise ValueError("it is nested too deeply")
+    return {"name": call["name"], "arguments": arguments}
 
 
 def words_only(text: str, tools: Parameters) -> Said:
@@ -76,7 +81,10 @@ def harmony(text: str, tools: Parameters) -> Said:
     calls = []
     for header, body in _HARMONY_MESSAGE.findall(text) if "<|message|>" in text else [("final", text)]:
         if recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
-            calls.append(checked({"name": recipient[1], "arguments": json.loads(body or "{}")}))
+            try:
+                calls.append(checked({"name": recipient[1], "arguments": json.loads(body or "{}")}))
+            except ValueError as error:
+                return Said(body, "\n".join(thoughts) or None, problem=str(error))
         else:
             (words if "final" in header else thoughts).append(body)
     if calls:  # its template refuses words beside a call and a thought
@@ -86,24 +94,20 @@ def harmony(text: str, tools: Parameters) -> Said:
 
 def bare_json(text: str, tools: Parameters) -> Said:
     """Llama's, Mistral's and ours. An answer in JSON may have a name too, so that alone makes no call."""
-    bare = _WRAPPING.sub("", text)
-    start = re.search(r"""^[ \t]*(?:\[\s*)?\{\s*["'](?:name|type|arguments|parameters)["']""", bare, re.MULTILINE)
-    if not start:
-        return Said(text)
-    values = list(_json_values(bare[start.start() :]))
+    words, calls = _split_at(r"""(?:\[\s*)?\{\s*["'](?:name|type|arguments|parameters)["']""", text)
+    values = list(_json_values(calls))
     if not any(
         isinstance(v, dict) and ({"arguments", "parameters"} & set(v) or str(v.get("name")) in tools) for v in values
     ):
         return Said(text)
-    return Said(bare[: start.start()].strip(), calls=list(map(checked, values)))
+    return Said(words, calls=list(map(checked, values)))
 
 
 def python(text: str, tools: Parameters) -> Said:
     """Lines that begin with a tool's name and a bracket, or a whole turn that is nothing but calls."""
-    bare = _WRAPPING.sub("", text)
-    names = "|".join(map(re.escape, tools)) or "(?!)"
-    if start := re.search(rf"^[ \t]*\[?(?:{names})\(", bare, re.MULTILINE):
-        return Said(bare[: start.start()].strip(), calls=_python_calls(bare[start.start() :].strip(), tools))
+    words, calls = _split_at(rf"\[?(?:{any_of(tools)})\(", text)
+    if calls:
+        return Said(words, calls=_python_calls(calls, tools))
     if re.fullmatch(r"\s*\[?\w+\(.*\)\]?\s*", text):
         try:
             return Said("", calls=_python_calls(text.strip(), tools))
@@ -117,6 +121,20 @@ def python_or_json(text: str, tools: Parameters) -> Said:
 
 
 NATIVE_READERS: list[Reader] = [tagged, harmony, bare_json, python]
+
+
+def _split_at(opening: str, text: str) -> tuple[str, str]:
+    """Where a line, or a tag's content, first opens so. Fences and tags go, unless they stand in an argument."""
+    if not (start := re.search(rf"(?:^|{_TAG})[ \t]*(?={opening})", text, re.MULTILINE)):
+        return text, ""
+    words = re.sub(_WRAPPING, "", text[: start.start()], flags=re.MULTILINE)
+    calls = re.sub(f"({_STRING})|{_WRAPPING}", lambda found: found[1] or "\n", text[start.end() :], flags=re.MULTILINE)
+    return words.strip(), calls.strip()
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, items), default=0)
 
 
 def _between_tags(body: str, tools: Parameters) -> Any:
@@ -152,7 +170,7 @@ def _python_calls(text: str, tools: Parameters) -> list[Function]:
             statements = ast.parse(text).body
     except SyntaxError as error:
         earlier = text.splitlines()[: (error.lineno or 1) - 1]
-        if not earlier or re.match(rf"\s*(?:{'|'.join(map(re.escape, tools))})\(", error.text or ""):
+        if not earlier or re.match(rf"\s*(?:{any_of(tools)})\(", error.text or ""):
             raise ValueError(error.msg) from None
         return _python_calls("\n".join(earlier), tools)
     values = [

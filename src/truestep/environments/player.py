@@ -12,7 +12,7 @@ from truestep.environments.dialogue import Opening
 from truestep.environments.environment import Environment
 from truestep.environments.episode import EpisodePlay, Table, as_failed
 from truestep.environments.health import Attempt, Health
-from truestep.environments.host import Host
+from truestep.environments.host import Host, own_reward
 from truestep.environments.jobs import Job
 from truestep.environments.replies import Reply
 from truestep.environments.schedule import Play, Schedule
@@ -46,7 +46,7 @@ class Player:
     def play(
         self, rows: Sequence[tuple[Row, tuple[int, ...]]], sampling: Sampling, samples: int, live: LiveCalls
     ) -> list[list[Played]]:
-        """Each row comes with its seed."""
+        """Each row comes with its seed. The result is still to be `checked`."""
         ends = sorted(self._dialect.end_ids - {*sampling.stop_ids})
         waiting = deque(enumerate(self._ranks.share_of(rows)))
         groups: list[list[Played]] = [[] for _ in waiting]
@@ -64,7 +64,7 @@ class Player:
             self._ranks.locally(schedule.run)
             while stream.recover():
                 self._ranks.locally(schedule.run)
-        return self._checked(self._ranks.joined(lambda: groups))
+        return self._ranks.joined(lambda: groups)
 
     def _table(self, row: Row, seed: tuple[int, ...], sampling: Sampling, stream: Stream) -> Table:
         openings: list[tuple[Reply, Opening]] = []
@@ -96,7 +96,21 @@ class Player:
         return [Played(rollouts.get(play.serial), play.attempts) for play in plays]
 
     def _scored(self, rollouts: dict[int, Rollout], seat: Seat, live: LiveCalls) -> Play[dict[int, Rollout]]:
-        """By the rewards that read the instances, before those are used again. Only those at fault go unscored."""
+        """By the rewards that read the instances, before those are used again."""
+        outcomes: dict[int, dict[str, Outcome]] = {serial: {} for serial in rollouts}
+        alone = {serial: live([rollout]) for serial, rollout in rollouts.items()}
+        for index, one in enumerate(live(list(rollouts.values())) if rollouts else ()):
+            each = yield from self._outcomes(one, {serial: calls[index] for serial, calls in alone.items()}, seat)
+            if each[0] == LOST and not index:
+                return {serial: as_failed(rollout, f"It {LOST.summary}") for serial, rollout in rollouts.items()}
+            for serial, outcome in zip(rollouts, each, strict=True):
+                outcomes[serial][one[0].name] = outcome
+        return {
+            s: replace(r, episode=replace(r.episode, outcomes=outcomes[s])) for s, r in rollouts.items() if r.episode
+        }
+
+    def _outcomes(self, whole: LiveCall, alone: dict[int, LiveCall], seat: Seat) -> Play[list[Outcome]]:
+        """Of one reward. If it fails on the group, it gets each episode alone, as `get_reward` always does."""
 
         def submit(serials: list[int], one: LiveCall) -> Any:
             reward, call = one
@@ -104,24 +118,24 @@ class Player:
             job = Job(Host.score, (serials, function, call), reward.config.timeout, call.seed)
             return self._environment.workers.submit(job, seat)
 
-        outcomes: dict[int, dict[str, Outcome]] = {serial: {} for serial in rollouts}
-        for index, one in enumerate(live(list(rollouts.values())) if rollouts else ()):
-            outcome = yield submit(list(rollouts), one)
-            if outcome == LOST and not index:
-                return {serial: as_failed(rollout, f"It {LOST.summary}") for serial, rollout in rollouts.items()}
-            for (serial, rollout), its in zip(rollouts.items(), _for_each(outcome, len(rollouts)), strict=True):
-                if isinstance(its, Failure) and its.kind in ("error", "timeout") and len(rollouts) > 1:
-                    its = yield submit([serial], live([rollout])[index])
-                outcomes[serial][one[0].name] = its
-        return {
-            s: replace(r, episode=replace(r.episode, outcomes=outcomes[s])) for s, r in rollouts.items() if r.episode
-        }
+        if whole[0].config.fn is not own_reward and len(alone) > 1:
+            outcome = yield submit(list(alone), whole)
+            if not (isinstance(outcome, Failure) and outcome.kind in ("error", "timeout")):
+                return list(_for_each(outcome, len(alone)))
+        outcomes = []
+        for future in [submit([serial], call) for serial, call in alone.items()]:
+            outcomes.append((yield future))
+        return outcomes
 
-    def _checked(self, groups: list[list[Played]]) -> list[list[Played]]:
-        """While it is too early to say that the environment is broken, nothing that its errors touched is trained."""
+    def checked(self, groups: list[list[Played]], earlier: Sequence[Played], needs_one: bool) -> list[list[Played]]:
+        """While it is too early to say that the environment is broken, nothing that its errors touched is trained.
+
+        `earlier` are those of the same step. With `needs_one`, the run cannot go on if no episode began.
+        """
         everything = [played for group in groups for played in group]
-        attempts = [attempt for played in everything for attempt in played.attempts]
-        suspect = self._ranks.each(lambda: self._health.check(attempts, any(one.rollout for one in everything)))[0]
+        now, before = ([attempt for one in some for attempt in one.attempts] for some in (everything, earlier))
+        is_stuck = needs_one and not any(played.rollout for played in everything)
+        suspect = self._ranks.each(lambda: self._health.check(now, before, is_stuck))[0]
 
         def checked(played: Played) -> Played:
             failed = next((one for one in played.attempts if one.failure and one.kind in suspect), None)

@@ -12,8 +12,10 @@ from PIL import Image
 
 from truestep.data.images import to_image_ref
 from truestep.data.messages import holds_messages, parts_of, read_messages
+from truestep.errors import UserError
 from truestep.records import ImageRef, Message, Observation
 from truestep.rewards.results import WrongResult
+from truestep.system.safe_json import native
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,29 @@ def _as_observation(result: Any) -> Observation:
 def _as_content(value: Any) -> str | list[Any]:
     if isinstance(value, Image.Image):
         return [{"type": "image", "image": value}]
-    kinds = [isinstance(item, Mapping) and item.get("type") for item in value] if isinstance(value, list) else []
-    return value if kinds and all(kind in ("text", "image", "image_url") for kind in kinds) else str(value)
+    return value if isinstance(value, list) and value and all(map(_is_part, value)) else str(value)
+
+
+def _is_part(item: Any) -> bool:
+    """A record of the tool's own may have a `type` too."""
+    if not isinstance(item, Mapping) or (kind := item.get("type")) not in ("text", "image", "image_url"):
+        return False
+    return set(item) == {"type", kind} and (kind != "text" or isinstance(item["text"], str))
 
 
 def _reply(messages: list[Any], given: Observation, limit: int | None) -> Reply:
-    if not (given.reward is None or (isinstance(given.reward, numbers.Real) and math.isfinite(given.reward))):
-        raise WrongResult(f"gave {reprlib.repr(given.reward)} as a reward. Give a finite number, or None")
-    messages, images = read_messages(messages, "reply")
+    if not ((reward := native(given.reward)) is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))):
+        raise WrongResult(f"gave {reprlib.repr(reward)} as a reward. Give a finite number, or None")
+    try:
+        messages, images = read_messages(messages, "reply")
+    except UserError as error:
+        raise WrongResult(f"returned what cannot be used: {str(error).rstrip('.')}") from error
     parts = [part for message in messages for part in parts_of(message)]
     if sum(part["type"] == "image" for part in parts) != len(images):
         raise WrongResult('returned an image part without an image. Write it as {"type": "image", "image": ...}')
     if limit and (size := sum(len(part.get("text", "")) for part in parts)) > limit:
         messages = [_shrunk(message, limit / size) for message in messages]
-    reward = None if given.reward is None else float(given.reward)
+    reward = None if reward is None else float(reward)
     return Reply(messages, [to_image_ref(image, Path()) for image in images], reward, bool(given.done))
 
 

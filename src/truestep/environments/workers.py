@@ -162,8 +162,9 @@ class Pool:
             while worker.channel.poll():
                 self._receive(seat, worker.channel.recv())
         except (EOFError, OSError):
-            ending = worker.stop()
-            self._lose(seat, lambda _: Failure("crash", f"ended its process with {ending}"))
+            crash = Failure("crash", f"ended its process with {worker.stop()}")
+            blamed = seat.blocked_by or next(iter(seat.running.values()), None)  # of async calls, it may be any
+            self._lose(seat, lambda ticket: crash if ticket is blamed else LOST)
             return
         deadlines = [ticket.since + ticket.seconds + _GRACE_SECONDS for ticket in seat.running.values()]
         if min(deadlines if seat.pid else [worker.deadline], default=float("inf")) < time.monotonic():

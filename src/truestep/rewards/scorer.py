@@ -40,9 +40,12 @@ class Scorer:
         config: ScoringConfig,
         ranks: Ranks = ONE_RANK,
         has_environments: bool = False,
+        expects_turn_rewards: bool = False,
     ) -> None:
+        """With `expects_turn_rewards`, a step in which no episode was given any has earned 0."""
         self._rewards, self._ranks = resolve(rewards, has_environments), ranks
         self.names = [reward.name for reward in self._rewards]
+        self.scores = bool(self.names) or expects_turn_rewards
         self.weights = {reward.name: reward.config.weight for reward in self._rewards}
         self._max_failure_share = config.max_failure_share
         self._runner: Runner = InProcess(self._rewards) if config.in_process else Pool(self._rewards, config.workers)
@@ -67,7 +70,10 @@ class Scorer:
         on_failure = partial(self._note_failure, max(len(samples), out_of))
         grading = Grading(self._rewards, samples, self._columns, state, on_failure, self._ranks)
         grading.run(self._runner)
-        scored = _with_turn_rewards(_summarise(self._rewards, grading, len(samples)), samples, grading.failed)
+        scored = _summarise(self._rewards, grading, len(samples))
+        given = {sample.episode.turn_reward for sample in samples if sample.episode}
+        if given - {None} or (given and self.scores and not self.names):
+            scored = _with_turn_rewards(scored, samples, grading.failed)
         if self._rewards and samples and not scored.failed and all(total is None for total in scored.totals):
             self._warn_once(
                 ("", "unscored"),
@@ -146,8 +152,6 @@ def _summarise(rewards: Sequence[Reward], grading: Grading, count: int) -> Score
 def _with_turn_rewards(scored: Scored, samples: Sequence[Sample], failed: Collection[int]) -> Scored:
     """An episode that was given none has 0 of them. That scores it only where there is no other reward."""
     given = [sample.episode.turn_reward for sample in samples if sample.episode]
-    if not given or (scored.by_reward and set(given) == {None}):
-        return scored
     totals = [
         None if at in failed or (scored.by_reward and total is None and own is None) else (total or 0.0) + (own or 0.0)
         for at, (total, own) in enumerate(zip(scored.totals, given, strict=True))

@@ -21,6 +21,7 @@ from truestep.rollouts.mismatch import MismatchProbe
 from truestep.rollouts.reporting import Report, Reporter, episode_metrics
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
+_SPARE_ATTEMPTS = (2**20, 2**20 + 1)  # at other rows, when no episode could start. Resampling has the low numbers
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ class Rollouts:
         if not isinstance(self.algorithm, OnPolicy):
             raise UserError("This algorithm samples nothing to train on. Use `parts.render(rows)` for its groups.")
         self._notes = _Notes()
-        return self._attempt(rows, step, 0)
+        groups = self._attempt(rows, step, 0)
+        for attempt in _SPARE_ATTEMPTS if self.player else ():
+            groups = groups or self._attempt(self.data.take(len(rows)), step, attempt)
+        return groups
 
     def score(self, groups: Sequence[Group], step: int) -> list[Group]:
         """With their texts and rewards. An episode that failed gets none."""
@@ -103,7 +107,7 @@ class Rollouts:
         dropped = [[replace(r, advantages=torch.zeros_like(r.logprobs)) for r in group] for group in notes.dropped]
         by_number = {group[0].group: group for group in (*groups, *dropped)}
         sampled = [by_number[number] for number in sorted(by_number)]
-        metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.names or self.player else [])
+        metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.scores else [])
         metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_signal, groups)) / len(sampled)
         age = {"staleness_mean": fmean(step - 1 - r.weight_version for r in flat(sampled))}
         return Report(
@@ -153,7 +157,8 @@ class Rollouts:
             return self.scorer.live_calls([self._sample(rollout, 0) for rollout in group], step, self.total_steps)
 
         seeded = [(row, (self.data.seed, *attempt, slot)) for slot, row in enumerate(rows, first)]
-        groups = player.play(seeded, sampling, samples, live_calls)
+        is_last_chance = attempt[0] == _EVALUATION_STEP or attempt[1] == _SPARE_ATTEMPTS[-1]
+        groups = player.checked(player.play(seeded, sampling, samples, live_calls), self._notes.played, is_last_chance)
         self._notes.played += [played for group in groups for played in group]
         return list(filter(None, ([played.rollout for played in group if played.rollout] for group in groups)))
 

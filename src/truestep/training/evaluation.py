@@ -51,7 +51,7 @@ def evaluate(parts: Components, step: int, always_samples: bool = False) -> Eval
                     values[key + suffix] += its_values
             samples[name] += [line for line in lines if line["group"] < recipe.log.max_samples // recipe.eval.samples]
 
-    metrics = {key: fmean(its_values) for key, its_values in values.items()}
+    metrics = {key: fmean(its_values) for key, its_values in values.items() if its_values}
     metrics |= {**counts, "seconds": time.perf_counter() - start}
     metrics = {f"eval_{key}": value for key, value in metrics.items()}
     for measure in MEASURES:
@@ -71,6 +71,5 @@ def _sampled(
     for name, value in (item for group in groups for item in outcome_means(group).items()):
         means[name].append(value)
     scored = sum(rollout.reward is not None for rollout in flat(groups))
-    has_rewards = parts.recipe.rewards or parts.recipe.environment.plays
-    unscored = {"unscored": len(rows) * parts.recipe.eval.samples - scored} if has_rewards else {}
+    unscored = {"unscored": len(rows) * parts.recipe.eval.samples - scored} if parts.rollouts.scorer.scores else {}
     return means, unscored, parts.rollouts.reporter.sample_lines(groups)

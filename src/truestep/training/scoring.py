@@ -16,4 +16,7 @@ def open_environment(recipe: Recipe, stack: ExitStack, ranks: Ranks = ONE_RANK) 
 
 def open_scorer(recipe: Recipe, environment: Environment | None, stack: ExitStack, ranks: Ranks = ONE_RANK) -> Scorer:
     rewards = [*recipe.rewards, *(environment.rewards if environment else ())]
-    return stack.enter_context(Scorer(rewards, recipe.scoring, ranks, bool(recipe.environment.factory)))
+    expects_turn_rewards = bool(environment) and recipe.algorithm.learns_from_rewards
+    return stack.enter_context(
+        Scorer(rewards, recipe.scoring, ranks, bool(recipe.environment.factory), expects_turn_rewards)
+    )
