@@ -1,5 +1,7 @@
 """Episodes that a random model samples freely: the gap, the gradient, and what is computed how often."""
 
+from types import SimpleNamespace
+
 import agents
 import naive
 import pytest
@@ -14,7 +16,7 @@ from vllm_helpers import at
 import truestep
 from truestep.algorithms.policy_losses import POLICY_LOSSES
 from truestep.models.language_model import LanguageModel
-from truestep.records import ForwardOutput, Prompt, Rollout
+from truestep.records import ForwardOutput, Prompt, Request, Rollout
 from truestep.servers.client import Client, ServerFault
 
 CHAT = {"respond": chat, "in_process": True}
@@ -122,9 +124,10 @@ def test_a_teacher_scores_the_sampled_tokens_after_its_own_image_tokens(closing,
     torch.testing.assert_close(rollout.teacher.logprobs[-len(last.ids) :].double(), expected[1], atol=1e-4, rtol=0)
 
 
-def test_a_served_teacher_agrees_with_a_local_one(closing, serve, tiny_llama, tmp_path):
+@pytest.mark.parametrize("data", [{}, {"chat_template": FORGETFUL}])
+def test_a_served_teacher_agrees_with_a_local_one(closing, serve, tiny_llama, tmp_path, data):
     teacher = tiny.save_model(tmp_path, seed=1)
-    sections = {"algorithm": {"name": "distill"}, "data": {"chat_template": FORGETFUL}}
+    sections = {"algorithm": {"name": "distill"}, "data": data}
     local = parts_for(closing, tiny_llama, teacher={"path": teacher}, **sections)
     served = parts_for(closing, tiny_llama, teacher={"path": teacher} | at(serve(teacher)), **sections)
     groups = episodes(local)
@@ -237,10 +240,15 @@ def test_vllm_plays_exact_episodes_and_a_fault_costs_none(serve, tiny_llama, tmp
         assert line["logp_diff_abs_mean"] < 2e-5 and line["turns_mean"] > 2 and line["failed_episode_share"] == 0
 
 
-def test_a_sampler_without_a_stream_plays_in_waves(closing, tiny_llama):
-    streaming, waving = (parts_for(closing, tiny_llama, CHAT | {"max_tokens": 55}) for _ in range(2))
+@pytest.mark.parametrize("limit", [4, None])
+def test_a_sampler_without_a_stream_plays_in_waves(closing, tiny_llama, limit):
+    streaming, waving = (parts_for(closing, tiny_llama, CHAT | {"max_tokens": limit}) for _ in range(2))
     inner = waving.sampler._sampler
-    waving.sampler._sampler = type("Plain", (), {"submit": inner.submit, "collect": inner.collect})
+
+    def submit(turns, sampling):
+        return inner.submit([Request(turn.prompt, turn.samples, turn.seed) for turn in turns], sampling)
+
+    waving.sampler._sampler = SimpleNamespace(submit=submit, collect=inner.collect)
     ours, theirs = ([r.ids.tolist() for r in naive.flat(episodes(parts))] for parts in (streaming, waving))
     assert ours == theirs
 
