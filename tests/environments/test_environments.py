@@ -174,7 +174,7 @@ def test_an_async_environment_without_any_data_draws_prompts_that_a_rerun_repeat
 
 
 def test_a_rows_column_picks_its_environment_and_rows_need_no_prompt(play, tmp_path):
-    (tmp_path / "rows.csv").write_text("Games\nenvironment;level\ncount;1\nremote;2\n")
+    (tmp_path / "rows.csv").write_text("Games\nEnvironment;level\nCount ;1\nremote;2\n")
     environment = {"factory": {"count": Counter, "remote": Remote}, "in_process": True}
     data = {"train": str(tmp_path / "rows.csv"), "shuffle": False}
     counting, _, remote, _ = toy.samples(play(["3"], environment, rewards=[], rows=None, data=data))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from truestep.config import Function
 from truestep.data.images import open_image
+from truestep.data.names import by_folded, fold
 from truestep.data.tool_prompts import Schema, ToolPrompt
 from truestep.environments.config import EnvironmentConfig, factory_key
 from truestep.environments.host import Functions, Host, Kind, Outline, own_reward
@@ -69,10 +70,10 @@ class Environment:
     def _kind_of(self, row: Row) -> str | None:
         if not isinstance(self.config.factory, dict):
             return None
-        if (name := str(row.columns.get(_ROUTING_COLUMN))) not in self.config.factory:
-            known = list(self.config.factory)
+        known, given = list(self.config.factory), row.columns.get(_routing_column(row))
+        if (name := given if given in known else by_folded(known).get(fold(str(given)))) is None:
             raise UserError(
-                f"column '{_ROUTING_COLUMN}' is {row.columns.get(_ROUTING_COLUMN)!r:.60}.{did_you_mean(name, known)} "
+                f"column '{_ROUTING_COLUMN}' is {given!r:.60}.{did_you_mean(str(given), known)} "
                 f"Give one of environment.factory's names: {', '.join(known)}."
             )
         return name
@@ -83,7 +84,8 @@ class Environment:
     def for_reset(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         """Its kind of environment, and all that `reset` may take."""
         kind, images = self._kind_of(row), list(map(open_image, row.images))
-        columns = {name: value for name, value in row.columns.items() if not (kind and name == _ROUTING_COLUMN)}
+        routing = _routing_column(row) if kind else None
+        columns = {name: value for name, value in row.columns.items() if name != routing}
         return kind, columns | {"prompt": row.prompt} | ({"images": images, "image": images[0]} if images else {})
 
     def _describe(self, name: str | None) -> Kind:
@@ -98,6 +100,10 @@ def tool_prompt(config: EnvironmentConfig, environment: Environment | None) -> T
     if not environment:
         return ToolPrompt(config.format, examples=config.examples)
     return ToolPrompt(config.format, environment.tools_of, config.examples, config.date)
+
+
+def _routing_column(row: Row) -> str:
+    return by_folded(row.columns).get(_ROUTING_COLUMN, _ROUTING_COLUMN)
 
 
 def _load(spec: Function, key: str) -> Callable[..., Any]:
