@@ -14,6 +14,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from truestep.data.config import DataConfig
+from truestep.data.control_tokens import any_of
 from truestep.data.corrections import Corrections
 from truestep.data.messages import IMAGE_MARKER, parts_of, text_of, with_written_calls
 from truestep.data.targets import Exchange, messages_of, question_of
@@ -43,8 +44,8 @@ class Template:
         """`placeholder` is what the template writes for an image; None for a model that takes none."""
         self._tokenizer, self._data, self._placeholder = tokenizer, data, placeholder
         self.tool_prompt, self._plays = tool_prompt, tool_prompt.tools_of is not None
-        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})")
+        added = (token for token in tokenizer.get_added_vocab() if token.strip())
+        self._end_token = re.compile(rf"\s*(?:{any_of(added)})")
         is_own = isinstance(data.chat_template, str)
         self._name = "data.chat_template" if is_own else f"the chat template of {tokenizer.name_or_path}"
         self._variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))

@@ -19,6 +19,7 @@ from truestep.messages import did_you_mean, summary
 from truestep.plugins import load_function
 from truestep.records import Row
 from truestep.rewards.config import RewardConfig
+from truestep.rewards.factories import without_partial
 from truestep.rewards.pickling import pickle_together
 from truestep.rewards.results import Failure
 from truestep.system.signals import result_of
@@ -132,7 +133,7 @@ def _host(names: list[str], kinds: list[str | None], limit: int, load: Callable[
 
 
 def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline:
-    inner = tool.func if isinstance(tool, partial) else tool
+    inner = without_partial(tool)
     own_name = spec.rpartition(":")[2].rpartition(".")[2] if isinstance(spec, str) else type(inner).__name__
     try:
         return Outline.of(own_name if isinstance(spec, str) else getattr(inner, "__name__", own_name), tool)

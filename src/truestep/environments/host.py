@@ -16,6 +16,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from truestep.environments.replies import tool_reply, user_reply
 from truestep.records import Message
 from truestep.rewards.calls import Call
+from truestep.rewards.factories import without_partial
 from truestep.rewards.pickling import PickledReward
 from truestep.rewards.results import Logbook, WrongResult, read_batch
 
@@ -50,7 +51,7 @@ class Outline:
             for key, one in signature.parameters.items()
             if key not in getattr(function, "keywords", ())
         ]
-        doc = inspect.getdoc(function.func if isinstance(function, partial) else function)
+        doc = inspect.getdoc(without_partial(function))
         return cls(name, doc, inspect.Signature(parameters, return_annotation=hints.get("return", signature.empty)))
 
 
@@ -187,7 +188,7 @@ def _first_name(function: Callable[..., Any]) -> str:
 
 
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
-    inner = function.func if isinstance(function, partial) else function
+    inner = without_partial(function)
     return typing.get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
 
 

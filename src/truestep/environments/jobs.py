@@ -20,8 +20,8 @@ import cloudpickle
 
 from truestep.environments.host import Host, Work, WrongArguments
 from truestep.errors import Interrupted
-from truestep.rewards.calls import ending_forks
-from truestep.rewards.results import Failure, WrongResult
+from truestep.rewards.calls import described, ending_forks
+from truestep.rewards.results import Failure, WrongResult, timed_out
 from truestep.rewards.worker import seed_everything
 from truestep.system.signals import result_of
 from truestep.user_files import without_module_names
@@ -123,10 +123,6 @@ def serve(channel: Connection) -> None:
         runner.close()
 
 
-def timed_out(seconds: float) -> Failure:
-    return Failure("timeout", f"timed out after {seconds:g} s")
-
-
 def _interrupt(*_: object) -> None:
     raise Interrupted("SIGTERM")
 
@@ -165,7 +161,5 @@ def _failure(error: BaseException, seconds: float) -> Failure:
         return Failure("misuse", str(error))
     if isinstance(error, WrongArguments):
         return Raised("misuse", "was given wrong arguments", message=f"Wrong arguments: {error}.")
-    summary = without_module_names(traceback.format_exception_only(error)[0]).strip()[:300]
-    own_frames = error.__traceback__.tb_next if error.__traceback__ else None
-    lines = without_module_names("".join(traceback.format_exception(type(error), error, own_frames))).rstrip()
+    summary, lines = described(error)
     return Raised("error", f"raised {summary}", lines[-20_000:], message=str(error)[:100_000] or type(error).__name__)

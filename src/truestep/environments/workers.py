@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle
 
 from truestep.environments.host import Host
-from truestep.environments.jobs import SECONDS_TO_CLOSE, WAITS, Job, JobRunner, timed_out
+from truestep.environments.jobs import SECONDS_TO_CLOSE, WAITS, Job, JobRunner
 from truestep.errors import RunFailed, UserError
-from truestep.rewards.results import Failure
+from truestep.rewards.results import Failure, timed_out
 from truestep.rewards.runners import Worker
 
 LOST = Failure("crash", "was lost with its worker, which another call ended")

@@ -139,12 +139,16 @@ def _failure(error: BaseException, call: Call) -> Failure:
         return Failure("misuse", str(error))
     if isinstance(error, UserError):
         return Failure("misuse", f"cannot go on: {str(error).rstrip('.')}")
+    summary, lines = described(error)
+    return Failure("error", f"raised {summary}{_form_hint(summary, call)}", lines)
+
+
+def described(error: BaseException) -> tuple[str, str]:
+    """In a line, and as a traceback of the user's own frames."""
     own_frames = error.__traceback__.tb_next if error.__traceback__ else None
     lines = traceback.format_exception(type(error), error, own_frames)
     summary = without_module_names(traceback.format_exception_only(error)[0]).strip()[:300]
-    return Failure(
-        "error", f"raised {summary}{_form_hint(summary, call)}", without_module_names("".join(lines)).rstrip()
-    )
+    return summary, without_module_names("".join(lines)).rstrip()
 
 
 def _form_hint(summary: str, call: Call) -> str:

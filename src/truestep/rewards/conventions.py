@@ -111,7 +111,7 @@ def resolve(configs: Sequence[RewardConfig], has_environments: bool = False) -> 
         function = load_function(config.spec, key, built_in.BUILT_IN, installed("rewards"))
         if config.name and chosen.count(config.name) > 1:
             raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
-        name = config.name or _unused(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])
+        name = config.name or unused_name(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])
         reward = _describe(key, name, config, function)
         may_read = reward._wants("environments") and not (reward.per_sample or config.whole_batch)
         rewards.append(replace(reward, is_live=has_environments and may_read))
@@ -175,7 +175,7 @@ def _own_name(spec: str | Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _unused(name: str, taken: list[str]) -> str:
+def unused_name(name: str, taken: list[str]) -> str:
     candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 2))]
     return next(candidate for candidate in candidates if candidate not in taken)
 

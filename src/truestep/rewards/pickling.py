@@ -19,6 +19,7 @@ import cloudpickle
 
 from truestep.errors import UserError
 from truestep.rewards import built_in, symbolic
+from truestep.rewards.factories import without_partial
 from truestep.user_files import run_as_module
 
 IN_PROCESS_REMEDY = (
@@ -100,7 +101,7 @@ def _pickled_loader(spec: str | Callable[..., Any]) -> bytes:
 
 def _pickled_with_code(value: Any, functions: Sequence[Callable[..., Any]]) -> bytes:
     """A module that was loaded from a path cannot be imported by its name, so its code is pickled too."""
-    inner = (function.func if isinstance(function, partial) else function for function in functions)
+    inner = map(without_partial, functions)
     with ExitStack() as registered:
         for module in {sys.modules.get(getattr(function, "__module__", None) or "") for function in inner}:
             if module and not _is_importable(module.__name__):

@@ -29,6 +29,10 @@ class Failure:
 Outcome = Answer | Failure
 
 
+def timed_out(seconds: float) -> Failure:
+    return Failure("timeout", f"timed out after {seconds:g} s")
+
+
 class WrongResult(Exception):
     """The message completes the sentence "The reward ..."."""
 

@@ -18,7 +18,7 @@ from truestep.errors import RunFailed, UserError
 from truestep.rewards.calls import Call, CallBatch, Caller
 from truestep.rewards.conventions import Reward
 from truestep.rewards.dependencies import noting_state
-from truestep.rewards.results import Failure, Outcome
+from truestep.rewards.results import Failure, Outcome, timed_out
 from truestep.system.signals import LONGEST_WAIT_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -211,7 +211,7 @@ class Pool:
             )
         self._limit = self._size_while_hanging  # so that further deadlines pass side by side
         seconds = self._rewards[worker.batch[0].reward].config.timeout
-        yield from _blame(worker, Failure("timeout", f"timed out after {seconds:g} s"), queue)
+        yield from _blame(worker, timed_out(seconds), queue)
 
     def _remove(self, worker: Worker) -> str:
         self._workers.remove(worker)

@@ -11,7 +11,7 @@ from truestep.errors import RunFailed, UserError
 from truestep.records import Row
 from truestep.rewards.calls import Call, TrainerState
 from truestep.rewards.config import RewardConfig, ScoringConfig
-from truestep.rewards.conventions import Reward, resolve
+from truestep.rewards.conventions import Reward, resolve, unused_name
 from truestep.rewards.grading import Grading
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
@@ -156,7 +156,7 @@ def _with_turn_rewards(scored: Scored, samples: Sequence[Sample], failed: Collec
         None if at in failed or (scored.by_reward and total is None and own is None) else (total or 0.0) + (own or 0.0)
         for at, (total, own) in enumerate(zip(scored.totals, given, strict=True))
     ]
-    name = TURN_REWARDS + "_2" * (TURN_REWARDS in scored.by_reward)
+    name = unused_name(TURN_REWARDS, list(scored.by_reward))
     return replace(scored, totals=totals, by_reward=scored.by_reward | {name: [own or 0.0 for own in given]})
 
 

@@ -10,7 +10,7 @@ from truestep.metrics.measures import Measure
 from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
-_ENVIRONMENT_SOURCES = ("tools", "factory", "respond", "mcp", "agent")
+_ENVIRONMENT_SOURCES = ("tools", "factory", "respond")
 
 
 def score_at(run: Run, measure: Measure, step: int) -> Estimate:
