@@ -146,3 +146,10 @@ def test_the_page_underlines_trained_tokens_and_keeps_replies_as_text(tmp_path):
         assert len(page.texts("#groups label")) == 1
     finally:
         page.close()
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning"])
+def test_a_thought_is_shown_under_any_templates_name_for_it(tmp_path, field):
+    messages = [*MESSAGES[:3], {"role": "assistant", "content": "Al", field: "Ask."}]
+    [episode] = shown_episodes(tmp_path, branch(["Al"], messages=messages))
+    assert labelled(episode["messages"])[1] == ("Model, turn 1", "[reasoning] Ask. [end of reasoning]\nAl")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count, groupby
 from typing import Any, Literal
 
+from truestep.data.turns import THOUGHT_FIELDS
 from truestep.messages import plain
 from truestep.runs.report.reading import rounded
 
@@ -93,7 +94,7 @@ def _messages(line: Line) -> Iterator[_Uncut]:
 
 
 def _contents(message: Line) -> Iterator[str]:
-    if reasoning := message.get("reasoning_content"):
+    if reasoning := next(filter(None, map(message.get, THOUGHT_FIELDS)), None):
         yield f"[reasoning] {reasoning} [end of reasoning]"
     if isinstance(content := message.get("content"), str):
         yield content
