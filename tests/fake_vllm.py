@@ -1,6 +1,7 @@
 """A stand-in for a vLLM server on the loopback address: its routes and its traps, over a model's own forward."""
 
 import base64
+import contextlib
 import copy
 import io
 import json
@@ -186,7 +187,10 @@ class FakeVllm:
             raise Answer(500, "")
         module = self.cache.setdefault((model, *token_ids), self.adapters.get(model, self.model))
         ids, vision = self._expanded(token_ids, None if self.is_old else images.get("content_parts"))
-        reply = {"choices": self._choices(module, ids, vision, **sampling_params)}
+        with naive.routed(module, _otherwise) if self.options.get("routes_otherwise") else contextlib.nullcontext():
+            reply = {"choices": self._choices(module, ids, vision, **sampling_params)}
+            for choice in reply["choices"] if self.options.get("routed_experts") else ():
+                choice["routed_experts"] = _routes(module, ids + choice["token_ids"][:-1], vision)
         reply |= {"prompt_token_ids": ids} if images.get("return_token_ids") and not self.is_old else {}
         if "prompt_logprobs" in sampling_params:
             reply |= self._prompt_scores(_logits(module, [ids], vision)[0, :-1], ids, **sampling_params)
@@ -246,6 +250,19 @@ class FakeVllm:
             "prompt_logprobs": [None, *rows],
             "prompt_token_id_logprobs": base64.b64encode(chosen.getvalue()).decode(),
         }
+
+
+def _otherwise(_place, logits, own):
+    """As if rounding had flipped many choices."""
+    return (logits + torch.arange(logits.shape[1]) % 2).topk(own.shape[1]).indices
+
+
+def _routes(module, ids, vision):
+    with naive.seen_by_experts(module) as seen:
+        _logits(module, [ids], vision)
+    dense = [torch.zeros_like(seen[0])] * (module.config.num_hidden_layers - len(seen))
+    np.save(file := io.BytesIO(), torch.stack([*dense, *seen], dim=1).to(torch.uint8).numpy())
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _logits(module, rows, vision):

@@ -1,9 +1,14 @@
 """The independent reference: a model's own forward, one sequence at a time, with full logits and a masked softmax."""
 
+import contextlib
+from dataclasses import replace
+from functools import partial
+
 import torch
 import transformers
 
 import truestep
+from truestep.records import Routes
 
 
 def load(path, dtype=torch.float32):
@@ -33,6 +38,60 @@ def distribution(module, sample, temperature=1.0, replay=True, allowed=None):
 
 def logprobs(module, sample, temperature=1.0, replay=True, allowed=None):
     return distribution(module, sample, temperature, replay, allowed).gather(1, sample.ids[:, None])[:, 0]
+
+
+@contextlib.contextmanager
+def seen_by_experts(module):
+    """Yields a list that gets, from each layer's call of its experts, the chosen ones [tokens, K]."""
+    seen = []
+
+    def note(_experts, args, kwargs):
+        seen.append(next(x for x in (*args, *kwargs.values()) if not x.is_floating_point()))
+
+    with contextlib.ExitStack() as hooks:
+        for name, part in module.named_modules():
+            if name.endswith(".experts"):
+                hooks.enter_context(part.register_forward_pre_hook(note, with_kwargs=True))
+        yield seen
+
+
+def routers(module):
+    return [part for name, part in module.named_modules() if name.endswith("mlp.gate")]
+
+
+@contextlib.contextmanager
+def routed(module, choose):
+    """Each router takes `choose(its place, its logits, its own choice)`, weighed by its family's formula."""
+
+    def reroute(place, router, _inputs, output):
+        scores, kind = output[0], module.config.model_type
+        taken = choose(place, scores, output[2])
+        weights = (scores.sigmoid() if kind == "deepseek_v3" else scores.softmax(1)).gather(1, taken)
+        if getattr(router, "norm_topk_prob", True):
+            weights = weights / weights.sum(1, keepdim=True)
+        return scores, weights * getattr(router, "routed_scaling_factor", 1), taken
+
+    with contextlib.ExitStack() as hooks:
+        for place, router in enumerate(routers(module)):
+            hooks.enter_context(router.register_forward_hook(partial(reroute, place)))
+        yield
+
+
+def along(module, routes):
+    """For a whole sequence, whose last token has no route."""
+    return routed(module, lambda place, _, own: torch.cat([routes.whole()[:, place].long(), own[-1:]]))
+
+
+def with_random_routes(rollouts, experts, seed=0):
+    """A prompt's samples agree on its routes, but for the third, from its second token on."""
+    generator, of_prompts, result = torch.Generator().manual_seed(seed), {}, []
+    for index, rollout in enumerate(rollouts):
+        tokens, layers, k = rollout.routes.whole().shape
+        drawn = torch.rand(tokens, layers, experts, generator=generator).topk(k).indices.to(torch.uint8)
+        shared = 1 if index % 3 == 2 else len(rollout.prompt.ids)
+        drawn[:shared] = of_prompts.setdefault(rollout.prompt, drawn)[:shared]
+        result.append(replace(rollout, routes=Routes(drawn)))
+    return result
 
 
 def gradients(module):

@@ -4,7 +4,7 @@ Configs import no torch, so that a recipe's errors come at once.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -74,6 +74,10 @@ class Sampling(Section):
     def truncates(self) -> bool:
         return self.temperature == 0 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
+    @property
+    def records_routes(self) -> bool:
+        return False
+
 
 class RolloutConfig(Sampling):
     prompts_per_step: PositiveInt = 8
@@ -81,6 +85,12 @@ class RolloutConfig(Sampling):
     """1 by default for `distill`."""
     replay: bool = True
     """False: the usual whole-vocabulary normalisation, for comparison."""
+    replay_routes: bool | Literal["auto"] = "auto"
+    """The trainer uses the experts that the sampler chose. `auto`: wherever the sampler can record them."""
+
+    @property
+    def records_routes(self) -> bool:
+        return self.replay_routes is not False
 
     @field_validator("temperature")
     @classmethod

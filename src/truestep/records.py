@@ -5,17 +5,20 @@ Shapes, here and throughout the package, are written in brackets:
     V  ids in the vocabulary       S  ids in supports             K  candidate ids per token
     H  hidden size                 D  size of an attention head   R  sequences being decoded
     G  prompts being decoded       B  sequences                   A  axes of a position
+    L  layers with a router        E  experts in such a layer, of which a token takes K
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:  # reward workers read rows, and start without torch
+    import numpy as np
     from PIL.Image import Image
     from torch import Tensor
 
@@ -116,6 +119,48 @@ class Support:
 
 
 @dataclass(frozen=True, eq=False)
+class Routes:
+    """The experts that the sampler chose for each token that it read: all of a sequence but the last."""
+
+    experts: Tensor  # [tokens, L, K], uint8 for up to 256 experts
+    before: Routes | None = None  # of the tokens before those, so that a group holds its prompt's once
+
+    def __len__(self) -> int:
+        return len(self.experts) + len(self.before or ())
+
+    def whole(self) -> Tensor:
+        import torch
+
+        return torch.cat([self.before.whole(), self.experts]) if self.before else self.experts
+
+    def continued(self, longer: Routes) -> Routes:
+        """These, and then the further tokens' of `longer`."""
+        import torch
+
+        return Routes(torch.cat([self.experts, longer.whole()[len(self) :]]), self.before)
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """[tokens] of 32 bits, which differ where two tokens' experts do, in whatever order those stand."""
+        import numpy as np
+
+        experts = self.experts.numpy()
+        keys = np.random.default_rng(0).integers(2**32, size=(int(experts.max(initial=0)) + 1, experts.shape[1]))
+        own = keys.astype(np.uint32)[experts, np.arange(experts.shape[1])[:, None]].sum((1, 2), dtype=np.uint32)
+        return np.concatenate([self.before.digests, own]) if self.before else own
+
+
+@dataclass(eq=False)
+class RouterTally:
+    """Sums that an engine keeps of its routers' choices, by their kind and the router's place among the L."""
+
+    sums: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+    def add(self, kind: str, place: int, values: Tensor) -> None:
+        self.sums[kind, place] = self.sums[kind, place] + values if (kind, place) in self.sums else values
+
+
+@dataclass(frozen=True, eq=False)
 class TeacherOutput:
     """What a teacher makes of one completion. Log-probs are over the whole vocabulary."""
 
@@ -157,6 +202,7 @@ class Transcript:
     prompt: Prompt  # the part that has all the images, so it may hold earlier turns
     ids: Tensor  # that follow it
     sampled: Tensor  # bool, for the prompt's ids and those
+    routes: Routes | None = None
 
     @property
     def places(self) -> Tensor:
@@ -216,6 +262,7 @@ class Rollout:
     reference_logprobs: Tensor | None = None  # [T]
     targets: Targets | None = None
     episode: Episode | None = None
+    routes: Routes | None = None  # of a mixture of experts. An episode's are in its transcripts
 
     def __post_init__(self) -> None:
         if self.logprobs is _DERIVED:
@@ -229,7 +276,18 @@ class Rollout:
             return self.episode.transcripts
         sampled = self.trained.new_zeros(len(self.prompt.ids) + len(self.ids))
         sampled[len(self.prompt.ids) :] = True
-        return [Transcript(self.prompt, self.ids, sampled)]
+        return [Transcript(self.prompt, self.ids, sampled, self.routes)]
+
+    @property
+    def has_routes(self) -> bool:
+        return (self.episode.transcripts[0] if self.episode else self).routes is not None
+
+    def routing_freely(self) -> Rollout:
+        """For other weights than those that sampled it: a reference's or a teacher's."""
+        if not (self.episode and self.has_routes):
+            return replace(self, routes=None) if self.routes else self
+        transcripts = [replace(transcript, routes=None) for transcript in self.episode.transcripts]
+        return replace(self, episode=replace(self.episode, transcripts=transcripts))
 
     @property
     def has_images(self) -> bool:
@@ -272,6 +330,8 @@ class ForwardOptions:
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
     whole_groups: bool = False  # the loss compares a group's rollouts, so no micro-batch may part them
     targets: bool = False  # in place of all of the above, log-probs [T, K] of each rollout's `targets`, on the CPU
+    router_weights: tuple[float, float] = (0, 0)  # of each sequence's auxiliary loss and z loss, which an engine adds
+    router_tally: RouterTally | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,12 @@
 """The real `torch.compile` on unmodified layers: one graph for all layers and lengths, or else the plain path."""
 
+from dataclasses import replace
+
 import cuda_codegen
 import naive
 import pretended_gpu
 import pytest
+import test_routes
 import tiny
 import torch
 import transformers
@@ -57,6 +60,18 @@ def test_layers_train_and_decode_as_their_own_forward_and_stop_compiling(tmp_pat
             )
         graphs.append(model.compiler.graphs)
     assert not model.declined and 3 <= graphs[0] == graphs[1] <= 4
+
+
+def test_compiled_layers_record_and_replay_routes(tmp_path, monkeypatch, kernel_in_torch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    path = tiny.save_model(tmp_path, "qwen3_moe", head_dim=16, num_hidden_layers=9)
+    parts = naive.build(path, rollout=test_routes.ROLLOUT, engine={"gradient_checkpointing": True})
+    parts.model.features = replace(parts.model.features, flex_attention=True, paged_kernel=True, compiled_layers=True)
+    own, examples = naive.load(path), test_routes.examples_of(parts)
+    assert torch.equal(examples[0].routes.whole().long().sort().values, test_routes.own_routes(own, examples[0]))
+    examples = naive.with_random_routes(examples, experts=4)
+    naive.assert_same_gradients(naive.backward(parts, examples)[1], test_routes.backward_along_routes(own, examples))
+    assert not parts.model.declined and 3 <= parts.model.compiler.graphs <= 4
 
 
 def test_a_layer_that_cannot_be_compiled_falls_back_and_earlier_ones_are_recomputed_as_they_ran(

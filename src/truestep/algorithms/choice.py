@@ -9,11 +9,15 @@ from truestep.config import RolloutConfig
 
 
 def build_algorithm(config: UpdateConfig, rollout: RolloutConfig, teacher_top_k: int = 0) -> Algorithm:
+    algorithm: Algorithm
     match config:
         case PolicyConfig():
-            return PolicyGradient(config, rollout)
+            algorithm = PolicyGradient(config, rollout)
         case DistillConfig():
-            return Distillation(config, rollout, teacher_top_k)
+            algorithm = Distillation(config, rollout, teacher_top_k)
         case DpoConfig():
-            return Dpo(config)
-    return Sft()
+            algorithm = Dpo(config)
+        case _:
+            algorithm = Sft()
+    algorithm.router_coefs = config.router_aux_coef, config.router_z_coef
+    return algorithm

@@ -42,6 +42,14 @@ class UpdateConfig(Section):
     """The step's groups are split into this many mini-batches, one optimizer update each."""
     epochs_per_step: PositiveInt = 1
     """How often those mini-batches are gone through."""
+    router_aux_coef: NonNegativeFloat = 0.0
+    """Of a mixture of experts' loss for an uneven load in each sequence, summed over its layers."""
+    router_z_coef: NonNegativeFloat = 0.0
+    """Of its routers' z loss, which keeps their logits small."""
+
+    @property
+    def has_router_losses(self) -> bool:
+        return bool(self.router_aux_coef or self.router_z_coef)
 
     @property
     def samples(self) -> bool:

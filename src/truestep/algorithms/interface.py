@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -40,10 +41,17 @@ class MetricsAccumulator:
 class Algorithm(ABC):
     options = ForwardOptions()
     resample_attempts = 0
+    router_coefs = (0.0, 0.0)  # of the auxiliary loss and the z loss
 
     @abstractmethod
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
         """The loss of one update, with its denominator counted over `examples`."""
+
+    def _options_for(self, examples: Sequence[Rollout]) -> ForwardOptions:
+        """The routers' losses are means over an update's sequences."""
+        sequences = max(1, sum(len(rollout.episode.transcripts) if rollout.episode else 1 for rollout in examples))
+        aux, z = self.router_coefs
+        return replace(self.options, router_weights=(aux / sequences, z / sequences))
 
     def advantages(self, groups: Sequence[Group]) -> list[Group]:
         """Learning from replies in the data needs none."""

@@ -74,7 +74,7 @@ class OnPolicy(Algorithm):
             batch = TrainedTokens(*zip(*pairs, strict=True))
             return share(self._token_losses(batch, notes), batch)
 
-        return Loss(self.options, total)
+        return Loss(self._options_for(examples), total)
 
     @abstractmethod
     def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
@@ -126,7 +126,13 @@ class PolicyGradient(OnPolicy):
 
     def has_gradient(self, group: Group) -> bool:
         # A user's loss may have a term that no advantage multiplies.
-        if self._config.kl_coef or self._config.entropy_coef or self._loss not in POLICY_LOSSES.values():
+        config = self._config
+        if (
+            config.kl_coef
+            or config.entropy_coef
+            or config.has_router_losses
+            or self._loss not in POLICY_LOSSES.values()
+        ):
             return super().has_gradient(group)
         return _has_advantage(group)
 

@@ -23,7 +23,7 @@ class Sft(Algorithm):
             batch = TrainedTokens(some, outputs)
             return share(-batch.logprobs, batch)
 
-        return Loss(self.options, total)
+        return Loss(self._options_for(examples), total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         rollouts = flat(groups)
@@ -48,7 +48,7 @@ class Dpo(Algorithm):
             (metrics or MetricsAccumulator()).add("preference_accuracy", margins > 0)
             return -F.logsigmoid(margins).sum() / (len(examples) // 2)
 
-        return Loss(self.options, total)
+        return Loss(self._options_for(examples), total)
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         rollouts = flat(groups)

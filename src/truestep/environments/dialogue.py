@@ -68,6 +68,9 @@ class Dialogue:
 
     def add_turn(self, turn: Rollout) -> None:
         self._extend(turn.ids, sampled=True)
+        if turn.routes:  # the earlier turns were drawn with the earlier routes, even if those were computed again since
+            so_far = self._now.routes
+            self._now = replace(self._now, routes=so_far.continued(turn.routes) if so_far else turn.routes)
         self.transcripts[len(self.transcripts) - (not self._is_branch) :] = [self._now]
         self._is_branch = False
 
@@ -123,12 +126,13 @@ class Dialogue:
         bare = so_far.unexpanded.ids if so_far.unexpanded else so_far.ids
         prompt = renderer.with_images([*bare.tolist(), *ids], so_far.text, self._row)
         added = len(prompt.ids) - len(so_far.ids)
-        self._now = Transcript(prompt, _NO_IDS, torch.cat([self._now.sampled, torch.zeros(added, dtype=torch.bool)]))
+        flags = torch.cat([self._now.sampled, torch.zeros(added, dtype=torch.bool)])
+        self._now = replace(self._now, prompt=prompt, ids=_NO_IDS, sampled=flags)
         self.spent += added
 
     def _extend(self, ids: torch.Tensor, sampled: bool) -> None:
         flags = torch.cat([self._now.sampled, torch.full(ids.shape, sampled)])
-        self._now = Transcript(self._now.prompt, torch.cat([self._now.ids, ids]), flags)
+        self._now = replace(self._now, ids=torch.cat([self._now.ids, ids]), sampled=flags)
         self.spent += len(ids)
 
 

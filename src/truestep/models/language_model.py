@@ -22,6 +22,7 @@ from truestep.models.cuda_graphs import Graphed
 from truestep.models.head import LinearHead, Logits
 from truestep.models.layers import decoder_layers, recomputed, tower_layers, wrapped_forwards
 from truestep.models.prefix_tree import PrefixTree
+from truestep.models.routing import Routers, Routing
 from truestep.models.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions
 from truestep.models.vocabulary import IMPOSSIBLE, Vocabulary
 from truestep.system.devices import device_limits, send
@@ -54,6 +55,7 @@ class LanguageModel:
         self.features = Features()
         self.declined: dict[str, str] = {}  # why, by feature
         self.head: LinearHead | None = None  # None: only the model's own code reproduces its logits
+        self.routers: Routers | None = None  # None: it is dense, or its routes cannot be replayed
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.token_multiple = 1  # that every micro-batch is padded to
@@ -114,6 +116,10 @@ class LanguageModel:
         finally:
             self._recomputes = False
 
+    def routing(self, given: Tensor | None = None) -> Routing | None:
+        """For one forward call."""
+        return Routing(self.routers, given, self.device) if self.routers else None
+
     def graphed(self, function: Callable[..., Any]) -> Graphed:
         """For one round of sampling."""
         return Graphed(function, lambda: self.features.cuda_graphs, self.fall_back)
@@ -124,6 +130,7 @@ class LanguageModel:
         positions: Tensor | None = None,
         images: ImageFeatures | None = None,
         layout: Layout | None = None,
+        routing: Routing | None = None,
         **inputs: Any,
     ) -> tuple[Tensor, Any]:
         """ids [B, N], positions [A, B, N] -> what the head would be given, [B, N, H], and the model's output."""
@@ -140,6 +147,8 @@ class LanguageModel:
                 inputs["truestep_layout"] = layout
             if layout and layout.compiles and self.features.compiled_layers:
                 fast_paths.enter_context(self.compiler.compiling(self._layers, ids.numel(), self.fall_back))
+            if routing:
+                fast_paths.enter_context(routing.in_layers(self._layers))
             if self._recomputes:  # outside the compiler, which refuses a checkpoint around what `transformers` does
                 fast_paths.enter_context(wrapped_forwards(self._layers, recomputed))
             if self.features.fp32_residual:

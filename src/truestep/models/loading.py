@@ -18,6 +18,8 @@ from truestep.models.layers import decoder_layers
 from truestep.models.lora import add_lora
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
+from truestep.models.probes.routers import enable_route_replay
+from truestep.models.routing import Routers
 from truestep.models.vision import tower_modules
 from truestep.system.devices import is_cuda, pick_device, pick_dtype
 from truestep.system.memory import keep_freed_memory
@@ -37,6 +39,7 @@ def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: C
     module = _load_on_device(config, "model")
     model = LanguageModel(module, tokenizer, prepare_for_training(module, config, seed))
     enable_fast_paths(model)
+    enable_route_replay(model)
     return _tuned_to_device(model, config, cuda_paths)
 
 
@@ -52,14 +55,18 @@ def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection
     """
     model = LanguageModel(load_mapped(config).requires_grad_(False), tokenizer)
     enable_fast_paths(model)
+    enable_route_replay(model)
     device = pick_device(config.device)
     dtype = pick_dtype(config.dtype, device)
     if is_cuda(device) or dtype.itemsize < 4:
-        module = _first_layers(load_mapped(config), model.attention_layers if model.features.shared_prompts else [])
+        module = _first_layers(
+            load_mapped(config), model.attention_layers if model.features.shared_prompts else [], model.routers
+        )
         for parameter in module.parameters():  # its buffers stay in fp32, as `transformers` loads them
             parameter.data = parameter.data.to(dtype)
         stand_in = LanguageModel(module.to(device), tokenizer, prepare_for_training(module, config, seed=0))
         stand_in.use(model.features)
+        stand_in.routers = model.routers and model.routers.among_first(len(decoder_layers(module)))
         model.features = _tuned_to_device(stand_in, config, cuda_paths).features
     return model
 
@@ -155,10 +162,12 @@ def _tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths:
     return model
 
 
-def _first_layers(module: Any, shapes: Sequence[LayerShape]) -> Any:
-    """Cuts the decoder after a few layers, among which is one of each shape."""
+def _first_layers(module: Any, shapes: Sequence[LayerShape], routers: Routers | None) -> Any:
+    """Cuts the decoder after a few layers, among which is one of each shape, and one with experts."""
     layers = decoder_layers(module)
-    kept = max([_FEWEST_LAYERS, *(shapes.index(shape) + 1 for shape in shapes)])
+    kept = max(
+        [_FEWEST_LAYERS, *(shapes.index(shape) + 1 for shape in shapes), routers.layers[0] + 1 if routers else 0]
+    )
     for part in list(module.modules()):
         if isinstance(part, torch.nn.ModuleList) and list(part) == layers:
             del part[kept:]

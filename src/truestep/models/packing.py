@@ -1,6 +1,7 @@
 """Cuts rollouts into micro-batches by a token budget, in which what sequences share is computed once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from truestep.models.language_model import LanguageModel
-from truestep.models.prefix_tree import PrefixTree, pack, packed_size
+from truestep.models.prefix_tree import Input, PrefixTree, pack, packed_size
+from truestep.models.router_losses import Places, RouterWatch
+from truestep.models.routing import Routers
 from truestep.models.vision import continued_positions, has_multi_axis_positions, prompt_positions
 from truestep.records import Prompt, Rollout, Transcript
 from truestep.system.devices import send
@@ -46,21 +49,36 @@ def micro_batch_tokens(rollouts: Sequence[Rollout], shared: bool) -> int:
     if not shared:
         lengths = [len(transcript.sampled) - 1 for transcript in _transcripts(rollouts)]
         return len(lengths) * max(lengths)
-    if any(rollout.episode for rollout in rollouts):
+    if any(rollout.episode or rollout.routes for rollout in rollouts):
         return packed_size(_inputs(_transcripts(rollouts)))
     prompts = {rollout.prompt for rollout in rollouts}
     return sum(len(prompt.ids) for prompt in prompts) + sum(len(rollout.ids) - 1 for rollout in rollouts)
 
 
-def hidden_states(model: LanguageModel, rollouts: Sequence[Rollout]) -> Tensor:
+def hidden_states(model: LanguageModel, rollouts: Sequence[Rollout], watch: RouterWatch | None = None) -> Tensor:
     """[N, H]: the hidden state that predicts each completion token, the rollouts end to end."""
+    layout, positions = None, None
     if model.features.shared_prompts:
         tree, index = pack_rollouts(model.module, rollouts)
         tree, layout = model.lay_out(tree)
-        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], model.images.encode(tree.prompts), layout)
+        ids, positions, prompts, paths = tree.ids[None], tree.positions[:, None], tree.prompts, tree.paths
     else:
-        hidden, index = _run_padded(model, rollouts)
-    return hidden.flatten(0, 1).index_select(0, send(index, model.device))
+        ids, positions, prompts, paths, index = _padded(model.module, _transcripts(rollouts))
+    routing = model.routing(given_routes(model.routers, rollouts, paths, ids.numel()) if model.routers else None)
+    hidden, _ = model.forward(ids, positions, model.images.encode(prompts), layout, routing)
+    hidden = hidden.flatten(0, 1).index_select(0, send(index, model.device))
+    if routing:
+        hidden = (watch or RouterWatch()).see(routing, Places(paths, index, ids.numel(), slice(None)), hidden)
+    return hidden
+
+
+def given_routes(routers: Routers, rollouts: Sequence[Rollout], paths: Sequence[np.ndarray], length: int) -> Tensor:
+    """[length, L, K] for a row in which the rollouts' transcripts lie along these paths."""
+    given = routers.free(length)
+    for transcript, path in zip(_transcripts(rollouts), paths, strict=True):
+        if transcript.routes:
+            given.numpy()[path] = transcript.routes.whole().numpy()
+    return given
 
 
 def pack_rollouts(module: Any, rollouts: Sequence[Rollout]) -> tuple[PrefixTree, Tensor]:
@@ -75,18 +93,30 @@ def _transcripts(rollouts: Sequence[Rollout]) -> list[Transcript]:
     return [transcript for rollout in rollouts for transcript in rollout.transcripts]
 
 
-def _inputs(transcripts: Sequence[Transcript]) -> list[tuple[Prompt, Tensor]]:
-    return [(transcript.prompt, transcript.ids[:-1]) for transcript in transcripts]
+def _inputs(transcripts: Sequence[Transcript]) -> list[Input]:
+    """A row holds a prompt's images whole, so one whose samples disagree on its routes becomes several."""
+    copies: dict[tuple[Prompt, bytes], Prompt] = {}
+
+    def prompt_of(one: Transcript) -> Prompt:
+        if one.routes and len(one.routes) != len(one.sampled) - 1:
+            raise ValueError("a rollout's routes are not those of its tokens; if you changed its ids, set routes=None")
+        if not (one.routes and one.prompt.vision):
+            return one.prompt
+        return copies.setdefault((one.prompt, one.routes.digests[: len(one.prompt.ids)].tobytes()), replace(one.prompt))
+
+    return [Input(prompt_of(one), one.ids[:-1], one.routes) for one in transcripts]
 
 
-def _run_padded(model: LanguageModel, rollouts: Sequence[Rollout]) -> tuple[Tensor, Tensor]:
+def _padded(
+    module: Any, transcripts: Sequence[Transcript]
+) -> tuple[Tensor, Tensor | None, list[Prompt], list[np.ndarray], Tensor]:
     """One row per sequence. Padding goes on the right, where no causal model can see it, so no mask is needed."""
-    transcripts = _transcripts(rollouts)
-    ids = pad_sequence([torch.cat([prompt.ids, rest]) for prompt, rest in _inputs(transcripts)], batch_first=True)
+    rows = [torch.cat([one.prompt.ids, one.ids]) for one in _inputs(transcripts)]
+    ids, prompts, positions = pad_sequence(rows, batch_first=True), [one.prompt for one in transcripts], None
     width = ids.shape[1]
-    positions = None
-    if has_multi_axis_positions(model.module):
-        starts = [prompt_positions(model.module, transcript.prompt) for transcript in transcripts]
+    if has_multi_axis_positions(module):
+        starts = [prompt_positions(module, prompt) for prompt in prompts]
         positions = torch.stack([continued_positions(start, width - start.shape[1]) for start in starts], dim=1)
-    hidden, _ = model.forward(ids, positions, model.images.encode([transcript.prompt for transcript in transcripts]))
-    return hidden, torch.cat([row * width + transcript.places - 1 for row, transcript in enumerate(transcripts)])
+    paths = [number * width + np.arange(len(row)) for number, row in enumerate(rows)]
+    index = torch.cat([number * width + one.places - 1 for number, one in enumerate(transcripts)])
+    return ids, positions, prompts, paths, index

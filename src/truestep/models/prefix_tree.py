@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truestep.models.vision import continued_positions, prompt_positions
-from truestep.records import Prompt
+from truestep.records import Prompt, Routes
+
+
+class Input(NamedTuple):
+    """A sequence. It shares a token with another only as far as both took the same experts."""
+
+    prompt: Prompt
+    ids: Tensor  # that follow it
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True)
@@ -62,16 +70,16 @@ class PrefixTree:
         )
 
 
-def pack(module: Any, sequences: Sequence[tuple[Prompt, Tensor]]) -> PrefixTree:
-    """Each sequence is a prompt, and the ids that follow it. Sorted, each shares the most with the one before."""
-    starts = {prompt: prompt_positions(module, prompt) for prompt in dict.fromkeys(prompt for prompt, _ in sequences)}
-    whole, keys = [torch.cat([prompt.ids, ids]) for prompt, ids in sequences], _keys(sequences)
+def pack(module: Any, sequences: Sequence[tuple[Prompt, Tensor] | Input]) -> PrefixTree:
+    """Sorted, each sequence shares the most with the one before."""
+    starts = {prompt: prompt_positions(module, prompt) for prompt in dict.fromkeys(one[0] for one in sequences)}
+    whole, keys = [torch.cat([prompt.ids, ids]) for prompt, ids, *_ in sequences], _keys(sequences)
     order = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
 
     ids, positions, branches, paths = [], [], [], {}
     size, path, before = 0, np.arange(0), np.arange(0)
     for index in order:
-        shared, (prompt, following) = common_length(before, keys[index]), sequences[index]
+        shared, (prompt, following, *_) = common_length(before, keys[index]), sequences[index]
         added, before = len(keys[index]) - shared, keys[index]
         path = paths[index] = np.concatenate([path[:shared], size + np.arange(added)])
         if added:
@@ -83,17 +91,19 @@ def pack(module: Any, sequences: Sequence[tuple[Prompt, Tensor]]) -> PrefixTree:
     return PrefixTree(torch.cat(ids), torch.cat(positions, 1), branches, [paths[i] for i in sorted(paths)], prompts)
 
 
-def packed_size(sequences: Sequence[tuple[Prompt, Tensor]]) -> int:
+def packed_size(sequences: Sequence[Input]) -> int:
     keys = sorted(_keys(sequences), key=np.ndarray.tobytes)
     return sum(map(len, keys)) - sum(common_length(*pair) for pair in pairwise(keys))
 
 
-def _keys(sequences: Sequence[tuple[Prompt, Tensor]]) -> list[np.ndarray]:
+def _keys(sequences: Sequence[tuple[Prompt, Tensor] | Input]) -> list[np.ndarray]:
     """Equal placeholders hide different images, so a prompt that has any shares only with itself."""
-    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in sequences))}
+    numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(one[0] for one in sequences))}
     keys = []
-    for prompt, ids in sequences:
+    for prompt, ids, routes in (Input(*one) for one in sequences):
         keys.append(torch.cat([prompt.ids, ids]).numpy().astype(">i8"))  # whose bytes sort as its numbers do
+        if routes:
+            keys[-1] += routes.digests.astype(np.int64) << 31
         if prompt.vision:
             keys[-1][0] = -1 - numbers[prompt]
     return keys

@@ -1,5 +1,6 @@
 """Estimates of the memory that a model needs, from its `transformers` config alone."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,20 @@ def context_length(architecture: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         return rope.get("original_max_position_embeddings", stated)
     return stated if rope.get("rope_type", "default") in ("default", "llama3", "dynamic") else None
+
+
+def expert_count(architecture: Any) -> int:
+    """In each layer that routes. 0 for a dense model."""
+    names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    count = next(filter(None, (_largest(architecture.get_text_config(), name) for name in names)), 0)
+    return count if count > 1 else 0
+
+
+def recurrent_layers(architecture: Any) -> list[str]:
+    """The kinds of its layers that carry a state from token to token."""
+    config = architecture.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return sorted({kind for kind in kinds if re.search("linear|mamba|conv|recurrent|hybrid", kind)})
 
 
 def _largest(config: Any, name: str) -> int:

@@ -118,7 +118,10 @@ class Rollouts:
 
     def held_out(self, rows: Sequence[Row], temperature: float, samples: int, first: int, step: int = 0) -> list[Group]:
         """`first` is the index of `rows[0]` in its set."""
-        self._notes, sampling = _Notes(), self.config.model_copy(update={"temperature": temperature})
+        self._notes, sampling = (
+            _Notes(),
+            self.config.model_copy(update={"temperature": temperature, "replay_routes": False}),
+        )
         if self.player:
             return numbered(self._play(self.player, rows, sampling, samples, (_EVALUATION_STEP, 0), step, first), first)
         pending = self._submit(rows, sampling, samples, (_EVALUATION_STEP, 0), first)

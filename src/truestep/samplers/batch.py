@@ -16,7 +16,7 @@ from truestep.models.decoding.decoders import Decoder
 from truestep.models.decoding.distribution import Draws, draw
 from truestep.models.decoding.paged_decoder import PagedDecoder
 from truestep.models.language_model import LanguageModel
-from truestep.records import FinishReason, Request, Rollout, Support, Turn
+from truestep.records import FinishReason, Request, Rollout, Routes, Support, Turn
 from truestep.samplers.look_ahead import LookAhead
 from truestep.system.devices import device_limits
 
@@ -92,6 +92,7 @@ class Batch:
 
     def _extend(self, drawn: list[Draws]) -> None:
         """Gives each sequence its tokens, up to its end. The decoder then holds those that go on."""
+        ended: dict[int, FinishReason] = {}
         for row, (seq, draws) in enumerate(zip(self._seqs, drawn, strict=True)):
             before, stops = len(seq.ids), self._is_stop[draws.ids].nonzero()[0]
             seq.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
@@ -101,7 +102,8 @@ class Batch:
             if end or len(seq.ids) == seq.max_new_tokens:
                 if self._paged and isinstance(seq.request, Turn):
                     self._paged.park(row, seq.request, seq.ids[:end][:-1])
-                self._finish(seq, "stop" if end else "length")
+                ended[row] = "stop" if end else "length"
+        self._finish(ended)
         _check_support_limit(self._support_ids)
         if len(going_on := [row for row, seq in enumerate(self._seqs) if not seq.rollout.done()]) < len(self._seqs):
             self._decoder.keep(going_on)
@@ -122,11 +124,18 @@ class Batch:
         return next((end for end in ends if holds_one(end, end)), None)
 
     @torch.inference_mode(False)  # training cannot use tensors that were made in that mode
-    def _finish(self, seq: _Sequence, reason: FinishReason) -> None:
-        fields = zip(*((draws.ids, draws.logprobs, draws.sizes, draws.supports) for draws in seq.draws), strict=True)
-        ids, logprobs, sizes, supports = (torch.from_numpy(np.concatenate(parts)) for parts in fields)
-        support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if self._sampling.truncates else None
-        seq.rollout.set_result(Rollout(seq.request.prompt, ids, logprobs.double(), support, reason, self._version))
+    def _finish(self, reasons: dict[int, FinishReason]) -> None:
+        """By row."""
+        seqs, routes = [self._seqs[row] for row in reasons], list[Routes | None]([None] * len(reasons))
+        if seqs and self._sampling.records_routes:
+            routes = self._decoder.routes(list(reasons), [sum(map(len, seq.draws)) - 1 for seq in seqs])
+        for seq, reason, its_routes in zip(seqs, reasons.values(), routes, strict=True):
+            fields = zip(*((one.ids, one.logprobs, one.sizes, one.supports) for one in seq.draws), strict=True)
+            ids, logprobs, sizes, supports = (torch.from_numpy(np.concatenate(parts)) for parts in fields)
+            support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if self._sampling.truncates else None
+            seq.rollout.set_result(
+                Rollout(seq.request.prompt, ids, logprobs.double(), support, reason, self._version, routes=its_routes)
+            )
 
 
 def _generator(seed: tuple[int, ...], sample: int) -> np.random.Generator:

@@ -28,6 +28,7 @@ CHECKS = {
         "distillation step": "distillation_step",
         "episodes": "episodes",
         "LoRA": "lora",
+        "experts with replayed routes": "experts",
         "image": "image",
         "save and resume": "save_and_resume",
     }.items()

@@ -24,6 +24,7 @@ from truestep.selftest.reference import (
     own_gradients,
     own_logits,
     own_logprobs,
+    own_routed,
 )
 from truestep.selftest.worker import Failed, Setting, Skipped
 from truestep.system.devices import describe, has_bf16_units, is_cuda, pick_device
@@ -41,6 +42,7 @@ _SIZES: dict[str, Any] = {
     "head_dim": 32,
     "initializer_range": 0.1,
 }
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
 _BASIC = ("shared_prompts", "support_head", "cached_decoding")
 _TEMPERATURE = 0.8
 _ROLLOUT = {
@@ -90,6 +92,12 @@ def lora(setting: Setting) -> str:
         for name, weight in parts.engine.weights():  # an adapter starts at 0, where it would change nothing
             weight.copy_(own.get_parameter(name).normal_(std=0.05))
     return _against_own(setting, parts, own)
+
+
+def experts(setting: Setting) -> str:
+    """The reference is given the sampler's routes, since in half precision it would choose some others."""
+    path = save_text_model(setting.folder, "qwen3_moe", **_SIZES | _EXPERTS)
+    return _against_own(setting, build(_recipe(setting, path, rollout={"replay_routes": True})), load_own(path))
 
 
 def image(setting: Setting) -> str:
@@ -199,9 +207,10 @@ def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[M
         raise Failed(f"{feature} was turned off: {reason}.")
 
     supports = [rollout.support.tolist() if rollout.support else None for rollout in rollouts]
-    expected = [
-        own_logprobs(own, r.prompt, r.ids, its, _TEMPERATURE) for r, its in zip(rollouts, supports, strict=True)
-    ]
+    expected = []
+    for rollout, support in zip(rollouts, supports, strict=True):
+        with own_routed(own, rollout.routes):
+            expected.append(own_logprobs(own, rollout.prompt, rollout.ids, support, _TEMPERATURE))
     torch.cat([(2.0 - index) * logprobs for index, logprobs in enumerate(expected)]).mean().backward()
     sampled = (rollout.logprobs for rollout in rollouts)
     return ", ".join(

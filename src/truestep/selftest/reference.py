@@ -1,13 +1,15 @@
 """What the checks compare with: the model's own forward and gradient, in fp32 on the CPU, one sequence at a time."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from truestep.records import Prompt
+from truestep.records import Prompt, Routes
 from truestep.selftest.worker import Failed
 
 # The mean error of a log-prob, and the relative error of a gradient. About three times what rounding gives on a CPU.
@@ -37,6 +39,20 @@ def own_logprobs(
         return logits.log_softmax(1).gather(1, ids[:, None])[:, 0]
     totals = torch.stack([row[list(support)].logsumexp(0) for row, support in zip(logits, supports, strict=True)])
     return logits.gather(1, ids[:, None])[:, 0] - totals
+
+
+def own_routed(module: Any, routes: Routes | None) -> ExitStack:
+    """Meanwhile a Qwen3-MoE takes these experts. The sequence's last token predicts nothing, and keeps its own."""
+
+    def reroute(given: Tensor, _router: Any, _inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, _, own = output
+        taken = torch.cat([given.long(), own[-1:]])
+        return logits, logits.softmax(1).gather(1, taken), taken
+
+    hooks = ExitStack()
+    for number, given in enumerate(routes.whole().unbind(1) if routes else ()):
+        hooks.enter_context(module.model.layers[number].mlp.gate.register_forward_hook(partial(reroute, given)))
+    return hooks
 
 
 def own_gradients(module: Any) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ class ServerInfo:
     context: int
     has_masks: bool
     has_raw_logprobs: bool
+    has_routes: bool
 
 
 def survey(pool: ServerPool, ids: list[int]) -> dict[str, ServerInfo]:
@@ -64,4 +65,5 @@ async def _server_info(client: Client, ids: list[int], url: str) -> ServerInfo:
         model, context = card.get("root") or card["id"], card["max_model_len"]
     except (LookupError, TypeError, ValueError) as error:
         raise ServerFault(f"does not answer as vLLM does ({error!r})") from error
-    return ServerInfo(model, await get_label(client, url), context, choice.get("sampling_mask") is not None, is_raw)
+    has_masks, has_routes = (choice.get(name) is not None for name in ("sampling_mask", "routed_experts"))
+    return ServerInfo(model, await get_label(client, url), context, has_masks, is_raw, has_routes)

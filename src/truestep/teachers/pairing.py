@@ -34,7 +34,7 @@ def as_teacher_reads(group: Group, renderer: Renderer, config: TeacherConfig) ->
         transcripts = [_with_prompt(one, prompt_for(one.prompt)) for one in rollout.transcripts]
         return replace(rollout, episode=replace(rollout.episode, transcripts=transcripts))
 
-    return list(map(read, group))
+    return [read(rollout.routing_freely()) for rollout in group]
 
 
 def _teachers_prompt(renderer: Renderer, config: TeacherConfig, students: Prompt) -> Prompt:

@@ -45,6 +45,7 @@ from truestep.teachers.vllm import read_vocabulary, start_teacher
 from truestep.training.checks.footprint import plan_footprint
 from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
+from truestep.training.checks.routes import check_routers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
 from truestep.training.revisions import with_commits, with_set_commits
@@ -87,6 +88,8 @@ def assemble(
             sampler = start_sampler(recipe.vllm_sampler, student, ranks, place / "sampler", starting)
         else:
             sampler = _local_sampler(recipe.sampler, model, spare, ranks)
+        if trains:
+            check_routers(recipe, model, sampler, dtype)
         servers = starting.pop_all() if recipe.servers else ExitStack()
     if recipe.servers:
         atexit.register(servers.close)

@@ -13,8 +13,10 @@ from truestep.algorithms.interface import Algorithm, MetricsAccumulator
 from truestep.engines.retry import within_memory
 from truestep.errors import Diverged
 from truestep.interfaces import Engine
+from truestep.metrics.experts import router_metrics
 from truestep.metrics.gap import gap_metrics
-from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat, numbered
+from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, RouterTally, flat, numbered
+from truestep.system.devices import fetch
 from truestep.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -42,19 +44,22 @@ class Learner:
         self._bad_in_a_row = 0
 
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
-        batches, metrics = self._mini_batches(numbered(groups)), MetricsAccumulator()
+        batches, metrics, tally = self._mini_batches(numbered(groups)), MetricsAccumulator(), RouterTally()
         at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:
             with_old = [_with_old_logprobs(rollout, at_start) for rollout in batch.computed]
-            updates.append(self._update(MiniBatch(batch.counted, with_old), lr, metrics, before_update))
+            first_tally = None if updates else tally
+            updates.append(self._update(MiniBatch(batch.counted, with_old), lr, metrics, before_update, first_tally))
             if len(updates) == 1:  # its own forward ran at the weights that sampled
                 at_start.update(zip(batch.computed, updates[0].outputs, strict=True))
             self._watch(updates[-1].grad_norm)
         if not batches and groups:
-            at_start.update(zip(groups[0], self._forward(groups[0]), strict=True))
+            at_start.update(zip(groups[0], self._forward(groups[0], tally=tally), strict=True))
         gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()])
-        return self._summary(updates) | metrics.means() | gap
+        on_host = RouterTally(dict(zip(tally.sums, fetch(list(tally.sums.values())), strict=True)))
+        routers = router_metrics(self._ranks.gather(on_host), any(rollout.has_routes for rollout in at_start))
+        return self._summary(updates) | metrics.means() | gap | routers
 
     def _mini_batches(self, groups: Sequence[Group]) -> list[MiniBatch]:
         """One for each update that has a gradient."""
@@ -73,18 +78,26 @@ class Learner:
         lacking = [rollout for batch in batches for rollout in batch.computed if rollout.old_logprobs is None]
         return dict(zip(lacking, self._forward(lacking), strict=True)) if self._config.samples else {}
 
-    def _forward(self, rollouts: Sequence[Rollout], reference: bool = False) -> list[ForwardOutput]:
-        engine = self._engine
-        return within_memory(engine, lambda: engine.forward(rollouts, self._logprobs_only, reference), self._ranks)
+    def _forward(
+        self, rollouts: Sequence[Rollout], reference: bool = False, tally: RouterTally | None = None
+    ) -> list[ForwardOutput]:
+        engine, options = self._engine, replace(self._logprobs_only, router_tally=tally)
+        return within_memory(engine, lambda: engine.forward(rollouts, options, reference), self._ranks)
 
     def _update(
-        self, batch: MiniBatch, lr: float, metrics: MetricsAccumulator, before_update: Callable[[], object]
+        self,
+        batch: MiniBatch,
+        lr: float,
+        metrics: MetricsAccumulator,
+        before_update: Callable[[], object],
+        tally: RouterTally | None,
     ) -> Update:
         """One that overflows in fp16 is redone at a smaller scale."""
 
         def attempt() -> tuple[float, list[ForwardOutput], MetricsAccumulator]:
-            notes = MetricsAccumulator()
-            return *self._engine.forward_backward(batch.computed, self._algorithm.loss(batch.counted, notes)), notes
+            loss = self._algorithm.loss(batch.counted, notes := MetricsAccumulator())
+            loss = replace(loss, options=replace(loss.options, router_tally=tally))
+            return *self._engine.forward_backward(batch.computed, loss), notes
 
         while True:
             loss, outputs, notes = within_memory(self._engine, attempt, self._ranks)

@@ -22,6 +22,7 @@ from truestep.interfaces import Loss
 from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import LogprobHead, cut_for_head
 from truestep.models.packing import hidden_states, micro_batch_tokens, plan_micro_batches
+from truestep.models.router_losses import RouterWatch
 from truestep.models.sizes import Sizes
 from truestep.models.trunk import Trunk, trunk_ids
 from truestep.records import ForwardOptions, ForwardOutput, Rollout
@@ -57,11 +58,12 @@ class MicroBatchLoop(ABC):
         self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
     ) -> list[ForwardOutput]:
         def forward_batch(batch: list[Rollout]) -> list[ForwardOutput]:
-            hidden = hidden_states(model, batch or [dummy_rollout()])
+            hidden = hidden_states(model, batch or [dummy_rollout()], RouterWatch.of(options) if batch else None)
             return LogprobHead(model).forward(hidden, batch, options) if batch else []
 
         if reference and not self._reference and not self._model.adapter:
             raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
+        rollouts = [rollout.routing_freely() for rollout in rollouts] if reference else rollouts
         model, results = self._reference if reference and self._reference else self._model, Results()
         adapter_off = model.adapter.disable_adapter() if reference and model.adapter else contextlib.nullcontext()
         with adapter_off, self._without_gradients(model) as run:
@@ -69,10 +71,11 @@ class MicroBatchLoop(ABC):
                 results.add(indices, run(partial(forward_batch, [rollouts[index] for index in indices])))
         return results.gather(self._ranks, self._is_replica_leader)[1]
 
-    def _forward(self, batch: list[Rollout]) -> Tensor:
+    def _forward(self, batch: list[Rollout], options: ForwardOptions) -> Tensor:
+        watch = RouterWatch.of(options, self.loss_scale.value) if batch else None
         model, batch = self._model, batch or [dummy_rollout()]
         with model.recomputing(micro_batch_tokens(batch, model.features.shared_prompts) > self._recompute_above):
-            return hidden_states(model, batch)
+            return hidden_states(model, batch, watch)
 
     def _without_gradients(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
         """Yields the function that runs each micro-batch."""
@@ -160,17 +163,19 @@ class TorchEngine(MicroBatchLoop):
         self.optimizer.copy_master_to_model()
 
     def _trunk_ids(self, examples: Sequence[Rollout]) -> Tensor | None:
-        """Flex attention takes whole trees, and a trunk's activations cannot be recomputed."""
+        """Flex attention and routes take whole trees, and a trunk's activations cannot be recomputed."""
         features = self._model.features
         if not (examples and examples[0].episode and features.shared_prompts) or features.flex_attention:
+            return None
+        if self._model.routers:
             return None
         longest = max(self.tokens_per_pass, *(micro_batch_tokens([example], True) for example in examples))
         self._last_micro_batch = (longest, longest == self.tokens_per_pass)
         is_cut = micro_batch_tokens(examples, True) > self.tokens_per_pass
         return trunk_ids(examples) if is_cut and longest <= self._recompute_above else None
 
-    def _forward(self, batch: list[Rollout]) -> Tensor:
-        return self._trunk.hidden_states(batch) if self._trunk else super()._forward(batch)
+    def _forward(self, batch: list[Rollout], options: ForwardOptions) -> Tensor:
+        return self._trunk.hidden_states(batch) if self._trunk else super()._forward(batch, options)
 
     def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterator[list[int]]:
         shared = model.features.shared_prompts
@@ -183,7 +188,8 @@ class TorchEngine(MicroBatchLoop):
 
     def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
         """Rollouts that fit in a chunk go back through the head at once, so that their logits are computed once."""
-        hidden, runs, places = self._forward(batch), cut_for_head(self._model, batch, loss.options), iter(indices)
+        hidden, places = self._forward(batch, loss.options), iter(indices)
+        runs = cut_for_head(self._model, batch, loss.options)
         parts = [x.requires_grad_() for x in hidden.detach().split([sum(len(e.ids) for e in run) for run in runs])]
         for rollouts, states in zip(runs, parts, strict=True):
             outputs = LogprobHead(self._model).forward(states, rollouts, loss.options)
@@ -192,7 +198,7 @@ class TorchEngine(MicroBatchLoop):
             del outputs  # one that the loss left unused would keep the logits of every chunk, once those are recomputed
             if value.requires_grad:
                 (value * self.loss_scale.value).backward()
-        if hidden.requires_grad and any(part.grad is not None for part in parts):
+        if hidden.requires_grad and (any(loss.options.router_weights) or any(part.grad is not None for part in parts)):
             gradient = torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
             del parts, states, value
             hidden.backward(gradient)

@@ -108,7 +108,7 @@ class FsdpEngine(MicroBatchLoop):
         """In one go, as FSDP reduces the gradients at the end of each backward pass."""
 
         def total() -> Tensor:
-            hidden = self._forward(batch)
+            hidden = self._forward(batch, loss.options)
             nothing = hidden[:0].sum().float()  # takes the backward pass through every layer, whatever the loss uses
             if not batch:
                 return nothing

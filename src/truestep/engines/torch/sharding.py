@@ -83,6 +83,7 @@ def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
         replace(like.features, compiled_layers=like.features.compiled_layers and setup.engine.tensor_parallel == 1)
     )
     model.vocabulary, model.token_multiple = like.vocabulary, setup.token_multiple
+    model.routers = like.routers
     if like.features.shared_prompts:
         model.attention_layers = like.attention_layers
     model.device, model.dtype = setup.device, setup.dtype

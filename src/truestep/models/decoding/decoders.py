@@ -12,7 +12,7 @@ from truestep.models.decoding.paged_decoder import PagedDecoder
 from truestep.models.language_model import LanguageModel
 from truestep.models.packing import hidden_states
 from truestep.models.vision import prompt_positions
-from truestep.records import Prompt, Request, Rollout
+from truestep.records import Prompt, Request, Rollout, Routes
 
 _PREFILL_TOKENS = 16384
 _OLDER_CACHE_NAMES = ("past_key_values", "cache_params")  # as in transformers 5.17
@@ -25,6 +25,9 @@ class Decoder(Protocol):
 
     def admit(self, requests: Sequence[Request]) -> Tensor:
         """Appends a sequence per sample, and returns the new sequences' states, [R, H]."""
+
+    def routes(self, seqs: Sequence[int], tokens: Sequence[int]) -> list[Routes | None]:
+        """Of each of these sequences' prompt, and of that many tokens after it."""
 
     def keep(self, seqs: Sequence[int]) -> None:
         """Only these sequences go on, in this order."""
@@ -51,6 +54,7 @@ class OwnCacheDecoder:
         self._cache_name = next((name for name in _OLDER_CACHE_NAMES if name in takes), "cache")
         self._mask = torch.zeros(0, 0)  # [R, tokens so far]
         self._positions = torch.zeros(1, 0, 1)  # [A, R, 1] of the next token
+        self._routes: list[tuple[Routes, list[Tensor]]] = []  # of each sequence's prompt, and of each later token
 
     def has_room(self, requests: Sequence[Request]) -> bool:
         padded = len(requests) * max(len(request.prompt.ids) for request in requests)
@@ -67,14 +71,21 @@ class OwnCacheDecoder:
         positions = padded([prompt_positions(self._model.module, prompt) for prompt in prompts])
         self._mask = padded([torch.ones_like(prompt.ids) for prompt in prompts]).to(self._model.device)
         self._cache = None
-        states = self._run(
-            padded([prompt.ids for prompt in prompts]), positions, images=self._model.images.encode(prompts)
-        )
+        ids, images = padded([prompt.ids for prompt in prompts]), self._model.images.encode(prompts)
+        states, routes = self._run(ids, positions, images=images)
+        self._routes = [(Routes(its[-len(p.ids) :].clone()), []) for its, p in zip(routes, prompts, strict=False)]
         seqs = [index for index, request in enumerate(requests) for _ in range(request.samples)]
         self.keep(seqs)
         return states[seqs]
 
+    def routes(self, seqs: Sequence[int], tokens: Sequence[int]) -> list[Routes | None]:
+        if not self._routes:
+            return [None] * len(seqs)
+        pairs = [self._routes[seq] for seq in seqs]
+        return [Routes(torch.cat([prompt.experts[:0], *later]), prompt) for prompt, later in pairs]
+
     def keep(self, seqs: Sequence[int]) -> None:
+        self._routes = [(self._routes[seq][0], [*self._routes[seq][1]]) for seq in seqs if self._routes]
         self._mask, self._positions = self._mask[list(seqs)], self._positions[:, list(seqs)]
         if seqs:
             self._cache.reorder_cache(torch.tensor(seqs, device=self._model.device))
@@ -83,14 +94,18 @@ class OwnCacheDecoder:
         # A model without any attention multiplies the mask into its inputs, so it must not cover the past.
         attends = any(hasattr(layer, "keys") for layer in self._cache.layers)
         self._mask = F.pad(self._mask if attends else self._mask[:, :0], (0, 1), value=1)
-        return self._run(ids[:, None], self._positions)
+        states, routes = self._run(ids[:, None], self._positions)
+        for (_, later), its in zip(self._routes, routes, strict=True):
+            later.append(its)
+        return states
 
-    def _run(self, ids: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
-        inputs[self._cache_name] = self._cache
+    def _run(self, ids: Tensor, positions: Tensor, **inputs: Any) -> tuple[Tensor, Sequence[Tensor]]:
+        """Also each row's routes, if the model has any."""
+        inputs |= {self._cache_name: self._cache, "routing": (routing := self._model.routing())}
         hidden, output = self._model.forward(ids, positions, attention_mask=self._mask, use_cache=True, **inputs)
         self._cache = output[self._cache_name]
         self._positions = (positions.amax((0, 2), keepdim=True) + 1).expand(len(positions), -1, -1)
-        return hidden[:, -1]
+        return hidden[:, -1], routing.recorded().cpu().unflatten(0, ids.shape).unbind() if routing else ()
 
 
 class UncachedDecoder:
@@ -107,6 +122,9 @@ class UncachedDecoder:
         first = len(self._seqs)
         self._seqs += [(request.prompt, []) for request in requests for _ in range(request.samples)]
         return self._states(self._seqs[first:])
+
+    def routes(self, seqs: Sequence[int], tokens: Sequence[int]) -> list[Routes | None]:
+        return [None] * len(seqs)  # each token was drawn after a choice of its own for all earlier ones
 
     def keep(self, seqs: Sequence[int]) -> None:
         self._seqs = [self._seqs[seq] for seq in seqs]

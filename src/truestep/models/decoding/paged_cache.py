@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truestep.models.attention import LayerShape, Layout, Style
 from truestep.models.compiling import varying
+from truestep.models.routing import Routers, Routing
 from truestep.system.devices import send
 
 
@@ -42,12 +43,19 @@ class PagedCache:
     """Each line of `table` lists a sequence's pages. Line 0 and page 0 are nobody's: padding writes there."""
 
     def __init__(
-        self, shapes: Sequence[LayerShape], lines: int, most_pages: int, dtype: torch.dtype, device: torch.device
+        self,
+        shapes: Sequence[LayerShape],
+        lines: int,
+        most_pages: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        routers: Routers | None = None,
     ) -> None:
         def pool(heads: int, size: int) -> Tensor:
             return torch.zeros(heads, 1, size, dtype=dtype, device=device)
 
         self.layers = [LayerCache(pool(s.key_heads, s.key_size), pool(s.key_heads, s.value_size)) for s in shapes]
+        self.routes = routers.free(1).to(routers.dtype).to(device) if routers else None  # [pages, L, K]
         self.table = torch.zeros(lines + 1, 0, dtype=torch.int32, device=device)
         self.moves = 0  # how often its tensors have been replaced by larger ones
         self._most_pages = most_pages
@@ -71,6 +79,13 @@ class PagedCache:
 
     def close_line(self, line: int) -> None:
         self.release(self._pages_of.pop(line))
+
+    def pages_of(self, line: int) -> np.ndarray:
+        return self._pages_of[line]
+
+    def store_routes(self, pages: Tensor, routing: Routing | None) -> None:
+        if routing and self.routes is not None:
+            self.routes[pages] = routing.recorded()
 
     def hold(self, line: int, length: int) -> np.ndarray:
         """The line's first pages, which stay in use until they are released."""
@@ -107,5 +122,7 @@ class PagedCache:
 
         for index in range(len(self.layers)):  # one at a time, so that only one is there twice
             self.layers[index] = LayerCache(grown(self.layers[index].keys), grown(self.layers[index].values))
+        if self.routes is not None:
+            self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, count))
         self._users = np.pad(self._users, (0, count))
         self.moves += 1

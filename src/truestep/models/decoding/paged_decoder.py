@@ -13,12 +13,22 @@ from truestep.models.attention import Layout, PerLayer
 from truestep.models.compiling import varying
 from truestep.models.decoding.paged_cache import PagedCache, Storing
 from truestep.models.decoding.prefixes import AfterPrefixes, Prefixes, known_pages
-from truestep.models.decoding.step import COLUMNS, GROUP, LENGTH, LINE, POSITION, PROMPT_LENGTH, ROOM, plain_steps
+from truestep.models.decoding.step import (
+    COLUMNS,
+    GROUP,
+    LENGTH,
+    LINE,
+    POSITION,
+    PROMPT_LENGTH,
+    ROOM,
+    new_pages,
+    plain_steps,
+)
 from truestep.models.language_model import LanguageModel
 from truestep.models.prefix_tree import PrefixTree, pack
 from truestep.models.vision import position_axes
-from truestep.records import Prompt, Request, Turn
-from truestep.system.devices import device_limits, send
+from truestep.records import Prompt, Request, Routes, Turn
+from truestep.system.devices import device_limits, fetch, send
 from truestep.system.memory import is_out_of_memory
 
 _PAGES_AT_ONCE = 256  # that a sequence is given, as most stop far short of a large limit
@@ -40,10 +50,13 @@ class PagedDecoder:
             (len(request.prompt.ids) for request in requests for _ in range(request.samples)), reverse=True
         )
         most_pages = capacity or sum(longest[: self._max_rows]) + self._max_rows * max_new_tokens
-        self._cache = PagedCache(model.attention_layers, self._max_rows, most_pages, model.dtype, model.device)
+        self._cache = PagedCache(
+            model.attention_layers, self._max_rows, most_pages, model.dtype, model.device, model.routers
+        )
         self.prefixes = Prefixes(self._cache)
         self._seqs = np.zeros((0, COLUMNS), dtype=np.int64)
         self._groups = 0
+        self._prompt_routes: dict[int, Routes] = {}  # by group
         self._kernel_step = model.graphed(partial(_kernel_step, model, self._cache))
         self._moves_at_capture = 0
 
@@ -73,10 +86,25 @@ class PagedDecoder:
         whole = np.append(turn.prompt.ids.numpy(), np.array(ids, dtype=np.int64))
         self.prefixes.keep(turn.episode, self._seqs[seq, LINE], whole, turn.prompt.vision)
 
+    def routes(self, seqs: Sequence[int], tokens: Sequence[int]) -> list[Routes | None]:
+        if self._cache.routes is None:
+            return [None] * len(seqs)
+        rows, routes = self._seqs[list(seqs)], list[Routes | None]()
+        pages = [self._cache.pages_of(row[LINE])[: row[PROMPT_LENGTH] + n] for row, n in zip(rows, tokens, strict=True)]
+        (whole,) = fetch([self._cache.routes[send(torch.from_numpy(np.concatenate(pages)), self._model.device)]])
+        for row, its in zip(rows, whole.split(list(map(len, pages))), strict=True):
+            if row[GROUP] not in self._prompt_routes:
+                self._prompt_routes[row[GROUP]] = Routes(its[: row[PROMPT_LENGTH]].clone())
+            routes.append(Routes(its[row[PROMPT_LENGTH] :].clone(), self._prompt_routes[row[GROUP]]))
+        return routes
+
     def keep(self, seqs: Sequence[int]) -> None:
         for line in np.delete(self._seqs[:, LINE], seqs).tolist():
             self._cache.close_line(line)
         self._seqs = self._seqs[list(seqs)]
+        self._prompt_routes = {
+            group: its for group, its in self._prompt_routes.items() if group in self._seqs[:, GROUP]
+        }
 
     def advance(self, ids: Tensor) -> Tensor:
         model, seqs = self._model, self._seqs
@@ -90,7 +118,7 @@ class PagedDecoder:
                     raise
                 model.fall_back("paged_kernel", error)
         if not model.features.paged_kernel:
-            hidden = _step(model, ids, on_device, plain_steps(self._cache, seqs, on_device))
+            hidden = _step(model, self._cache, ids, on_device, plain_steps(self._cache, seqs, on_device))
         seqs[:, [LENGTH, POSITION]] += 1
         return hidden
 
@@ -160,7 +188,10 @@ class PagedDecoder:
         tree, layout = model.lay_out(tree)
         targets = varying(send(torch.tensor(np.pad(pages, (0, len(tree) - len(pages)))), model.device), 0)
         storing = PerLayer([Storing(layout, layer, targets, layout.compiles) for layer in self._cache.layers])
-        return model.forward(tree.ids[None], tree.positions[:, None], model.images.encode(tree.prompts), storing)[0]
+        images, routing = model.images.encode(tree.prompts), model.routing()
+        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], images, storing, routing)
+        self._cache.store_routes(targets, routing)
+        return hidden
 
     def _compute_rest(self, tree: PrefixTree, pages: np.ndarray, new: np.ndarray, prompts: list[Prompt]) -> Tensor:
         """The tokens at the places `new`, among which are the images of `prompts`."""
@@ -169,16 +200,22 @@ class PagedDecoder:
         lists = [pages[new], *(pages[branch.path] for branch, count in zip(tree.branches, added, strict=True) if count)]
         targets, *paths = send(torch.from_numpy(np.concatenate(lists)), model.device).split(list(map(len, lists)))
         layout = PerLayer([AfterPrefixes(its, targets, paths, list(filter(None, added))) for its in self._cache.layers])
-        return model.forward(tree.ids[None, new], tree.positions[:, None, new], model.images.encode(prompts), layout)[0]
+        images, routing = model.images.encode(prompts), model.routing()
+        hidden, _ = model.forward(tree.ids[None, new], tree.positions[:, None, new], images, layout, routing)
+        self._cache.store_routes(targets, routing)
+        return hidden
 
 
 def _kernel_step(model: LanguageModel, cache: PagedCache, ids: Tensor, seqs: Tensor) -> tuple[Tensor]:
     """It reads nothing from the host, so it can be captured."""
     from truestep.models.decoding.paged_kernel import kernel_steps  # imports Triton
 
-    return (_step(model, ids, seqs, kernel_steps(cache, seqs)),)
+    return (_step(model, cache, ids, seqs, kernel_steps(cache, seqs)),)
 
 
-def _step(model: LanguageModel, ids: Tensor, seqs: Tensor, layouts: Sequence[Layout]) -> Tensor:
+def _step(model: LanguageModel, cache: PagedCache, ids: Tensor, seqs: Tensor, layouts: Sequence[Layout]) -> Tensor:
     positions = seqs[:, POSITION, None].expand(position_axes(model.module), -1, -1)
-    return model.forward(ids[:, None], positions, layout=PerLayer(layouts))[0][:, 0]
+    hidden, _ = model.forward(ids[:, None], positions, layout=PerLayer(layouts), routing=(routing := model.routing()))
+    if routing:
+        cache.store_routes(new_pages(cache.table, seqs), routing)
+    return hidden[:, 0]

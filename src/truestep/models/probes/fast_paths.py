@@ -1,4 +1,4 @@
-"""Turns on each fast path that reproduces the model's own forward on a small probe. CUDA's are in `cuda_probe.py`."""
+"""Turns on each fast path that reproduces the model's own forward on a small probe. CUDA's are in `cuda.py`."""
 
 import contextlib
 import logging

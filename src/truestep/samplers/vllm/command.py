@@ -9,6 +9,7 @@ from truestep.errors import UserError
 from truestep.models.config import ModelConfig
 from truestep.models.loading import build_without_weights, prepare_for_training, read_architecture
 from truestep.models.lora import lora_layers
+from truestep.models.sizes import expert_count
 from truestep.samplers.config import Served, VllmSamplerConfig
 from truestep.samplers.vllm import limits
 from truestep.servers.command import Command, Release, installed_release, server_commands
@@ -28,6 +29,11 @@ def sampler_commands(served: Served, config: VllmSamplerConfig, ranks_per_node: 
         limits.check_sampling(rollout, device, release)
     if trains and rollout.truncates and rollout.replay:
         words.append("--return-sampling-mask")
+    if trains and rollout.records_routes and expert_count(architecture := read_architecture(model)):
+        is_wanted = rollout.replay_routes is True or limits.can_return_routes(
+            architecture, config.args, device, release
+        )
+        words += [limits.ROUTES_FLAG] if is_wanted else []
     if trains and model.lora:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         words += _lora_words(model, device, release)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from truestep.config import RolloutConfig, Sampling
+from truestep.config import RolloutConfig
 from truestep.data.images import to_image_ref
 from truestep.data.render import Renderer
 from truestep.errors import UserError
@@ -20,7 +20,7 @@ from truestep.metrics.warning_signs import GAP_ALARM
 from truestep.models.config import LoraConfig
 from truestep.models.vision import IMAGE_MODEL_TYPES, tower_modules
 from truestep.records import ForwardOptions, Prompt, Request, Row
-from truestep.samplers.vllm.limits import UNTRUNCATED
+from truestep.samplers.vllm.limits import ROUTES_FLAG, UNTRUNCATED
 from truestep.samplers.vllm.sampler import VllmSampler
 from truestep.servers.pool import ServerPool
 from truestep.servers.survey import TEXT, ServerInfo, answers, is_ours
@@ -43,6 +43,8 @@ def common_info(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> 
     for url, its in infos.items():
         if its.has_masks != first.has_masks:
             raise UserError(f"sampler.url: {url} and {first_url} differ in --return-sampling-mask. Start all alike.")
+        if its.has_routes != first.has_routes:
+            raise UserError(f"sampler.url: {url} and {first_url} differ in {ROUTES_FLAG}. Start all alike.")
         if rollout:
             _check_fit_for_training(url, its, rollout)
     return replace(first, context=min(its.context for its in infos.values()))
@@ -51,9 +53,11 @@ def common_info(infos: dict[str, ServerInfo], rollout: RolloutConfig | None) -> 
 class Probe:
     """The engine must still have the weights that the run starts from."""
 
-    def __init__(self, sampler: VllmSampler, pool: ServerPool, engine: Engine, masks: bool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, sampler: VllmSampler, pool: ServerPool, engine: Engine, masks: bool, dtype: torch.dtype, routes: bool
+    ) -> None:
         self._sampler, self._pool, self._engine = sampler, pool, engine
-        self._sampling = Sampling(max_new_tokens=12, top_k=50 if masks else 0)
+        self._sampling = RolloutConfig(max_new_tokens=12, top_k=50 if masks else 0, replay_routes=routes)
         self._dtype = dtype_name(dtype)
 
     def check_model(self, prompt: Prompt, infos: dict[str, ServerInfo], path: str) -> float:

@@ -70,6 +70,10 @@ class VllmSampler:
         self._tickets = count()
         self._submitted: dict[int, _Submitted] = {}
 
+    @property
+    def has_routes(self) -> bool:
+        return self._server.has_routes
+
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
         calls = [call for request in requests for call in self.calls(request, sampling)]
         ticket = next(self._tickets)
@@ -173,4 +177,6 @@ class VllmSampler:
             raise ServerFault("sampled with other weights than it was sent, as after a restart")
         if self._server.has_masks and sampling.truncates and any(one.support is None for one in drawn):
             raise ServerFault("no longer sends sampling masks")
+        if self.has_routes and sampling.records_routes:
+            return self._codec.with_routes(drawn, reply, len(context.expanded))
         return drawn

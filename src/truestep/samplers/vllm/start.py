@@ -89,13 +89,13 @@ def start_sampler(
         server = ranks.locally(lambda: probe.common_info(infos, served.rollout if student.trains else None))
         if student.has_adapter or not student.trains:
             ranks.locally(lambda: probe.check_untouched(infos, served.model.path))
-        codec = VllmCodec(model.vocabulary, model.module.get_output_embeddings().weight.shape[0])
+        codec = VllmCodec(model.vocabulary, model.module.get_output_embeddings().weight.shape[0], model.routers)
         transfer = _transfer(config, student, pool, folder)
         sampler = VllmSampler(pool, transfer, codec, model.tokenizer, server, kind + run, colocation)
         if colocation:
             sampler.sleep()
 
-    prober = probe.Probe(sampler, pool, student.engine, server.has_masks, student.dtype)
+    prober = probe.Probe(sampler, pool, student.engine, server.has_masks, student.dtype, served.rollout.records_routes)
     check_model = partial(prober.check_model, infos=infos, path=served.model.path)
     if student.trains:
         # Weights of another shape would wreck a server, while an earlier run's are simply replaced.

@@ -1,5 +1,8 @@
 """What is sent to `/inference/v1/generate`, and what is made of its replies. The server ignores keys that it lacks."""
 
+import base64
+import io
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -7,8 +10,9 @@ import numpy as np
 import torch
 
 from truestep.config import Sampling
+from truestep.models.routing import Routers
 from truestep.models.vocabulary import Vocabulary
-from truestep.records import Rollout, Support
+from truestep.records import Rollout, Routes, Support
 from truestep.samplers.spread import NO_PROMPT
 from truestep.servers.client import ServerFault
 
@@ -20,8 +24,8 @@ _FINAL_ONLY = 2  # else vLLM 0.23 leaves out the samples that ended before the l
 class VllmCodec:
     """Says our sampling in vLLM's terms, for one model."""
 
-    def __init__(self, vocabulary: Vocabulary, head_rows: int) -> None:
-        self._end_ids, self._head_rows = vocabulary.end_ids, head_rows
+    def __init__(self, vocabulary: Vocabulary, head_rows: int, routers: Routers | None = None) -> None:
+        self._end_ids, self._head_rows, self._routers = vocabulary.end_ids, head_rows, routers
         banned = [*vocabulary.banned, *range(vocabulary.size, head_rows)]
         self._biases = dict.fromkeys(map(str, banned[:_MOST_BIASES]), _BAN)
         self._allowed = np.ones(head_rows, dtype=bool)
@@ -57,6 +61,20 @@ class VllmCodec:
         except (LookupError, TypeError, ValueError) as error:
             raise ServerFault(f"sent a reply that cannot be read ({error!r})") from error
 
+    def with_routes(self, drawn: list[Rollout], reply: Any, prompt_tokens: int) -> list[Rollout]:
+        """Each choice repeats the prompt's. They differ only where the server computed the prompt twice."""
+        if not self._routers:
+            return drawn
+        prompts: dict[bytes, Routes] = {}
+        rollouts = []
+        for rollout, choice in zip(drawn, sorted(reply["choices"], key=lambda choice: choice["index"]), strict=True):
+            whole = _read_routes(choice.get("routed_experts"), prompt_tokens + len(rollout.ids) - 1, self._routers)
+            of_prompt = prompts.setdefault(
+                whole[:prompt_tokens].numpy().tobytes(), Routes(whole[:prompt_tokens].clone())
+            )
+            rollouts.append(replace(rollout, routes=Routes(whole[prompt_tokens:].clone(), of_prompt)))
+        return rollouts
+
     def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int) -> Rollout:
         ids, reason = np.array(choice["token_ids"], dtype=np.int64), choice["finish_reason"]
         if reason not in ("stop", "length") or (reason == "length" and len(ids) != sampling.max_new_tokens):
@@ -80,6 +98,19 @@ class VllmCodec:
             raise ServerFault("sent sampling masks that do not hold the tokens drawn from them")
         kept = self._allowed[members]  # a banned id's logit is low but finite, so a wide mask lists it
         return members[kept], np.concatenate([[0], np.bincount(owners[kept], minlength=len(ids)).cumsum()])
+
+
+def _read_routes(encoded: Any, tokens: int, routers: Routers) -> torch.Tensor:
+    """[tokens, L, K]. The server has a row for dense layers too."""
+    try:
+        routes = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)[:tokens, routers.layers, :]
+    except (LookupError, TypeError, ValueError, EOFError) as error:
+        raise ServerFault(f"sent no routes that can be read ({error!r})") from error
+    if routes.shape != (tokens, len(routers.layers), routers.top_k):
+        raise ServerFault(f"sent routes of the shape {routes.shape} for {tokens} tokens")
+    if routes.min() < 0 or routes.max() >= routers.experts or not np.diff(np.sort(routes), axis=2).all():
+        raise ServerFault(f"sent routes that are not {routers.top_k} of the model's {routers.experts} experts")
+    return torch.from_numpy(routes.astype(np.int16)).to(routers.dtype)
 
 
 def seed_of(seed: tuple[int, ...]) -> int:

@@ -27,6 +27,7 @@ from truestep.teachers.routing import teacher_of
 from truestep.training.checks.episodes import describe_episodes
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources, shortest_context
+from truestep.training.checks.routes import check_has_experts
 from truestep.training.checks.servers import describe_servers
 from truestep.training.checks.unused import check_mapped_are_used, check_replies_are_meant, warn_of_unused
 from truestep.training.export import as_plain_model
@@ -127,6 +128,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environme
 def plan_training(recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None, resumes: bool) -> Plan:
     build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
     check_supported(recipe.model, recipe.engine, read_architecture(recipe.model), here := not runs_elsewhere(recipe))
+    check_has_experts(recipe, read_architecture(recipe.model))
     if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
         recipe.sampler.load_factory()
     plan = plan_data(recipe, data, scorer, environment)
