@@ -19,16 +19,17 @@ _SIZES = {
     "head_dim": 8,
     "max_position_embeddings": 2048,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": _SIZES,
     "qwen2": _SIZES | {"tie_word_embeddings": True},
     "qwen3": _SIZES,
-    "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": _SIZES | EXPERTS,
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "deepseek_v3": {key: size for key, size in _SIZES.items() if key != "head_dim"}
     | {"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
     | {"v_head_dim": 6, "num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 16}
-    | {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "n_shared_experts": 1},
+    | {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "n_shared_experts": 1},
     "gemma2": _SIZES | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048},
     "qwen3_5_text": _SIZES

@@ -82,7 +82,7 @@ def _qwen(family, tokenizer, text, image_side):
     config = dict(zip(names, tokenizer.convert_tokens_to_ids(QWEN_SPECIALS), strict=True))
     tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": text["hidden_size"]}
     rope = {"rope_type": "default", "rope_theta": 100.0}  # low, so that every axis turns far enough to matter
-    if family == "qwen3_vl":
+    if family.startswith("qwen3_vl"):
         tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
         text = {
             "head_dim": 16,
@@ -97,7 +97,7 @@ def _qwen(family, tokenizer, text, image_side):
         "min_pixels": 8 * 8,
         "max_pixels": (8 * image_side + 1) ** 2,
     }
-    processor = {"processor_class": "Qwen3VLProcessor" if family == "qwen3_vl" else "Qwen2_5_VLProcessor"}
+    processor = {"processor_class": "Qwen3VLProcessor" if "qwen3_vl" in family else "Qwen2_5_VLProcessor"}
     return config | {"text_config": text, "vision_config": tower}, images, processor
 
 

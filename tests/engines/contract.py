@@ -48,6 +48,7 @@ class Case:
     model: dict = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
     rows: list = field(default_factory=lambda: TEXT_ROWS)
+    forces_routes: int = 0  # among that many of the experts
     later_rows: list | None = None  # of the second update, if they are others
 
 
@@ -64,6 +65,21 @@ CASES = {
     "lora": Case("qwen3", {"kl_coef": 0.5}, model=LORA),
     "lora with images": Case("qwen3_vl", model=LORA, rows=IMAGE_ROWS),
 }
+ROUTER_LOSSES = {"router_aux_coef": 0.1, "router_z_coef": 0.01}
+LATENT_LORA = {
+    "lora": LORA["lora"] | {"targets": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]}
+}
+RECOMPUTED = {"gradient_checkpointing": True}
+EXPERT_CASES = {
+    "experts": Case("qwen3_moe", ROUTER_LOSSES | {"kl_coef": 0.5}, forces_routes=4),
+    "one group on half the experts": Case("qwen3_moe", rows=TEXT_ROWS[:1], forces_routes=2, engine=RECOMPUTED),
+    "mixtral, routing freely": Case("mixtral", ROUTER_LOSSES, TRUNCATED | {"replay_routes": False}),
+    "deepseek": Case("deepseek_v3", ROUTER_LOSSES, forces_routes=8, engine=RECOMPUTED),
+    "deepseek with lora, routing freely": Case(
+        "deepseek_v3", {}, TRUNCATED | {"replay_routes": False}, model=LATENT_LORA
+    ),
+    "experts with images": Case("qwen3_vl_moe", rows=IMAGE_ROWS, forces_routes=4),
+}
 
 
 @dataclass
@@ -77,7 +93,8 @@ class Observed:
 
 def save_models(folder):
     def vary_norms_and_biases(model):
-        for parameter in model.parameters():
+        biases = (buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias"))
+        for parameter in (*model.parameters(), *biases):
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
 
@@ -85,6 +102,15 @@ def save_models(folder):
     for seed, name in enumerate(("qwen3_vl", "qwen3_vl teacher")):
         options = {"image_side": 3, "edit": vary_norms_and_biases, "num_key_value_heads": 2}
         paths[name] = save_vision_model(folder / name, "qwen3_vl", seed, **options)
+    options |= tiny.EXPERTS
+    paths["qwen3_vl_moe"] = save_vision_model(folder / "qwen3_vl_moe", "qwen3_vl_moe", **options)
+    yarn = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 512}
+    for family, config in {
+        "qwen3_moe": {"norm_topk_prob": False},
+        "mixtral": {"sliding_window": tiny.WINDOW},
+        "deepseek_v3": {"num_hidden_layers": 4, "rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+    }.items():
+        paths[family] = tiny.save_model(folder / family, family, edit=vary_norms_and_biases, **config)
     return paths
 
 
@@ -111,10 +137,12 @@ def examples_for(parts, rows):
 
 def observe(models, case, engine, save_to=None, resume_from=None):
     """Two updates, with a checkpoint between them in `save_to`. With `resume_from`, only the second."""
-    case = CASES.get(case, case)
+    case = (CASES | EXPERT_CASES).get(case, case)
     parts = build(models, case, engine)
     engine, needs = parts.engine, ForwardOptions(parts.algorithm.options.temperature, parts.algorithm.options.replay)
     updates = [examples_for(parts, rows) for rows in (case.rows, case.later_rows or case.rows)]
+    if case.forces_routes:
+        updates = [naive.with_random_routes(examples, case.forces_routes) for examples in updates]
     start, seen = _copied(engine.weights()), Observed([], [], [], [], {})
     if resume_from:
         parts.ranks.each(lambda: engine.load(Path(resume_from)))
@@ -139,7 +167,7 @@ def observe(models, case, engine, save_to=None, resume_from=None):
 
 def observe_all(models, engine, cases, folder, resume_from=None):
     """By case. Case number i leaves its checkpoint in `folder / str(i)`, or resumes from `resume_from / str(i)`."""
-    ranks = math.prod(engine.get(f"{kind}_parallel", 1) for kind in ("data", "tensor", "pipeline"))
+    ranks = math.prod(engine.get(f"{kind}_parallel", 1) for kind in ("data", "tensor", "pipeline", "context"))
     first, *others = forked.on_ranks(ranks, _observe_here, models, engine, cases, folder, resume_from)
     for other in others:
         assert [(one.losses, one.norms) for one in other] == [(one.losses, one.norms) for one in first]

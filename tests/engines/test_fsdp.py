@@ -13,8 +13,7 @@ import torch
 from safetensors import safe_open
 
 import truestep
-from truestep.engines.micro_batches import balance_micro_batches
-from truestep.records import Prompt, Rollout
+from truestep.engines.micro_batches import balance
 
 pytestmark = pytest.mark.ranks
 
@@ -134,13 +133,9 @@ def test_other_families_shard_too(tmp_path):
         contract.assert_agree(seen, contract.observe(paths, case, {}))
 
 
-def test_replicas_get_whole_groups_of_about_equal_tokens_and_as_many_micro_batches():
-    prompts = [Prompt(torch.zeros(length)) for length in (1, 3, 9, 27, 14)]
-    examples = [
-        Rollout(prompt, torch.zeros(1), group=number) for number, prompt in enumerate(prompts) for _ in range(2)
-    ]
-    assert balance_micro_batches(examples, 2, 20, True, True) == [[[6, 7], []], [[8, 9], [4, 5, 2, 3, 0, 1]]]
-    assert balance_micro_batches(examples[:2], 3, 20, True, False) == [[[0, 1]], [[]], [[]]]
+def test_replicas_get_whole_groups_of_about_equal_tokens():
+    assert balance([1, 3, 9, 27, 14], 2) == [[3], [4, 2, 1, 0]]
+    assert balance([5], 3) == [[0], [], []]
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ OWN_CASES = {
         rows=contract.IMAGE_ROWS,
     ),
 }
-CASES = {name: case for name, case in contract.CASES.items() if "lora" not in case.model} | OWN_CASES
+CASES = contract.CASES | OWN_CASES
 TIED, IMAGES = "grpo, tied, with KL and entropy", "images, then none"
 
 

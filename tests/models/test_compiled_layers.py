@@ -64,6 +64,7 @@ def test_layers_train_and_decode_as_their_own_forward_and_stop_compiling(tmp_pat
 
 def test_compiled_layers_record_and_replay_routes(tmp_path, monkeypatch, kernel_in_torch):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    monkeypatch.setattr("truestep.models.decoding.cpu_kernels.build_kernels", lambda: None)  # as on a GPU
     path = tiny.save_model(tmp_path, "qwen3_moe", head_dim=16, num_hidden_layers=9)
     parts = naive.build(path, rollout=test_routes.ROLLOUT, engine={"gradient_checkpointing": True})
     parts.model.features = replace(parts.model.features, flex_attention=True, paged_kernel=True, compiled_layers=True)
@@ -138,6 +139,19 @@ def test_inductor_builds_a_layers_cuda_kernels_and_never_copies_the_cache(
     assert decoding.launches.count("truestep.paged_attention") == 1 and len(decoding.launches) <= 16
     assert "empty_strided_cuda((2, s" not in prefill.code + decoding.code
     assert max(max(program.shared_memory) for program in backend.programs) <= cuda_codegen.SHARED_MEMORY[capability]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, though no GPU")
+def test_inductor_builds_a_layer_of_experts_once(tmp_path, monkeypatch, kernel_in_torch):
+    monkeypatch.setattr(compiling, "BACKEND", backend := cuda_codegen.Backend(90))
+    path = tiny.save_model(tmp_path, "qwen3_moe", hidden_size=64, head_dim=32, num_experts=16)
+    model = naive.build(path, model={"dtype": "bf16"}).model
+    model.features.flex_attention = model.features.compiled_layers = model.features.paged_kernel = True
+    for prompts in ((300, 70), (700, 9, 5)):
+        examples = probe.probe_rollouts(model, prompts, shared_prefix=2, tokens=3)
+        probe.with_gradient(model, hidden_states, examples)
+        probe.decoded_states(model, examples)
+    assert not model.declined and len(backend.programs) == 4, [program.launches for program in backend.programs]
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, though no GPU")

@@ -95,7 +95,7 @@ def test_forced_routes_give_the_gradient_of_those_experts_and_of_the_router(tmp_
 
 
 def test_samples_that_disagree_on_an_images_routes_each_get_their_own(tmp_path):
-    path = save_vision_model(tmp_path, "qwen3_vl_moe", image_side=3)
+    path = save_vision_model(tmp_path, "qwen3_vl_moe", image_side=3, **tiny.EXPERTS)
     parts, own = naive.build(path, rollout=ROLLOUT), naive.load(path)
     examples = examples_of(parts, [{"question": "<image>?", "images": [picture(48, 24, 1)]}])
     examples = naive.with_random_routes(examples, parts.model.routers.experts)

@@ -52,6 +52,10 @@ class EngineConfig(Section):
     """Ranks that share each layer."""
     pipeline_parallel: PositiveInt = 1
     """Stages that the layers are dealt to. Not with `torch`."""
+    context_parallel: PositiveInt = 1
+    """Ranks that share each sequence. It multiplies the ranks, and the tokens in a micro-batch."""
+    expert_parallel: PositiveInt = 1
+    """Ranks that share each layer's experts. It divides the ranks of a pipeline stage, and adds none."""
     sequence_parallel: bool | Literal["auto"] = "auto"
     """Tensor-parallel ranks also share the tokens between layers. Not with `torch`. `auto`: wherever it is possible."""
     offload: bool = False
@@ -65,12 +69,17 @@ class EngineConfig(Section):
 
     @property
     def ranks_per_replica(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel
+        return self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+
+    @property
+    def rank_multiple(self) -> int:
+        """Of which a run's ranks must be one."""
+        return math.lcm(self.ranks_per_replica, self.expert_parallel * self.pipeline_parallel)
 
     @property
     def needs_group(self) -> bool:
         """Even as the only rank."""
-        return self.name != "torch" or self.offload
+        return self.name != "torch" or self.offload or self.expert_parallel > 1
 
     @property
     def shards_weights(self) -> bool:
@@ -79,7 +88,7 @@ class EngineConfig(Section):
 
     @property
     def memory_remedy(self) -> str:
-        adapter = "Train an adapter (model.lora.rank=32), use" if self.name == "torch" else "Use"
+        adapter = "Train an adapter (model.lora.rank=32), use" if self.name != "mindspeed_llm" else "Use"
         keys = "data_parallel, engine.offload" if self.shards_weights else "tensor_parallel, engine.pipeline_parallel"
         return f"{adapter} model.dtype=bf16, shard over more devices (engine.{keys}), or take a smaller model."
 

@@ -1,5 +1,6 @@
 """What a sharded engine is built from, and how its package is found."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from truestep.engines.config import BUILT_IN, EngineConfig, OptimizerConfig
+from truestep.engines.splits import check_splits
 from truestep.interfaces import Engine
 from truestep.models.attention.flex import SHORTEST
 from truestep.models.config import ModelConfig
@@ -35,12 +37,14 @@ class EngineSetup:
     @property
     def token_multiple(self) -> int:
         """Ranks that share a micro-batch must pad it alike, even if FlexAttention has fallen back on only one."""
-        return SHORTEST if is_cuda(self.device) and self.engine.ranks_per_replica > 1 else 1
+        blocks = SHORTEST if is_cuda(self.device) and self.engine.ranks_per_replica > 1 else 1
+        return math.lcm(blocks, self.engine.context_parallel)
 
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     """`here`: the engine would run on this machine, and so needs its packages on it."""
     if engine.name in BUILT_IN:
+        check_splits(model, engine, architecture)
         import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture, here)
     else:
         engine_factory(engine.name)

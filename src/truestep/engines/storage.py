@@ -50,25 +50,45 @@ def save_tensors(tensors: Mapping[str, Tensor | Shard], folder: Path, rank: int 
         dcp.save({}, storage_writer=_Writer(folder, files, rank), planner=_SavePlanner(shards), no_dist=True)
 
 
-def load_tensors(into: Mapping[str, Tensor | Shard], folder: Path, everything: bool = True) -> None:
-    """No collective. `everything`: the folder must hold no tensor beside these."""
-    shards = {name: Shard.of(tensor) for name, tensor in into.items()}
-    reader = dcp.HuggingFaceStorageReader(str(folder))
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    for name, entry in entries.items():
-        if sum(chunk.sizes.numel() for chunk in entry.chunks) < entry.size.numel():
+def load_tensors(into: Mapping[str, Tensor | Shard | list[Shard]], folder: Path) -> None:
+    """No collective. The folder must hold no tensor beside these."""
+    stored = Stored(folder)
+    stored.check({name: _shards(value)[0].whole_shape for name, value in into.items()})
+    stored.load(into)
+
+
+class Stored:
+    """A folder of tensors, whose headers are read once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._reader = folder, dcp.HuggingFaceStorageReader(str(folder))
+        metadata = self._reader.read_metadata()
+        self._reader.read_metadata = lambda: metadata  # type: ignore[method-assign]
+        self._entries: dict[str, Any] = metadata.state_dict_metadata
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, entry in self._entries.items():
+            if sum(chunk.sizes.numel() for chunk in entry.chunks) < entry.size.numel():
+                raise UserError(
+                    f"{self._folder} lacks a part of {name}, as if one rank's file were missing. Copy all of its files "
+                    "again, or remove it so that the run resumes from the one before."
+                )
+        if odd := sorted(
+            dict({name: tuple(entry.size) for name, entry in self._entries.items()}.items() ^ shapes.items())
+        ):
             raise UserError(
-                f"{folder} lacks a part of {name}, as if one rank's file were missing. Copy all of its files again, "
-                "or remove it so that the run resumes from the one before."
+                f"{self._folder} was saved from another model: it differs in {odd[0]} and {len(odd) - 1} more tensors. "
+                "Use the model that the run started from, or a new output."
             )
-    stored = {name: tuple(entry.size) for name, entry in entries.items() if everything or name in shards}
-    if odd := sorted(dict(stored.items() ^ {name: shard.whole_shape for name, shard in shards.items()}.items())):
-        raise UserError(
-            f"{folder} was saved from another model: it differs in {odd[0]} and {len(odd) - 1} more tensors. "
-            "Use the model that the run started from, or a new output."
-        )
-    with _in_one_process():
-        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(shards, entries), no_dist=True)
+
+    def load(self, into: Mapping[str, Tensor | Shard | list[Shard]]) -> None:
+        planner = _LoadPlanner({name: _shards(value) for name, value in into.items()}, self._entries)
+        with _in_one_process():
+            dcp.load({}, storage_reader=self._reader, planner=planner, no_dist=True)
+
+
+def _shards(value: Tensor | Shard | list[Shard]) -> list[Shard]:
+    return value if isinstance(value, list) else [Shard.of(value)]
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
@@ -97,16 +117,17 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, shards: Mapping[str, Shard], entries: Mapping[str, Any]) -> None:
+    def __init__(self, shards: Mapping[str, list[Shard]], entries: Mapping[str, Any]) -> None:
         super().__init__()
         self._shards, self._entries = shards, entries
 
     def create_local_plan(self) -> dcp.LoadPlan:
-        reads = (create_read_items_for_chunk_list(n, self._entries[n], [s.chunk]) for n, s in self._shards.items())
+        chunks = {name: [shard.chunk for shard in its] for name, its in self._shards.items()}
+        reads = (create_read_items_for_chunk_list(name, self._entries[name], its) for name, its in chunks.items())
         return dcp.LoadPlan([item for items in reads for item in items])
 
     def lookup_tensor(self, index: dcp.metadata.MetadataIndex) -> Tensor:
-        return self._shards[index.fqn].block.detach()
+        return self._shards[index.fqn][index.index or 0].block.detach()
 
 
 def _write_item(name: str, shard: Shard) -> dcp.WriteItem:

@@ -45,7 +45,7 @@ def plan_layout(recipe: Recipe, accelerators: int, nodes: int) -> Layout:
     """`accelerators` are those of one node; with 0 the ranks compute on CPUs."""
     per_replica, replicas = recipe.engine.ranks_per_replica, recipe.engine.data_parallel
     if replicas == "auto":
-        fewest = math.lcm(nodes, per_replica)  # ranks that fill whole replicas, and all nodes alike
+        fewest = math.lcm(nodes, recipe.engine.rank_multiple)  # ranks that fill whole replicas, and all nodes alike
         usable = 0 if _numbered_device(recipe) else nodes * len(trainer_accelerators(recipe, accelerators))
         replicas = max(1, usable // fewest) * fewest // per_replica
     if replicas * per_replica % nodes:
@@ -69,6 +69,12 @@ def accelerators_here(recipe: Recipe) -> int:
 
 
 def _checked(recipe: Recipe, layout: Layout, accelerators: int) -> Layout:
+    if layout.ranks % recipe.engine.rank_multiple:
+        stage = layout.ranks // recipe.engine.pipeline_parallel
+        raise UserError(
+            f"engine.expert_parallel: {recipe.engine.expert_parallel} does not divide the {stage} ranks that hold each "
+            f"layer ({_sizes(recipe)}). It adds no ranks: lower it, or raise engine.data_parallel."
+        )
     if layout.ranks > 1 and (key := _numbered_device(recipe)):
         raise UserError(f"{key} names one device, but each of {layout.ranks} ranks needs its own. Set it to auto.")
     if accelerators and layout.ranks_per_node > (free := len(trainer_accelerators(recipe, accelerators))):
@@ -86,5 +92,6 @@ def _numbered_device(recipe: Recipe) -> str | None:
 
 
 def _sizes(recipe: Recipe) -> str:
-    names = ("data_parallel", "tensor_parallel", "pipeline_parallel")
+    names: tuple[str, ...] = ("data_parallel", "tensor_parallel", "pipeline_parallel")
+    names += ("context_parallel",) * (recipe.engine.context_parallel > 1)
     return " x ".join(f"engine.{name} {getattr(recipe.engine, name)}" for name in names)

@@ -16,6 +16,7 @@ from truestep.messages import summary
 from truestep.models import attention
 from truestep.models.attention import LayerShape, Layout, OneToken, Unsupported, at_least_fp32
 from truestep.models.attention.branches import BranchLayout
+from truestep.models.attention.context import ContextSplit
 from truestep.models.attention.flex import BLOCK, SHORTEST, FlexLayout
 from truestep.models.compiling import Compiler
 from truestep.models.cuda_graphs import Graphed
@@ -59,6 +60,7 @@ class LanguageModel:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.token_multiple = 1  # that every micro-batch is padded to
+        self.split = ContextSplit()
         self.compiler = Compiler()
         self._recomputes = False
         self._own_attention = module.config.get_text_config()._attn_implementation

@@ -16,6 +16,7 @@ from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
 from truestep.models.lora import add_lora
+from truestep.models.mapped import Mapped, fusing_deferred
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
 from truestep.models.probes.routers import enable_route_replay
@@ -43,24 +44,27 @@ def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: C
     return _tuned_to_device(model, config, cuda_paths)
 
 
-def load_mapped(config: PretrainedConfig) -> Any:
-    """In the dtype of its files, which are then only mapped into memory: the ranks of a node share those pages."""
-    return load_module(config, "auto")
+def load_mapped(config: PretrainedConfig) -> Mapped:
+    """In the dtype of its files."""
+    with fusing_deferred() as deferred:
+        module = load_module(config, "auto")
+    return Mapped(module, {module.get_parameter(name): read for name, read in deferred.items()})
 
 
 def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection[str]) -> LanguageModel:
     """A mapped copy on the CPU, to find the vocabulary and the fast paths where no rank holds a whole model.
 
-    It is never run afterwards. What depends on the device or the dtype is tried on a few of its layers.
+    It is never run afterwards, so its layers may all have one layer's experts.
+    What depends on the device or the dtype is tried on a few of its layers.
     """
-    model = LanguageModel(load_mapped(config).requires_grad_(False), tokenizer)
+    model = LanguageModel(load_mapped(config).module.requires_grad_(False), tokenizer)
     enable_fast_paths(model)
     enable_route_replay(model)
     device = pick_device(config.device)
     dtype = pick_dtype(config.dtype, device)
     if is_cuda(device) or dtype.itemsize < 4:
         module = _first_layers(
-            load_mapped(config), model.attention_layers if model.features.shared_prompts else [], model.routers
+            load_mapped(config).module, model.attention_layers if model.features.shared_prompts else [], model.routers
         )
         for parameter in module.parameters():  # its buffers stay in fp32, as `transformers` loads them
             parameter.data = parameter.data.to(dtype)

@@ -66,6 +66,14 @@ def adapted_names(module: Any) -> list[str]:
     return list(dict.fromkeys(_target_name(module, path) for path in paths))
 
 
+def linear_targets(module: Any) -> str:
+    """An override that adapts the decoder's attention alone, for where other adapters are refused."""
+    parts = (pair for layer in decoder_layers(module) for pair in layer.named_modules())
+    names = (name.removesuffix(".base_layer") for name, part in parts if isinstance(part, torch.nn.Linear))
+    kept = dict.fromkeys(name.rpartition(".")[2] for name in names if "attn" in name and "lora_" not in name)
+    return f"model.lora.targets=[{', '.join(kept)}]"
+
+
 def report_coverage(module: Any, config: LoraConfig) -> None:
     """Names the decoder's matrices that have no adapter. That is a warning where the default leaves most of them."""
     adapted = {f"{place}.{weight or 'weight'}" for place, weight, _ in lora_layers(module)}

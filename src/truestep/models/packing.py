@@ -15,7 +15,6 @@ from truestep.models.router_losses import Places, RouterWatch
 from truestep.models.routing import Routers
 from truestep.models.vision import continued_positions, has_multi_axis_positions, prompt_positions
 from truestep.records import Prompt, Rollout, Transcript
-from truestep.system.devices import send
 
 
 def plan_micro_batches(
@@ -57,19 +56,20 @@ def micro_batch_tokens(rollouts: Sequence[Rollout], shared: bool) -> int:
 
 def hidden_states(model: LanguageModel, rollouts: Sequence[Rollout], watch: RouterWatch | None = None) -> Tensor:
     """[N, H]: the hidden state that predicts each completion token, the rollouts end to end."""
-    layout, positions = None, None
+    layout, positions, split = None, None, model.split
     if model.features.shared_prompts:
         tree, index = pack_rollouts(model.module, rollouts)
-        tree, layout = model.lay_out(tree)
-        ids, positions, prompts, paths = tree.ids[None], tree.positions[:, None], tree.prompts, tree.paths
+        tree, whole_layout = model.lay_out(tree)
+        length, held, paths, layout = len(tree), split.held(len(tree)), tree.paths, split.attending(whole_layout)
+        images = split.images(model.images.encode(tree.prompts), tree.ids, model.module.config)
+        ids, positions = tree.ids[None, held], tree.positions[:, None, held]
     else:
         ids, positions, prompts, paths, index = _padded(model.module, _transcripts(rollouts))
-    routing = model.routing(given_routes(model.routers, rollouts, paths, ids.numel()) if model.routers else None)
-    hidden, _ = model.forward(ids, positions, model.images.encode(prompts), layout, routing)
-    hidden = hidden.flatten(0, 1).index_select(0, send(index, model.device))
-    if routing:
-        hidden = (watch or RouterWatch()).see(routing, Places(paths, index, ids.numel(), slice(None)), hidden)
-    return hidden
+        length, held, images = ids.numel(), slice(None), model.images.encode(prompts)
+    routing = model.routing(given_routes(model.routers, rollouts, paths, length)[held] if model.routers else None)
+    hidden = split.picked(model.forward(ids, positions, images, layout, routing)[0].flatten(0, 1), index)
+    places = Places(paths, index, length, held, split.summed)
+    return (watch or RouterWatch()).see(routing, places, hidden) if routing else hidden
 
 
 def given_routes(routers: Routers, rollouts: Sequence[Rollout], paths: Sequence[np.ndarray], length: int) -> Tensor:

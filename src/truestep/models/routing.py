@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,10 +64,6 @@ class Choice(TorchFunctionMode):
         self.taken = own if self._given is None else torch.where(self._given == FREE, own, self._given)
         return self.taken
 
-    def around(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return forward(*args, **kwargs)
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is torch.nn.functional.linear and result.shape[-1] == self._experts:
@@ -114,10 +110,26 @@ class Routing:
         """Of a `transformers` model. Each layer brings its routes along, also when it is recomputed."""
 
         def run(place: int, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with wrapped_forwards(self.routers.in_layer(layer), self.choice(place).around):
+            router: Any = self.routers.in_layer(layer)[0]
+            kind: Any = type(router)
+            router.__class__, router.truestep_choice = _choosing(kind), self.choice(place)
+            try:
                 return forward(*args, **kwargs)
+            finally:
+                router.__class__, router.truestep_choice = kind, None
 
         stack = contextlib.ExitStack()
         for place, number in enumerate(self.routers.layers):
             stack.enter_context(wrapped_forwards([layers[number]], partial(run, place, layers[number])))
         return stack
+
+
+@cache
+def _choosing(kind: Any) -> type:
+    """A class, since the compiler would take a wrapped `forward` for another function in each layer."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.truestep_choice:
+            return kind.forward(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward})

@@ -29,7 +29,6 @@ _REFUSED_KEYS = {
     r"reward_models?(_\w+)?": "reward models are not supported. Score with a function in rewards",
     r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
     r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
-    r"(context|expert|ulysses)_\w*parallel\w*": "context and expert parallelism are not supported. Remove it",
     r"sglang": _SGLANG,
 }
 _REFUSED_VALUES = {
@@ -65,6 +64,10 @@ _NAMES_ELSEWHERE = {
     "max_tool_calling_iterations": "environment.max_turns",
     "max_assistant_turns": "environment.max_turns",
     "multi_turn": "environment",
+    "ulysses_sequence_parallel_size": "engine.context_parallel",
+    "context_parallel_size": "engine.context_parallel",
+    "expert_model_parallel_size": "engine.expert_parallel",
+    "router_replay": "rollout.replay_routes",
 }
 
 

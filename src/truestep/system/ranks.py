@@ -27,6 +27,7 @@ class Ranks:
     group: Any = None  # over gloo, so that records never pass through an accelerator
     timeout: timedelta = timedelta(minutes=30)  # for a collective, also in the groups that an engine forms
     working_alone: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext  # around `locally`'s work
+    holds_all: bool = True  # of a step's rollouts, as a loop of one's own expects. Else each rank holds its share
     _shared_errors: list[BaseException] = field(default_factory=list, repr=False, compare=False)
 
     @property
@@ -42,6 +43,14 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def exchange(self, parcels: Sequence[T]) -> list[T]:
+        """Parcel i goes to rank i alone. Returns what each rank has sent to this one."""
+        if self.size == 1:
+            return list(parcels)
+        from truestep.system.parcels import exchange  # imports torch
+
+        return exchange(parcels, self.rank, self.group)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. An error on one is raised on all, unless a collective in `work` awaits it."""

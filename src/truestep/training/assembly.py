@@ -14,6 +14,7 @@ from truestep.algorithms.choice import build_algorithm
 from truestep.data.load import load_data
 from truestep.data.render import Renderer
 from truestep.engines.setup import EngineSetup, check_supported, engine_factory
+from truestep.engines.splits import check_attention_is_ours
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, is_started_as_rank, trainer_accelerators
@@ -23,7 +24,7 @@ from truestep.models.loading import (
     as_trained,
     load_description,
     load_frozen,
-    load_mapped,
+    load_module,
     load_trainable,
     read_architecture,
 )
@@ -158,6 +159,7 @@ def _build_engine(recipe: Recipe, model: LanguageModel, ranks: Ranks, trains: bo
     spare, device = min(ranks.gather(footprint.spare)), footprint.device
     if ranks.group is None:
         return _build_torch_engine(recipe, model, spare, trains), spare
+    check_attention_is_ours(recipe.model, recipe.engine, model)
     dtype = pick_dtype(recipe.model.dtype, device)
     setup = EngineSetup(
         recipe.model, recipe.engine, recipe.optimizer, recipe.seed, model, device, dtype, spare, uses_reference, ranks
@@ -187,7 +189,7 @@ def _build_torch_engine(recipe: Recipe, model: LanguageModel, spare: int, trains
         reference.vocabulary = model.vocabulary
     engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
     if trains_in_full and model.dtype.itemsize < 4:
-        engine.set_masters(load_mapped(recipe.model).state_dict())
+        engine.set_masters(load_module(recipe.model, "auto").state_dict())
     return engine
 
 

@@ -136,7 +136,10 @@ def _announce(parts: Components) -> None:
     if parts.ranks.group:
         logger.info(
             f"The {engine.name} engine: data {parts.ranks.size // engine.ranks_per_replica} x tensor "
-            f"{engine.tensor_parallel} x pipeline {engine.pipeline_parallel}."
+            f"{engine.tensor_parallel} x pipeline {engine.pipeline_parallel}"
+            + f" x context {engine.context_parallel}" * (engine.context_parallel > 1)
+            + f", with each layer's experts on {engine.expert_parallel} ranks" * (engine.expert_parallel > 1)
+            + "."
         )
     if parts.recipe.samples:
         replay = "no truncation" if not rollout.truncates else "mask replay " + ("on" if rollout.replay else "off")

@@ -10,8 +10,14 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from truestep.engines.config import EngineConfig
 from truestep.errors import UserError
 from truestep.models.config import ModelConfig
+from truestep.models.layers import decoder_layers
+from truestep.models.loading import build_without_weights, prepare_for_training
+from truestep.models.lora import linear_targets, lora_layers
+from truestep.models.sizes import expert_count
+from truestep.models.vision import tower_modules
 
 TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+MODEL_TYPES = (*TEXT_MODEL_TYPES, "qwen3_vl", "qwen3_moe", "qwen3_vl_moe", "mixtral", "deepseek_v3")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of a micro-batch
 
 
@@ -30,7 +36,13 @@ class Options(BaseModel):
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     options = read_options(engine)
-    check_model(model, engine, architecture, (*TEXT_MODEL_TYPES, "qwen3_vl"))
+    check_model(model, engine, architecture, MODEL_TYPES)
+    if architecture.model_type == "deepseek_v3":
+        _check_deepseek(architecture)
+    if model.lora:
+        _check_adapter(model)
+    if options.transformer_impl == "transformer_engine" and (model.lora or architecture.model_type == "deepseek_v3"):
+        raise UserError("engine.options.transformer_impl: LoRA and DeepSeek's attention need local. Remove it.")
     ends = [options.num_layers_in_first_pipeline_stage, options.num_layers_in_last_pipeline_stage]
     check_layout(engine, architecture, [count for count in ends if count])
     if here and not find_in_package("megatron", "core"):
@@ -55,8 +67,6 @@ def check_model(model: ModelConfig, engine: EngineConfig, architecture: Any, mod
     if architecture.model_type not in model_types:
         what = f"models of type {architecture.model_type}"
         raise refuse("model.path", what, f", or use one of type {', '.join(model_types)}")
-    if model.lora:
-        raise refuse("model.lora", "LoRA", ", or model.lora=null")
     if model.dtype in ("fp64", "float64"):
         raise refuse("model.dtype", "fp64", ", or use fp32 or bf16")
     if engine.offload:
@@ -76,9 +86,34 @@ def check_model(model: ModelConfig, engine: EngineConfig, architecture: Any, mod
         raise refuse("model.path", f"the rope type {rope}")
 
 
+def _check_deepseek(config: Any) -> None:
+    """Megatron ranks a group of experts by another number of its best than the model's two, unless they agree."""
+    ranks_groups_alike = config.n_group == 1 or config.num_experts_per_tok // config.topk_group == 2
+    if not (ranks_groups_alike and config.norm_topk_prob and config.rope_interleave and config.num_experts_per_tok > 1):
+        raise UserError(
+            "model.path: the megatron engine needs DeepSeek-V3's own norm_topk_prob and rope_interleave, and two "
+            "experts for each chosen group. Set engine.name=torch."
+        )
+
+
+def _check_adapter(model: ModelConfig) -> None:
+    prepare_for_training(module := build_without_weights(model), model, seed=0)
+    inside = {part for holder in (*decoder_layers(module), *tower_modules(module)) for part in holder.modules()}
+    for place, weight, layer in lora_layers(module):
+        if weight or layer not in inside:
+            raise UserError(
+                f"model.lora.targets reaches {place}, and the megatron engine adapts only linear layers inside the "
+                f"decoder's layers and the vision tower. Set {linear_targets(module)}, or engine.name=torch."
+            )
+
+
 def check_layout(engine: EngineConfig, architecture: Any, layers_in_end_stages: Sequence[int] = ()) -> None:
     text, ranks = architecture.get_text_config(), engine.tensor_parallel
     sizes = {"key-value heads": text.num_key_value_heads, "feed-forward units": text.intermediate_size}
+    if shared := getattr(text, "n_shared_experts", 0):
+        sizes["units of shared experts"] = shared * text.moe_intermediate_size
+    if expert_count(architecture) and ranks > 1 and engine.sequence_parallel is False:
+        raise UserError("engine.sequence_parallel: experts beside tensor parallelism need it. Set it to auto.")
     for what, size in sizes.items():
         if size % ranks:
             fitting = [str(n) for n in range(1, min(sizes.values()) + 1) if not any(s % n for s in sizes.values())]

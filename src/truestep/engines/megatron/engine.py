@@ -21,12 +21,11 @@ from truestep.engines.megatron.optimizer import ShardedOptimizer
 from truestep.engines.megatron.placement import assemble, fill
 from truestep.engines.megatron.stage import Stage
 from truestep.engines.memory import plan_memory
-from truestep.engines.micro_batches import Results, balance_micro_batches
+from truestep.engines.micro_batches import Deal, MicroBatch, Results, dummy_rollout
 from truestep.engines.offloading import offloaded
 from truestep.engines.setup import EngineSetup
 from truestep.interfaces import Loss
-from truestep.models.loading import load_mapped
-from truestep.models.packing import micro_batch_tokens
+from truestep.models.router_losses import RouterWatch
 from truestep.models.sizes import Sizes
 from truestep.records import ForwardOptions, ForwardOutput, Rollout
 from truestep.system.devices import repeatable
@@ -37,20 +36,18 @@ class MegatronEngine:
     def __init__(self, setup: EngineSetup, blueprint: Blueprint) -> None:
         self._setup = setup
         self._saw_images, self.loss_scale = False, LossScale.for_dtype(setup.dtype)
-        module = load_mapped(setup.model)
-        start = {name: parameter.detach() for name, parameter in module.named_parameters()}
-        reference = load_mapped(setup.model) if setup.uses_reference else None
         with self._computing():
-            self._stage = stage = Stage(setup, blueprint, module, trained=True)
-            self._reference = Stage(setup, blueprint, reference, trained=False) if reference else None
+            self._stage = stage = Stage(setup, blueprint, trained=True)
+            keeps_reference = setup.uses_reference and not setup.model.lora
+            self._reference = Stage(setup, blueprint, trained=False) if keeps_reference else None
             self._optimizer = ShardedOptimizer(stage.gpt, stage.placements, setup.optimizer, setup.ranks)
-        fill(self._optimizer.shards(lambda part: part.master, copies=True), start)  # may be wider than the weights
-        frozen = {one.name for its in stage.placements if not its.parameter.requires_grad for one in its.slices}
-        self._shapes = {name: tuple(tensor.shape) for name, tensor in start.items() if name not in frozen}
+        fill(self._optimizer.shards(lambda part: part.master, copies=True), stage.read)  # may be wider than the weights
+        self._shapes = {name: tuple(weight.shape) for name, weight in stage.start.items() if weight.requires_grad}
+        self._replica_of = setup.ranks.gather(parallel_state.get_data_parallel_rank())
         self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        self._saw_images |= any(rollout.has_images for rollout in examples)
+        self._saw_images |= any(self._setup.ranks.gather(any(rollout.has_images for rollout in examples)))
         with torch.enable_grad():
             return self._run(self._stage, examples, loss.options, loss)
 
@@ -58,10 +55,11 @@ class MegatronEngine:
     def forward(
         self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
     ) -> list[ForwardOutput]:
-        stage = self._reference if reference else self._stage
-        if stage is None:
-            raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0")
-        return self._run(stage, rollouts, options, None)[1]
+        if not reference:
+            return self._run(self._stage, rollouts, options, None)[1]
+        with contextlib.nullcontext() if self._reference else self._stage.without_adapter():
+            freely = [rollout.routing_freely() for rollout in rollouts]
+            return self._run(self._reference or self._stage, freely, options, None)[1]
 
     def step(self, lr: float) -> float:
         saw_images, self._saw_images = self._saw_images, False
@@ -77,13 +75,13 @@ class MegatronEngine:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         shards = (s for one in self._stage.placements if not one.is_copy for s in one.shards(one.parameter))
-        replica = parallel_state.get_model_parallel_group()
-        return assemble(shards, self._shapes, replica, self._setup.dtype, self._setup.device)
+        like = self._like_trained(torch.float32 if self._setup.model.lora else self._setup.dtype)
+        return assemble(shards, like, _holders_of, self._setup.device)
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
         with self._computing():
             shards = self._optimizer.reduced_gradients()
-        whole = assemble(shards, self._shapes, None, torch.float32, self._setup.device)
+        whole = assemble(shards, self._like_trained(torch.float32), lambda _: None, self._setup.device)
         return ((name, gradient / self.loss_scale.value) for name, gradient in whole)
 
     def offloaded(self) -> contextlib.AbstractContextManager[None]:
@@ -106,23 +104,23 @@ class MegatronEngine:
     def _run(
         self, stage: Stage, rollouts: Sequence[Rollout], options: ForwardOptions, loss: Loss | None
     ) -> tuple[float, list[ForwardOutput]]:
-        ranks = self._setup.ranks
-        replicas = ranks.size // self._setup.engine.ranks_per_replica
-        planned = balance_micro_batches(rollouts, replicas, self.tokens_per_pass, True, options.whole_groups)
-        # Replicas only meet at the step, so they need not keep in time with empty micro-batches.
-        batches = [indices for indices in planned[parallel_state.get_data_parallel_rank()] if indices]
-        results = Results()
+        deal, results = Deal(rollouts, self._setup.ranks, self._replica_of, shared=True), Results()
+        batches = deal.micro_batches(self.tokens_per_pass * stage.split.size, options.whole_groups)
+        if self._setup.engine.expert_parallel == 1:  # replicas then meet only at the step, and need not keep in time
+            batches = [batch for batch in batches if batch.rollouts]
 
-        def forward(queue: Iterator[list[int]], _gpt: Any) -> tuple[Tensor, Any]:
-            indices = next(queue)
-            batch = [rollouts[index] for index in indices]
-            recompute = loss is not None and micro_batch_tokens(batch, True) > self._recompute_above
-            return stage.run(batch, recompute), partial(finish, indices, batch)
+        def forward(queue: Iterator[MicroBatch], _gpt: Any) -> tuple[Tensor, Any]:
+            batch = next(queue)
+            recompute = loss is not None and batch.most_tokens > self._recompute_above * stage.split.size
+            watch = RouterWatch.of(options, self.loss_scale.value if loss else 0) if batch.rollouts else RouterWatch()
+            return stage.run(batch.rollouts or [dummy_rollout()], recompute, watch), partial(finish, batch)
 
-        def finish(indices: list[int], batch: list[Rollout], hidden: Tensor) -> tuple[Tensor, int, None]:
-            outputs = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary).forward(hidden, batch, options)
-            value = loss.total(batch, outputs) if loss else torch.zeros(())
-            results.add(indices, outputs, value)
+        def finish(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+            own, hidden = batch.for_head(hidden, stage.split, options.whole_groups)
+            head = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary)
+            outputs = head.forward(hidden, own.rollouts, options) if own.rollouts else []
+            value = loss.total(own.rollouts, outputs) if loss and outputs else torch.zeros(())
+            results.add(own.indices, outputs, value)
             # Earlier stages wait for a gradient, even if the loss has none.
             return value * self.loss_scale.value if value.requires_grad else hidden[:0].sum(), 0, None
 
@@ -138,7 +136,10 @@ class MegatronEngine:
                     forward_only=loss is None,
                 )
         is_replica_leader = stage.gpt.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
-        return results.gather(ranks, is_replica_leader)
+        return deal.collect(results, is_replica_leader)
+
+    def _like_trained(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in self._shapes.items()}
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -151,9 +152,16 @@ class MegatronEngine:
                 yield
 
 
+def _holders_of(name: str) -> Any:
+    """Ranks that between them hold a weight once."""
+    if ".mlp.experts." in name:
+        return parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+    return parallel_state.get_model_parallel_group()
+
+
 def _plan_memory(setup: EngineSetup, blueprint: Blueprint) -> tuple[int, float]:
     """Stages save nothing here: with a part of the layers, the first has as many more micro-batches in flight."""
-    sizes = Sizes.of(setup.like.module, setup.dtype, lora=False)
+    sizes = Sizes.of(setup.like.module, setup.dtype, lora=bool(setup.model.lora))
     shares = setup.engine.tensor_parallel if blueprint.config.sequence_parallel else 1
     sizes = replace(
         sizes,

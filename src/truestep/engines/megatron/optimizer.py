@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -47,10 +48,16 @@ class ShardedOptimizer:
             use_distributed_optimizer=True,
         )
         built = megatron_optimizer.get_megatron_optimizer(settings, [self._replicated], use_gloo_process_groups=False)
-        (self._distributed,) = getattr(built, "chained_optimizers", [built])
-        self.parts = _parts(self._distributed, placements, set(gpt.tower.parameters()))
+        # One for the weights that all replicas hold, and one for those of this rank's experts.
+        self._distributed = [one for one in getattr(built, "chained_optimizers", [built]) if not one.is_stub_optimizer]
+        self._buffers = [*self._replicated.buffers, *self._replicated.expert_parallel_buffers]
+        self.parts = [
+            part for one in self._distributed for part in _parts(one, placements, set(gpt.tower.parameters()))
+        ]
         # Megatron takes its AdamW from whichever library is installed. They count steps and keep state differently.
-        self._adamw = self._distributed.optimizer = new_adamw([part.master for part in self.parts], config)
+        self._adamw = new_adamw([part.master for part in self.parts], config)
+        for one in self._distributed:
+            one.optimizer = SimpleNamespace(step=lambda: None)
 
     @torch.no_grad()
     def step(self, lr: float, saw_images: bool, scale: LossScale) -> float:
@@ -63,8 +70,9 @@ class ShardedOptimizer:
             for part in self.parts:
                 part.master.grad = part.gradient if saw_images or not part.in_tower else None
             self._adamw.param_groups[0]["lr"] = lr
-            self._distributed.step_with_ready_grads()
+            self._adamw.step()
             self._adamw.zero_grad()
+            self.copy_master_to_model()
         self.discard_gradients()
         return norm
 
@@ -72,12 +80,13 @@ class ShardedOptimizer:
         self._replicated.zero_grad_buffer()
 
     def copy_master_to_model(self) -> None:
-        """Rounds the masters into every replica's weights. Without gradients, that is all that a step does."""
-        self._distributed.step_with_ready_grads()
+        """Rounds the masters into every replica's weights. That is all that is left of Megatron's step."""
+        for one in self._distributed:
+            one.step_with_ready_grads()
 
     def reduced_gradients(self) -> list[tuple[str, Shard]]:
         """Copies. The reduction happens in place, and is undone."""
-        buffers = [buffer.grad_data for buffer in self._replicated.buffers]
+        buffers = [buffer.grad_data for buffer in self._buffers]
         before = [buffer.to("cpu", copy=True) for buffer in buffers]
         finalize_model_grads([self._replicated])
         shards = list(self.shards(lambda part: part.gradient.clone()))
@@ -97,7 +106,7 @@ class ShardedOptimizer:
     def tensors(self) -> list[Tensor]:
         """All that it holds between updates."""
         moments = [tensor for state in self._adamw.state.values() for tensor in state.values()]
-        return [*(part.master for part in self.parts), *moments, *(b.grad_data for b in self._replicated.buffers)]
+        return [*(part.master for part in self.parts), *moments, *(b.grad_data for b in self._buffers)]
 
     def _norm(self) -> float:
         own = gradient_norm([shard.block for _, shard in self.shards(lambda part: part.gradient)])

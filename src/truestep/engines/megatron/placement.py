@@ -4,8 +4,9 @@ This one map serves loading, saving and streaming, for whole parameters and for 
 """
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,10 @@ _REPLICATED = {
     "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
     "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
+    "self_attention.kv_layernorm.weight": "self_attn.kv_a_layernorm.weight",
+    "self_attention.linear_q_down_proj.weight": "self_attn.q_a_proj.weight",
+    "self_attention.linear_kv_down_proj.weight": "self_attn.kv_a_proj_with_mqa.weight",
+    "mlp.router.weight": "mlp.gate.weight",
     # Transformer Engine makes a norm part of the next linear layer.
     "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
     "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
@@ -31,7 +36,17 @@ _REPLICATED = {
 _SPLIT_BY_COLUMN = {
     "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
     "mlp.linear_fc2.weight": "mlp.down_proj.weight",
+    "mlp.shared_experts.linear_fc2.weight": "mlp.shared_experts.down_proj.weight",
 }
+_SPLIT_BY_ROW = {
+    "mlp.linear_fc1.weight": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.shared_experts.linear_fc1.weight": ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
+    "self_attention.linear_q_proj.weight": ("self_attn.q_proj",),
+    "self_attention.linear_q_up_proj.weight": ("self_attn.q_b_proj",),
+    "self_attention.linear_kv_up_proj.weight": ("self_attn.kv_b_proj",),
+}
+# One by one, or as Transformer Engine names them in a grouped product.
+_OF_AN_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?linear_fc([12])\.weight(\d*)")
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,7 @@ class Placer:
     decoder: str  # what the names of the decoder's tensors start with
     rank: int  # among those that share each layer
     ranks: int
+    first_expert: int = 0  # of those that this rank holds
 
     def place_gpt(self, gpt: Any) -> list[Placement]:
         placements = []
@@ -97,15 +113,22 @@ class Placer:
         return Placement(parameter, [TensorSlice(name, shape, (0,) * len(shape), shape)], is_copy=self.rank > 0)
 
     def _in_layer(self, parameter: nn.Parameter, name: str, prefix: str, groups: int) -> Placement:
+        if name == "self_attention.q_layernorm.weight" and f"{prefix}self_attn.q_a_layernorm.weight" in self.shapes:
+            return self.replicated(parameter, f"{prefix}self_attn.q_a_layernorm.weight")
         if name in _REPLICATED:
             return self.replicated(parameter, prefix + _REPLICATED[name])
         module, _, kind = name.rpartition(".")
         if name in _SPLIT_BY_COLUMN:
             whole = prefix + _SPLIT_BY_COLUMN[name]
-            offsets = (0, self.rank * parameter.shape[1])
+            offsets: tuple[int, ...] = (0, self.rank * parameter.shape[1])
             slices = [TensorSlice(whole, tuple(parameter.shape), offsets, self.shapes[whole])]
-        elif name == "mlp.linear_fc1.weight":
-            slices = [self._rows(f"{prefix}mlp.{part}_proj.weight", self.rank, self.ranks) for part in ("gate", "up")]
+        elif name in _SPLIT_BY_ROW:
+            slices = [self._rows(f"{prefix}{part}.weight", self.rank, self.ranks) for part in _SPLIT_BY_ROW[name]]
+        elif found := _OF_AN_EXPERT.fullmatch(name):
+            whole = f"{prefix}mlp.experts.{'gate_up' if found[2] == '1' else 'down'}_proj"
+            assert self.shapes[whole][1:] == parameter.shape, whole
+            offsets = (self.first_expert + int(found[1] or found[3]), 0, 0)
+            slices = [TensorSlice(whole, (1, *parameter.shape), offsets, self.shapes[whole])]
         elif module == "self_attention.linear_qkv" and f"{prefix}self_attn.q_proj.{kind}" in self.shapes:
             own = range(self.rank * groups // self.ranks, (self.rank + 1) * groups // self.ranks)
             slices = [self._rows(f"{prefix}self_attn.{x}_proj.{kind}", group, groups) for group in own for x in "qkv"]
@@ -126,22 +149,24 @@ class Placer:
         return Placement(parameter, [TensorSlice(name, (own, width), (first, 0), (rows, width))], is_copy)
 
 
-def fill(shards: Shards, tensors: Mapping[str, Tensor]) -> None:
-    """Reads only the blocks of `tensors` that are asked for, so those may be mapped from a file."""
-    for name, shard in shards:
-        shard.block.copy_(_region(tensors[name], shard))
+def fill(shards: Shards, read: Callable[[str], Tensor]) -> None:
+    """Copies only the blocks that are asked for, so the tensors may be mapped from a file."""
+    for name, blocks in by_name(shards).items():
+        whole = read(name)
+        for shard in blocks:
+            shard.block.copy_(_region(whole, shard))
 
 
 def assemble(
-    shards: Shards, shapes: Shapes, group: Any, dtype: torch.dtype, device: torch.device
+    shards: Shards, like: Mapping[str, Tensor], group_of: Callable[[str], Any], device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time, on all ranks of `group`. Between them, those give each block once."""
+    """Whole tensors, one at a time, on all ranks of each one's group. Between them, those give each block once."""
     own = by_name(shards)
-    for name, shape in shapes.items():
-        whole = torch.zeros(shape, dtype=dtype, device=device)
+    for name, tensor in like.items():
+        whole = torch.zeros_like(tensor, device=device)
         for shard in own.get(name, ()):
             _region(whole, shard).copy_(shard.block)
-        dist.all_reduce(whole, group=group)
+        dist.all_reduce(whole, group=group_of(name))
         yield name, whole
 
 

@@ -49,8 +49,7 @@ def _save(shards: Shards, folder: Path, ranks: Ranks) -> None:
 def _load(shards: Shards, shapes: Shapes, folder: Path) -> None:
     # Asking for an empty block of every tensor makes each rank check the whole folder against the model.
     nothing = {name: Shard(torch.empty((0,) * len(s)), (0,) * len(s), s) for name, s in shapes.items()}
-    for turn, blocks in enumerate(_turns(shards)):
-        load_tensors(blocks if turn else nothing | blocks, folder, everything=not turn)
+    load_tensors({name: [empty] for name, empty in nothing.items()} | by_name(shards), folder)
 
 
 def _turns(shards: Shards) -> Iterator[dict[str, Shard]]:

@@ -14,6 +14,11 @@ from truestep.models.config import ModelConfig
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     check_model(model, engine, architecture, TEXT_MODEL_TYPES)
+    for key, is_set in {"model.lora": model.lora, "engine.context_parallel": engine.context_parallel > 1}.items():
+        if is_set:
+            raise UserError(
+                f"{key}: the mindspeed_llm engine does not support it. Remove it, or set engine.name=torch."
+            )
     if model.dtype in ("fp16", "float16"):
         raise UserError("model.dtype: the mindspeed_llm engine does not support fp16. Use bf16, or engine.name=torch.")
     check_layout(engine, architecture)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.engines.memory import plan_memory
-from truestep.engines.micro_batches import Results, dummy_rollout
+from truestep.engines.micro_batches import MicroBatch, Results, dummy_rollout
 from truestep.engines.offloading import offloaded
 from truestep.engines.optimizer import MasterOptimizer
 from truestep.engines.storage import load_tensors, save_tensors
@@ -28,7 +28,8 @@ from truestep.models.trunk import Trunk, trunk_ids
 from truestep.records import ForwardOptions, ForwardOutput, Rollout
 from truestep.system.devices import is_cpu, repeatable
 from truestep.system.loss_scale import LossScale
-from truestep.system.ranks import ONE_RANK
+
+Compute = Callable[[MicroBatch, Results], None]
 
 _SHARE_BESIDE_TRUNK = (
     0.6  # of the token budget, that a micro-batch gets at least. Attending to the trunk takes the rest
@@ -38,8 +39,6 @@ _SHARE_BESIDE_TRUNK = (
 class MicroBatchLoop(ABC):
     """The micro-batches of the PyTorch engine, on one device or sharded. An empty one computes a dummy rollout."""
 
-    _ranks, _is_replica_leader = ONE_RANK, True
-
     def __init__(self, model: LanguageModel, reference: LanguageModel | None, config: EngineConfig, spare: int) -> None:
         """With LoRA no `reference` is needed: it is the model with its adapter off."""
         self._model, self._reference, self.loss_scale = model, reference, LossScale.for_dtype(model.dtype)
@@ -47,46 +46,50 @@ class MicroBatchLoop(ABC):
         self.tokens_per_pass, self._recompute_above = plan_memory(sizes, config, model.device, spare)
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        results = Results()
-        for indices in self._plan(self._model, examples, loss.options):
+        def backward(batch: MicroBatch, results: Results) -> None:
             with repeatable(self._model.device), torch.enable_grad():
-                self._backward(indices, [examples[index] for index in indices], loss, results)
-        return results.gather(self._ranks, self._is_replica_leader)
+                self._backward(batch, loss, results)
+
+        return self._run(self._model, examples, loss.options, backward)
 
     @torch.no_grad()
     def forward(
         self, rollouts: Sequence[Rollout], options: ForwardOptions, reference: bool = False
     ) -> list[ForwardOutput]:
-        def forward_batch(batch: list[Rollout]) -> list[ForwardOutput]:
-            hidden = hidden_states(model, batch or [dummy_rollout()], RouterWatch.of(options) if batch else None)
-            return LogprobHead(model).forward(hidden, batch, options) if batch else []
+        def forward_batch(batch: MicroBatch, results: Results) -> None:
+            hidden = hidden_states(model, batch.rollouts or [dummy_rollout()], _watch(batch, options))
+            own, hidden = batch.for_head(hidden, model.split, options.whole_groups)
+            results.add(own.indices, LogprobHead(model).forward(hidden, own.rollouts, options) if own.rollouts else [])
 
         if reference and not self._reference and not self._model.adapter:
             raise ValueError("no reference model is kept; the recipe needs algorithm.kl_coef above 0, or LoRA")
         rollouts = [rollout.routing_freely() for rollout in rollouts] if reference else rollouts
-        model, results = self._reference if reference and self._reference else self._model, Results()
+        model = self._reference if reference and self._reference else self._model
         adapter_off = model.adapter.disable_adapter() if reference and model.adapter else contextlib.nullcontext()
         with adapter_off, self._without_gradients(model) as run:
-            for indices in self._plan(model, rollouts, options):
-                results.add(indices, run(partial(forward_batch, [rollouts[index] for index in indices])))
-        return results.gather(self._ranks, self._is_replica_leader)[1]
+            return self._run(model, rollouts, options, lambda *given: run(partial(forward_batch, *given)))[1]
 
-    def _forward(self, batch: list[Rollout], options: ForwardOptions) -> Tensor:
-        watch = RouterWatch.of(options, self.loss_scale.value) if batch else None
-        model, batch = self._model, batch or [dummy_rollout()]
-        with model.recomputing(micro_batch_tokens(batch, model.features.shared_prompts) > self._recompute_above):
-            return hidden_states(model, batch, watch)
+    def _forward(self, batch: MicroBatch, options: ForwardOptions) -> Tensor:
+        model, watch = self._model, _watch(batch, options, self.loss_scale.value)
+        with model.recomputing(batch.most_tokens > self._recompute_above * model.split.size):
+            return hidden_states(model, batch.rollouts or [dummy_rollout()], watch)
 
     def _without_gradients(self, model: LanguageModel) -> contextlib.AbstractContextManager[Callable[..., Any]]:
         """Yields the function that runs each micro-batch."""
         return contextlib.nullcontext(operator.call)
 
     @abstractmethod
-    def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterable[list[int]]:
-        """The indices in each micro-batch that this rank computes."""
+    def _run(
+        self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions, compute: Compute
+    ) -> tuple[float, list[ForwardOutput]]:
+        """Computes each of this rank's micro-batches."""
 
     @abstractmethod
-    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None: ...
+    def _backward(self, batch: MicroBatch, loss: Loss, results: Results) -> None: ...
+
+
+def _watch(batch: MicroBatch, options: ForwardOptions, loss_scale: float = 0) -> RouterWatch | None:
+    return RouterWatch.of(options, loss_scale) if batch.rollouts else None
 
 
 class TorchEngine(MicroBatchLoop):
@@ -174,22 +177,27 @@ class TorchEngine(MicroBatchLoop):
         is_cut = micro_batch_tokens(examples, True) > self.tokens_per_pass
         return trunk_ids(examples) if is_cut and longest <= self._recompute_above else None
 
-    def _forward(self, batch: list[Rollout], options: ForwardOptions) -> Tensor:
-        return self._trunk.hidden_states(batch) if self._trunk else super()._forward(batch, options)
+    def _forward(self, batch: MicroBatch, options: ForwardOptions) -> Tensor:
+        return self._trunk.hidden_states(batch.rollouts) if self._trunk else super()._forward(batch, options)
 
-    def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> Iterator[list[int]]:
-        shared = model.features.shared_prompts
+    def _run(
+        self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions, compute: Compute
+    ) -> tuple[float, list[ForwardOutput]]:
+        shared, results = model.features.shared_prompts, Results()
         budget = max(self.tokens_per_pass, len(self._trunk or ()) + int(self.tokens_per_pass * _SHARE_BESIDE_TRUNK))
         for indices in plan_micro_batches(rollouts, budget, shared, options.whole_groups):
             batch = [rollouts[index] for index in indices]
+            tokens = micro_batch_tokens(batch, shared)
             separable = {rollout.group for rollout in batch} if options.whole_groups else batch
-            self._last_micro_batch = (micro_batch_tokens(batch, shared) - len(self._trunk or ()), len(separable) > 1)
-            yield indices
+            self._last_micro_batch = (tokens - len(self._trunk or ()), len(separable) > 1)
+            compute(MicroBatch(indices, batch, tokens), results)
+        loss, outputs = results.read()
+        return loss, [outputs[index] for index in range(len(rollouts))]
 
-    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
+    def _backward(self, batch: MicroBatch, loss: Loss, results: Results) -> None:
         """Rollouts that fit in a chunk go back through the head at once, so that their logits are computed once."""
-        hidden, places = self._forward(batch, loss.options), iter(indices)
-        runs = cut_for_head(self._model, batch, loss.options)
+        hidden, places = self._forward(batch, loss.options), iter(batch.indices)
+        runs = cut_for_head(self._model, batch.rollouts, loss.options)
         parts = [x.requires_grad_() for x in hidden.detach().split([sum(len(e.ids) for e in run) for run in runs])]
         for rollouts, states in zip(runs, parts, strict=True):
             outputs = LogprobHead(self._model).forward(states, rollouts, loss.options)

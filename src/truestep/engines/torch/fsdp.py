@@ -9,16 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from truestep.engines.micro_batches import Results, balance_micro_batches, dummy_rollout
+from truestep.engines.micro_batches import Deal, MicroBatch, Results, dummy_rollout
 from truestep.engines.offloading import offloaded
 from truestep.engines.optimizer import MasterOptimizer, gradient_norm
 from truestep.engines.setup import EngineSetup
 from truestep.engines.storage import Shard, load_tensors, save_tensors
-from truestep.engines.torch.engine import MicroBatchLoop
-from truestep.engines.torch.sharding import block_of, is_repeated, load_sharded
+from truestep.engines.torch.engine import Compute, MicroBatchLoop
+from truestep.engines.torch.experts import SplitExperts
+from truestep.engines.torch.sharding import Meshes, block_of, is_repeated, load_sharded
 from truestep.interfaces import Loss
 from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import LogprobHead
@@ -29,17 +29,14 @@ from truestep.records import ForwardOptions, ForwardOutput, Rollout
 class FsdpEngine(MicroBatchLoop):
     def __init__(self, setup: EngineSetup) -> None:
         self._ranks, self._device, self._has_adapter = setup.ranks, setup.device, setup.model.lora is not None
-        shape = (setup.ranks.size // setup.engine.tensor_parallel, setup.engine.tensor_parallel)
-        mesh = init_device_mesh(setup.device.type, shape, mesh_dim_names=("data", "tensor"))
-        for group in mesh.get_all_groups():
-            group.set_timeout(setup.ranks.timeout)
-        self._tensor_group = mesh["tensor"].get_group()
-        self._replicas, self._replica = shape[0], mesh["data"].get_local_rank()
-        self._is_replica_leader = mesh["tensor"].get_local_rank() == 0
+        meshes = Meshes.of(setup)
+        self._tensor_group, self._is_replica_leader = meshes.tensor.get_group(), meshes.tensor.get_local_rank() == 0
+        self._replica_of = [rank // setup.engine.ranks_per_replica for rank in range(setup.ranks.size)]
 
-        self._sharded = load_sharded(setup, mesh, trains=True)
+        self._sharded = load_sharded(setup, meshes, trains=True)
+        self._experts: SplitExperts = self._sharded.experts
         keeps_reference = setup.uses_reference and not self._has_adapter
-        self._frozen: Any = load_sharded(setup, mesh, trains=False) if keeps_reference else None
+        self._frozen: Any = load_sharded(setup, meshes, trains=False) if keeps_reference else None
         super().__init__(self._sharded.model, self._frozen and self._frozen.model, setup.engine, setup.spare_memory)
         self.forward([dummy_rollout()], ForwardOptions())  # FSDP settles what is trained, and its shards, at first
 
@@ -51,7 +48,7 @@ class FsdpEngine(MicroBatchLoop):
         self._has_seen_images = False
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
-        self._has_seen_images |= any(rollout.has_images for rollout in examples)
+        self._has_seen_images |= any(self._ranks.gather(any(rollout.has_images for rollout in examples)))
         return super().forward_backward(examples, loss)
 
     def step(self, lr: float) -> float:
@@ -74,11 +71,11 @@ class FsdpEngine(MicroBatchLoop):
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._trained.items():
-            yield name, self._whole(parameter, parameter.dtype if self._has_adapter else self._model.dtype)
+            yield name, self._whole(name, parameter, parameter.dtype if self._has_adapter else self._model.dtype)
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
         for name, gradient in self._gradients().items():
-            yield name, self._whole(gradient, gradient.dtype) / self.loss_scale.value
+            yield name, self._whole(name, gradient, gradient.dtype) / self.loss_scale.value
 
     def offloaded(self) -> contextlib.AbstractContextManager[None]:
         models = [self._sharded, *([self._frozen] if self._frozen else [])]
@@ -100,20 +97,25 @@ class FsdpEngine(MicroBatchLoop):
         load_tensors(self._weight_blocks(), checkpoint / "weights")
         load_tensors(self._state_blocks(), checkpoint / "optimizer")
 
-    def _plan(self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> list[list[int]]:
-        budget, shared = self.tokens_per_pass, model.features.shared_prompts
-        return balance_micro_batches(rollouts, self._replicas, budget, shared, options.whole_groups)[self._replica]
+    def _run(
+        self, model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions, compute: Compute
+    ) -> tuple[float, list[ForwardOutput]]:
+        deal, results = Deal(rollouts, self._ranks, self._replica_of, model.features.shared_prompts), Results()
+        for batch in deal.micro_batches(self.tokens_per_pass * model.split.size, options.whole_groups):
+            compute(batch, results)
+        return deal.collect(results, self._is_replica_leader)
 
-    def _backward(self, indices: list[int], batch: list[Rollout], loss: Loss, results: Results) -> None:
+    def _backward(self, batch: MicroBatch, loss: Loss, results: Results) -> None:
         """In one go, as FSDP reduces the gradients at the end of each backward pass."""
 
         def total() -> Tensor:
             hidden = self._forward(batch, loss.options)
+            own, hidden = batch.for_head(hidden, self._model.split, loss.options.whole_groups)
             nothing = hidden[:0].sum().float()  # takes the backward pass through every layer, whatever the loss uses
-            if not batch:
+            if not own.rollouts:
                 return nothing
-            outputs = LogprobHead(self._model).forward(hidden, batch, loss.options)
-            results.add(indices, outputs, value := loss.total(batch, outputs))
+            outputs = LogprobHead(self._model).forward(hidden, own.rollouts, loss.options)
+            results.add(own.indices, outputs, value := loss.total(own.rollouts, outputs))
             return value + nothing
 
         (self._sharded(total) * self.loss_scale.value).backward()
@@ -139,15 +141,18 @@ class FsdpEngine(MicroBatchLoop):
         """Of the ranks that hold the same block, one counts it and writes it."""
         return self._is_replica_leader or not is_repeated(self._trained[name])
 
-    def _whole(self, tensor: DTensor, dtype: torch.dtype) -> Tensor:
+    def _whole(self, name: str, tensor: DTensor, dtype: torch.dtype) -> Tensor:
         moved: Any = tensor.detach().to(self._device, dtype)
-        return moved.full_tensor()
+        return self._experts.whole(name, moved.full_tensor())
+
+    def _block(self, name: str, values: Tensor) -> Shard:
+        return self._experts.placed(name, block_of(self._trained[name], values))
 
     def _weight_blocks(self) -> Mapping[str, Shard]:
-        return {name: block_of(self._trained[name], master) for name, master in self._optimizer.masters.items()}
+        return {name: self._block(name, master) for name, master in self._optimizer.masters.items()}
 
     def _state_blocks(self) -> Mapping[str, Shard | Tensor]:
         return {
-            key: tensor if key.endswith(".step") else block_of(self._trained[key.rpartition(".")[0]], tensor)
+            key: tensor if key.endswith(".step") else self._block(key.rpartition(".")[0], tensor)
             for key, tensor in self._optimizer.state().items()
         }

@@ -1,12 +1,14 @@
 """Loads a model straight into shards, one layer at a time, so that no rank ever holds it whole in fp32."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import (
@@ -19,7 +21,9 @@ from torch.distributed.tensor.parallel import (
 
 from truestep.engines.setup import EngineSetup
 from truestep.engines.storage import Shard
+from truestep.engines.torch.experts import SplitExperts
 from truestep.errors import UserError
+from truestep.models.attention.context import ContextSplit
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
 from truestep.models.loading import load_mapped, prepare_for_training
@@ -36,28 +40,61 @@ class ShardedModel(nn.Module):
     Our heads read weights outside the model's own forward, and a rank with no image must still gather the tower.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, experts: SplitExperts) -> None:
         super().__init__()
-        self.model, self.module = model, model.module
+        self.model, self.module, self.experts = model, model.module, experts
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
 
 
-def load_sharded(setup: EngineSetup, mesh: DeviceMesh, trains: bool) -> Any:
+@dataclass(frozen=True)
+class Meshes:
+    """Neighbouring ranks share a layer, and then a sequence or the experts."""
+
+    shards: DeviceMesh  # all that hold the same part of a layer
+    tensor: DeviceMesh
+    context: DeviceMesh
+    expert_shards: DeviceMesh  # all that hold the same experts
+    experts: DeviceMesh
+
+    @classmethod
+    def of(cls, setup: EngineSetup) -> "Meshes":
+        def mesh(**inner: int) -> DeviceMesh:
+            shape = (setup.ranks.size // math.prod(inner.values()), *inner.values())
+            made = init_device_mesh(setup.device.type, shape, mesh_dim_names=("data", *inner))
+            for group in made.get_all_groups():
+                group.set_timeout(setup.ranks.timeout)
+            return made
+
+        engine = setup.engine
+        dense = mesh(tensor=engine.tensor_parallel)
+        by_context = mesh(context=engine.context_parallel, tensor=engine.tensor_parallel)
+        by_experts = mesh(experts=engine.expert_parallel)
+        return cls(dense["data"], dense["tensor"], by_context["context"], by_experts["data"], by_experts["experts"])
+
+
+def load_sharded(setup: EngineSetup, meshes: Meshes, trains: bool) -> Any:
     """A `ShardedModel`, with FSDP's methods."""
-    module = load_mapped(setup.model).requires_grad_(trains)
+    mapped = load_mapped(setup.model)
+    module = mapped.module.requires_grad_(trains)
     adapter = prepare_for_training(module, setup.model, setup.seed) if trains else None
     model = _like(LanguageModel(module, setup.like.tokenizer, adapter), setup)
+    model.split = ContextSplit.of(meshes.context.get_group())
+    experts, shard = SplitExperts(module, meshes.experts, meshes.tensor), partial(_shard, setup, adapter is not None)
     module.get_input_embeddings().register_forward_hook(_with_gradient)
     for layer in decoder_layers(module):
+        mapped.fill(layer)
+        holders = experts.split(layer)
         _cast(layer, setup.dtype)
-        if mesh["tensor"].size() > 1:
-            _split_layer(layer, mesh["tensor"])
-        _shard(layer, setup, mesh, keep_gathered=False, is_adapted=adapter is not None)
-    root = ShardedModel(model)
+        if meshes.tensor.size() > 1:
+            _split_layer(layer, meshes.tensor)
+        for holder in holders:
+            shard(holder, meshes.expert_shards)
+        shard(layer, meshes.shards)
+    mapped.fill(root := ShardedModel(model, experts))
     _cast(root, setup.dtype)
-    return _shard(root, setup, mesh, keep_gathered=True, is_adapted=adapter is not None)
+    return shard(root, meshes.shards, keep_gathered=True)
 
 
 def block_of(parameter: DTensor, block: Tensor) -> Shard:
@@ -79,9 +116,8 @@ def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
             "sharded. Train it on one device: engine.data_parallel=1."
         )
     # Compiled layers are probed whole, and not with the hooks and the tensors of a split.
-    model.use(
-        replace(like.features, compiled_layers=like.features.compiled_layers and setup.engine.tensor_parallel == 1)
-    )
+    is_split = setup.engine.tensor_parallel > 1 or setup.engine.expert_parallel > 1
+    model.use(replace(like.features, compiled_layers=like.features.compiled_layers and not is_split))
     model.vocabulary, model.token_multiple = like.vocabulary, setup.token_multiple
     model.routers = like.routers
     if like.features.shared_prompts:
@@ -121,7 +157,7 @@ def _split_layer(layer: nn.Module, mesh: DeviceMesh) -> None:
         parameter.requires_grad_(name in trained)
 
 
-def _shard(unit: nn.Module, setup: EngineSetup, mesh: DeviceMesh, keep_gathered: bool, is_adapted: bool) -> Any:
+def _shard(setup: EngineSetup, is_adapted: bool, unit: nn.Module, mesh: DeviceMesh, keep_gathered: bool = False) -> Any:
     precision = MixedPrecisionPolicy(
         param_dtype=None if is_adapted else setup.dtype,  # an adapter computes in fp32, as on one device
         reduce_dtype=torch.promote_types(setup.dtype, torch.float32),
@@ -129,7 +165,7 @@ def _shard(unit: nn.Module, setup: EngineSetup, mesh: DeviceMesh, keep_gathered:
     )
     sharded: Any = fully_shard(
         unit,
-        mesh=mesh["data"],
+        mesh=mesh,
         reshard_after_forward=not keep_gathered,
         mp_policy=precision,
         offload_policy=CPUOffloadPolicy(can_pin_memory(setup.device)) if setup.engine.offload else OffloadPolicy(),

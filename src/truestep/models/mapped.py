@@ -1,0 +1,57 @@
+"""A model whose weights stay in their files, which are mapped into memory: the ranks of a node share those pages."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+from transformers.core_model_loading import WeightConverter
+
+Read = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Checkpoints store experts one by one, and fusing them copies. So all layers show the first one's, until asked."""
+
+    module: Any
+    deferred: dict[Tensor, Read]  # by parameter
+
+    def read(self, parameter: Tensor) -> Tensor:
+        return self.deferred[parameter]() if parameter in self.deferred else parameter.detach()
+
+    def fill(self, part: nn.Module) -> None:
+        for parameter in (parameter for parameter in part.parameters() if parameter in self.deferred):
+            parameter.data = self.deferred.pop(parameter)()
+
+
+@contextlib.contextmanager
+def fusing_deferred() -> Iterator[dict[str, Read]]:
+    """Around `from_pretrained`. Yields how to read each weight that it did not fuse, by name."""
+    deferred: dict[str, Read] = {}
+    first: dict[str, Tensor] = {}
+    convert = WeightConverter.convert
+
+    def defer(converter: Any, name: str, **options: Any) -> Any:
+        if "expert" not in name or len(converter.target_patterns) > 1:
+            return convert(converter, name, **options)
+        sources = converter.materialize_tensors()
+
+        def read() -> Any:
+            converter.collected_tensors = defaultdict(list, {key: list(parts) for key, parts in sources.items()})
+            (fused,) = convert(converter, name, **options).values()
+            return fused[0] if isinstance(fused, list) else fused
+
+        kind = re.sub(r"\d+", "", name) + str([[part.shape for part in parts] for parts in sources.values()])
+        if kind in first:
+            deferred[name] = read
+        else:
+            first[kind] = read()
+        return {name: first[kind]}
+
+    with mock.patch.object(WeightConverter, "convert", defer):
+        yield deferred

@@ -1,0 +1,115 @@
+"""Expert and context parallelism on both engines, against the PyTorch engine on one device."""
+
+from functools import cache
+
+import contract
+import forked
+import naive
+import pytest
+import tiny
+from safetensors import safe_open
+
+import truestep
+from truestep.engines.config import EngineConfig
+from truestep.engines.setup import check_supported
+from truestep.models.config import ModelConfig
+from truestep.models.loading import load_mapped, read_architecture
+
+MEGATRON = {"name": "megatron"}
+DENSE = ["grpo, tied, with KL and entropy", "exact distillation", "images, then none", "lora with images"]
+EXPERTS = list(contract.EXPERT_CASES)
+TEXT = [name for name in EXPERTS if "images" not in name]
+LAYOUTS = {
+    "experts 2": ({"data_parallel": 2, "expert_parallel": 2}, EXPERTS),
+    "data 2 x context 2, experts 2": ({"data_parallel": 2, "context_parallel": 2, "expert_parallel": 2}, EXPERTS),
+    "context 2 x tensor 2": ({"context_parallel": 2, "tensor_parallel": 2}, DENSE[:2]),
+    "context 2": ({"context_parallel": 2}, DENSE[2:]),
+    "megatron: experts 2": (MEGATRON | {"data_parallel": 2, "expert_parallel": 2}, EXPERTS),
+    "megatron: tensor 2": (MEGATRON | {"tensor_parallel": 2}, EXPERTS[-1:]),
+    "megatron: context 2 x tensor 2, experts 2": (
+        MEGATRON | {"context_parallel": 2, "tensor_parallel": 2, "expert_parallel": 2},
+        TEXT,
+    ),
+    "megatron: data 2 x pipeline 2, experts 2": (
+        MEGATRON | {"data_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2},
+        TEXT,
+    ),
+    "megatron: context 2": (MEGATRON | {"context_parallel": 2}, DENSE),
+}
+
+
+@pytest.fixture(scope="module")
+def observed(models, tmp_path_factory):
+    @cache
+    def observed(layout):
+        folder = tmp_path_factory.mktemp("checkpoints")
+        return contract.observe_all(models, *LAYOUTS[layout], folder), folder
+
+    return observed
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("layout", "case"), [(name, case) for name, (_, cases) in LAYOUTS.items() for case in cases])
+def test_a_layout_computes_what_one_device_does(models, observed, layout, case):
+    contract.assert_agree(observed(layout)[0][case], contract.expected(models, case))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("saved", "resumed"),
+    [("experts 2", "megatron: experts 2"), ("megatron: data 2 x pipeline 2, experts 2", "experts 2")],
+)
+def test_experts_resume_under_another_layout_and_on_one_device(models, observed, saved, resumed):
+    folder, case = observed(saved)[1], EXPERTS[0]
+    seen = contract.observe_all(models, LAYOUTS[resumed][0], [case], None, folder)[case]
+    for result in (seen, contract.observe(models, case, {}, resume_from=folder / "0")):
+        contract.assert_agree(result, contract.expected(models, case))
+    written = 0
+    for path in (folder / "0/weights").glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            written += sum(tensor.numel() for tensor in map(file.get_tensor, file.keys()))
+    assert written == naive.load(models["qwen3_moe"]).num_parameters()
+
+
+def routers_metrics(models, engine):
+    parts = contract.build(models, contract.EXPERT_CASES["experts"], engine)
+    examples = naive.with_random_routes(contract.examples_for(parts, contract.TEXT_ROWS), experts=3)
+    parts.recipe = parts.recipe.model_copy(update={"steps": 1})
+    metrics = parts.update([examples[:3], examples[3:6], examples[6:]], 1)
+    return {name: value for name, value in metrics.items() if name.startswith(("route", "expert"))}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if "2 x" in name and "experts" in name])
+def test_every_layout_reports_the_same_of_its_routers(models, layout):
+    expected = routers_metrics(models, {})
+    assert len(expected) == 5
+    for metrics in forked.on_ranks(4, routers_metrics, models, LAYOUTS[layout][0]):
+        assert metrics == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_mapped_model_fuses_one_layers_experts_and_the_others_when_asked(models):
+    mapped, own = load_mapped(ModelConfig(path=models["deepseek_v3"])), naive.load(models["deepseek_v3"])
+    fused = [weight for name, weight in mapped.module.named_parameters() if ".experts." in name]
+    assert len(fused) == 6 and len({weight.data_ptr() for weight in fused}) == 2
+    for name, weight in mapped.module.named_parameters():
+        assert mapped.read(weight).equal(own.get_parameter(name))
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "lora", "message"),
+    [
+        ("llama", {"expert_parallel": 2}, None, "is a dense model"),
+        ("qwen3_moe", {"expert_parallel": 3}, None, "3 ranks cannot share 4 experts"),
+        ("qwen3_moe", {"expert_parallel": 2}, ["experts.down_proj"], "reaches fused experts"),
+        ("qwen3_moe", MEGATRON, ["experts.down_proj"], "reaches model.layers.0.mlp.experts"),
+        ("llama", MEGATRON, ["lm_head"], "reaches lm_head"),
+        ("qwen3_moe", MEGATRON | {"tensor_parallel": 2, "sequence_parallel": False}, None, "experts beside tensor"),
+        ("qwen3_5_text", {"context_parallel": 2}, None, "has linear_attention layers"),
+        ("llama", MEGATRON | {"context_parallel": 4, "tensor_parallel": 2}, None, "cannot share the 2 attention heads"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_by_name(tmp_path, family, engine, lora, message):
+    model = ModelConfig(path=tiny.save_model(tmp_path, family), lora=lora and {"targets": lora})
+    with pytest.raises(truestep.UserError, match=message):
+        check_supported(model, EngineConfig(**engine), read_architecture(model))
