@@ -1,4 +1,4 @@
-"""Start-up time and memory against the number of rows: loading a JSONL file, and measuring every prompt.
+"""Start-up time and memory against the number of rows: loading a JSONL file, and finding the prompts that are too long.
 
 Run it as `python benchmarks/data_scale.py`. Each size is measured in a fresh process.
 """

@@ -33,7 +33,7 @@ uv() { while [ $# -gt 0 ] && [[ $1 != python* ]]; do shift; done; "$@"; }
 """
 ACCELERATORS = 8  # on a node, as in the scripts
 # What some scripts insist on being told.
-PLACES = ("HOME", "HDFS_ROOT", "DATA_ROOT", "RAY_DATA_HOME", "LORA_ADAPTER_PATH", "KIMI_K2_6_MODEL_PATH")
+PLACES = ("HOME", "HDFS_ROOT", "DATA_ROOT", "RAY_DATA_HOME", "LORA_ADAPTER_PATH", "KIMI_K2_6_MODEL_PATH", "CKPT_DIR")
 
 
 def words_of(script: Path) -> list[str]:

@@ -35,7 +35,7 @@ class Stream(Protocol):
 
 
 class Sampler(Protocol):
-    """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
+    """Across ranks, every rank makes the same calls, each with what it holds, and gets the results of that."""
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
         """Returns a ticket for `collect`."""
@@ -63,7 +63,7 @@ class Loss:
 
 
 class Engine(Protocol):
-    """Across ranks, every rank makes the same calls with the same arguments, and gets the same results."""
+    """Across ranks, every rank makes the same calls, each with what it holds, and gets the outputs of that."""
 
     tokens_per_pass: int
     loss_scale: LossScale

@@ -15,6 +15,7 @@ from truestep.engines.torch import fsdp
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.samplers.builtin import BuiltinSampler
 from truestep.training import assembly
+from truestep.training.update import Learner
 
 TWO = {"data_parallel": 2}
 SETTINGS = {
@@ -66,7 +67,7 @@ def assert_same_run(ours, theirs):
         assert line.keys() == expected.keys()
         for key in (key for key in line if "seconds" not in key):
             assert line[key] == pytest.approx(expected[key], rel=1e-3, abs=2e-5), key
-    for file in (theirs / "samples").iterdir():
+    for file in theirs.glob("samples/*"):
         found, wanted = (toy.lines(run / "samples" / file.name) for run in (ours, theirs))
         assert [(s["completion_ids"], s["reward"]) for s in found] == [
             (s["completion_ids"], s["reward"]) for s in wanted
@@ -110,6 +111,35 @@ def test_episodes_give_the_same_run_on_every_engine(tiny_llama, tmp_path):
     assert single.metrics[1]["turns_mean"] > 2
     for ours in forked.on_ranks(2, train_each, tiny_llama, runs)[0]:
         assert_same_run(ours, single.path)
+
+
+def sometimes_equal(completion_ids, question, **_):
+    return [0.0] * len(question) if len(question[0]) % 2 else toy.low_ids(completion_ids)
+
+
+def train_noting_what_is_held(path, runs):
+    """Also the most groups that this rank was ever given to update."""
+    held, update = [], Learner.update
+    Learner.update = lambda self, groups, *others: held.append(len(groups)) or update(self, groups, *others)
+    return train_each(path, runs), max(held)
+
+
+def test_ranks_hold_only_their_shares_even_empty_ones_and_the_run_stays_the_same(models, tmp_path):
+    few = SETTINGS | {"rollout": SETTINGS["rollout"] | {"prompts_per_step": 2}, "eval_rows": toy.ROWS[:2], "steps": 2}
+    rewards = [sometimes_equal, {"fn": place_in_batch, "whole_batch": True, "weight": 0}]
+    pairs = [{"prompt": row["question"], "completion": "yes" * n} for n, row in enumerate(toy.ROWS, 1)]
+    teacher = {"path": models["qwen3"], "top_k": 0}
+    runs = {
+        "resampled": few | {"algorithm": {"name": "dapo", "whiten": True, "overlong_penalty": 0}, "rewards": rewards},
+        "exact": few | {"algorithm": {"name": "distill", "loss": "jsd", "router_aux_coef": 0.1}, "teacher": teacher},
+        "sft": few | {"algorithm": {"name": "sft"}, "rows": pairs, "eval_rows": pairs[:2], "rewards": ()},
+    }
+    split = {"data_parallel": 2, "context_parallel": 2, "expert_parallel": 4}
+    spread = [(tmp_path / name, sections | {"engine": split}) for name, sections in runs.items()]
+    by_rank = forked.on_ranks(4, train_noting_what_is_held, models["qwen3_moe"], spread)
+    assert [held for _, held in by_rank][1:] == [1, 0, 0]
+    for ours, sections in zip(by_rank[0][0], runs.values(), strict=True):
+        assert_same_run(ours, toy.train(models["qwen3_moe"], tmp_path / f"single-{ours.name}", **sections).path)
 
 
 def train_without_a_sampler(path, runs):

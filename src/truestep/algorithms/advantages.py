@@ -47,12 +47,14 @@ def group_advantages(advantage: Callable[[Tensor], Tensor], rewards: Sequence[fl
     return result
 
 
-def whiten(advantages: Tensor, tokens: Tensor) -> Tensor:
-    """Standardises per-sequence advantages [B] over tokens. Sequences with no `tokens` stay out, and get 0."""
-    counted = advantages.repeat_interleave(tokens)
+def whiten(own: Sequence[tuple[float, int]], of_step: Sequence[tuple[float, int]]) -> list[float]:
+    """Standardises sequences' advantages over a step's tokens. Each comes with its tokens; with none, it gets 0."""
+    values, tokens = torch.tensor(of_step, dtype=torch.float64).reshape(-1, 2).T
+    counted = values.repeat_interleave(tokens.long())
     if are_equal(counted):
-        return torch.zeros_like(advantages)
-    return torch.where(tokens > 0, (advantages - counted.mean()) / (counted.var() + 1e-8).sqrt(), 0.0)
+        return [0.0] * len(own)
+    mean, deviation = counted.mean().item(), (counted.var() + 1e-8).sqrt().item()
+    return [(advantage - mean) / deviation if count else 0.0 for advantage, count in own]
 
 
 def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> float:

@@ -37,7 +37,9 @@ class Distillation(OnPolicy):
         name = "reverse_kl" if self._config.loss in ESTIMATORS else self._config.loss
         options = self._with_teacher(ForwardOptions(self._rollout.temperature), name)
         rollouts = flat(groups)
-        divergence = self._divergence(name, TrainedTokens(rollouts, engine.forward(rollouts, options)))
+        if not (outputs := engine.forward(rollouts, options)):
+            return {}
+        divergence = self._divergence(name, TrainedTokens(rollouts, outputs))
         by_group = divergence.split([sum(int(rollout.trained.sum()) for rollout in group) for group in groups])
         return {"divergence": [values.mean().item() for values in by_group if len(values)]}
 

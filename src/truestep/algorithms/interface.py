@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.interfaces import Engine, Loss
 from truestep.records import ForwardOptions, Group, Rollout
 from truestep.system.devices import fetch, widest_float
+from truestep.system.ranks import ONE_RANK
 
 
 class MetricsAccumulator:
@@ -40,6 +41,7 @@ class MetricsAccumulator:
 
 class Algorithm(ABC):
     options = ForwardOptions()
+    ranks = ONE_RANK  # whose rollouts count in a denominator
     resample_attempts = 0
     router_coefs = (0.0, 0.0)  # of the auxiliary loss and the z loss
 
@@ -49,8 +51,10 @@ class Algorithm(ABC):
 
     def _options_for(self, examples: Sequence[Rollout]) -> ForwardOptions:
         """The routers' losses are means over an update's sequences."""
-        sequences = max(1, sum(len(rollout.episode.transcripts) if rollout.episode else 1 for rollout in examples))
         aux, z = self.router_coefs
+        if not (aux or z):
+            return self.options
+        sequences = max(1, self.ranks.total(sum(len(rollout.transcripts) for rollout in examples)))
         return replace(self.options, router_weights=(aux / sequences, z / sequences))
 
     def advantages(self, groups: Sequence[Group]) -> list[Group]:

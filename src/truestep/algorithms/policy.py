@@ -43,14 +43,16 @@ class OnPolicy(Algorithm):
 
     def advantages(self, groups: Sequence[Group]) -> list[Group]:
         """From the rollouts' rewards. It also marks what is trained."""
-        if not (rollouts := flat(groups)):
-            return []
+        rollouts = flat(groups)
         rewards = ([self._shaped(r) if r.trained.any() else None for r in group] for group in groups)
-        values = torch.cat([group_advantages(self._advantage, its) for its in rewards])
+        values = self.ranks.together(
+            lambda: [x for its in rewards for x in group_advantages(self._advantage, its).tolist()]
+        )
         if self._config.whiten:
             tokens = [len(r.ids) if r.reward is not None and self._is_trained(r) else 0 for r in rollouts]
-            values = whiten(values, torch.tensor(tokens))
-        return regrouped(map(self._with_advantage, rollouts, values.tolist()), groups)
+            own = list(zip(values, tokens, strict=True))
+            values = whiten(own, self.ranks.pooled(own))
+        return regrouped(map(self._with_advantage, rollouts, values), groups)
 
     def examples(self, groups: Sequence[Group], rewards: Sequence[Sequence[float | None]]) -> list[Group]:
         """As `advantages`, for rewards of one's own."""
@@ -64,7 +66,7 @@ class OnPolicy(Algorithm):
         return not (self.resample_attempts and are_equal(scored))
 
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
-        share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens)
+        share = aggregator(self._config.aggregation, examples, self._rollout.max_new_tokens, self.ranks)
         notes = metrics or MetricsAccumulator()
 
         def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:

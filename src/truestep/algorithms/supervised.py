@@ -17,7 +17,7 @@ from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, flat
 
 class Sft(Algorithm):
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
-        share = aggregator("token-mean", examples, 1)
+        share = aggregator("token-mean", examples, 1, self.ranks)
 
         def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
             batch = TrainedTokens(some, outputs)
@@ -27,7 +27,9 @@ class Sft(Algorithm):
 
     def held_out(self, engine: Engine, groups: Sequence[Group]) -> dict[str, list[float]]:
         rollouts = flat(groups)
-        batch = TrainedTokens(rollouts, engine.forward(rollouts, self.options))
+        if not (outputs := engine.forward(rollouts, self.options)):
+            return {}
+        batch = TrainedTokens(rollouts, outputs)
         return {"loss": (-batch.sums(batch.logprobs) / torch.tensor(batch.lengths)).tolist()}
 
 
@@ -43,10 +45,12 @@ class Dpo(Algorithm):
         return True
 
     def loss(self, examples: Sequence[Rollout], metrics: MetricsAccumulator | None = None) -> Loss:
+        pairs = self.ranks.total(len(examples)) // 2
+
         def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
             margins = self._margins(some, outputs)
             (metrics or MetricsAccumulator()).add("preference_accuracy", margins > 0)
-            return -F.logsigmoid(margins).sum() / (len(examples) // 2)
+            return -F.logsigmoid(margins).sum() / pairs
 
         return Loss(self._options_for(examples), total)
 
@@ -54,7 +58,9 @@ class Dpo(Algorithm):
         rollouts = flat(groups)
         reference = engine.forward(rollouts, self.options, reference=True)
         rollouts = [replace(e, reference_logprobs=s.logprobs) for e, s in zip(rollouts, reference, strict=True)]
-        margins = self._margins(rollouts, engine.forward(rollouts, self.options))
+        if not (outputs := engine.forward(rollouts, self.options)):
+            return {}
+        margins = self._margins(rollouts, outputs)
         return {"loss": (-F.logsigmoid(margins)).tolist(), "preference_accuracy": (margins > 0).double().tolist()}
 
     def _margins(self, rollouts: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:

@@ -119,7 +119,7 @@ class Columns:
 
     def to_row(self, record: Any, origin: str, folder: Path, null_filled: bool = False) -> Row:
         """Image paths are relative to `folder`. The caller adds the origin to an error's message."""
-        if not isinstance(record, Mapping):
+        if type(record) is not dict and not isinstance(record, Mapping):  # the first is far quicker
             raise UserError(f'a row must have named columns, as in {{"question": "..."}}, but this is {record!r:.60}.')
         columns = {str(name): _plain(value) for name, value in record.items()}
         header = self._header(tuple(columns))

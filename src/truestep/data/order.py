@@ -6,8 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from truestep.data.rowset import RowSet
 from truestep.errors import UserError
 from truestep.records import Row
+from truestep.system.ranks import ONE_RANK, Ranks
 
 
 @dataclass
@@ -18,13 +20,21 @@ class DataIterator:
     seed: int
     shuffle: bool
     position: int = 0
+    ranks: Ranks = ONE_RANK
 
     def take(self, count: int) -> list[Row]:
+        """Of that many, those that this rank holds."""
         if not (size := len(self.rows)):
             raise UserError("There are no rows to take. Set data.train, or give `build` train_rows.")
         places = [divmod(self.position + ahead, size) for ahead in range(count)]
         self.position += count
-        return [self.rows[int(permutation(size, self.seed, epoch)[i]) if self.shuffle else i] for epoch, i in places]
+
+        def indices() -> list[int]:
+            return [int(permutation(size, self.seed, epoch)[i]) if self.shuffle else i for epoch, i in places]
+
+        return (
+            self.rows.dealt(indices, self.ranks) if isinstance(self.rows, RowSet) else [self.rows[i] for i in indices()]
+        )
 
 
 @lru_cache(maxsize=2)

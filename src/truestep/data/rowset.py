@@ -7,18 +7,20 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, overload
 
 import numpy as np
 
 from truestep.data.config import MAX_ROW_BYTES
-from truestep.data.messages import text_of
+from truestep.data.messages import IMAGE_MARKER, text_of
 from truestep.data.targets import shared_words
 from truestep.errors import UserError
 from truestep.records import ImageRef, Row
+from truestep.system.ranks import Ranks
 
+IRREGULAR = 0
 ROW_TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB. Shorten it, or give its images as paths."
 
 
@@ -31,6 +33,10 @@ class RowSet(Sequence[Row]):
     def of(cls, rows: Iterable[Row]) -> "RowSet":
         spool = _Spool(rows)
         return cls(spool, np.arange(len(spool.row_digests)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank learns only how many they are, and is `dealt` those that it needs."""
+        return _elsewhere, (len(self),)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -46,6 +52,15 @@ class RowSet(Sequence[Row]):
 
     def __iter__(self) -> Iterator[Row]:
         return map(self._spool.read, self._places)
+
+    def dealt(self, indices: Callable[[], Sequence[int]], ranks: Ranks) -> list[Row]:
+        """Collective. Of the rows at these indices, those that this rank is to hold."""
+        rows = [self[index] for index in indices()] if ranks.holds_all or ranks.is_main else []
+        return rows if ranks.holds_all else ranks.exchange([rows[rank :: ranks.size] for rank in range(ranks.size)])[0]
+
+    def outlines(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each prompt: its form, which is `IRREGULAR` or shared by those with the same roles, and its bytes."""
+        return np.asarray(self._spool.forms)[self._places], np.asarray(self._spool.prompt_bytes)[self._places]
 
     def select(self, indices: Iterable[int]) -> "RowSet":
         chosen = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, dtype=np.int64)
@@ -65,10 +80,15 @@ class RowSet(Sequence[Row]):
         return np.asarray(self._spool.prompt_digests)[self._places]
 
 
+def _elsewhere(count: int) -> RowSet:
+    return RowSet(_Spool(()), np.broadcast_to(0, count))
+
+
 class _Spool:
     def __init__(self, rows: Iterable[Row]) -> None:
         self.row_digests, self.prompt_digests = array("Q"), array("Q")
-        self.offsets = array("q", [0])
+        self.offsets, self.forms, self.prompt_bytes = array("q", [0]), array("I"), array("I")
+        self._forms: dict[tuple[str, ...], int] = {}
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the rows are in use)
             weakref.finalize(self, _discard, self._file)
@@ -98,7 +118,10 @@ class _Spool:
             raise UserError(f"{row.origin}: {half} is half of a character that was cut in two. Remove it.") from error
         except (ValueError, RecursionError) as error:
             raise UserError(f"{row.origin}: a column cannot be stored ({error}). Give plain values.") from error
-        self.prompt_digests.append(_digest(_prompt_key(row)))
+        self.prompt_digests.append(_digest(key := _prompt_key(row)))
+        self.prompt_bytes.append(len(key.encode()))
+        roles = None if "<|" in key or IMAGE_MARKER in key else _plain_roles(row)
+        self.forms.append(self._forms.setdefault(roles, len(self._forms) + 1) if roles else IRREGULAR)
         self._file.write(stored)
         self.offsets.append(self.offsets[-1] + len(stored))
 
@@ -119,6 +142,16 @@ def _prompt_key(row: Row) -> str:
     turns += ["system", row.system] if row.system else []
     turns += [_to_json(row.template_kwargs["tools"])] if row.template_kwargs and "tools" in row.template_kwargs else []
     return "\0".join([*turns, *(image_ref.digest for image_ref in row.images)])
+
+
+def _plain_roles(row: Row) -> tuple[str, ...] | None:
+    """None unless the prompt is all that a template gets, and has nothing but roles and their texts."""
+    if row.images or row.template_kwargs or row.prompt_columns[1:] or not row.prompt:
+        return None
+    if row.from_question or isinstance(row.prompt, str):
+        return "question" if row.from_question else "text", str(bool(row.system))
+    is_plain = all(len(turn) == 2 and isinstance(turn.get("content"), str) for turn in row.prompt)
+    return (*(turn["role"] for turn in row.prompt), str(bool(row.system))) if is_plain else None
 
 
 def _digest(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Plays a batch of rows: each rank its share of the groups, and all ranks get all episodes."""
+"""Plays a batch of rows: each rank its share of the groups, with that rank's own sampler."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -133,8 +133,8 @@ class Player:
         `earlier` are those of the same step. With `needs_one`, the run cannot go on if no episode began.
         """
         everything = [played for group in groups for played in group]
-        now, before = ([attempt for one in some for attempt in one.attempts] for some in (everything, earlier))
-        is_stuck = needs_one and not any(played.rollout for played in everything)
+        now, before = (self._ranks.pooled(a for one in some for a in one.attempts) for some in (everything, earlier))
+        is_stuck = needs_one and not self._ranks.total(sum(bool(played.rollout) for played in everything))
         suspect = self._ranks.each(lambda: self._health.check(now, before, is_stuck))[0]
 
         def checked(played: Played) -> Played:

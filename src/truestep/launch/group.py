@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import torch.distributed as dist
 
+from truestep.engines.config import BUILT_IN
 from truestep.launch.layout import accelerators_here, is_started_as_rank, layout_here, trainer_accelerators
 from truestep.launch.worker import INIT_METHOD
 from truestep.recipes.recipe import Recipe
@@ -42,7 +43,8 @@ def as_rank(recipe: Recipe, signals: StopSignals) -> Iterator[Ranks]:
     ranks, logger = join_ranks(recipe), logging.getLogger("truestep")
     level = logger.level
     signals.hold()  # a single rank too, which may get a scheduler's signal and then the launcher's copy of it
-    ranks = replace(ranks, working_alone=partial(_working_alone, signals))
+    holds_all = recipe.engine.name not in BUILT_IN  # as another package's engine expects
+    ranks = replace(ranks, working_alone=partial(_working_alone, signals), holds_all=holds_all)
     if not ranks.is_main:
         logger.setLevel(logging.ERROR)
     try:

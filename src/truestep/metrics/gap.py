@@ -6,25 +6,35 @@ import torch
 from torch import Tensor
 
 from truestep.records import Rollout
+from truestep.system.ranks import ONE_RANK, Ranks
 
 
-def gap_metrics(rollouts: Sequence[Rollout], trainer_logprobs: Sequence[Tensor]) -> dict[str, float]:
+def gap_metrics(
+    rollouts: Sequence[Rollout], trainer_logprobs: Sequence[Tensor], ranks: Ranks = ONE_RANK
+) -> dict[str, float]:
     gaps, had_choice = [], []
     for rollout, logprobs in zip(rollouts, trainer_logprobs, strict=True):
         if len(rollout.logprobs):
             gaps.append(logprobs.double() - rollout.logprobs.double())
             had_choice.append(rollout.support.sizes > 1 if rollout.support else torch.ones_like(rollout.trained))
-    if not gaps:
+    if not (sums := ranks.pooled([_sums(torch.cat(gaps), torch.cat(had_choice))] if gaps else [])):
         return {}
-    gap, choice = torch.cat(gaps), torch.cat(had_choice)
+    by_rank = torch.tensor(sums, dtype=torch.float64)
+    tokens, ratio, gap, size, choices, size_with_choice, _ = by_rank.sum(0).tolist()
     return {
-        "importance_ratio_mean": gap.exp().mean().item(),
-        "logp_diff_mean": gap.mean().item(),
-        "logp_diff_abs_mean": gap.abs().mean().item(),
-        "logp_diff_abs_max": gap.abs().max().item(),
-        "logp_diff_choice_abs_mean": gap[choice].abs().mean().item() if choice.any() else 0.0,
-        "logp_diff_tokens": len(gap),
+        "importance_ratio_mean": ratio / tokens,
+        "logp_diff_mean": gap / tokens,
+        "logp_diff_abs_mean": size / tokens,
+        "logp_diff_abs_max": by_rank[:, -1].max().item(),
+        "logp_diff_choice_abs_mean": size_with_choice / max(1, choices),
+        "logp_diff_tokens": int(tokens),
     }
+
+
+def _sums(gap: Tensor, had_choice: Tensor) -> list[float]:
+    size = gap.abs()
+    sums = gap.exp().sum(), gap.sum(), size.sum(), had_choice.sum(), size[had_choice].sum(), size.max()
+    return [len(gap), *map(float, sums)]
 
 
 def apart_from_staleness(learned: dict[str, float], fresh_gap: dict[str, float] | None) -> dict[str, float]:

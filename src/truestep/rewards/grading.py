@@ -63,12 +63,15 @@ class Grading:
         state: TrainerState,
         on_failure: Callable[[Reward, Sample, Failure, int], None],
         ranks: Ranks = ONE_RANK,
+        held: Collection[int] | None = None,
     ) -> None:
+        """Where ranks hold their shares, `held` are the numbers of this one's groups."""
         self.by_reward = [RewardResults() for _ in rewards]
         self.failed: set[int] = set()
         self._rewards, self._samples, self._columns, self._state = rewards, samples, columns, state
         self._on_failure, self._ranks = on_failure, ranks
-        self._groups = list(ranks.share_of(_groups_far_apart_first(samples)))
+        groups = ranks.share_of(_groups_far_apart_first(samples))
+        self._groups = [group for group in groups if held is None or samples[group[0]].group in held]
         self._searches: dict[tuple[int, int], _Search] = {}
         self._queue: deque[CallBatch] = deque()
 
@@ -104,18 +107,15 @@ class Grading:
         parts = self._groups
         if reward.per_sample:
             parts = [(position,) for rank in zip_longest(*parts) for position in rank if position is not None]
-        elif reward.config.whole_batch and parts:
-            parts = list(self._ranks.share_of([tuple(range(len(self._samples)))]))
+        elif reward.config.whole_batch:
+            parts = [tuple(range(len(self._samples)))] if self._samples and self._ranks.is_main else []
         calls = [self.call(index, positions) for positions in parts]
         width = min(math.ceil(len(calls) / workers), _MOST_CONCURRENT_CALLS) if reward.is_async and calls else 1
         return [calls[start : start + width] for start in range(0, len(calls), width)]
 
     def call(self, index: int, positions: Positions) -> Call:
-        reward = self._rewards[index]
         samples = [self._samples[position] for position in positions]
-        seed = zlib.crc32(ascii((self._state.global_step, index, positions[0], samples[0].text)).encode())
-        arguments = reward.arguments(samples, self._columns, self._state)
-        return Call(index, positions, arguments, reward.per_sample, reward.loggers, seed)
+        return call_of(self._rewards[index], index, positions, samples, self._columns, self._state)
 
     def _take(self, index: int, positions: Positions, outcome: Outcome) -> None:
         results = self.by_reward[index]
@@ -181,6 +181,20 @@ class Grading:
         self._queue += others
         untried = [position for position in range(len(self._samples)) if position not in results.failures]
         self._fail(index, (*results.failures, *untried), failure)
+
+
+def call_of(
+    reward: Reward,
+    index: int,
+    positions: Sequence[int],
+    samples: Sequence[Sample],
+    columns: Collection[str],
+    state: TrainerState,
+) -> Call:
+    seed = zlib.crc32(ascii((state.global_step, index, positions[0], samples[0].text)).encode())
+    return Call(
+        index, tuple(positions), reward.arguments(samples, columns, state), reward.per_sample, reward.loggers, seed
+    )
 
 
 def _groups_far_apart_first(samples: Sequence[Sample]) -> list[Positions]:

@@ -1,7 +1,7 @@
 """What goes into scoring and what comes out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from truestep.records import Message, Row
@@ -33,6 +33,11 @@ class Sample:
     """Such as `<think>`, if the prompt ends in it."""
     episode: EpisodeSample | None = None
 
+    def outline(self) -> "Sample":
+        """What other ranks are told of it."""
+        episode = self.episode and replace(self.episode, messages=[], outcomes={})
+        return Sample(Row("", origin=self.row.origin), "", [], self.group, episode=episode)
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -48,6 +53,12 @@ class Scored:
     """Means of the numbers that rewards logged, as `<reward name>/<key>`."""
     extras: list[dict[str, Any]]
     """For each sample, what rewards logged, as `<reward name>/<key>`, and `<reward name>/error`. JSON-safe."""
+
+    def among(self, places: Sequence[int]) -> "Scored":
+        """For these samples alone. Counts and means stay those of all."""
+        totals, extras = [self.totals[at] for at in places], [self.extras[at] for at in places]
+        by_reward = {name: [values[at] for at in places] for name, values in self.by_reward.items()}
+        return replace(self, totals=totals, by_reward=by_reward, extras=extras)
 
     def of(self, index: int) -> dict[str, float | None]:
         return {name: values[index] for name, values in self.by_reward.items()}

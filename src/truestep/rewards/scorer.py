@@ -12,7 +12,7 @@ from truestep.records import Row
 from truestep.rewards.calls import Call, TrainerState
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.rewards.conventions import Reward, resolve, unused_name
-from truestep.rewards.grading import Grading
+from truestep.rewards.grading import Grading, call_of
 from truestep.rewards.records import Sample, Scored
 from truestep.rewards.results import Failure
 from truestep.rewards.row_checks import check_references
@@ -49,7 +49,7 @@ class Scorer:
         self.weights = {reward.name: reward.config.weight for reward in self._rewards}
         self._max_failure_share = config.max_failure_share
         self._runner: Runner = InProcess(self._rewards) if config.in_process else Pool(self._rewards, config.workers)
-        self._columns: dict[str, None] = {}  # of all rows so far: in mixed data, a whole step may lack one
+        self.columns: dict[str, None] = {}  # of all rows so far: in mixed data, a whole step may lack one
         self._warned: set[tuple[str, str]] = set()
 
     def __enter__(self) -> Self:
@@ -63,12 +63,29 @@ class Scorer:
 
     def score(self, samples: Sequence[Sample], step: int, total_steps: int, out_of: int = 0) -> Scored:
         """`step` counts from 1. A few samples that are part of a larger batch fail as a share `out_of` that."""
-        self._columns |= _columns_of([sample.row for sample in samples])
+        self.columns |= dict.fromkeys(self._ranks.pooled(_columns_of([sample.row for sample in samples])))
+        if self._ranks.holds_all:
+            return self._score(samples, None, step, total_steps, out_of)
+        of_step, held = self._of_step(samples)
+        return self._score(of_step, {sample.group for sample in samples}, step, total_steps, out_of).among(held)
+
+    def _of_step(self, held: Sequence[Sample]) -> tuple[list[Sample], list[int]]:
+        """All ranks' samples in order, those of the others without their content, and the places of the `held` ones."""
+        outlines = self._ranks.pooled(map(Sample.outline, held))
+        needs_all = any(reward.config.whole_batch and not reward.is_live for reward in self._rewards)
+        known = (self._ranks.pooled_on_main(held) if needs_all else []) or held
+        groups, own = {sample.group for sample in known}, {sample.group for sample in held}
+        of_step = sorted([*known, *(one for one in outlines if one.group not in groups)], key=lambda one: one.group)
+        return of_step, [place for place, sample in enumerate(of_step) if sample.group in own]
+
+    def _score(
+        self, samples: Sequence[Sample], held: set[int] | None, step: int, total_steps: int, out_of: int
+    ) -> Scored:
         for reward in self._rewards if samples else ():
-            reward.check_columns(self._columns)
+            reward.check_columns(self.columns)
         state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
         on_failure = partial(self._note_failure, max(len(samples), out_of))
-        grading = Grading(self._rewards, samples, self._columns, state, on_failure, self._ranks)
+        grading = Grading(self._rewards, samples, self.columns, state, on_failure, self._ranks, held)
         grading.run(self._runner)
         scored = _summarise(self._rewards, grading, len(samples))
         given = {sample.episode.turn_reward for sample in samples if sample.episode}
@@ -85,10 +102,11 @@ class Scorer:
     def live_calls(self, samples: Sequence[Sample], step: int, total_steps: int) -> list[LiveCall]:
         """For one group, of the rewards that read its environments. `score` finds the outcomes in the samples."""
         state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
-        columns = self._columns | _columns_of([sample.row for sample in samples])
-        grading = Grading(self._rewards, samples, columns, state, on_failure=lambda *_: None)
+        columns = self.columns | _columns_of([sample.row for sample in samples])
         live = [(index, reward) for index, reward in enumerate(self._rewards) if reward.is_live]
-        return [(reward, grading.call(index, tuple(range(len(samples))))) for index, reward in live]
+        return [
+            (reward, call_of(reward, index, range(len(samples)), samples, columns, state)) for index, reward in live
+        ]
 
     def check_every_row(self, rows: Iterable[Row]) -> None:
         check_references(self._rewards, rows)
@@ -98,10 +116,10 @@ class Scorer:
         if not rows:
             return []
         columns = _columns_of(rows)
-        self._columns |= columns
+        self.columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-        return [] if plays else run_trial(self._rewards, rows, self._columns, self._runner)  # an answer is no episode
+        return [] if plays else run_trial(self._rewards, rows, self.columns, self._runner)  # an answer is no episode
 
     def _note_failure(self, count: int, reward: Reward, sample: Sample, failure: Failure, failed: int) -> None:
         what = failure_line(reward, sample, failure)

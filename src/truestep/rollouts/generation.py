@@ -13,12 +13,13 @@ from truestep.data.order import DataIterator
 from truestep.environments.player import Played, Player
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
-from truestep.records import Group, Prompt, Request, Rollout, Row, flat, numbered
+from truestep.records import Group, Prompt, Request, Rollout, Row, flat
 from truestep.rewards.markers import opened_thought
 from truestep.rewards.records import EpisodeSample, Sample, Scored
 from truestep.rewards.scorer import LiveCall, Scorer
 from truestep.rollouts.mismatch import MismatchProbe
 from truestep.rollouts.reporting import Report, Reporter, episode_metrics
+from truestep.system.ranks import ONE_RANK, Ranks
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
 _SPARE_ATTEMPTS = (2**20, 2**20 + 1)  # at other rows, when no episode could start. Resampling has the low numbers
@@ -55,6 +56,7 @@ class Rollouts:
     total_steps: int
     samples_ahead: bool
     player: Player | None = None  # with an environment
+    ranks: Ranks = ONE_RANK  # rows and groups are those that this one holds
     _ahead: PendingRollouts | None = None  # the next step's first attempt
     _notes: _Notes = field(default_factory=_Notes)
 
@@ -65,13 +67,15 @@ class Rollouts:
         self._notes = _Notes()
         groups = self._attempt(rows, step, 0)
         for attempt in _SPARE_ATTEMPTS if self.player else ():
-            groups = groups or self._attempt(self.data.take(len(rows)), step, attempt)
+            if not self.ranks.total(len(groups)):
+                groups = self._attempt(self.data.take(self.ranks.total(len(rows))), step, attempt)
         return groups
 
     def score(self, groups: Sequence[Group], step: int) -> list[Group]:
         """With their texts and rewards. An episode that failed gets none."""
         out_of = self.config.prompts_per_step * self.config.samples_per_prompt
-        places = enumerate(groups)  # not their own numbers, which groups from two calls of `generate` may share
+        # In a loop of one's own, groups from two calls of `generate` may have the same number.
+        places = enumerate(groups) if self.ranks.holds_all else ((group[0].group, group) for group in groups)
         samples = [self._sample(rollout, place) for place, group in places for rollout in group if not rollout.error]
         scored = self.scorer.score(samples, step, self.total_steps, out_of)
         self._notes.scored.append(scored)
@@ -88,61 +92,72 @@ class Rollouts:
 
     def resample(self, groups: Sequence[Group], step: int, phase: Callable[[str], object] = str) -> list[Group]:
         """Dynamic sampling: new rows take the place of groups whose rewards are equal."""
-        sampled, keeps = list(groups), self.algorithm.keeps
+        sampled, keeps, total = list(groups), self.algorithm.keeps, self.ranks.total
         for attempt in range(1, 1 + self.algorithm.resample_attempts):
             phase("sampling")
-            if not (missing := len(groups) - sum(map(keeps, sampled))):
+            if not (missing := total(len(groups) - sum(map(keeps, sampled)))):
                 self._sample_ahead(step)
                 break
-            more = numbered(self._attempt(self.data.take(missing), step, attempt), first=len(sampled))
+            more = self._attempt(self.data.take(missing), step, attempt, first=total(len(sampled)))
             phase("scoring")
             sampled += self.score(more, step)
         self._notes.dropped = [group for group in sampled if not keeps(group)]
+        if total(len(kept := list(filter(keeps, sampled)))):
+            return kept
         # With none to train, the log-prob gap is still measured.
-        return list(filter(keeps, sampled)) or [[replace(r, trained=torch.zeros_like(r.trained)) for r in sampled[0]]]
+        first = sampled[:1] if self.ranks.holds_all else [group for group in sampled if not group[0].group]
+        return [[replace(r, trained=torch.zeros_like(r.trained)) for r in group] for group in first]
 
     def report(self, groups: Sequence[Group], step: int) -> Report:
         """Of the step that has just trained these groups."""
-        notes = self._notes
+        notes, total = self._notes, self.ranks.total
         dropped = [[replace(r, advantages=torch.zeros_like(r.logprobs)) for r in group] for group in notes.dropped]
         by_number = {group[0].group: group for group in (*groups, *dropped)}
         sampled = [by_number[number] for number in sorted(by_number)]
         metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.scores else [])
-        metrics["no_signal_share"] = 1 - sum(map(self.algorithm.has_signal, groups)) / len(sampled)
-        age = {"staleness_mean": fmean(step - 1 - r.weight_version for r in flat(sampled))}
+        metrics["no_signal_share"] = 1 - total(sum(map(self.algorithm.has_signal, groups))) / total(len(sampled))
+        age = {"staleness_mean": fmean(self.ranks.pooled(step - 1 - r.weight_version for r in flat(sampled)))}
         return Report(
-            metrics | episode_metrics(notes.played),
+            metrics | episode_metrics(notes.played, self.ranks),
             self.reporter.sample_lines(sampled),
             notes.fresh_gap and notes.fresh_gap | age,
         )
 
     def held_out(self, rows: Sequence[Row], temperature: float, samples: int, first: int, step: int = 0) -> list[Group]:
-        """`first` is the index of `rows[0]` in its set."""
+        """`first` is the index in their set at which the rows of all ranks begin."""
         self._notes, sampling = (
             _Notes(),
             self.config.model_copy(update={"temperature": temperature, "replay_routes": False}),
         )
         if self.player:
-            return numbered(self._play(self.player, rows, sampling, samples, (_EVALUATION_STEP, 0), step, first), first)
+            return self._numbered(
+                self._play(self.player, rows, sampling, samples, (_EVALUATION_STEP, 0), step, first), first
+            )
         pending = self._submit(rows, sampling, samples, (_EVALUATION_STEP, 0), first)
-        return numbered(self.sampler.collect(pending.ticket), first)
+        return self._numbered(self.sampler.collect(pending.ticket), first)
 
-    def _attempt(self, rows: Sequence[Row], step: int, attempt: int) -> list[Group]:
+    def _attempt(self, rows: Sequence[Row], step: int, attempt: int, first: int = 0) -> list[Group]:
         samples = self.config.samples_per_prompt
         if self.player:
-            groups = numbered(self._play(self.player, rows, self.config, samples, (step, attempt), step))
+            groups = self._play(self.player, rows, self.config, samples, (step, attempt), step)
         else:
             pending = self._ahead or self._submit(rows, self.config, samples, (step, attempt))
             self._ahead, self._notes.requests = None, pending.requests
             groups = self.sampler.collect(pending.ticket)
-        if self.algorithm.options.replay and not all(rollout.support for rollout in flat(groups)):
+        if self.algorithm.options.replay and self.ranks.total(sum(not r.support for r in flat(groups))):
             raise UserError(
                 "sampler.name: this sampler records no supports, which replay needs. Use another, or sample without "
                 "truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)."
             )
         if attempt == self.algorithm.resample_attempts:
             self._sample_ahead(step)
-        return groups
+        return self._numbered(groups, first)
+
+    def _numbered(self, groups: Sequence[Group], first: int) -> list[Group]:
+        """Without the empty ones, and in the order of the whole step's rows."""
+        by_place = {place: group for place, group in zip(self.ranks.places(), groups, strict=False) if group}
+        numbers = {place: number for number, place in enumerate(sorted(self.ranks.pooled(by_place)), first)}
+        return [[replace(rollout, group=numbers[place]) for rollout in group] for place, group in by_place.items()]
 
     def _play(
         self,
@@ -159,11 +174,13 @@ class Rollouts:
         def live_calls(group: Group) -> list[LiveCall]:
             return self.scorer.live_calls([self._sample(rollout, 0) for rollout in group], step, self.total_steps)
 
-        seeded = [(row, (self.data.seed, *attempt, slot)) for slot, row in enumerate(rows, first)]
+        seeded = [
+            (row, (self.data.seed, *attempt, slot)) for slot, row in zip(self.ranks.places(first), rows, strict=False)
+        ]
         is_last_chance = attempt[0] == _EVALUATION_STEP or attempt[1] == _SPARE_ATTEMPTS[-1]
         groups = player.checked(player.play(seeded, sampling, samples, live_calls), self._notes.played, is_last_chance)
         self._notes.played += [played for group in groups for played in group]
-        return list(filter(None, ([played.rollout for played in group if played.rollout] for group in groups)))
+        return [[played.rollout for played in group if played.rollout] for group in groups]
 
     def _sample(self, rollout: Rollout, group: int) -> Sample:
         text, row, last = self.decode(rollout), rollout.prompt.row, rollout.transcripts[-1]
@@ -177,14 +194,14 @@ class Rollouts:
     def _submit(
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0
     ) -> PendingRollouts:
-        slots = enumerate(self.render(rows), first)
+        slots = zip(self.ranks.places(first), self.render(rows), strict=False)
         requests = [Request(prompt, samples, (self.data.seed, *attempt, slot)) for slot, prompt in slots]
         return PendingRollouts(requests, self.sampler.submit(requests, sampling))
 
     def _sample_ahead(self, step: int) -> None:
         """Once a step has taken its last row. The next one's are only looked at, so a stop does not use them up."""
         if self.samples_ahead:
-            probe = MismatchProbe(self.sampler, self._notes.requests, self.config)
+            probe = MismatchProbe(self.sampler, self._notes.requests, self.config, self.ranks)
             if step < self.total_steps:
                 rows = replace(self.data).take(self.config.prompts_per_step)
                 self._ahead = self._submit(rows, self.config, self.config.samples_per_prompt, (step + 1, 0))

@@ -1,18 +1,17 @@
 """What is reported of scored groups: metrics, and the lines of a sample file."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from statistics import fmean, pstdev
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from truestep.environments.player import Played
 from truestep.recipes.sections import LogConfig
 from truestep.records import Group, Rollout, flat
 from truestep.rewards.records import Scored
+from truestep.system.ranks import Ranks
 
 SampleLine = dict[str, Any]
 
@@ -26,14 +25,37 @@ class Report:
     fresh_gap: dict[str, float] | None = None  # where the groups may be stale: the log-prob gap of samples that are not
 
 
-def token_counts(groups: Sequence[Group]) -> dict[str, float]:
+class Summary(NamedTuple):
+    """What all ranks are told of a rollout."""
+
+    reward: float | None
+    rewards: Mapping[str, float | None]
+    is_truncated: bool
+    turns_and_calls: tuple[int, int] | None
+    prompt_tokens: int
+    tokens: int
+    logprob: float
+    supports: tuple[int, int] | None  # their ids, and how many have only one
+
+
+def summarise(group: Group) -> list[Summary]:
+    def summary(r: Rollout) -> Summary:
+        played = (len(r.episode.turn_lengths), r.episode.tool_calls) if r.episode else None
+        supports = (len(r.support.ids), int((r.support.sizes == 1).sum())) if r.support else None
+        lengths, is_truncated = (len(r.prompt.ids), len(r.ids)), r.finish_reason == "length"
+        return Summary(r.reward, r.rewards, is_truncated, played, *lengths, r.logprobs.sum().item(), supports)
+
+    return list(map(summary, group))
+
+
+def token_counts(groups: Sequence[list[Summary]]) -> dict[str, float]:
     return {
-        "prompt_tokens": sum(len(group[0].prompt.ids) for group in groups),
-        "completion_tokens": sum(len(rollout.ids) for rollout in flat(groups)),
+        "prompt_tokens": sum(group[0].prompt_tokens for group in groups),
+        "completion_tokens": sum(one.tokens for group in groups for one in group),
     }
 
 
-def _given_rewards(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+def _given_rewards(rollouts: Sequence[Summary]) -> dict[str, list[float]]:
     """By the suffix of their metrics: the total's is empty."""
     columns = {"": [rollout.reward for rollout in rollouts]}
     names = dict.fromkeys(name for rollout in rollouts for name in rollout.rewards)
@@ -42,46 +64,54 @@ def _given_rewards(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
     return {suffix: values for suffix, values in given.items() if values}
 
 
-def outcome_means(rollouts: Sequence[Rollout]) -> dict[str, float]:
+def outcome_means(rollouts: Sequence[Summary]) -> dict[str, float]:
     means = {f"reward_mean{suffix}": fmean(values) for suffix, values in _given_rewards(rollouts).items()}
-    if episodes := [rollout.episode for rollout in rollouts if rollout.episode]:
-        means["turns_mean"] = fmean(len(episode.turn_lengths) for episode in episodes)
-        means["tool_calls_mean"] = fmean(episode.tool_calls for episode in episodes)
-    return means | {"truncated_share": fmean(rollout.finish_reason == "length" for rollout in rollouts)}
+    if episodes := [rollout.turns_and_calls for rollout in rollouts if rollout.turns_and_calls]:
+        means["turns_mean"], means["tool_calls_mean"] = map(fmean, zip(*episodes, strict=True))
+    return means | {"truncated_share": fmean(rollout.is_truncated for rollout in rollouts)}
 
 
-def episode_metrics(played: Sequence[Played]) -> dict[str, float]:
-    if not played:
-        return {}
+def episode_metrics(played: Sequence[Played], ranks: Ranks) -> dict[str, float]:
     calls = [attempt for one in played for attempt in one.attempts if attempt.kind in ("tool", "mistake")]
-    mistakes, failures = sum(call.kind == "mistake" for call in calls), [call.failure for call in calls if call.failure]
     transcripts = [transcript for one in played if one.rollout for transcript in one.rollout.transcripts]
+    own = Counter(
+        episodes=len(played),
+        failed=sum(not one.rollout or bool(one.rollout.error) for one in played),
+        calls=len(calls),
+        mistakes=sum(call.kind == "mistake" for call in calls),
+        failures=sum(bool(call.failure) for call in calls),
+        timeouts=sum(call.failure.kind == "timeout" for call in calls if call.failure),
+        tokens=sum(int((~one.sampled[one.start :]).sum()) for one in transcripts),
+    )
+    counts = sum(ranks.pooled([own]), Counter[str]())
+    if not counts["episodes"]:
+        return {}
     return {
-        "tool_error_share": (mistakes + len(failures)) / max(1, len(calls)),
-        "tool_mistakes": mistakes,
-        "tool_timeouts": sum(failure.kind == "timeout" for failure in failures),
-        "failed_episode_share": fmean(not one.rollout or bool(one.rollout.error) for one in played),
-        "environment_tokens": sum(int((~one.sampled[one.start :]).sum()) for one in transcripts),
+        "tool_error_share": (counts["mistakes"] + counts["failures"]) / max(1, counts["calls"]),
+        "tool_mistakes": counts["mistakes"],
+        "tool_timeouts": counts["timeouts"],
+        "failed_episode_share": counts["failed"] / counts["episodes"],
+        "environment_tokens": counts["tokens"],
     }
 
 
 class Reporter:
-    def __init__(self, config: LogConfig, tokenizer: Any, drawable_ids: int, truncates: bool) -> None:
-        self._config, self._drawable_ids, self._truncates = config, drawable_ids, truncates
+    def __init__(self, config: LogConfig, tokenizer: Any, drawable_ids: int, truncates: bool, ranks: Ranks) -> None:
+        self._config, self._drawable_ids, self._truncates, self._ranks = config, drawable_ids, truncates, ranks
         self._text_of = cache(lambda token: tokenizer.decode([token]))  # or it would take a good part of a GPU's step
 
     def metrics(self, groups: Sequence[Group], scored: Sequence[Scored]) -> dict[str, float]:
-        rollouts = flat(groups)
-        metrics = outcome_means(rollouts) | token_counts(groups)
+        summaries = self._ranks.pooled(map(summarise, groups))
+        rollouts = [one for group in summaries for one in group]
+        metrics = outcome_means(rollouts) | token_counts(summaries)
         metrics |= {f"reward_std{suffix}": pstdev(values) for suffix, values in _given_rewards(rollouts).items()}
         tokens = metrics["completion_tokens"]
         metrics["completion_length_mean"] = tokens / len(rollouts)
-        metrics["entropy_mean"] = -sum(rollout.logprobs.sum().item() for rollout in rollouts) / tokens
-        if rollouts[0].support or not self._truncates:  # without replay, vLLM sends none
-            each = [r.support.sizes if r.support else torch.full_like(r.ids, self._drawable_ids) for r in rollouts]
-            sizes = torch.cat(each)
-            metrics["support_size_mean"] = sizes.double().mean().item()
-            metrics["support_singleton_share"] = (sizes == 1).double().mean().item()
+        metrics["entropy_mean"] = -sum(rollout.logprob for rollout in rollouts) / tokens
+        if rollouts[0].supports or not self._truncates:  # without replay, vLLM sends none
+            each = [one.supports or (one.tokens * self._drawable_ids, 0) for one in rollouts]
+            ids, singletons = map(sum, zip(*each, strict=True))
+            metrics |= {"support_size_mean": ids / tokens, "support_singleton_share": singletons / tokens}
         if scored:
             logged = Counter(name for result in scored for name in result.metrics)
             metrics |= {name: sum(result.metrics.get(name, 0) for result in scored) / n for name, n in logged.items()}
@@ -91,9 +121,12 @@ class Reporter:
         return metrics
 
     def sample_lines(self, groups: Sequence[Group]) -> list[SampleLine]:
-        """Whole groups, up to the limit."""
-        kept = flat(groups[: self._config.max_samples // max(map(len, groups))])
-        return [line for rollout in kept for line in self._in_transcripts(self._line(rollout), rollout)]
+        """Whole groups, up to the limit. They are for the first rank to write."""
+        sizes = dict(self._ranks.pooled((group[0].group, len(group)) for group in groups))
+        numbers = set(sorted(sizes)[: self._config.max_samples // max(sizes.values())])
+        kept = (rollout for rollout in flat(groups) if rollout.group in numbers)
+        lines = (line for rollout in kept for line in self._in_transcripts(self._line(rollout), rollout))
+        return sorted(self._ranks.pooled_on_main(lines), key=lambda line: line["group"])
 
     def _in_transcripts(self, line: SampleLine, rollout: Rollout) -> Iterator[SampleLine]:
         """An episode has a line for each, in which the environment's tokens stand between the sampled ones."""

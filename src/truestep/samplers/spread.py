@@ -1,4 +1,4 @@
-"""Gives each rank's sampler a share of the requests, and every rank all the rollouts."""
+"""Gives each rank's sampler a share of the requests, and each rank the rollouts of those that it holds."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

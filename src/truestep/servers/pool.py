@@ -26,7 +26,7 @@ ATTEMPTS = 3
 _SECONDS_BETWEEN_POLLS = 0.25
 
 ServerCall = Callable[[str], Awaitable[Any]]
-"""Is given a server's address. Its result is sent to all ranks."""
+"""Is given a server's address. Its result may be sent to other ranks."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,8 @@ class ServerPool:
         calls, results = pending.calls, self._outcomes(pending)
         for attempt in count(1):
             failed = [index for index, result in enumerate(results) if isinstance(result, Fault)]
-            if not failed:
+            if not (faults := self.ranks.pooled(results[index] for index in failed)):
                 break
-            faults = [results[index] for index in failed]
             if attempt == ATTEMPTS:
                 self.give_up(faults[0])
             self.renew(sync_weights, faults)

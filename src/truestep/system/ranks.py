@@ -1,11 +1,12 @@
 """The processes of a run, and how they agree. A run on one device is the case of one rank, and needs no group."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from truestep.errors import Interrupted, RunFailed, UserError
@@ -58,23 +59,58 @@ class Ranks:
             return [work()]
         return [self._unwrap(outcome) for outcome in self.gather(_outcome(work))]
 
-    def locally(self, work: Callable[[], T]) -> T:
-        """As `each`, but a rank gets only its own result, and a stop signal may break in."""
+    def together(self, work: Callable[[], T]) -> T:
+        """As `each`, but a rank gets only its own result."""
         results: list[T] = []
-
-        def keep_result() -> None:
-            with self.working_alone():
-                results.append(work())
-
-        self.each(keep_result)
+        self.each(lambda: results.append(work()))
         return results[0]
 
-    def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's, and no collective."""
-        return items[self.rank :: self.size]
+    def locally(self, work: Callable[[], T]) -> T:
+        """As `together`, and a stop signal may break in."""
+
+        def alone() -> T:
+            with self.working_alone():
+                return work()
+
+        return self.together(alone)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """As `locally`, for work with the same result everywhere. Where ranks hold shares, only the first does it."""
+        if self.holds_all:
+            return self.locally(work)
+        results = self.locally(lambda: [work()] if self.is_main else [])
+        copies = self.gather(results)[0]
+        return (results or copies)[0]
+
+    def held(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Of a whole step's, those that this rank holds. No collective."""
+        return items if self.holds_all else items[self.rank :: self.size]
+
+    def places(self, first: int = 0) -> Iterator[int]:
+        """Of the items that it holds, among all of them. No collective."""
+        return count(first) if self.holds_all else count(first + self.rank, self.size)
+
+    def pooled(self, held: Iterable[T]) -> list[T]:
+        """Of the whole step, rank after rank. For counts and rewards, and nothing that grows with tokens."""
+        return list(held) if self.holds_all else [item for its in self.gather(list(held)) for item in its]
+
+    def total(self, held: int) -> int:
+        return sum(self.pooled([held]))
+
+    def pooled_on_main(self, held: Iterable[T]) -> list[T]:
+        """As `pooled`, but ranks that hold a share get nothing, unless they are the first."""
+        if self.holds_all:
+            return list(held)
+        return [item for its in self.exchange([list(held), *([] for _ in range(1, self.size))]) for item in its]
+
+    def share_of(self, held: Sequence[Item]) -> Sequence[Item]:
+        """Those that this rank works on. No collective."""
+        return held[self.rank :: self.size] if self.holds_all else held
 
     def joined(self, results_of_share: Callable[[], Sequence[T]]) -> list[T]:
-        """Undoes `share_of`: all ranks' results, in the order of the items. A stop signal may break in."""
+        """Undoes `share_of`: the results of all that it holds, in order. A stop signal may break in."""
+        if not self.holds_all:
+            return list(self.locally(results_of_share))
         shares = self.gather(self.locally(results_of_share))
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 

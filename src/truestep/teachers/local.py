@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,11 +20,18 @@ from truestep.teachers.pairing import as_teacher_reads
 
 Fields = dict[str, Tensor]  # of one completion's `TeacherOutput`, on the CPU
 
+_LOADED: WeakValueDictionary[str, "LocalTeacher"] = WeakValueDictionary()
+
 
 class LocalTeacher:
     def __init__(self, model: LanguageModel, renderer: Renderer, config: TeacherConfig, ranks: Ranks) -> None:
         self._model, self._renderer, self._config, self._ranks = model, renderer, config, ranks
         self._logits = model.logits(config.temperature)
+        _LOADED[repr(config)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every rank has this teacher, so its outputs can be sent to another."""
+        return _loaded, (repr(self._config),)
 
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         computed = self._ranks.joined(lambda: self._compute(self._ranks.share_of(groups)))
@@ -56,3 +65,7 @@ class LocalTeacher:
     def _logprobs(self, hidden: Tensor, tokens: slice) -> Tensor:
         logits = self._logits(send(hidden[tokens], self._model.device))
         return self._model.vocabulary.pool_logprobs(logits.log_softmax(1))
+
+
+def _loaded(config: str) -> LocalTeacher:
+    return _LOADED[config]

@@ -60,6 +60,7 @@ def assemble(
 ) -> Components:
     """The recipe's model paths are those of plain Hugging Face models."""
     algorithm = build_algorithm(recipe.algorithm, recipe.rollout, recipe.teachers[0].top_k if recipe.teachers else 0)
+    algorithm.ranks = ranks
     tokenizer = renderers.student.tokenizer
     if recipe.vllm_sampler:
         free_shared_devices(recipe.vllm_sampler, ranks)

@@ -3,7 +3,7 @@
 import filecmp
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +25,7 @@ from truestep.models.ends import check_end_can_be_learnt
 from truestep.models.language_model import LanguageModel
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
-from truestep.records import Group, Prompt, Rollout, Row, numbered
+from truestep.records import Group, Prompt, Rollout, Row
 from truestep.rollouts.generation import Rollouts
 from truestep.rollouts.reporting import Reporter
 from truestep.rollouts.texts import CompletionTexts
@@ -77,7 +77,7 @@ class Components:
 
     @cached_property
     def data(self) -> DataIterator:
-        return DataIterator(self.plan.data.train, self.recipe.seed, self.recipe.data.shuffle)
+        return DataIterator(self.plan.data.train, self.recipe.seed, self.recipe.data.shuffle, ranks=self.ranks)
 
     @cached_property
     def rollouts(self) -> Rollouts:
@@ -98,10 +98,11 @@ class Components:
             scorer=self.plan.scorer,
             algorithm=self.algorithm,
             engine=self.engine,
-            reporter=Reporter(recipe.log, self.tokenizer, drawable, recipe.rollout.truncates),
+            reporter=Reporter(recipe.log, self.tokenizer, drawable, recipe.rollout.truncates, ranks),
             total_steps=self.total_steps,
             samples_ahead=recipe.samples_ahead,
             player=player,
+            ranks=ranks,
         )
 
     @cached_property
@@ -133,7 +134,15 @@ class Components:
 
     def render(self, rows: Sequence[Row]) -> list[Group]:
         """The replies that stand in the rows, for SFT and DPO."""
-        groups = numbered(self.renderer.replies(row, self.recipe.algorithm.row_kind) for row in rows)
+        return self.ranks.together(partial(self._render, rows))
+
+    def _render(self, rows: Sequence[Row]) -> list[Group]:
+        replies = zip(
+            self.ranks.places(),
+            (self.renderer.replies(row, self.recipe.algorithm.row_kind) for row in rows),
+            strict=False,
+        )
+        groups = [[replace(rollout, group=place) for rollout in group] for place, group in replies]
         if self.recipe.model.lora:
             ends = {end for group in groups for end in group[0].ids[-1:].tolist()} & {*self.model.vocabulary.end_ids}
             for end in ends - self._checked_ends:

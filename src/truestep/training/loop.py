@@ -12,7 +12,7 @@ from truestep.errors import Interrupted, RunFailed, Unsavable
 from truestep.metrics.gap import apart_from_staleness
 from truestep.metrics.warning_signs import GapAlarm, WarningSigns
 from truestep.records import Group
-from truestep.rollouts.reporting import Report, token_counts
+from truestep.rollouts.reporting import Report, summarise, token_counts
 from truestep.runs.displays import Displays
 from truestep.runs.folder import RunFolder
 from truestep.system.devices import dtype_name
@@ -90,11 +90,14 @@ class Loop(Hooks):
         self.before_update()  # a step with no gradient has had none
         parts = self._parts
         self._timer.begin("scoring" if parts.recipe.samples else "rendering")
-        report = parts.rollouts.report(groups, step) if parts.recipe.samples else Report(token_counts(groups))
+        report = (
+            parts.rollouts.report(groups, step)
+            if parts.recipe.samples
+            else Report(token_counts(parts.ranks.pooled(map(summarise, groups))))
+        )
         line = {"step": step, "epoch": parts.data.position / len(parts.data.rows), "lr": parts.lr_at(step)}
         line |= report.metrics | apart_from_staleness(metrics, report.fresh_gap) | self._timer.stop()
-        if report.samples:
-            self._folder.on_main(lambda run: run.logs.write_samples(step, report.samples))
+        self._folder.on_main(lambda run: report.samples and run.logs.write_samples(step, report.samples))
         self._checkpoints.commit(step, line)
         self._is_between_steps = False
         self._unstoppable.close()

@@ -41,7 +41,7 @@ def train_here(recipe: Recipe, train_rows: Rows | None, eval_rows: Rows | None, 
         recipe, plan, _ = stack.enter_context(planned(recipe, train_rows, eval_rows, allow_change, ranks))
         from truestep.runs.report import PAGE, verdict
 
-        for finding in (first_row(plan, _SHOWN_CHARACTERS), *plan.findings):
+        for finding in (first_row(plan, _SHOWN_CHARACTERS), *plan.findings) if ranks.is_main else ():
             logger.info(finding)
         _train_and_export(recipe, plan, signals, allow_change, ranks)
         run = Path(recipe.output)
@@ -69,17 +69,14 @@ def planned(
         environment, need_prompts = open_environment(recipe, stack, ranks), not recipe.environment.factory
         scorer = open_scorer(recipe, environment, stack, ranks)
         recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
-        data = ranks.locally(
-            lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts)
-        )
+        data = ranks.once(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts))
         recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
         from truestep.training.checks.plan import plan_training, with_plain_models
 
         resumes = resumes_at is not None
-        plan = ranks.locally(
-            lambda: plan_training(with_plain_models(recipe, stack, resumes), data, scorer, environment, resumes)
-        )
+        plain = ranks.locally(lambda: with_plain_models(recipe, stack, resumes))
+        plan = plan_training(plain, data, scorer, environment, resumes, ranks)
         if len(set(ranks.gather((*sorted(data.fingerprints.items()), len(plan.data.train))))) > 1:
             raise UserError("data: the ranks read different rows. Give every node the same files and the same model.")
         if resumes_at is not None and resumes_at >= plan.total_steps and recipe.epochs:  # only now is the length known

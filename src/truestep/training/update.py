@@ -44,7 +44,9 @@ class Learner:
         self._bad_in_a_row = 0
 
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
-        batches, metrics, tally = self._mini_batches(numbered(groups)), MetricsAccumulator(), RouterTally()
+        groups = numbered(groups) if self._ranks.holds_all else groups
+        numbers = sorted(self._ranks.pooled(group[0].group for group in groups if group))
+        batches, metrics, tally = self._mini_batches(groups, numbers), MetricsAccumulator(), RouterTally()
         at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:
@@ -54,29 +56,33 @@ class Learner:
             if len(updates) == 1:  # its own forward ran at the weights that sampled
                 at_start.update(zip(batch.computed, updates[0].outputs, strict=True))
             self._watch(updates[-1].grad_norm)
-        if not batches and groups:
-            at_start.update(zip(groups[0], self._forward(groups[0], tally=tally), strict=True))
-        gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()])
+        if not batches and numbers:
+            first = [rollout for rollout in flat(groups) if rollout.group == numbers[0]]
+            at_start.update(zip(first, self._forward(first, tally=tally), strict=True))
+        gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()], self._ranks)
         on_host = RouterTally(dict(zip(tally.sums, fetch(list(tally.sums.values())), strict=True)))
-        routers = router_metrics(self._ranks.gather(on_host), any(rollout.has_routes for rollout in at_start))
+        routers = router_metrics(
+            self._ranks.gather(on_host), self._ranks.total(sum(r.has_routes for r in at_start)) > 0
+        )
         return self._summary(updates) | metrics.means() | gap | routers
 
-    def _mini_batches(self, groups: Sequence[Group]) -> list[MiniBatch]:
-        """One for each update that has a gradient."""
-        batches = []
-        for indices in np.array_split(np.arange(len(groups)), self._config.updates_per_step):
-            counted = [groups[index] for index in indices]
+    def _mini_batches(self, groups: Sequence[Group], numbers: list[int]) -> list[MiniBatch]:
+        """One for each update that has a gradient. `numbers` are those of the whole step's groups."""
+        batches, held = [], {group[0].group: group for group in groups if group}
+        for its_numbers in np.array_split(numbers, self._config.updates_per_step):
+            counted = [held[number] for number in its_numbers if number in held]
             computed = flat(filter(self._algorithm.has_gradient, counted))
-            if computed and self._config.uses_reference:
+            if not self._ranks.total(len(computed)):
+                continue
+            if self._config.uses_reference:
                 reference = self._forward(computed, reference=True)
                 computed = [replace(r, reference_logprobs=s.logprobs) for r, s in zip(computed, reference, strict=True)]
-            if computed:
-                batches.append(MiniBatch(flat(counted), computed))
+            batches.append(MiniBatch(flat(counted), computed))
         return batches
 
     def _outputs_at_start(self, batches: list[MiniBatch]) -> dict[Rollout, ForwardOutput]:
         lacking = [rollout for batch in batches for rollout in batch.computed if rollout.old_logprobs is None]
-        return dict(zip(lacking, self._forward(lacking), strict=True)) if self._config.samples else {}
+        return dict(zip(lacking, self._forward(lacking), strict=True)) if batches and self._config.samples else {}
 
     def _forward(
         self, rollouts: Sequence[Rollout], reference: bool = False, tally: RouterTally | None = None

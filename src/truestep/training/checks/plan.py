@@ -6,11 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
 
 from truestep.algorithms.choice import build_algorithm
 from truestep.data.lengths import drop_overlong
 from truestep.data.load import Data, shared_rows
-from truestep.data.rowset import RowSet
+from truestep.data.rowset import IRREGULAR, RowSet
 from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
 from truestep.environments.environment import Environment
@@ -23,6 +26,7 @@ from truestep.rewards.scorer import Scorer
 from truestep.runs.origin import START
 from truestep.runs.trackers import missing_trackers
 from truestep.samplers.config import SamplerConfig
+from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.routing import teacher_of
 from truestep.training.checks.episodes import describe_episodes
 from truestep.training.checks.renderers import Renderers
@@ -66,9 +70,26 @@ class Plan:
         return f"{reply.prompt.text}{renderer.tokenizer.decode(reply.ids)}\nOf that, this is trained:\n{trained}"
 
 
-def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None = None) -> Plan:
+class _Fitted(NamedTuple):
+    data: Data
+    longest: int
+    findings: list[str]
+    with_replies: dict[str, RowSet]
+    columns: dict[str, None]
+
+
+def plan_data(
+    recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None = None, ranks: Ranks = ONE_RANK
+) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
-    renderers, kind = Renderers.load(recipe, environment), recipe.algorithm.row_kind
+    renderers = ranks.locally(lambda: Renderers.load(recipe, environment))
+    fitted = ranks.once(lambda: _fit(recipe, data, renderers, scorer, environment))
+    data, longest, findings, with_replies, scorer.columns = fitted
+    return Plan(recipe, data, renderers, scorer, longest, findings, with_replies, environment)
+
+
+def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, environment: Environment | None) -> _Fitted:
+    kind, room = recipe.algorithm.row_kind, shortest_context(recipe) - recipe.rollout.max_new_tokens
     findings, longest = [], 0
 
     def fitted(name: str, rows: RowSet, kind: Kind) -> RowSet:
@@ -76,7 +97,7 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environme
         if not rows:
             return rows
         limit = recipe.data.max_prompt_tokens if kind == "prompt" else recipe.data.max_sequence_tokens
-        kept, lengths = drop_overlong(rows, renderers.student, limit, kind)
+        kept, lengths = drop_overlong(rows, renderers.student, limit, kind, room)
         reach = lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0)
         if kind != "prompt":
             check_replies_are_meant(recipe, kept)
@@ -105,7 +126,8 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environme
     renderers.student.report()
     warn_of_unused(recipe, renderers, tried := _some_of(everything))
 
-    first_with_images = next((row for rows in everything for row in rows if row.images), None)
+    irregular = (rows.select(np.flatnonzero(rows.outlines()[0] == IRREGULAR)) for rows in everything)
+    first_with_images = next((row for rows in irregular for row in rows if row.images), None)
     check_models_take(recipe, longest, has_images=first_with_images is not None)
     if any(teacher.serves for teacher in recipe.teachers):
         for row in (row for rows in everything for row in rows):
@@ -122,21 +144,28 @@ def plan_data(recipe: Recipe, data: Data, scorer: Scorer, environment: Environme
     if environment and recipe.needs_sampler:
         longest = int(min(longest + recipe.environment.room(recipe.rollout.max_new_tokens), shortest_context(recipe)))
         findings.append(describe_episodes(recipe, renderers.student, environment))
-    return Plan(recipe, data, renderers, scorer, longest, findings, with_replies, environment)
+    return _Fitted(data, longest, findings, with_replies, scorer.columns)
 
 
-def plan_training(recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None, resumes: bool) -> Plan:
-    build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
-    check_supported(recipe.model, recipe.engine, read_architecture(recipe.model), here := not runs_elsewhere(recipe))
-    check_has_experts(recipe, read_architecture(recipe.model))
-    if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
-        recipe.sampler.load_factory()
-    plan = plan_data(recipe, data, scorer, environment)
-    check_mapped_are_used(recipe, [plan.data.train, *plan.data.eval.values()])
+def plan_training(
+    recipe: Recipe, data: Data, scorer: Scorer, environment: Environment | None, resumes: bool, ranks: Ranks
+) -> Plan:
+    here = not runs_elsewhere(recipe)
+
+    def check_parts() -> None:
+        build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
+        check_supported(recipe.model, recipe.engine, architecture := read_architecture(recipe.model), here)
+        check_has_experts(recipe, architecture)
+        if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
+            recipe.sampler.load_factory()
+
+    ranks.locally(check_parts)
+    plan = plan_data(recipe, data, scorer, environment, ranks)
+    ranks.once(lambda: check_mapped_are_used(recipe, [plan.data.train, *plan.data.eval.values()]))
     for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)
-    resources = estimate_resources(recipe, plan.longest, resumes)
-    return replace(plan, findings=plan.findings + resources + describe_servers(recipe))
+    resources = ranks.locally(lambda: estimate_resources(recipe, plan.longest, resumes) + describe_servers(recipe))
+    return replace(plan, findings=plan.findings + resources)
 
 
 def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False) -> Recipe:
