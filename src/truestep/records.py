@@ -171,6 +171,11 @@ class TeacherOutput:
     all_logprobs: Callable[[slice], Tensor] | None = None  # some of the tokens -> [tokens, V], computed when asked
 
 
+class Importance(NamedTuple):
+    weights: Tensor  # [T], trainer over sampler
+    mean: float  # that they are divided by
+
+
 class SampledFrom(NamedTuple):
     temperature: float = 1.0
     support: bytes = b""  # int32 ids; empty for the whole vocabulary
@@ -262,6 +267,7 @@ class Rollout:
     reference_logprobs: Tensor | None = None  # [T]
     targets: Targets | None = None
     episode: Episode | None = None
+    importance: Importance | None = None  # where it takes a whole step to find them
     routes: Routes | None = None  # of a mixture of experts. An episode's are in its transcripts
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ import toy
 from safetensors.torch import load_file
 
 import truestep
+from truestep.data import rowset
 from truestep.engines.torch import fsdp
 from truestep.runs.checkpoints import list_checkpoints
 from truestep.samplers.builtin import BuiltinSampler
@@ -140,6 +141,26 @@ def test_ranks_hold_only_their_shares_even_empty_ones_and_the_run_stays_the_same
     assert [held for _, held in by_rank][1:] == [1, 0, 0]
     for ours, sections in zip(by_rank[0][0], runs.values(), strict=True):
         assert_same_run(ours, toy.train(models["qwen3_moe"], tmp_path / f"single-{ours.name}", **sections).path)
+
+
+def test_every_rank_merges_the_run_that_it_starts_from(tiny_llama, tmp_path):
+    first = str(toy.train(tiny_llama, tmp_path / "first", steps=1, model={"lora": {"rank": 2}}).path)
+    runs = [(tmp_path / "second", {"engine": TWO, "steps": 1})]
+    assert forked.on_ranks(2, train_each, first, runs)[0] == [tmp_path / "second"]
+
+
+def train_counting_rows_read(path, runs):
+    read, append = [], rowset._Spool._append
+    rowset._Spool._append = lambda self, row: read.append(row) or append(self, row)
+    return train_each(path, runs), len(read)
+
+
+def test_only_the_first_rank_reads_the_rows(tiny_llama, tmp_path):
+    runs = [(tmp_path, {"engine": TWO, "steps": 1})]
+    assert forked.on_ranks(2, train_counting_rows_read, tiny_llama, runs) == [
+        ([tmp_path], len(toy.ROWS)),
+        ([tmp_path], 0),
+    ]
 
 
 def train_without_a_sampler(path, runs):

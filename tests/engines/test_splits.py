@@ -7,13 +7,18 @@ import forked
 import naive
 import pytest
 import tiny
+import transformers
 from safetensors import safe_open
 
 import truestep
 from truestep.engines.config import EngineConfig
 from truestep.engines.setup import check_supported
+from truestep.models.attention.context import ContextSplit
 from truestep.models.config import ModelConfig
 from truestep.models.loading import load_mapped, read_architecture
+from truestep.recipes.load import load_recipe
+from truestep.selftest import run_on_ranks
+from truestep.training.checks.resources import estimate_resources
 
 MEGATRON = {"name": "megatron"}
 DENSE = ["grpo, tied, with KL and entropy", "exact distillation", "images, then none", "lora with images"]
@@ -113,3 +118,30 @@ def test_what_cannot_be_split_is_refused_by_name(tmp_path, family, engine, lora,
     model = ModelConfig(path=tiny.save_model(tmp_path, family), lora=lora and {"targets": lora})
     with pytest.raises(truestep.UserError, match=message):
         check_supported(model, EngineConfig(**engine), read_architecture(model))
+
+
+def self_tested(is_spoilt):
+    if is_spoilt:
+        ContextSplit.summed = lambda _, tensor: tensor
+    return [(check.name, check.status) for check in run_on_ranks("cpu", ["fp32"], 2, lambda _: None).checks]
+
+
+@pytest.mark.ranks
+def test_the_self_test_checks_every_split_of_its_ranks_and_finds_a_wrong_one():
+    for checks in forked.on_ranks(2, self_tested, True):
+        assert len(checks) == 10
+        assert [name for name, status in checks if status != "ok"] == [
+            f"{engine}, context parallel (fp32)" for engine in ("torch", "megatron")
+        ]
+
+
+def test_check_estimates_a_ranks_memory_on_a_cluster_from_the_config_alone(tmp_path):
+    """Qwen3-30B-A3B has 29.0 billion weights in experts, and 1.54 billion others."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    transformers.AutoConfig.for_model("qwen3_moe", vocab_size=151_936, **sizes).save_pretrained(tmp_path)
+    engine = MEGATRON | {"data_parallel": 32, "tensor_parallel": 2, "expert_parallel": 8}
+    sections = {"sampler": {"name": "vllm", "colocate": True}, "cluster": {"address": "auto", "nodes": 8}}
+    recipe = load_recipe({"model": {"path": str(tmp_path)}, "engine": engine, **sections})
+    held = (2 + 4) * (28.99 / 8 + 1.54 / 2) + 12 * 30.53 / 64
+    assert f"Each of 64 ranks holds about {held:.1f} GB" in estimate_resources(recipe, 8192, resumes=False)[0]

@@ -162,21 +162,33 @@ def test_ray_is_asked_for_the_accelerator_that_the_recipe_means():
     assert asked == ["NPU", None, "GPU", "NPU"] and ray_resource("auto", {"CPU"}) is None
 
 
-@pytest.mark.cluster
-def test_a_run_on_two_ray_nodes_survives_a_killed_worker_by_resuming(tiny_llama, tmp_path):
+def on_loopback_alone(script, *arguments):
     isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     isolated += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("Ray only starts in a network namespace, which needs Linux, unshare and ip")
     tests = Path(__file__).parent.parent
+    ended = subprocess.run(
+        [*isolated, sys.executable, tests / "launch" / script, *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), *sys.path[1:]])},
+    )
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended
+
+
+@pytest.mark.cluster
+def test_ray_gives_samplers_and_teachers_nodes_of_their_own_beside_split_experts():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        on_loopback_alone("ray_servers.py", folder)
+        assert len(list(Path(folder, "run/vllm").rglob("node-0-server-0.log"))) == 2
+
+
+@pytest.mark.cluster
+def test_a_run_on_two_ray_nodes_survives_a_killed_worker_by_resuming(tiny_llama, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        ended = subprocess.run(
-            [*isolated, sys.executable, tests / "launch/ray_cluster.py", tiny_llama, folder],
-            capture_output=True,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), *sys.path[1:]])},
-        )
-        assert ended.returncode == 0, ended.stdout + ended.stderr
+        ended = on_loopback_alone("ray_cluster.py", tiny_llama, folder)
         written = [file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()]  # Ray's logs too
         assert not any(b"secret-of-the-shell" in text for text in [*written, (ended.stdout + ended.stderr).encode()])
         (seconds,) = (line.split()[1] for line in ended.stdout.splitlines() if "0 left: Rank 1 was lost" in line)

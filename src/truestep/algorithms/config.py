@@ -10,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    field_validator,
     model_validator,
 )
 
@@ -17,6 +18,10 @@ from truestep.config import Function, Section
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+", "kl", "mse", "low_var_kl"]
+Rejection = Literal[
+    "token_k1", "token_k2", "token_k3", "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3", "seq_max_k2", "seq_max_k3",
+]  # fmt: skip
 ESTIMATORS = ("k1", "k2", "k3", "abs")  # the losses of distillation that estimate the reverse KL
 KL_ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}  # verl's names
 
@@ -90,6 +95,10 @@ class OnPolicyConfig(UpdateConfig):
     """Weights are truncated here."""
     importance_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """`[low, high]`: in place of truncation, weights outside it become 0."""
+    importance_normalize: bool = False
+    """True: the weights are divided by their mean over the step."""
+    reject: dict[Rejection, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = Field(default_factory=dict)
+    """Leaves out tokens or sequences on which sampler and trainer differ too much, as in `{token_k1: [0.5, 2]}`."""
     mask_truncated: bool = False
     """True: completions that reached `max_new_tokens` are not trained."""
 
@@ -105,6 +114,21 @@ class OnPolicyConfig(UpdateConfig):
     def learns_through_sampled_tokens(self) -> bool:
         """And not from whole distributions."""
         return True
+
+    @property
+    def corrects_beforehand(self) -> bool:
+        """Whether it needs the trainer's log-probs of a whole step before the first update."""
+        return self.importance_normalize or bool(self.reject)
+
+    @field_validator("reject")
+    @classmethod
+    def _check_bounds(cls, limits: dict[str, Any]) -> dict[str, Any]:
+        for name, limit in limits.items():
+            if not name.endswith("k1") and isinstance(limit, tuple):
+                raise ValueError(f"{name} is never negative; give one upper limit")
+            if name.endswith("k1") and not (limit[0] < 1 < limit[1] if isinstance(limit, tuple) else limit > 1):
+                raise ValueError(f"{name} would reject exact samples; give [low, high] with 1 between them")
+        return limits
 
     @property
     def compares_samples(self) -> bool:

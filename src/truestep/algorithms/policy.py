@@ -102,8 +102,11 @@ class OnPolicy(Algorithm):
         old = _old_logprobs(batch, logprobs)
         losses = self._objective(MicroBatchTokens(logprobs, old, batch.given(lambda e: e.advantages), batch), metrics)
         if config.importance_weights:
-            weights = importance_weights(old, batch, config)
-            losses = losses * weights
+            if config.corrects_beforehand:
+                weights = batch.given(lambda rollout: rollout.importance.weights if rollout.importance else None)
+            else:
+                weights = importance_weights(old, batch, config)
+            losses = losses * weights / (known.mean if (known := batch.rollouts[0].importance) else 1)
             metrics.add("importance_weight_mean", weights)
             metrics.add("masked_share", weights == 0)
             metrics.add("masked_sequence_share", batch.sums(weights) == 0)

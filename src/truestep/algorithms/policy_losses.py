@@ -71,7 +71,11 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: OnPolicyConfig) -> Tenso
 def importance_weights(old_logprobs: Tensor, batch: TrainedTokens, config: OnPolicyConfig) -> Tensor:
     """[N], without gradient: how much likelier the trainer was than the sampler to draw what was drawn."""
     gap = (old_logprobs - batch.given(lambda rollout: rollout.logprobs)).detach()
-    weights = bounded_exp(batch.sequence_sum(gap) if config.importance_weights == "sequence" else gap)
+    return bounded_weights(batch.sequence_sum(gap) if config.importance_weights == "sequence" else gap, config)
+
+
+def bounded_weights(log_ratio: Tensor, config: OnPolicyConfig) -> Tensor:
+    weights = bounded_exp(log_ratio)
     if config.importance_band is None:
         return weights.clamp(max=config.importance_cap)
     low, high = config.importance_band

@@ -59,7 +59,8 @@ class TrainedTokens:
         if len(present) < len(parts):
             raise UserError(
                 "A rollout lacks what this loss needs. In a loop of your own, `parts.algorithm.advantages` adds "
-                "advantages, `parts.teacher.score` a teacher's log-probs, and `parts.update` the reference's."
+                "advantages, `parts.teacher.score` a teacher's log-probs, and `parts.update` the reference's and "
+                "normalised importance weights."
             )
         values = send(torch.cat(present).to(widest_float(self.device)), self.device)
         return values if self._index is None else values.index_select(0, self._index)

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import textwrap
 from dataclasses import asdict
@@ -24,17 +25,32 @@ def command(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results there, as JSON.")] = None,
 ) -> None:
-    """Check sampling and training on a device against the model's own forward. Needs no download."""
-    from truestep.selftest import run_selftest, versions
+    """Check sampling and training on a device against the model's own forward. Needs no download.
+
+    Under torchrun it checks each way of splitting a model between the ranks.
+    """
+    from truestep.launch.layout import is_started_as_rank
+    from truestep.selftest import run_on_ranks, run_selftest, versions
 
     if dtype and dtype.lower() not in _DTYPES:
         raise UserError(f"--dtype: '{dtype}' is not one that is checked. Use fp32, bf16 or fp16.")
+    ranks, dtypes = (
+        int(os.environ["WORLD_SIZE"]) if is_started_as_rank() else 1,
+        [_DTYPES[dtype.lower()]] if dtype else [],
+    )
+    if ranks > 1 and os.environ["RANK"] != "0":
+        run_on_ranks(device.lower(), dtypes, ranks, show=lambda _: None)
+        return
     if out:
         _write(out, None)  # now, so that a wrong path does not cost the results
     print(", ".join(f"{name} {version}" for name, version in versions().items()), flush=True)
     before = {stop: signal.signal(stop, signal.default_int_handler) for stop in stop_signals()}  # to end the workers
     try:
-        report = run_selftest(device.lower(), [_DTYPES[dtype.lower()]] if dtype else [], _show)
+        report = (
+            run_on_ranks(device.lower(), dtypes, ranks, _show)
+            if ranks > 1
+            else run_selftest(device.lower(), dtypes, _show)
+        )
     finally:
         for stop, handler in before.items():
             signal.signal(stop, handler)

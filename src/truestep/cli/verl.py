@@ -1,6 +1,7 @@
 import logging
 import os
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,7 +29,7 @@ def command(
     from truestep.recipes.load import dump_recipe, recipe_values
     from truestep.training.api import train
 
-    translation = _translated(words or [], only_print)
+    translation = _fitted(_translated(words or [], only_print), only_print)
     for reason, keys in translation.ignored.items():
         logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
     for notice in translation.notices:
@@ -60,6 +61,19 @@ def _translated(words: list[str], only_print: bool) -> "Translation":
     from truestep.launch.ray_nodes import survey
 
     return translate(words, *survey(draft.recipe.cluster))
+
+
+def _fitted(translation: "Translation", only_print: bool) -> "Translation":
+    """To its model, whose config `--print` does not download."""
+    recipe = translation.recipe
+    if not (recipe.engine.needs_group or recipe.engine.ranks_per_replica > 1):
+        return translation
+    if only_print and not os.path.isfile(os.path.join(recipe.model.path, "config.json")):
+        return translation
+    from truestep.compat.verl.fitting import fitted  # imports torch
+
+    recipe, notices = fitted(recipe)
+    return replace(translation, recipe=recipe, notices=translation.notices + notices)
 
 
 def _export(variables: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """How an engine spends its device's memory."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -13,12 +14,26 @@ _SMALLEST_MICRO_BATCH, _SMALLEST_EFFICIENT_MICRO_BATCH = 128, 1024  # tokens
 
 def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
     """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
-    if engine.shards_weights:
-        kept, movable = 0, (sizes.weights + sizes.training_state + reference) // ranks
+    whole = sizes.weights + sizes.saved_weights  # with their fp32 gradients
+    dense = (1 - sizes.expert_share) / engine.tensor_parallel
+    share = (dense + sizes.expert_share / engine.expert_parallel) / engine.pipeline_parallel
+    if engine.shards_weights:  # it gathers what is outside the layers, one layer, and the next
+        gathered = sizes.outside_layers + 2 * (share - sizes.outside_layers / engine.tensor_parallel) / sizes.layers
+        kept = int(whole * min(share, gathered)) if ranks > 1 else 0
+        movable = (sizes.weights + sizes.training_state + reference) // ranks
     else:
-        kept = (sizes.weights + sizes.saved_weights + reference) // engine.ranks_per_replica
-        movable = (sizes.training_state - sizes.saved_weights) // ranks
+        kept, movable = int((whole + reference) * share), (sizes.training_state - sizes.saved_weights) // ranks
     return (kept, movable) if engine.offload else (kept + movable, 0)
+
+
+def per_rank(sizes: Sizes, engine: EngineConfig) -> Sizes:
+    """Stages save no activations: with a part of the layers, the first has as many more micro-batches in flight."""
+    shares = 1 if engine.shards_weights or engine.sequence_parallel is False else engine.tensor_parallel
+    return replace(
+        sizes,
+        activations_per_token=sizes.activations_per_token // shares,
+        recomputed_activations_per_token=sizes.recomputed_activations_per_token // shares,
+    )
 
 
 def spare_memory(device: torch.device, held: int) -> int:

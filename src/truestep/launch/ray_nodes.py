@@ -1,10 +1,11 @@
-"""Starts ranks on an existing Ray cluster: one actor on each node, which is that node's `Node`."""
+"""Starts ranks on an existing Ray cluster: one actor on each node, which also starts that node's remote servers."""
 
 import contextlib
+import json
 import os
-import signal
-import threading
+import secrets
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from truestep.errors import UserError
@@ -13,7 +14,8 @@ from truestep.launch.node import ExitStatus, Node
 from truestep.launch.variables import Forwarded
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import ClusterConfig
-from truestep.servers.config import vllm_at_hand
+from truestep.servers.config import ServerConfig, vllm_at_hand
+from truestep.servers.remote import HOSTS, ServerHost, connect_to_ray
 from truestep.system.devices import ray_resource
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -27,13 +29,20 @@ _SECONDS_TO_GET_NODES = 600
 _SECONDS_TO_ANSWER = 45
 
 
-class _NodeOnRay(Node):
-    def __init__(self, variables: Forwarded) -> None:
+class _NodeOnRay(Node, ServerHost):
+    def __init__(self, variables: Forwarded, directory: str) -> None:
         """They come as an argument, because Ray shows a `runtime_env` in its logs and its dashboard."""
-        super().__init__()
+        Node.__init__(self)
+        ServerHost.__init__(self, ray.util.get_node_ip_address())
         if os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's default for a worker, where ranks should share the cores
             del os.environ["OMP_NUM_THREADS"]
         os.environ.update(variables.applied_to(os.environ))
+        with contextlib.suppress(OSError):  # this node may lack it
+            os.chdir(directory)
+
+    def close(self) -> None:
+        super().close()
+        self.stop_servers()
 
 
 class _RemoteNode:
@@ -61,19 +70,39 @@ def started_on_ray(entrypoint: bytes, recipe: Recipe) -> Iterator[tuple[list[_Re
     with contextlib.ExitStack() as cleanup:
         _connect(recipe.cluster.address, cleanup)
         layout, bundle = _plan(recipe)
-        place = ray.util.placement_group([bundle] * recipe.cluster.nodes, strategy="STRICT_SPREAD")
+        bundles = {"trainer": [bundle] * recipe.cluster.nodes, **_for_servers(recipe, next(iter(bundle)))}
+        wanted = [one for its in bundles.values() for one in its]
+        _smallest_node(recipe.model.device, len(wanted))
+        place = ray.util.placement_group(wanted, strategy="STRICT_SPREAD")
         cleanup.callback(ray.util.remove_placement_group, place)
         if not place.wait(_SECONDS_TO_GET_NODES):
             raise UserError(
-                f"cluster: Ray had no {recipe.cluster.nodes} nodes with {bundle} free within "
+                f"cluster: Ray had no {len(wanted)} nodes with {bundle} free within "
                 f"{_SECONDS_TO_GET_NODES} s. Wait for other jobs to end, or ask for fewer ranks."
             )
-        actors = [_actor(place, index, bundle) for index in range(recipe.cluster.nodes)]
+        run, context = secrets.token_hex(4), ray.get_runtime_context()
+        names = {role: [f"truestep-{run}-{role}-{n}" for n in range(len(its))] for role, its in bundles.items()}
+        hosts = json.dumps(names | {"address": context.gcs_address, "namespace": context.namespace})
+        variables = Forwarded.from_shell()
+        variables.overrides[HOSTS] = hosts
+        actors = [_actor(place, at, wanted[at], name, variables) for at, name in enumerate(chain(*names.values()))]
         nodes = [_RemoteNode(actor, index * layout.ranks_per_node) for index, actor in enumerate(actors)]
-        for node in nodes:
+        for node in reversed(nodes):
             cleanup.callback(node.close)
-        _start(actors, entrypoint, layout, _address_of_first(place))
-        yield nodes, layout
+        _start(actors[: recipe.cluster.nodes], entrypoint, layout, _address_of_first(place))
+        yield nodes[: recipe.cluster.nodes], layout
+
+
+def _for_servers(recipe: Recipe, resource: str) -> dict[str, list[dict[str, float]]]:
+    """What is asked of the sampler's own nodes, and of those that the teachers share."""
+    teachers: list[ServerConfig] = [server for server in recipe.servers if server is not recipe.vllm_sampler]
+    bundles: dict[str, list[dict[str, float]]] = {}
+    samplers: list[ServerConfig] = [server for server in recipe.servers if server is recipe.vllm_sampler]
+    for role, servers in {"sampler": samplers, "teacher": teachers}.items():
+        for node in range(max((server.nodes for server in servers), default=0)):
+            used = [index for server in servers if node < server.nodes for index in server.devices]
+            bundles.setdefault(role, []).append({resource: 1 + max(used, default=0)})
+    return bundles
 
 
 def survey(cluster: ClusterConfig) -> tuple[bool, int]:
@@ -87,17 +116,8 @@ def survey(cluster: ClusterConfig) -> tuple[bool, int]:
 
 
 def _connect(address: str | None, cleanup: contextlib.ExitStack) -> None:
-    if ray.is_initialized():
-        return
-    on_stop = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address=address, logging_level="ERROR")
+    if connect_to_ray(address):
         cleanup.callback(ray.shutdown)
-    except (ConnectionError, ValueError) as error:
-        raise UserError(f"cluster.address: no Ray cluster answers at {address} ({error}). Start one first.") from None
-    finally:
-        if on_stop is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_stop)  # Ray's handler would exit before the ranks have saved
 
 
 def _smallest_node(device: str, count: int) -> tuple[str, int, str]:
@@ -107,7 +127,8 @@ def _smallest_node(device: str, count: int) -> tuple[str, int, str]:
     amounts = sorted((int(offer[resource]), node) for node, offer in offers.items() if offer.get(resource, 0) >= 1)
     if len(amounts) < count:
         raise UserError(
-            f"cluster.nodes is {count}, and {len(amounts)} of the cluster's have a {resource}. Lower it, or add nodes."
+            f"cluster.nodes is {count}, with any servers' own, and {len(amounts)} of the cluster's have a {resource}. "
+            "Lower it, or add nodes."
         )
     return resource, *amounts[-count]
 
@@ -122,16 +143,18 @@ def _plan(recipe: Recipe) -> tuple[Layout, dict[str, float]]:
     return layout, {resource: max(used) + 1}
 
 
-def _actor(place: Any, index: int, bundle: dict[str, float]) -> Any:
+def _actor(place: Any, index: int, bundle: dict[str, float], name: str, variables: Forwarded) -> Any:
     return (
         ray.remote(_NodeOnRay)
         .options(
+            name=name,
+            max_concurrency=4,  # starting a server must not keep it from telling how its ranks are
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),
-            resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
+            resources={kind: amount for kind, amount in bundle.items() if kind not in ("CPU", "GPU")},
             scheduling_strategy=PlacementGroupSchedulingStrategy(place, index),
         )
-        .remote(Forwarded.from_shell())
+        .remote(variables, os.getcwd())
     )
 
 

@@ -32,6 +32,8 @@ class PretrainedConfig(Section):
     """True: run code that comes with the model."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Options of the image processor, such as `{do_image_splitting: false}` or `{max_pixels: 262144}`."""
+    override_config: dict[str, Any] = Field(default_factory=dict)
+    """Entries in place of those in its `config.json`, such as `{max_position_embeddings: 32768}`."""
 
 
 class ModelConfig(PretrainedConfig):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
 from truestep.models.lora import add_lora
 from truestep.models.mapped import Mapped, fusing_deferred
+from truestep.models.overrides import overridden
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
 from truestep.models.probes.routers import enable_route_replay
@@ -99,6 +101,8 @@ def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
     """The model's `transformers` config, without its weights."""
     with _loading(config, key) as folder:
         architecture = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+        if config.override_config:
+            architecture = overridden(architecture, config.override_config, f"{key}.override_config")
     if getattr(architecture, "quantization_config", None):
         raise UserError(f"{key}.path: {config.path} is quantised, which is not supported. Use the unquantised model.")
     if getattr(architecture, "is_encoder_decoder", False):
@@ -130,17 +134,32 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=bool(config.override_config),
             **options,
         )
     module.name_or_path = module.config.name_or_path = config.path
     if getattr(module, "peft_config", None):  # `transformers` has put it on, and is content if no weight matches
         raise UserError(f"{key}.path: {config.path} holds an adapter. Download it, and give its folder.")
+    for name, *_ in sorted(report["mismatched_keys"]):
+        raise UserError(
+            f"{key}.override_config changes the shape of {name}, which would be random. Take that entry out."
+        )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{key}.path: {config.path} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
             "random. Use a complete causal language model."
         )
     return module
+
+
+def save_model(module: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
+    """On whichever rank calls it, where `transformers` would write only on the first."""
+    module.should_save_on_this_rank = lambda _: True
+    # `save_pretrained` refuses generation configs that `from_pretrained` accepts, and many models have one.
+    generation, module.generation_config = module.generation_config, transformers.GenerationConfig()
+    with without_progress_bars():
+        module.save_pretrained(folder, state_dict=weights)
+    module.generation_config = generation
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from truestep.models.layers import decoder_layers
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -17,6 +19,9 @@ class Sizes:
     activations_per_token: int
     recomputed_activations_per_token: int
     cache_per_token: int
+    expert_share: float = 0.0  # of the weights
+    layers: int = 1
+    outside_layers: float = 0.0  # the share of the embedding, the head and any vision tower
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: bool) -> "Sizes":
@@ -31,10 +36,15 @@ class Sizes:
         wide = max(dtype.itemsize, 4)
         # Norms keep fp32 copies of their inputs, and so does each adapter.
         layer = (8 * hidden + 4 * inner) * dtype.itemsize + 4 * hidden * wide
+        layer += (
+            3 * hidden * _largest(config, "num_experts_per_tok") * dtype.itemsize
+        )  # a token's copies for its experts
         layer += (6 * hidden + inner) * wide if lora and dtype.itemsize < wide else 0
 
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         frozen = sum(p.numel() for p in module.parameters()) - trained
+        of_experts = sum(p.numel() for name, p in module.named_parameters() if ".experts." in name)
+        in_layers = sum(p.numel() for one in decoder_layers(module) for p in one.parameters())
         has_masters = dtype.itemsize < wide and not lora
         return cls(
             weights=frozen * dtype.itemsize + trained * (wide if lora else dtype.itemsize),
@@ -43,6 +53,9 @@ class Sizes:
             activations_per_token=layers * layer,
             recomputed_activations_per_token=layers * hidden * wide + 2 * layer,
             cache_per_token=layers * 2 * key_size * dtype.itemsize,
+            expert_share=of_experts / (trained + frozen),
+            layers=layers,
+            outside_layers=1 - in_layers / (trained + frozen),
         )
 
 

@@ -91,7 +91,7 @@ class Recipe(Section):
     @property
     def reserved_accelerators(self) -> list[int]:
         """The indices on each node that servers take, and ranks leave free."""
-        apart = [config for config in self.servers if not getattr(config, "colocate", False)]
+        apart = [config for config in self.servers if not (getattr(config, "colocate", False) or config.nodes)]
         return sorted({index for config in apart for index in config.devices})
 
     @model_validator(mode="before")

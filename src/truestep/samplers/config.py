@@ -60,6 +60,10 @@ class VllmSamplerConfig(ServerConfig):
     def _check_colocation(self) -> Self:
         if self.colocate and self.max_staleness:
             raise ValueError("with colocate, sampling and training take turns; set max_staleness=0, or colocate=false")
+        if self.colocate and self.nodes:
+            raise ValueError(
+                "with colocate, the servers are on the trainer's nodes; remove nodes, or set colocate=false"
+            )
         if self.colocate and self.transfer == "broadcast":
             raise ValueError("a broadcast needs the servers on devices of their own; with colocate use transfer=folder")
         return self

@@ -46,6 +46,12 @@ def versions() -> dict[str, str]:
     return package_versions() | {"platform": platform.platform()}
 
 
+def run_on_ranks(device: str, dtypes: Sequence[str], ranks: int, show: Callable[[Check], None]) -> Report:
+    from truestep.selftest.layouts import check_layouts  # imports torch
+
+    return Report(versions(), device, check_layouts(device, dtypes, ranks, show))
+
+
 def run_selftest(
     device: str, dtypes: Sequence[str], show: Callable[[Check], None], checks: Mapping[str, str] = CHECKS
 ) -> Report:

@@ -14,7 +14,7 @@ from torch import Tensor
 from truestep.models.language_model import Features
 from truestep.models.loading import prepare_for_training
 from truestep.models.probes.cuda import enable_cuda_paths, suits
-from truestep.records import Prompt, Request, flat
+from truestep.records import Prompt, Request, Rollout, Routes, flat
 from truestep.runs.logs import read_lines
 from truestep.selftest.models import save_text_model, save_vision_model
 from truestep.selftest.reference import (
@@ -98,6 +98,14 @@ def experts(setting: Setting) -> str:
     """The reference is given the sampler's routes, since in half precision it would choose some others."""
     path = save_text_model(setting.folder, "qwen3_moe", **_SIZES | _EXPERTS)
     return _against_own(setting, build(_recipe(setting, path, rollout={"replay_routes": True})), load_own(path))
+
+
+def split_model(setting: Setting, engine: dict[str, Any]) -> str:
+    """With experts, but where the engine cannot split those. Each token is given others than it was drawn with."""
+    has_experts = engine["name"] != "torch" or "tensor_parallel" not in engine
+    path = save_text_model(setting.folder, "qwen3_moe", **_SIZES | _EXPERTS) if has_experts else _text_model(setting)
+    parts = build(_recipe(setting, path, model={"compile": False}, engine=engine))
+    return _against_own(setting, parts, load_own(path), moves_routes=has_experts)
 
 
 def image(setting: Setting) -> str:
@@ -196,10 +204,12 @@ compiled_layers = partial(_cuda_path, features=["flex_attention", "paged_kernel"
 cuda_graphs = partial(_cuda_path, features=["paged_kernel", "cuda_graphs"])
 
 
-def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS) -> str:
+def _against_own(
+    setting: Setting, parts: Components, own: Any, rows: Iterable[Mapping[str, Any]] = _ROWS, moves_routes: bool = False
+) -> str:
     requests = [Request(prompt, 3, (index,)) for index, prompt in enumerate(parts.prompts(rows))]
     groups = parts.sampler.collect(parts.sampler.submit(requests, parts.recipe.rollout))
-    rollouts = flat(groups)
+    rollouts = [_with_next_experts(rollout) if moves_routes else rollout for rollout in flat(groups)]
     examples = [replace(r, advantages=torch.full_like(r.logprobs, index - 2)) for index, r in enumerate(rollouts)]
     parts.engine.loss_scale.value = min(parts.engine.loss_scale.value, 64)  # no step follows that could lower it
     _, outputs = parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
@@ -215,11 +225,16 @@ def _against_own(setting: Setting, parts: Components, own: Any, rows: Iterable[M
     sampled = (rollout.logprobs for rollout in rollouts)
     return ", ".join(
         [
-            compare_logprobs("sampler", sampled, expected, setting.dtype),
+            *([] if moves_routes else [compare_logprobs("sampler", sampled, expected, setting.dtype)]),
             compare_logprobs("trainer", (one.logprobs for one in outputs), expected, setting.dtype),
             compare_tensors("gradient", dict(parts.engine.gradients()), own_gradients(own), setting.dtype),
         ]
     )
+
+
+def _with_next_experts(rollout: Rollout) -> Rollout:
+    assert rollout.routes
+    return replace(rollout, routes=Routes((rollout.routes.whole() + 1) % _EXPERTS["num_experts"]))
 
 
 def _policy_losses(own: Any, prompt: Prompt, ids: Tensor, sample: Mapping[str, Any]) -> Tensor:

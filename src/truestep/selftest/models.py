@@ -9,6 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from truestep.models.loading import save_model
+
 SPECIALS = ["<|pad|>", "<|im_end|>", "<|im_start|>", "<|bos|>", "<|endoftext|>"]
 _PAD, _EOS, _, _BOS, _UNKNOWN = range(5)
 CHATML = (
@@ -89,6 +91,7 @@ def _with_special_ids(config: dict[str, Any]) -> dict[str, Any]:
 
 def _save(folder: Path, auto_class: Any, architecture: Any, tokenizer: Any, seed: int) -> str:
     torch.manual_seed(seed)
-    auto_class.from_config(architecture, dtype=torch.bfloat16).save_pretrained(folder)
+    save_model(model := auto_class.from_config(architecture, dtype=torch.bfloat16), folder)
+    model.generation_config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -16,6 +16,7 @@ from truestep.errors import UserError
 from truestep.models.config import PretrainedConfig
 from truestep.models.hub import whole_copy
 from truestep.models.loading import read_architecture
+from truestep.models.overrides import changed_entries
 from truestep.servers.config import ServerConfig, vllm_at_hand
 from truestep.system.devices import (
     collective_defaults,
@@ -36,6 +37,7 @@ Release = tuple[int, int]  # of vLLM, whose numbers vLLM-Ascend takes
 class Command:
     environment: dict[str, str]
     words: list[str]  # but for the address
+    nodes: int = 1  # that run it together, as one server
 
     def __str__(self) -> str:
         return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in self.environment.items()), shlex.join(self.words)])
@@ -79,7 +81,8 @@ def server_commands(
     words = [_required_program(config, key), *words, "--disable-uvicorn-access-log", *config.args]
     size = config.tensor_parallel
     shares = [config.devices[first : first + size] for first in range(0, len(config.devices), size)]
-    return [Command(shown | environment, words) for shown in [showing_only(device, share) for share in shares] or [{}]]
+    nodes = max(1, size // len(config.devices)) if shares else 1
+    return [Command(shown | environment, words, nodes) for shown in [showing_only(device, s) for s in shares] or [{}]]
 
 
 def _program(config: ServerConfig) -> str | None:
@@ -103,6 +106,9 @@ def _model_words(model: PretrainedConfig, device: torch.device) -> list[str]:
     dtype = pick_dtype(model.dtype, device)
     words = [f"--dtype={dtype_name(dtype if dtype.itemsize == 2 else torch.float32)}", "--generation-config=vllm"]
     words += ["--trust-remote-code"] if model.trust_remote_code else []
+    if model.override_config:
+        entries = changed_entries(read_architecture(model), model.override_config, "override_config")
+        words.append(f"--hf-overrides={json.dumps(entries)}")
     options = dict(model.processor_kwargs)
     # Without torchvision the trainer resizes with Pillow. Processors that also take video cannot be told to.
     if not find_spec("torchvision") and read_architecture(model).model_type == "idefics3":
@@ -134,7 +140,7 @@ def _check_devices(key: str, config: ServerConfig, accelerators: int) -> None:
         raise UserError(f"{key}.devices is empty. List the accelerators that its servers take on each node{sharing}.")
     if devices and max(devices) >= accelerators:
         raise UserError(f"{key}.devices has {max(devices)}, but this node's are 0 to {accelerators - 1}. Correct it.")
-    if len(devices) % size:
+    if len(devices) % size and size % len(devices):
         raise UserError(
             f"{key}.tensor_parallel: {len(devices)} devices cannot be dealt to servers of {size}. Lower it."
         )

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from truestep.config import Section
 
-_FOR_OWN_SERVERS = ("devices", "tensor_parallel", "memory_share", "install", "args")
+_FOR_OWN_SERVERS = ("nodes", "devices", "tensor_parallel", "memory_share", "install", "args")
 
 
 def vllm_at_hand() -> str | None:
@@ -21,10 +21,12 @@ def vllm_at_hand() -> str | None:
 class ServerConfig(Section):
     url: str | list[str] | None = None
     """Of running servers, such as `http://node1:8000`. Null: the run starts and stops its own."""
+    nodes: NonNegativeInt = 0
+    """Of the Ray cluster, that its servers get beside the trainer's. Teachers share theirs. 0: the trainer's nodes."""
     devices: list[NonNegativeInt] = Field(default_factory=list)
     """The accelerators of the run's own servers, by index, on each node. On a CPU: none, for one server."""
     tensor_parallel: PositiveInt = 1
-    """Devices per server."""
+    """Devices per server. With more than a node has, Ray starts each across several nodes."""
     memory_share: float | None = Field(default=None, gt=0, le=1)
     """Of each device, for vLLM's weights and cache. Null: vLLM's default, or 0.5 with `colocate`."""
     install: str | None = None
@@ -37,6 +39,10 @@ class ServerConfig(Section):
     @property
     def urls(self) -> list[str]:
         return list(map(_root, _as_list(self.url)))
+
+    @property
+    def needs_ray(self) -> bool:
+        return bool(self.nodes) or self.tensor_parallel > len(self.devices) > 0
 
     @field_validator("url")
     @classmethod
@@ -58,10 +64,14 @@ class ServerConfig(Section):
             raise ValueError(f"{given[0]} is for servers that the run starts, and url names running ones; remove one")
         if len(set(self.devices)) < len(self.devices):
             raise ValueError("devices lists an index twice; list each once")
-        if len(self.devices) % self.tensor_parallel:
+        if len(self.devices) % self.tensor_parallel and self.tensor_parallel % len(self.devices):
             raise ValueError(
                 f"{len(self.devices)} devices cannot be dealt to servers of {self.tensor_parallel} (tensor_parallel); "
                 "list a multiple of that"
+            )
+        if self.nodes and self.devices and self.nodes * len(self.devices) % self.tensor_parallel:
+            raise ValueError(
+                f"nodes x devices cannot be dealt to servers of {self.tensor_parallel}; change one of them"
             )
         return self
 

@@ -1,6 +1,7 @@
 """The servers that a run's ranks use: who looks after them, how calls are dealt out, and what follows a fault.
 
-Servers at `url` serve all ranks, and rank 0 owns them. The run's own serve their node, whose first rank owns them.
+Servers at `url`, on nodes of their own or across nodes serve all ranks, and rank 0 owns them. The others serve their
+node, whose first rank owns them.
 """
 
 import logging
@@ -14,9 +15,9 @@ from typing import Any, NoReturn
 
 from truestep.errors import RunFailed, UserError
 from truestep.servers.client import Client, Refused, ServerFault
-from truestep.servers.command import Command
 from truestep.servers.config import ServerConfig
 from truestep.servers.processes import ServerProcess
+from truestep.servers.remote import Commands, RemoteServer, hosts_on_ray, remote_servers
 from truestep.system.ranks import Ranks
 from truestep.system.signals import result_of, wait_for_all
 
@@ -48,13 +49,22 @@ class PendingCalls:
 class ServerPool:
     """But for `post`, `send`, `begin`, `wait_for_answers` and `close`, its methods are collective."""
 
-    def __init__(self, config: ServerConfig, key: str, commands: Sequence[Command], logs: Path, ranks: Ranks) -> None:
-        self.ranks, self.client = ranks, Client(config.timeout)
-        self.owner = 0 if config.urls else ranks.rank - ranks.local_rank
+    def __init__(self, config: ServerConfig, key: str, commands: Commands, logs: Path, ranks: Ranks) -> None:
+        """`commands` gives those of a node's servers, on that node."""
+        here = [] if config.nodes else ranks.locally(commands)
+        is_remote = not config.urls and bool(config.nodes or any(command.nodes > 1 for command in here))
+        self.ranks, self.owner = ranks, 0 if config.urls or is_remote else ranks.rank - ranks.local_rank
+
+        def own() -> Sequence[ServerProcess | RemoteServer]:
+            if is_remote:
+                return remote_servers(key, hosts_on_ray(key, config.nodes), commands, logs)
+            node = ranks.rank // ranks.local_size
+            return [ServerProcess(command, logs / f"node-{node}-server-{i}.log") for i, command in enumerate(here)]
+
+        self._own = ranks.locally(own if self.is_owner and not config.urls else list)
+        self.client = Client(config.timeout)
         self.urls: list[str] = []  # those in use
         self._config, self._key = config, key
-        node, commands = ranks.rank // ranks.local_size, commands if self.is_owner else ()
-        self._own = [ServerProcess(c, logs / f"node-{node}-server-{i}.log") for i, c in enumerate(commands)]
         self._failures = dict.fromkeys(config.urls, 0)
         self._backoff = dict.fromkeys(config.urls, 0)  # how many more revivals leave it out
         self._turns = count(ranks.rank)

@@ -1,8 +1,9 @@
-"""A server that the run starts, on this node's loopback address."""
+"""A server that the run starts, by default on this node's loopback address."""
 
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from truestep.servers.command import HOST, Command
@@ -25,10 +26,10 @@ class ServerProcess:
     def is_running(self) -> bool:
         return self._guardian is not None and self._guardian.poll() is None
 
-    def start(self) -> None:
+    def start(self, host: str = HOST, more: Sequence[str] = ()) -> None:
         self.stop()
-        port = free_port(HOST)
-        self.url = f"http://{HOST}:{port}"
+        port = free_port(host)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_RANKS)}
         inherited["PATH"] = os.pathsep.join([os.path.dirname(self._command.words[0]), os.environ.get("PATH", "")])
         guard = [sys.executable, "-I", "-S", guardian.__file__, str(os.getpid())]
@@ -36,7 +37,7 @@ class ServerProcess:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             self._guardian = subprocess.Popen(
-                [*guard, *self._command.words, f"--host={HOST}", f"--port={port}"],
+                [*guard, *self._command.words, *more, f"--host={host}", f"--port={port}"],
                 env=inherited | self._command.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -127,9 +127,10 @@ def start_teacher(
     logs: Path,
     closing: contextlib.ExitStack,
 ) -> VllmTeacher:
-    ranks.locally(lambda: local_copy(config, weights=not config.urls))  # each node's servers load from its cache
-    commands = [] if config.urls else ranks.locally(lambda: teacher_commands(config))
-    pool = ServerPool(config, "teacher", commands, logs, ranks)
+    ranks.locally(
+        lambda: local_copy(config, weights=not (config.urls or config.nodes))
+    )  # each node's servers load from its cache
+    pool = ServerPool(config, "teacher", list if config.urls else partial(teacher_commands, config), logs, ranks)
     closing.callback(pool.close)
     pool.start()
     teacher, text = VllmTeacher(pool, renderer, config, vocabulary), text_prompt(renderer.tokenizer)

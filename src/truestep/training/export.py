@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from truestep.engines.storage import load_tensors
+from truestep.engines.storage import Stored
 from truestep.errors import RunFailed, UserError
 from truestep.models.adapters import apply_adapter, merge_into
 from truestep.models.config import PretrainedConfig
 from truestep.models.ends import listed_vocabulary, unlisted_end
-from truestep.models.loading import build_without_weights, load_module, prepare_for_training, without_progress_bars
+from truestep.models.loading import build_without_weights, load_mapped, load_module, prepare_for_training, save_model
+from truestep.models.mapped import Mapped
 from truestep.models.stacking import Stack
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights
 from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter, read_manifest, read_record
@@ -25,6 +26,7 @@ from truestep.system import disk
 from truestep.training.adapter_folder import base_of, naming_base_of, save_tokenizer
 from truestep.training.history import Example, History
 from truestep.training.model_card import ModelCard
+from truestep.training.whole_model import write_trained
 
 logger = logging.getLogger(__name__)
 
@@ -55,12 +57,14 @@ def export_weights(
     as_adapter = earlier is not None and not merge
     wide = torch.float64 if config.dtype in ("fp64", "float64") else torch.float32
     dtype = torch.bfloat16 if bf16 else wide
-    module = build_without_weights(config) if as_adapter else load_module(config, wide)
-    adapter = prepare_for_training(module, config, seed=0)
-    trained = _load_trained(module, saved, wide)
+    mapped = Mapped(build_without_weights(config), {}) if as_adapter else load_mapped(config)
+    module = mapped.module
+    adapter, stored = prepare_for_training(module, config, seed=0), Stored(saved)
+    stored.check({name: tuple(weight.shape) for name, weight in module.named_parameters() if weight.requires_grad})
+    trained = _load_adapter(module, stored, wide) if adapter else {}
     stack = earlier.with_stage(module) if earlier else None
     if not as_adapter:
-        _save_model((merge_into(module, adapter) if adapter else module).to(dtype), folder)
+        write_trained(mapped, adapter, None if adapter else stored, wide, dtype, folder)
     elif stack and origin.is_copy:
         stack.export(build_without_weights(config), folder, dtype)
     else:
@@ -80,7 +84,7 @@ def merge_adapter(config: PretrainedConfig, folder: Path, bf16: bool = False) ->
     adapter, is_plain = apply_adapter(module, source)
     stacks = is_plain and not is_in_run(base.path)
     stack = Stack(base.path, model_fingerprint(base.path), base.revision).with_stage(module) if stacks else None
-    _save_model(merge_into(module, adapter).to(torch.bfloat16 if bf16 else torch.float32), folder)
+    save_model(merge_into(module, adapter).to(torch.bfloat16 if bf16 else torch.float32), folder)
     save_tokenizer(source, base, module, folder)
     own = source / "generation_config.json"
     _write_usage(module, config if own.is_file() else base, [], History.of_adapter(source, base), None, folder)
@@ -115,20 +119,13 @@ def _earlier_stages(origin: StartingModel) -> Stack | None:
     return stack if stack and stack.fingerprint == model_fingerprint(stack.base) else None
 
 
-def _load_trained(module: Any, saved: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    empty = {name: torch.empty_like(p, device="cpu", dtype=dtype) for name, p in trained.items() if p.is_meta}
-    load_tensors(trained | empty, saved)
-    module.load_state_dict(empty, strict=False, assign=True)
-    return trained | empty
-
-
-def _save_model(module: Any, folder: Path) -> None:
-    # `save_pretrained` refuses generation configs that `from_pretrained` accepts, and many models have one.
-    generation, module.generation_config = module.generation_config, transformers.GenerationConfig()
-    with without_progress_bars():
-        module.save_pretrained(folder)
-    module.generation_config = generation
+def _load_adapter(module: Any, stored: Stored, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    trained = {
+        n: torch.empty_like(p, device="cpu", dtype=dtype) for n, p in module.named_parameters() if p.requires_grad
+    }
+    stored.load(trained)
+    module.load_state_dict(trained, strict=False, assign=True)
+    return trained
 
 
 def _write_usage(

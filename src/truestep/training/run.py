@@ -107,7 +107,7 @@ def _train_and_export(
         telling_status(folder.path, plan.total_steps) if ranks.is_main else contextlib.nullcontext(),
     ):
         _train(recipe, plan, folder, signals, ranks)
-        release_freed_memory()  # the engine's, since exporting loads the model once more
+        release_freed_memory()  # the engine's, which the export does not need
         last = checkpoint_at(folder.path, "step", plan.total_steps)
         folder.on_main(lambda run: run.save_model(plan.total_steps, lambda staging: export_checkpoint(last, staging)))
 

@@ -8,14 +8,15 @@ from statistics import fmean
 
 import numpy as np
 
-from truestep.algorithms.config import UpdateConfig
+from truestep.algorithms.config import OnPolicyConfig, UpdateConfig
+from truestep.algorithms.correction import corrected
 from truestep.algorithms.interface import Algorithm, MetricsAccumulator
 from truestep.engines.retry import within_memory
 from truestep.errors import Diverged
 from truestep.interfaces import Engine
 from truestep.metrics.experts import router_metrics
 from truestep.metrics.gap import gap_metrics
-from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, RouterTally, flat, numbered
+from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, RouterTally, flat, numbered, regrouped
 from truestep.system.devices import fetch
 from truestep.system.ranks import Ranks
 
@@ -46,6 +47,7 @@ class Learner:
     def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
         groups = numbered(groups) if self._ranks.holds_all else groups
         numbers = sorted(self._ranks.pooled(group[0].group for group in groups if group))
+        groups, known, rejection = self._corrected(groups)
         batches, metrics, tally = self._mini_batches(groups, numbers), MetricsAccumulator(), RouterTally()
         at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
@@ -59,12 +61,26 @@ class Learner:
         if not batches and numbers:
             first = [rollout for rollout in flat(groups) if rollout.group == numbers[0]]
             at_start.update(zip(first, self._forward(first, tally=tally), strict=True))
+        at_start = known or at_start
         gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()], self._ranks)
         on_host = RouterTally(dict(zip(tally.sums, fetch(list(tally.sums.values())), strict=True)))
         routers = router_metrics(
             self._ranks.gather(on_host), self._ranks.total(sum(r.has_routes for r in at_start)) > 0
         )
-        return self._summary(updates) | metrics.means() | gap | routers
+        return self._summary(updates) | metrics.means() | gap | routers | rejection
+
+    def _corrected(
+        self, groups: Sequence[Group]
+    ) -> tuple[Sequence[Group], dict[Rollout, ForwardOutput], dict[str, float]]:
+        """Also the outputs that this took, and the share of trained tokens that it rejected."""
+        config, rollouts = self._config, flat(groups)
+        if not (isinstance(config, OnPolicyConfig) and config.corrects_beforehand):
+            return groups, {}, {}
+        known = dict(zip(rollouts, self._forward(rollouts), strict=True))
+        logprobs = [output.logprobs for output in known.values()]
+        kept = corrected([_with_old_logprobs(rollout, known) for rollout in rollouts], logprobs, config, self._ranks)
+        before, after = (self._ranks.total(sum(int(r.trained.sum()) for r in some)) for some in (rollouts, kept))
+        return regrouped(kept, groups), known, {"rejected_share": 1 - after / max(1, before)} if config.reject else {}
 
     def _mini_batches(self, groups: Sequence[Group], numbers: list[int]) -> list[MiniBatch]:
         """One for each update that has a gradient. `numbers` are those of the whole step's groups."""

@@ -20,11 +20,13 @@ _ENGINE = """
 _MEGATRON = f"""
     {_ENGINE} use_mbridge vanilla_mbridge use_distributed_optimizer use_megatron_fsdp override_ddp_config
     virtual_pipeline_model_parallel_size pad_bshd_to_minibatch_max dist_ckpt_* distrib_optim_* max_seqlen_per_dp_cp_rank
+    expert_tensor_parallel_size
 """
 _KERNELS = """
     recompute_* *_fusion use_fused_* use_flash_attn attention_backend overlap_* sequence_parallel persist_layer_norm
     use_distributed_optimizer deallocate_pipeline_outputs account_for_*_in_pipeline_split context_parallel_algo
-    micro_batch_size seq_length
+    micro_batch_size seq_length context_parallel_size moe_grouped_gemm moe_enable_deepep moe_token_dispatcher_type
+    moe_router_dtype moe_flex_dispatcher_backend moe_shared_expert_overlap moe_layer_recompute
 """
 _ARCHITECTURE = """
     spec num_query_groups group_query_attention normalization swiglu qk_layernorm disable_bias_linear
@@ -109,7 +111,7 @@ _IGNORED = {
     },
     NO_EFFECT: {
         "": "critic skip reward.reward_model reward.sandbox_fusion reward.reward_manager.module",
-        "algorithm": "lam kl_penalty kl_ctrl pf_ppo gdpo_reward_* rollout_correction.rollout_rs_threshold",
+        "algorithm": "lam kl_penalty kl_ctrl pf_ppo gdpo_reward_*",
         "data": "custom_cls.name",
         "trainer": "max_critic_ckpt_to_keep resume_from_path v1.colocate_async v1.separate_async",
         MODEL: "lora mtp",

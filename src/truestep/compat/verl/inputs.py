@@ -8,11 +8,21 @@ from typing import Any
 
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
 from truestep.compat.verl.keys import ACTOR, KEYS, MODEL, ROLLOUT
-from truestep.compat.verl.lacking import MEGATRON_LORA
 from truestep.compat.verl.objective import max_new_tokens, uses_rewards
 
 _DTYPES = {"bfloat16": "auto", "bf16": "auto", "float32": "fp32", "fp32": "fp32", "float16": "fp16", "fp16": "fp16"}
 _COLUMNS = {"prompt": "data.prompt_key", "images": "data.image_key", "data_source": "data.reward_fn_key"}
+_IN_MEGATRONS_LAYERS = {
+    "linear_qkv": "q_proj k_proj v_proj",
+    "linear_proj": "o_proj",
+    "linear_fc1": "gate_proj up_proj",
+    "linear_fc2": "down_proj",
+    "linear_q_proj": "q_proj",
+    "linear_q_down_proj": "q_a_proj",
+    "linear_q_up_proj": "q_b_proj",
+    "linear_kv_down_proj": "kv_a_proj_with_mqa",
+    "linear_kv_up_proj": "kv_b_proj",
+}
 _WHOLE_TOWER = re.compile(r"\.\*(visual|vision_tower|vision_model)\.\*")
 
 
@@ -26,14 +36,15 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
         "dtype": _DTYPES.get(verl[dtype]),
         "trust_remote_code": trusts_remote_code(verl),
         "processor_kwargs": verl.mapping("data.mm_processor_kwargs"),
+        "override_config": verl.mapping(f"{MODEL}.override_config"),
         "freeze_vision": verl[f"{ACTOR}.freeze_vision_tower"],
     }
     if section["freeze_vision"]:
         verl.notice(f"{ACTOR}.freeze_vision_tower", "applied as in earlier releases of verl; later ones do not read it")
+    if is_megatron and verl[f"{MODEL}.lora.rank"]:
+        return section | {"lora": _megatron_lora(verl)}
     if not (rank := verl[f"{MODEL}.lora_rank"]):
         return section
-    if is_megatron:
-        verl.refuse(f"{MODEL}.lora_rank", MEGATRON_LORA)
     if excluded := verl[f"{MODEL}.exclude_modules"]:
         section["freeze_vision"] = True
         if not isinstance(excluded, str) or not _WHOLE_TOWER.fullmatch(excluded):
@@ -41,6 +52,15 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
             verl.refuse(f"{MODEL}.exclude_modules", reason)
     lora = {"rank": rank, "alpha": verl[f"{MODEL}.lora_alpha"], "targets": verl[f"{MODEL}.target_modules"]}
     return section | {"lora": lora}
+
+
+def _megatron_lora(verl: Arguments) -> RecipeKeys:
+    named = verl[key := f"{MODEL}.lora.target_modules"]
+    if unknown := [name for name in named if name not in _IN_MEGATRONS_LAYERS]:
+        verl.refuse(key, f"{unknown[0]} is not translated. Use {', '.join(_IN_MEGATRONS_LAYERS)}")
+    verl.notice(key, "q, k, v, gate and up each get an adapter of their own, as in peft, where verl's are fused")
+    targets = [target for name in named for target in _IN_MEGATRONS_LAYERS.get(name, "").split()]
+    return {"rank": verl[f"{MODEL}.lora.rank"], "alpha": verl[f"{MODEL}.lora.alpha"], "targets": targets}
 
 
 def trusts_remote_code(verl: Arguments) -> bool:

@@ -12,6 +12,7 @@ TEACHERS, DISTILL = "distillation.teacher_models", "distillation.distillation_lo
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 ANY_TEACHER = f"{TEACHERS}.teacher_model"
 """The default teacher, whose keys stand for those of every named one."""
+REPLAY_MODES = [f"{ACTOR}{engine}.router_replay.mode" for engine in ("", ".megatron", ".veomni")]
 
 Files = str | list[str] | None
 
@@ -28,6 +29,8 @@ def _under(prefix: str, /, **keys: Key) -> dict[str, Key]:
 _LAYOUT = {
     "tensor_model_parallel_size": Key(PositiveInt, 1),
     "pipeline_model_parallel_size": Key(PositiveInt, 1),
+    "context_parallel_size": Key(PositiveInt, 1),
+    "expert_model_parallel_size": Key(PositiveInt, 1),
     "sequence_parallel": Key(bool, True),
     "dtype": Key(str, "bfloat16"),
 }
@@ -35,6 +38,7 @@ _SERVER = {
     "name": Key(str),
     "tensor_model_parallel_size": Key(PositiveInt, 2),
     "data_parallel_size": Key(PositiveInt, 1),
+    "expert_parallel_size": Key(PositiveInt, 1),
     "gpu_memory_utilization": Key(Annotated[float, Field(gt=0, le=1)], 0.5),
     "enforce_eager": Key(bool, False),
     "max_num_seqs": Key(PositiveInt),
@@ -77,6 +81,8 @@ KEYS: dict[str, Key] = {
         rollout_is=Key(Literal["token", "sequence"] | None),
         rollout_is_threshold=Key(PositiveFloat | str, 2.0),
         rollout_is_batch_normalize=Key(bool, False),
+        rollout_rs=Key(str | None),
+        rollout_rs_threshold=Key(str | None),
         bypass_mode=Key(bool, False),
         loss_type=Key(str, "ppo_clip"),
     ),
@@ -90,7 +96,14 @@ KEYS: dict[str, Key] = {
         exclude_modules=Key(str | list[str] | None),
     ),
     **_under(
+        f"{MODEL}.lora",
+        rank=Key(NonNegativeInt, 0),
+        alpha=Key(PositiveFloat, 32),
+        target_modules=Key(list[str], ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]),
+    ),
+    **_under(
         ACTOR,
+        ulysses_sequence_parallel_size=Key(PositiveInt, 1),
         strategy=Key(str, "fsdp"),
         ppo_mini_batch_size=Key(PositiveInt, 256),
         ppo_epochs=Key(PositiveInt, 1),
@@ -113,6 +126,17 @@ KEYS: dict[str, Key] = {
     f"{ACTOR}.fsdp_config.offload_policy": Key(bool, False),
     f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": Key(str, "bf16"),
     f"{ACTOR}.veomni.enable_fsdp_offload": Key(bool, False),
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": Key(PositiveInt, 1),
+    f"{ACTOR}.fsdp_config.turbo_config.distributed.expert_parallel_size": Key(PositiveInt),
+    **_under(f"{ACTOR}.veomni", ulysses_parallel_size=Key(PositiveInt, 1), expert_parallel_size=Key(PositiveInt, 1)),
+    **{key: Key(Literal["disabled", "R2", "R3"], "disabled") for key in REPLAY_MODES},
+    **_under(
+        f"{ACTOR}.megatron.override_transformer_config",
+        moe_router_load_balancing_type=Key(Literal["none", "aux_loss", "seq_aux_loss"]),
+        moe_aux_loss_coeff=Key(NonNegativeFloat),
+        moe_z_loss_coeff=Key(NonNegativeFloat | None),
+        moe_router_enable_expert_bias=Key(bool),
+    ),
     **_under(f"{ACTOR}.megatron", **_LAYOUT),
     **_under(f"{ACTOR}.mindspeed", **_LAYOUT),
     **_under(
@@ -150,6 +174,7 @@ KEYS: dict[str, Key] = {
         prompt_length=Key(PositiveInt),
         response_length=Key(PositiveInt),
         max_model_len=Key(PositiveInt | None),
+        enable_rollout_routing_replay=Key(bool, False),
         calculate_log_probs=Key(bool, True),
     ),
     f"{ROLLOUT}.engine_kwargs.vllm.max_model_len": Key(PositiveInt | None),
@@ -211,6 +236,7 @@ MEGATRON_OPTIONS = (
 MAPPINGS = (
     "data.apply_chat_template_kwargs",
     "data.mm_processor_kwargs",
+    f"{MODEL}.override_config",
     "reward.custom_reward_function.reward_kwargs",
     f"{ROLLOUT}.engine_kwargs.vllm",
     f"{ANY_TEACHER}.inference.engine_kwargs.vllm",

@@ -6,7 +6,6 @@ from truestep.compat.verl.ignored import patterns
 from truestep.compat.verl.keys import (
     ACTOR,
     ANY_TEACHER,
-    CORRECTION,
     DISTILL,
     MEGATRON_OPTIONS,
     MODEL,
@@ -16,7 +15,6 @@ from truestep.compat.verl.keys import (
 )
 
 CRITIC = "a critic is not supported. Use algorithm.adv_estimator=grpo or rloo, which compare a prompt's samples"
-MEGATRON_LORA = f"the Megatron engines have no LoRA. Use model_engine=dp with {MODEL}.lora_rank"
 
 _SERVERS = (ROLLOUT, f"{ANY_TEACHER}.inference")
 
@@ -31,26 +29,10 @@ class Lack:
 _LACKS = (
     Lack({"critic": "enable"}, CRITIC),
     Lack({"trainer": "critic_warmup"}, "there is no critic to warm up. Set it to 0", 0, 1),
+    Lack({ACTOR: "*.dynamic_context_parallel"}, "sequences are always split alike. Set it to False"),
     Lack(
-        {ACTOR: "*context_parallel_size *ulysses*_parallel_size"},
-        "context parallelism is not supported. Set it to 1, if one device holds a sequence's activations",
-        1,
-    ),
-    Lack({ACTOR: "*.dynamic_context_parallel"}, "context parallelism is not supported. Set it to False"),
-    Lack(
-        {ACTOR: "*.expert_*parallel_size", **dict.fromkeys(_SERVERS, "expert_parallel_size")},
-        "expert parallelism is not supported. Set it to 1; model_engine=dp shards experts like any other weight",
-        1,
-    ),
-    Lack(
-        dict.fromkeys(MEGATRON_OPTIONS, "moe_*"),
-        "the Megatron engines take dense models only. Use model_engine=dp for a mixture of experts",
-    ),
-    Lack(
-        {ACTOR: "*router_replay.mode", ROLLOUT: "enable_rollout_routing_replay"},
-        "replaying the experts' routing is not supported. Remove it",
-        "disabled",
-        False,
+        dict.fromkeys(MEGATRON_OPTIONS, "moe_*capacity* moe_token_drop* moe_input_jitter_eps moe_router_force_*"),
+        "every token reaches the experts that its router chose. Remove it",
     ),
     Lack(
         {f"{ACTOR}.fsdp_config.turbo_config": "distributed.tensor_parallel_size module_patches"},
@@ -68,7 +50,7 @@ _LACKS = (
         True,
         "sync",
     ),
-    Lack({ROLLOUT: "nnodes"}, "the sampler shares the trainer's nodes. Remove it; a recipe has sampler.url"),
+    Lack({ROLLOUT: "nnodes"}, "the sampler shares the trainer's nodes. Remove it; a recipe has sampler.nodes"),
     Lack(
         {"reward.reward_model": "enable"},
         "reward models are not supported. Score with reward.custom_reward_function.path",
@@ -93,14 +75,14 @@ _LACKS = (
         "quantised training and sampling are not supported. Remove it",
     ),
     Lack({MODEL: "mtp.enable"}, "multi-token prediction is not supported. Remove it"),
-    Lack({MODEL: "lora.rank lora.adapter_path"}, MEGATRON_LORA),
+    Lack({MODEL: "lora.type lora.dropout lora.exclude_modules"}, "adapters are plain LoRA. Remove it", "lora", 0, []),
     Lack(
-        {MODEL: "lora_adapter_path"},
+        {MODEL: "lora_adapter_path lora.adapter_path"},
         f"an adapter cannot be trained further. Give it as {MODEL}.path, which merges it and starts a new one",
     ),
     Lack(
         {
-            MODEL: "hf_config_path tokenizer_path custom_chat_template external_lib override_config",
+            MODEL: "hf_config_path tokenizer_path custom_chat_template external_lib",
             "data": "tokenizer",
             ACTOR: "*.override_mcore_model_config veomni.load_checkpoint_path",
         },
@@ -115,10 +97,6 @@ _LACKS = (
     Lack({ROLLOUT: "ignore_eos"}, "a completion always ends at its end token. Remove it"),
     Lack({ROLLOUT: "do_sample"}, "greedy completions have no gradient. Remove it", True),
     Lack({"algorithm": "use_pf_ppo"}, "resampling by reward is not supported. Remove it"),
-    Lack(
-        {CORRECTION: "rollout_rs"},
-        "rejection sampling is not supported. A band such as rollout_is_threshold=0.5_2.0 is the nearest",
-    ),
     Lack({DISTILL: "policy_loss_mode"}, "distillation takes the vanilla policy loss only. Remove it", "vanilla"),
     Lack(
         {OPTIM: "optimizer optimizer_impl use_layer_wise_distributed_optimizer"},
@@ -136,6 +114,4 @@ _LACKS = (
 
 
 def lack_of(key: str) -> Lack | None:
-    if key.endswith("attn_implementation"):  # the one entry of override_config that leaves the model as it is
-        return None
     return next((lack for lack in _LACKS if lack.keys.fullmatch(key)), None)

@@ -11,6 +11,16 @@ from truestep.compat.verl.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTI
 _ENGINES = {"dp": "torch", "veomni": "torch", "megatron": "megatron", "mindspeed": "mindspeed_llm"}
 _STRATEGIES = {"fsdp": "dp", "fsdp2": "dp", "fsdp_turbo": "dp", **{name: name for name in _ENGINES}}
 _CONFIGS = {"ppo_trainer": "dp", "ppo_megatron_trainer": "megatron"}
+_SPLITS = {
+    "dp": {
+        "context_parallel": ["ulysses_sequence_parallel_size", "fsdp_config.ulysses_sequence_parallel_size"],
+        "expert_parallel": ["fsdp_config.turbo_config.distributed.expert_parallel_size"],
+    },
+    "veomni": {
+        "context_parallel": ["veomni.ulysses_parallel_size"],
+        "expert_parallel": ["veomni.expert_parallel_size"],
+    },
+}
 _DEVICES = "trainer.n_gpus_per_node"
 
 
@@ -40,10 +50,11 @@ def engine(verl: Arguments, backend: str) -> RecipeKeys:
     if backend in ("dp", "veomni"):
         # param_offload and optimizer_offload only make room for the sampler, as sampler.colocate does.
         offload = "fsdp_config.offload_policy" if backend == "dp" else "veomni.enable_fsdp_offload"
-        section["offload"], per_replica = verl[f"{ACTOR}.{offload}"], 1
+        section["offload"] = verl[f"{ACTOR}.{offload}"]
+        section |= {name: max(verl[f"{ACTOR}.{key}"] or 1 for key in keys) for name, keys in _SPLITS[backend].items()}
     else:
         section |= _megatron(verl, f"{ACTOR}.{backend}")
-        per_replica = section["tensor_parallel"] * section["pipeline_parallel"]
+    per_replica = math.prod(section.get(f"{kind}_parallel", 1) for kind in ("tensor", "pipeline", "context"))
     if _DEVICES not in verl:
         return section
     ranks = verl[_DEVICES] * verl["trainer.nnodes"]
@@ -52,18 +63,18 @@ def engine(verl: Arguments, backend: str) -> RecipeKeys:
     return section | {"data_parallel": ranks // per_replica}
 
 
-def cluster(verl: Arguments) -> RecipeKeys:
+def cluster(verl: Arguments, has_teachers_nodes: bool = False) -> RecipeKeys:
     nodes, address = verl["trainer.nnodes"], verl["ray_kwargs.ray_init.address"]
     address = None if address == "local" else address
-    return {"address": address or "auto", "nodes": nodes} if nodes > 1 or address else {}
+    return {"address": address or "auto", "nodes": nodes} if nodes > 1 or address or has_teachers_nodes else {}
 
 
 def sampler(verl: Arguments, has_vllm: bool, on_cpu: bool) -> RecipeKeys:
     if not _uses_vllm(verl, ROLLOUT, has_vllm, "the built-in sampler is used"):
         return {"name": "builtin"}
     server = _server(verl, ROLLOUT, on_cpu)
-    if verl[_DEVICES] % server["tensor_parallel"]:
-        reason = f"a server stays within one node, so it must divide {_DEVICES}, which is {verl[_DEVICES]}"
+    if not _fills_nodes(server["tensor_parallel"], verl[_DEVICES], verl["trainer.nnodes"]):
+        reason = f"it must divide {_DEVICES}, which is {verl[_DEVICES]}, or fill some of trainer.nnodes evenly"
         verl.refuse(f"{ROLLOUT}.tensor_model_parallel_size", reason)
     return server | {"colocate": True}
 
@@ -75,27 +86,28 @@ def teachers(verl: Arguments, has_vllm: bool, accelerators: int | None) -> Recip
     named = [owner for name in verl.names_under(TEACHERS) if (owner := f"{TEACHERS}.{name}") != ANY_TEACHER]
     if named and f"{ANY_TEACHER}.model_path" in verl:
         verl.notice(f"{ANY_TEACHER}.model_path", "as in verl, this teacher is dropped, because others have names")
-    sections, first_device = [], verl[_DEVICES]
+    sections, taken = [], 0
     for owner in named or [ANY_TEACHER]:
         section = _teacher(verl, owner, routed=len(named) > 1)
         if _uses_vllm(verl, f"{owner}.inference", has_vllm, "each rank holds a copy of the teacher"):
             section |= _server(verl, f"{owner}.inference", on_cpu)
             count = 0 if on_cpu else _teacher_devices(verl, owner, section["tensor_parallel"])
-            section["devices"] = list(range(first_device, first_device + count))
-            first_device += count
+            section["devices"], taken = list(range(taken, taken + count)), taken + count
         sections.append(section)
-    apart = "write the recipe to a file with --print, and set teacher.url"
-    if accelerators and first_device > max(accelerators, verl[_DEVICES]):
-        verl.refuse(
-            "distillation.n_gpus_per_node",
-            f"teachers on nodes of their own are not started. The trainer and the teachers need {first_device} devices "
-            f"on a node, and this one has {accelerators}. Lower this or {_DEVICES}. Or start them yourself, {apart}",
-        )
-    elif first_device > verl[_DEVICES]:
+    served, first = [section for section in sections if section.get("devices")], verl[_DEVICES]
+    spans_nodes = any(section["tensor_parallel"] > len(section["devices"]) for section in served)
+    if served and (spans_nodes or (accelerators and first + taken > accelerators)):
+        nodes = max(1, verl["distillation.nnodes"])
+        verl.notices.append(f"Teachers get {nodes} of the Ray cluster's nodes, beside the trainer's.")
+        for section in served:
+            section["nodes"] = nodes
+    elif served:
         verl.notices.append(
-            f"Teachers run on each of the trainer's nodes, on its devices {verl[_DEVICES]} to {first_device - 1}. "
-            f"For nodes of their own, {apart}."
+            f"Teachers run on each of the trainer's nodes, on its devices {first} to {first + taken - 1}. For nodes of "
+            "their own, write the recipe to a file with --print, and set teacher.nodes and teacher.devices."
         )
+        for section in served:
+            section["devices"] = [first + index for index in section["devices"]]
     return sections if len(sections) > 1 else sections[0]
 
 
@@ -110,6 +122,8 @@ def _megatron(verl: Arguments, owner: str) -> RecipeKeys:
     return {
         "tensor_parallel": verl[f"{owner}.tensor_model_parallel_size"],
         "pipeline_parallel": verl[f"{owner}.pipeline_model_parallel_size"],
+        "context_parallel": verl[f"{owner}.context_parallel_size"],
+        "expert_parallel": verl[f"{owner}.expert_model_parallel_size"],
         "sequence_parallel": "auto" if verl[f"{owner}.sequence_parallel"] else False,
         "options": options,
     }
@@ -135,12 +149,22 @@ def _server(verl: Arguments, owner: str, on_cpu: bool) -> RecipeKeys:
         verl.notices.append("There is no accelerator, so each model has one vLLM server, on the CPU.")
     options = {name: verl.given(f"{owner}.{name}") for name in ("max_num_seqs", "max_num_batched_tokens")}
     options |= {"enforce_eager": verl[f"{owner}.enforce_eager"], **verl.mapping(f"{owner}.engine_kwargs.vllm")}
+    if (experts := verl[key := f"{owner}.expert_parallel_size"]) > 1 and not on_cpu:
+        options["enable_expert_parallel"] = True
+        if experts > (size := verl[f"{owner}.tensor_model_parallel_size"]):
+            verl.notice(
+                key, f"each server holds all experts on its {size} devices. If they do not fit, raise that size"
+            )
     return {
         "name": "vllm",
         "tensor_parallel": 1 if on_cpu else verl[f"{owner}.tensor_model_parallel_size"],
         "memory_share": verl[f"{owner}.gpu_memory_utilization"],
         "args": [word for name, value in options.items() for word in _vllm_words(name, value)],
     }
+
+
+def _fills_nodes(per_server: int, per_node: int, nodes: int) -> bool:
+    return not per_node % per_server or not (per_server % per_node or nodes * per_node % per_server)
 
 
 def _vllm_words(name: str, value: object) -> list[str]:
@@ -177,6 +201,6 @@ def _teacher_devices(verl: Arguments, owner: str, per_server: int) -> int:
         servers = max(1, verl[f"{owner}.num_replicas"]) * verl[f"{owner}.inference.data_parallel_size"]
         return math.ceil(servers / max(1, verl["distillation.nnodes"])) * per_server
     key = "distillation.n_gpus_per_node"
-    if not verl[key] or verl[key] % per_server:
-        verl.refuse(key, f"a teacher's server stays within one node and takes {per_server}. Use a multiple of that")
+    if not verl[key] or not _fills_nodes(per_server, verl[key], max(1, verl["distillation.nnodes"])):
+        verl.refuse(key, f"a teacher's server takes {per_server} devices. Use a multiple of that, or whole nodes")
     return verl[key]

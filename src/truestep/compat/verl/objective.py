@@ -4,7 +4,7 @@ import math
 
 from truestep.algorithms.config import KL_ALIASES
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
-from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, ROLLOUT
+from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, REPLAY_MODES, ROLLOUT
 from truestep.compat.verl.lacking import CRITIC
 
 RESAMPLE_ATTEMPTS = 20
@@ -35,6 +35,9 @@ def rollout(verl: Arguments) -> RecipeKeys:
             "as in verl, the trainer normalises over the whole vocabulary, which is not what was sampled from. "
             "For mask replay, write the recipe to a file with --print and set rollout.replay: true",
         )
+    if "R2" in [verl[key] for key in REPLAY_MODES]:
+        verl.notices.append("Routes are replayed from the sampler, as in verl's R3, and not from an earlier pass (R2).")
+    verl[f"{ROLLOUT}.enable_rollout_routing_replay"]  # read, since replay is on wherever it can be
     return section
 
 
@@ -46,7 +49,26 @@ def algorithm(verl: Arguments) -> RecipeKeys:
     section = _distillation(verl) if verl["distillation.enabled"] else _policy(verl)
     if uses_rewards(verl) or section["policy_gradient"]:
         section |= _rollout_correction(verl, section)
-    return section | _updates(verl)
+    else:
+        section |= _rejection(verl)
+    return section | _updates(verl) | _router_losses(verl)
+
+
+def _router_losses(verl: Arguments) -> RecipeKeys:
+    owner = f"{ACTOR}.megatron.override_transformer_config"
+    kind, aux = verl[f"{owner}.moe_router_load_balancing_type"] or "none", verl[key := f"{owner}.moe_aux_loss_coeff"]
+    if aux and kind == "none":
+        verl.notice(
+            key, "as in verl, it has no effect until moe_router_load_balancing_type is seq_aux_loss or aux_loss"
+        )
+    elif aux and kind == "aux_loss":
+        verl.notice(key, "the load is balanced in each sequence, where verl balances it in each micro-batch")
+    if verl[bias := f"{owner}.moe_router_enable_expert_bias"]:
+        verl.notice(bias, "a router's bias is used as the checkpoint has it, and is not moved at each step")
+    return {
+        "router_aux_coef": (kind != "none" and aux) or 0.0,
+        "router_z_coef": verl[f"{owner}.moe_z_loss_coeff"] or 0.0,
+    }
 
 
 def uses_rewards(verl: Arguments) -> bool:
@@ -203,7 +225,12 @@ def _task_loss(verl: Arguments, distillation: RecipeKeys) -> RecipeKeys:
 
 
 def _rollout_correction(verl: Arguments, section: RecipeKeys) -> RecipeKeys:
+    rejection = _rejection(verl) if verl[f"{ROLLOUT}.calculate_log_probs"] else {}
     if verl[f"{CORRECTION}.bypass_mode"]:
+        if rejection:
+            verl.refuse(
+                f"{CORRECTION}.rollout_rs", "with bypass_mode, verl rejects anew at each update. Use one of them"
+            )
         if verl[f"{CORRECTION}.loss_type"] != "ppo_clip":
             verl.refuse(f"{CORRECTION}.loss_type", "only ppo_clip is supported. Use that")
         if section["loss"] in ("gspo", "cispo", "sapo"):
@@ -211,13 +238,25 @@ def _rollout_correction(verl: Arguments, section: RecipeKeys) -> RecipeKeys:
             verl.refuse(f"{CORRECTION}.bypass_mode", reason)
         return {"old_logprobs": "sampler"}
     if not verl[f"{ROLLOUT}.calculate_log_probs"] or not (level := verl[f"{CORRECTION}.rollout_is"]):
-        return {}
-    if verl[f"{CORRECTION}.rollout_is_batch_normalize"]:
-        verl.refuse(f"{CORRECTION}.rollout_is_batch_normalize", "importance weights are not rescaled. Remove it")
+        return rejection
     if section["name"] == "distill" and not section["policy_gradient"]:
         reason = "the weights would also multiply the direct distillation loss, unlike in verl. Remove it"
         verl.refuse(f"{CORRECTION}.rollout_is", reason)
-    return {"importance_weights": level, **_importance_bounds(verl)}
+    weights = {"importance_weights": level, "importance_normalize": verl[f"{CORRECTION}.rollout_is_batch_normalize"]}
+    return weights | _importance_bounds(verl) | rejection
+
+
+def _rejection(verl: Arguments) -> RecipeKeys:
+    if not (names := verl[f"{CORRECTION}.rollout_rs"]):
+        return {}
+    key, kinds = f"{CORRECTION}.rollout_rs_threshold", list(dict.fromkeys(names.replace(",", " ").split()))
+    try:
+        limits = [[float(bound) for bound in limit.split("_", 1)] for limit in (verl[key] or "").split(",")]
+        pairs = list(zip(kinds, limits * len(kinds) if len(limits) == 1 else limits, strict=True))
+    except ValueError:
+        verl.refuse(key, "write a number or a band such as 0.5_2.0, once or for each entry of rollout_rs")
+        return {}
+    return {"reject": {kind: limit if limit[1:] else limit[0] for kind, limit in pairs}}
 
 
 def _importance_bounds(verl: Arguments) -> RecipeKeys:

@@ -38,9 +38,13 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
     backend = layout.backend_of(verl)
     length = schedule.length(verl, inputs.training_rows(verl))
     data = inputs.data(verl)
+    model, teachers = inputs.model(verl, backend), layout.teachers(verl, has_vllm, accelerators)
+    are_apart = any(
+        teacher and "nodes" in teacher for teacher in (teachers if isinstance(teachers, list) else [teachers])
+    )
     sections = {
-        "model": inputs.model(verl, backend),
-        "teacher": layout.teachers(verl, has_vllm, accelerators),
+        "model": model,
+        "teacher": teachers,
         "data": data,
         "rewards": inputs.rewards(verl),
         "rollout": objective.rollout(verl),
@@ -48,7 +52,7 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
         "optimizer": schedule.optimizer(verl, backend, length),
         "engine": layout.engine(verl, backend),
         "sampler": layout.sampler(verl, has_vllm, on_cpu=accelerators == 0),
-        "cluster": layout.cluster(verl),
+        "cluster": layout.cluster(verl, are_apart),
         "eval": inputs.evaluation(verl) if data["eval"] else {},
         "checkpoint": _checkpoint(verl, length),
         "log": {"trackers": _trackers(verl)},

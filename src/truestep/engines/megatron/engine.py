@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from truestep.engines.megatron.head import VocabParallelHead
 from truestep.engines.megatron.optimizer import ShardedOptimizer
 from truestep.engines.megatron.placement import assemble, fill
 from truestep.engines.megatron.stage import Stage
-from truestep.engines.memory import plan_memory
+from truestep.engines.memory import per_rank, plan_memory
 from truestep.engines.micro_batches import Deal, MicroBatch, Results, dummy_rollout
 from truestep.engines.offloading import offloaded
 from truestep.engines.setup import EngineSetup
@@ -44,7 +43,8 @@ class MegatronEngine:
         fill(self._optimizer.shards(lambda part: part.master, copies=True), stage.read)  # may be wider than the weights
         self._shapes = {name: tuple(weight.shape) for name, weight in stage.start.items() if weight.requires_grad}
         self._replica_of = setup.ranks.gather(parallel_state.get_data_parallel_rank())
-        self.tokens_per_pass, self._recompute_above = _plan_memory(setup, blueprint)
+        sizes = per_rank(Sizes.of(setup.like.module, setup.dtype, lora=bool(setup.model.lora)), setup.engine)
+        self.tokens_per_pass, self._recompute_above = plan_memory(sizes, setup.engine, setup.device, setup.spare_memory)
 
     def forward_backward(self, examples: Sequence[Rollout], loss: Loss) -> tuple[float, list[ForwardOutput]]:
         self._saw_images |= any(self._setup.ranks.gather(any(rollout.has_images for rollout in examples)))
@@ -157,15 +157,3 @@ def _holders_of(name: str) -> Any:
     if ".mlp.experts." in name:
         return parallel_state.get_expert_tensor_model_pipeline_parallel_group()
     return parallel_state.get_model_parallel_group()
-
-
-def _plan_memory(setup: EngineSetup, blueprint: Blueprint) -> tuple[int, float]:
-    """Stages save nothing here: with a part of the layers, the first has as many more micro-batches in flight."""
-    sizes = Sizes.of(setup.like.module, setup.dtype, lora=bool(setup.model.lora))
-    shares = setup.engine.tensor_parallel if blueprint.config.sequence_parallel else 1
-    sizes = replace(
-        sizes,
-        activations_per_token=sizes.activations_per_token // shares,
-        recomputed_activations_per_token=sizes.recomputed_activations_per_token // shares,
-    )
-    return plan_memory(sizes, setup.engine, setup.device, setup.spare_memory)

@@ -60,7 +60,7 @@ def free_shared_devices(config: VllmSamplerConfig, ranks: Ranks) -> None:
         await pool.client.post(url, "/sleep?level=1")
 
     if config.colocate and config.urls:
-        with contextlib.closing(ServerPool(config, "sampler", [], Path(), ranks)) as pool:
+        with contextlib.closing(ServerPool(config, "sampler", list, Path(), ranks)) as pool:
             pool.start()
             answers(pool, put_to_sleep)
 
@@ -70,8 +70,8 @@ def start_sampler(
 ) -> VllmSampler:
     """`place` is a folder for logs, and for weights unless the config names another. `closing` ends it all."""
     served, model = student.served, student.model
-    commands = ranks.locally(lambda: sampler_commands(served, config, ranks.local_size, student.trains))
-    pool = ServerPool(config, "sampler", [] if config.urls else commands, place, ranks)
+    commands = partial(sampler_commands, served, config, ranks.local_size, student.trains)
+    pool = ServerPool(config, "sampler", commands, place, ranks)
     closing.callback(pool.close)
     kind, run = f"truestep-{_digest(_shapes(model.module))}-", ranks.gather(secrets.token_hex(4))[0]
     folder = ranks.gather(Path(config.folder, f"weights-{_digest(place)}") if config.folder else place / "weights")[0]

@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from rich import filesize
 
-from truestep.engines.memory import plan_memory
+from truestep.engines.memory import held_by_a_rank, per_rank, plan_memory
 from truestep.errors import UserError
-from truestep.launch.layout import layout_here, needs_group, runs_elsewhere
+from truestep.launch.layout import layout_here, needs_group, plan_layout, runs_elsewhere
 from truestep.models.config import ModelConfig
-from truestep.models.loading import read_architecture
-from truestep.models.sizes import context_length
+from truestep.models.loading import build_without_weights, prepare_for_training, read_architecture
+from truestep.models.sizes import Sizes, context_length
 from truestep.models.stacking import EARLIER_STAGES
 from truestep.models.vision import IMAGE_MODEL_TYPES
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.runs.origin import START, is_in_run
 from truestep.samplers.batch import MAX_SUPPORT_IDS
-from truestep.system.devices import count_accelerators, free_memory, pick_device, total_memory
+from truestep.system.devices import count_accelerators, free_memory, pick_device, pick_dtype, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
 
 logger = logging.getLogger(__name__)
@@ -57,15 +57,18 @@ def shortest_context(recipe: Recipe) -> float:
 
 def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:
     if runs_elsewhere(recipe):
-        return ["Memory and disk are checked on the cluster's nodes, when the ranks start."]
+        return [
+            *_on_a_cluster(recipe, longest),
+            "Memory and disk are checked on the cluster's nodes, when the ranks start.",
+        ]
     layout = layout_here(recipe)
     footprint = plan_footprint(recipe, layout, needs_group(recipe, layout.ranks), True, recipe.algorithm.uses_reference)
-    sizes = footprint.sizes
+    sizes = per_rank(footprint.sizes, recipe.engine)
     budget, recompute_above = plan_memory(sizes, recipe.engine, footprint.device, footprint.spare)
-    tokens = max(budget, longest)
+    tokens = max(budget, longest // recipe.engine.context_parallel)
     per_token = sizes.recomputed_activations_per_token if tokens > recompute_above else sizes.activations_per_token
     activations = tokens * per_token * footprint.sharers
-    supports = _support_bytes(recipe, footprint.device, tokens, layout.ranks_per_node)
+    supports = _support_bytes(recipe, footprint.device, tokens, layout.ranks_per_node / layout.ranks)
     lines = [
         _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe)
         for at in footprint.held | Counter({at: size for at, size in supports.items() if size >= _WORTH_A_LINE})
@@ -73,8 +76,30 @@ def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]
     return [*lines, _check_disk(recipe, footprint, resumes)]
 
 
-def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, ranks: int) -> Counter[torch.device]:
-    """At the most. Without top-k a support can hold the whole vocabulary, as it does where the model is unsure."""
+def _on_a_cluster(recipe: Recipe, longest: int) -> list[str]:
+    """For accelerators whose memory is not known here, so for the longest sequence alone."""
+    engine = recipe.engine
+    if engine.data_parallel == "auto":
+        return ["For an estimate of each rank's memory, set engine.data_parallel."]
+    ranks, module = plan_layout(recipe, 0, recipe.cluster.nodes).ranks, build_without_weights(recipe.model)
+    has_adapter = prepare_for_training(module, recipe.model, recipe.seed) is not None
+    dtype = torch.bfloat16 if recipe.model.dtype == "auto" else pick_dtype(recipe.model.dtype, pick_device("cpu"))
+    sizes = per_rank(Sizes.of(module, dtype, has_adapter), engine)
+    held, offloaded = held_by_a_rank(
+        sizes, engine, ranks, sizes.weights * (recipe.algorithm.uses_reference and not has_adapter)
+    )
+    tokens, copy = -(-longest // engine.context_parallel), sizes.weights * recipe.samples_in_process
+    return [
+        f"Each of {ranks} ranks holds about {_gb(held + copy)} of weights and optimizer state"
+        + f", {_gb(copy)} of it for the built-in sampler" * bool(copy)
+        + f", and {_gb(offloaded)} more on its host" * bool(offloaded)
+        + f". Its {tokens:,} tokens of the longest sequence take {_gb(tokens * sizes.activations_per_token)} of "
+        f"activations, or {_gb(tokens * sizes.recomputed_activations_per_token)} where they are recomputed."
+    ]
+
+
+def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, share: float) -> Counter[torch.device]:
+    """At the most, for that share of a step. Without top-k, a support can hold the whole vocabulary."""
     rollout, evaluation = recipe.rollout, recipe.eval
     if not rollout.truncates or (recipe.vllm_sampler and not rollout.replay):
         return Counter()
@@ -86,7 +111,7 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, r
     held_out *= bool(evaluation.temperature and recipe.needs_sampler)
     tokens = rollout.max_new_tokens * (recipe.environment.max_turns if recipe.environment.plays else 1)
     of_step, of_evaluation = (min(n * tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
-    on_host = max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * ranks
+    on_host = int(max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * share)
     on_host += of_step * _BYTES_PER_LOGGED_ID * recipe.log.supports
     return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})
 

@@ -3,10 +3,12 @@
 import contextlib
 import importlib.util
 from collections.abc import Sequence
+from pathlib import Path
 
 from truestep.errors import UserError
 from truestep.launch.layout import layout_here, runs_elsewhere
 from truestep.recipes.recipe import Recipe
+from truestep.runs.origin import START
 from truestep.samplers.vllm.command import sampler_commands
 from truestep.servers.client import Client
 from truestep.servers.command import HOST, Command
@@ -20,15 +22,24 @@ from truestep.teachers.vllm import teacher_commands
 def describe_servers(recipe: Recipe) -> list[str]:
     if not recipe.servers:
         return []
+    for key, model, server in [
+        ("sampler", recipe.model, recipe.vllm_sampler),
+        *(("teacher", t, t) for t in recipe.teachers),
+    ]:
+        if getattr(server, "needs_ray", False) and Path(model.path).name == START:
+            raise UserError(
+                f"{key}: a run or an adapter is merged on the trainer's nodes, out of reach of servers on others. "
+                "Write it to a folder that all nodes see, with `truestep export --merge`, and give that as the path."
+            )
     if runs_elsewhere(recipe):
         return ["vLLM is checked on the cluster's nodes, when the ranks start."]
     lines = []
-    if config := recipe.vllm_sampler:
+    if (config := recipe.vllm_sampler) and not config.nodes:
         commands = sampler_commands(recipe.served, config, layout_here(recipe).ranks_per_node, trains=True)
         if config.transfer == "broadcast" and not recipe.model.lora:
             _check_broadcast(recipe)
         lines.append(_described("sampler", config, commands))
-    teachers = [teacher for teacher in recipe.teachers if isinstance(teacher, VllmTeacherConfig)]
+    teachers = [teacher for teacher in recipe.teachers if isinstance(teacher, VllmTeacherConfig) and not teacher.nodes]
     return lines + [_described("teacher", teacher, teacher_commands(teacher)) for teacher in teachers]
 
 

@@ -46,6 +46,10 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         logger.warning("log.max_samples is less than one group (rollout.samples_per_prompt), so no samples are kept.")
     if algorithm.importance_band and not algorithm.importance_weights:
         raise UserError("algorithm.importance_band bounds importance weights. Set algorithm.importance_weights too.")
+    if algorithm.importance_normalize and not algorithm.importance_weights:
+        raise UserError(
+            "algorithm.importance_normalize scales importance weights. Set algorithm.importance_weights too."
+        )
     if algorithm.importance_band and not algorithm.importance_band[0] < 1 < algorithm.importance_band[1]:
         raise UserError("algorithm.importance_band would drop exact samples. Give [low, high] with 1 between them.")
     if algorithm.importance_weights and algorithm.old_logprobs == "sampler":
@@ -94,10 +98,21 @@ def _check_servers(recipe: Recipe) -> None:
     for one, other in combinations(recipe.servers, 2):
         if urls := set(one.urls) & set(other.urls):
             raise UserError(f"teacher.url: {min(urls)} is named for two models. Give each a server of its own.")
-        if (shared := set(one.devices) & set(other.devices)) and not (one.memory_share and other.memory_share):
+        is_apart = bool(one.nodes) != bool(other.nodes) or (one.nodes and one is recipe.vllm_sampler)
+        if (
+            not is_apart
+            and (shared := set(one.devices) & set(other.devices))
+            and not (one.memory_share and other.memory_share)
+        ):
             raise UserError(
                 f"teacher.devices: two servers would each take all of device {min(shared)}. Give them other devices, "
                 "or each a memory_share."
+            )
+    for server in recipe.servers:
+        if server.needs_ray and not recipe.cluster.address:
+            raise UserError(
+                f"{'sampler' if server is recipe.vllm_sampler else 'teacher'}: Ray places servers on nodes of their "
+                "own or across nodes. Set cluster.address, or start them yourself and give their url."
             )
     if any(isinstance(teacher, ServerConfig) and ":" in teacher.device for teacher in recipe.teachers):
         raise UserError("teacher.device: a vLLM teacher's accelerators are listed in teacher.devices. Set it to auto.")

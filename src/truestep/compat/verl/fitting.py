@@ -1,0 +1,60 @@
+"""A script's layout may not apply to its model here. Another one computes the same, so that is taken, with a notice."""
+
+import math
+from typing import Any
+
+from truestep.engines.config import EngineConfig
+from truestep.engines.setup import check_supported
+from truestep.errors import UserError
+from truestep.models.loading import read_architecture
+from truestep.models.sizes import expert_count
+from truestep.recipes.recipe import Recipe
+
+_SPLITS = ("tensor_parallel", "context_parallel", "expert_parallel")
+_ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+
+
+def fitted(recipe: Recipe) -> tuple[Recipe, list[str]]:
+    """Also the notices. It reads the model's config."""
+    architecture, engine, notices = read_architecture(recipe.model), recipe.engine, list[str]()
+    while True:
+        try:
+            check_supported(recipe.model, engine, architecture, here=False)
+            return recipe.model_copy(update={"engine": engine}), notices
+        except UserError as error:
+            cause = str(error).split(". ")[0].rstrip(".")
+            if not (changes := _way_out(cause, engine, architecture)):
+                raise
+        other = engine.model_copy(update=changes)
+        if isinstance(engine.data_parallel, int):
+            changes["data_parallel"] = engine.data_parallel * engine.ranks_per_replica // other.ranks_per_replica
+        said = ", ".join(f"engine.{key}={value}" for key, value in changes.items() if value != getattr(engine, key))
+        notices.append(f"{cause}. So the run takes {said}, which computes the same, and may need other memory.")
+        engine = engine.model_copy(update=changes)
+
+
+def _way_out(cause: str, engine: EngineConfig, architecture: Any) -> dict[str, Any]:
+    key = cause.split()[0].rstrip(":").removeprefix("engine.")
+    if key == "sequence_parallel" and expert_count(architecture) and engine.sequence_parallel is False:
+        return {key: "auto"}
+    if key in _SPLITS and (size := getattr(engine, key)) > 1:
+        return {key: max(smaller for smaller in range(1, size) if not size % smaller)}
+    if key == "pipeline_parallel" and engine.name == "megatron" and (ends := _evened(engine, architecture)):
+        return {"options": engine.options | ends}
+    if engine.name != "torch" and key.startswith(("model.", "pipeline_parallel")):
+        return {
+            "name": "torch",
+            "tensor_parallel": 1,
+            "pipeline_parallel": 1,
+            "sequence_parallel": "auto",
+            "options": {},
+        }
+    return {"expert_parallel": 1} if key == "model.lora.targets" and engine.expert_parallel > 1 else {}
+
+
+def _evened(engine: EngineConfig, architecture: Any) -> dict[str, int]:
+    """Fewer layers for the stages that also have the embedding and the head, so that the others have equal shares."""
+    layers, stages = architecture.get_text_config().num_hidden_layers, engine.pipeline_parallel
+    rest = layers - math.ceil(layers / stages) * (stages - 2)
+    is_possible = rest >= 2 and layers % stages and engine.options.keys().isdisjoint(_ENDS)
+    return dict(zip(_ENDS, (rest - rest // 2, rest // 2), strict=True)) if is_possible else {}
