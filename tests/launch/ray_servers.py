@@ -50,7 +50,7 @@ def main():
         spread = toy.train(student.path, folder / "run", **recipe(*installs), **layout)
     finally:
         cluster.shutdown()
-    nodes = [start["environment"]["RAY_NODE_ID"] for start in (*student.starts, *teacher.starts)]
+    nodes = [start["environment"]["RAY_RAYLET_PID"] for start in (*student.starts, *teacher.starts)]
     assert len(nodes) == 3 and nodes[0] != nodes[1] == nodes[2], "the teacher starts again, and on a node of its own"
     assert all(line["logp_diff_abs_max"] < 1e-4 < line["route_mismatch_share"] for line in spread.metrics)
 

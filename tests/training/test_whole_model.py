@@ -7,9 +7,10 @@ import torch
 import toy
 from safetensors.torch import load_file
 
-import truestep
 from truestep.models import weight_files
+from truestep.runs.checkpoints import find_checkpoint
 from truestep.training import whole_model
+from truestep.training.export import export_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -47,5 +48,5 @@ def test_no_more_than_one_layer_is_copied_into_memory(start, tmp_path, monkeypat
         write(mapped, *others)
 
     monkeypatch.setattr("truestep.training.export.write_trained", watched)
-    truestep.export(run, tmp_path / "again")
+    export_checkpoint(find_checkpoint(str(run)), tmp_path / "again")
     assert len(copied) == 6 and sum(copied) == naive.load(start).num_parameters()
