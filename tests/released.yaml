@@ -158,6 +158,14 @@ defaults:
       environment: {tools: [], factory: null, respond: null, format: auto, examples: [], date: "2026-01-01", max_turns: 8,
         max_tokens: null, max_reply_characters: 8000, timeout: 60.0, max_error_share: 0.9, concurrency: 512, workers: 8,
         in_process: false, schedule: overlap}
+  - given: {algorithm: {name: distill}, teacher: {path: a/e, name: vllm}, sampler: {name: vllm}} # later
+    gives:
+      model: {override_config: {}}
+      rollout: {replay_routes: auto}
+      algorithm: {router_aux_coef: 0.0, router_z_coef: 0.0, importance_normalize: false, reject: {}}
+      engine: {context_parallel: 1, expert_parallel: 1}
+      sampler: {nodes: 0}
+      teacher: {nodes: 0, override_config: {}}
 
 choices:
   - {key: model.dtype, values: [auto, fp32, bf16, fp64, float32, bfloat16, float64]}

@@ -282,7 +282,8 @@ class Rollout:
             return self.episode.transcripts
         sampled = self.trained.new_zeros(len(self.prompt.ids) + len(self.ids))
         sampled[len(self.prompt.ids) :] = True
-        return [Transcript(self.prompt, self.ids, sampled, self.routes)]
+        fit = len(self.routes or ()) == len(sampled) - 1  # a loop of one's own may have replaced the ids
+        return [Transcript(self.prompt, self.ids, sampled, self.routes if fit else None)]
 
     @property
     def has_routes(self) -> bool:

@@ -113,8 +113,8 @@ def test_tokens_are_shared_as_far_as_their_experts_are_the_same_in_any_order(pat
     for routes, size in ((whole.flip(2), len(whole)), (other, 2 * len(whole) - 5)):
         pair = [first, replace(first, routes=Routes(routes))]
         assert len(pack_rollouts(module, pair)[0]) == micro_batch_tokens(pair, shared=True) == size
-    with pytest.raises(ValueError, match="set routes=None"):
-        hidden_states(parts.model, [replace(first, ids=first.ids.repeat(2))])
+    longer = replace(first, ids=first.ids.repeat(2))
+    assert torch.equal(hidden_states(parts.model, [longer]), hidden_states(parts.model, [longer.routing_freely()]))
 
 
 def test_replay_closes_most_of_the_gap_in_bf16(tmp_path):

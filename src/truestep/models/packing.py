@@ -98,8 +98,6 @@ def _inputs(transcripts: Sequence[Transcript]) -> list[Input]:
     copies: dict[tuple[Prompt, bytes], Prompt] = {}
 
     def prompt_of(one: Transcript) -> Prompt:
-        if one.routes and len(one.routes) != len(one.sampled) - 1:
-            raise ValueError("a rollout's routes are not those of its tokens; if you changed its ids, set routes=None")
         if not (one.routes and one.prompt.vision):
             return one.prompt
         return copies.setdefault((one.prompt, one.routes.digests[: len(one.prompt.ids)].tobytes()), replace(one.prompt))
