@@ -63,13 +63,13 @@ SMALL |= {"megatron.tensor_model_parallel_size": 2, "trainer.total_training_step
 
 
 @cache
-def tiny_model(folder: Path, family: str, has_weights: bool) -> str:
+def tiny_model(folder: Path, family: str, has_weights: bool, key: str) -> str:
     """The family's default config, made narrow. For `check` it keeps its layers, so that pipelines can be cut."""
     config, tokenizer = transformers.AutoConfig.for_model(family), tiny_vision.make_vision_tokenizer("qwen3_vl")
     tokenizer.add_tokens(
         [f"#### {number % 2}{' ' * number}." for number in range(1, 64)]
     )  # so that some answers are right
-    values, folder = config.to_dict(), folder / f"{family}-{has_weights}"
+    values, folder = config.to_dict(), folder / f"{family}-{has_weights}-{key}"
     for part in filter(None, (values, values.get("text_config"), values.get("vision_config"))):
         sizes = SIZES | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
         sizes |= {"num_hidden_layers": 2, "layer_types": None, "initializer_range": 0.2} if has_weights else {}
@@ -88,15 +88,13 @@ def tiny_model(folder: Path, family: str, has_weights: bool) -> str:
 
 def rows_file(folder: Path, sources: list[str], has_images: bool) -> str:
     tiny_vision.picture(32, 32).save(image := io.BytesIO(), "png")
-    rows = [
-        {
-            "data_source": sources[number % len(sources)],
-            "prompt": [{"role": "user", "content": f"{'<image>' * has_images}What is {number} mod 2?"}],
-            "reward_model": {"style": "rule", "ground_truth": str(number % 2)},
-        }
-        | ({"images": [{"bytes": image.getvalue()}]} if has_images else {})
-        for number in range(16)
-    ]
+    rows = []
+    for number in range(16):
+        source = sources[number % len(sources)]
+        images = [{"bytes": image.getvalue()}] * (has_images and (len(sources) == 1 or "geo" in source))
+        prompt = [{"role": "user", "content": f"{'<image>' * len(images)}What is {number} mod 2?"}]
+        truth = {"style": "rule", "ground_truth": str(number % 2)}
+        rows.append({"data_source": source, "prompt": prompt, "reward_model": truth, "images": images})
     pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
     return str(folder / "rows.parquet")
 
@@ -107,7 +105,7 @@ def replaced(words: list[str], folder: Path, has_weights: bool) -> list[str]:
     families = {key: next(f for pattern, f in FAMILIES.items() if re.search(pattern, n)) for key, n in models.items()}
     sources = [name for key, name in given.items() if re.fullmatch(r"distillation\..*\.key", key)] or ["openai/gsm8k"]
     data = rows_file(folder, sources, has_images=bool(re.search("geo3k", str(given["data.train_files"]).lower())))
-    changes = {key: tiny_model(folder, family, has_weights) for key, family in families.items()}
+    changes = {key: tiny_model(folder, family, has_weights, key) for key, family in families.items()}
     changes |= {"data.train_files": data, "data.val_files": data}
     for ending, size in SMALL.items() if has_weights else ():
         changes |= dict.fromkeys(
@@ -142,16 +140,17 @@ def main() -> None:
     examples, counts = Path(sys.argv[1], "examples").absolute(), Counter[str]()
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:
-        os.chdir(folder := Path(name))
+        folder = Path(name)
+        os.chdir(examples.parent)  # where the scripts find their reward files
         for script in TRAINED:
             words = replaced(words_of(examples / script)[2:], folder, has_weights=True)
             print(f"{script}: {trained(words, folder / script.replace('/', '-'))}", flush=True)
         for kind in ("grpo_trainer", "on_policy_distillation_trainer"):
-            for script in sorted((examples / kind).glob("*.sh")):
+            for script in sorted(examples.rglob(f"{kind}/*.sh")):
                 if not obstacles(words := words_of(script)):
                     passes, outcome = checked(replaced(words[2:], folder, has_weights=False))
                     counts.update({f"{kind} translate": 1, f"{kind} pass": passes})
-                    print(f"{script.name}: {outcome}", flush=True)
+                    print(f"{script.relative_to(examples)}: {outcome}", flush=True)
     print(dict(counts))
 
 

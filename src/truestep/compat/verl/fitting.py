@@ -1,4 +1,4 @@
-"""A script's layout may not apply to its model here. Another one computes the same, so that is taken, with a notice."""
+"""A script's layout may not apply to its model here. Another one is then taken, with a notice."""
 
 import math
 from typing import Any
@@ -16,21 +16,24 @@ _ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stag
 
 def fitted(recipe: Recipe) -> tuple[Recipe, list[str]]:
     """Also the notices. It reads the model's config."""
-    architecture, engine, notices = read_architecture(recipe.model), recipe.engine, list[str]()
+    architecture, engine, causes = read_architecture(recipe.model), recipe.engine, list[str]()
     while True:
         try:
             check_supported(recipe.model, engine, architecture, here=False)
-            return recipe.model_copy(update={"engine": engine}), notices
+            break
         except UserError as error:
-            cause = str(error).split(". ")[0].rstrip(".")
-            if not (changes := _way_out(cause, engine, architecture)):
+            causes.append(str(error).split(". ")[0].rstrip("."))
+            if not (changes := _way_out(causes[-1], engine, architecture)):
                 raise
-        other = engine.model_copy(update=changes)
-        if isinstance(engine.data_parallel, int):
-            changes["data_parallel"] = engine.data_parallel * engine.ranks_per_replica // other.ranks_per_replica
-        said = ", ".join(f"engine.{key}={value}" for key, value in changes.items() if value != getattr(engine, key))
-        notices.append(f"{cause}. So the run takes {said}, which computes the same, and may need other memory.")
-        engine = engine.model_copy(update=changes)
+            engine = engine.model_copy(update=changes)
+    if not causes:
+        return recipe, []
+    if isinstance(replicas := engine.data_parallel, int):
+        replicas = replicas * recipe.engine.ranks_per_replica // engine.ranks_per_replica
+        engine = engine.model_copy(update={"data_parallel": replicas})
+    taken = ", ".join(f"engine.{key}={value}" for key, value in engine if value != getattr(recipe.engine, key))
+    notice = f"{'. '.join(dict.fromkeys(causes))}. So the run takes {taken}, which may need other memory."
+    return recipe.model_copy(update={"engine": engine}), [notice]
 
 
 def _way_out(cause: str, engine: EngineConfig, architecture: Any) -> dict[str, Any]:

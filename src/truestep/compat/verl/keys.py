@@ -136,6 +136,7 @@ KEYS: dict[str, Key] = {
         moe_aux_loss_coeff=Key(NonNegativeFloat),
         moe_z_loss_coeff=Key(NonNegativeFloat | None),
         moe_router_enable_expert_bias=Key(bool),
+        moe_router_bias_update_rate=Key(NonNegativeFloat),
     ),
     **_under(f"{ACTOR}.megatron", **_LAYOUT),
     **_under(f"{ACTOR}.mindspeed", **_LAYOUT),

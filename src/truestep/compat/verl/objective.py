@@ -63,7 +63,7 @@ def _router_losses(verl: Arguments) -> RecipeKeys:
         )
     elif aux and kind == "aux_loss":
         verl.notice(key, "the load is balanced in each sequence, where verl balances it in each micro-batch")
-    if verl[bias := f"{owner}.moe_router_enable_expert_bias"]:
+    if verl[bias := f"{owner}.moe_router_bias_update_rate"] or verl[bias := f"{owner}.moe_router_enable_expert_bias"]:
         verl.notice(bias, "a router's bias is used as the checkpoint has it, and is not moved at each step")
     return {
         "router_aux_coef": (kind != "none" and aux) or 0.0,

@@ -35,8 +35,8 @@ class Options(BaseModel):
 
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
-    options = read_options(engine)
     check_model(model, engine, architecture, MODEL_TYPES)
+    options = read_options(engine)
     if architecture.model_type == "deepseek_v3":
         _check_deepseek(architecture)
     if model.lora:

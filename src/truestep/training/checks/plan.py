@@ -101,7 +101,7 @@ def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, envir
         reach = lengths.longest_kept + (recipe.rollout.max_new_tokens if kind == "prompt" else 0)
         if kind != "prompt":
             check_replies_are_meant(recipe, kept)
-            check_models_take(recipe, reach, has_images=False)
+            check_models_take(recipe, reach)
         longest = max(longest, reach)
         findings.append(
             f"{name}: {lengths.rows} rows of {lengths.median} tokens (median; the longest has "
@@ -127,8 +127,11 @@ def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, envir
     warn_of_unused(recipe, renderers, tried := _some_of(everything))
 
     irregular = (rows.select(np.flatnonzero(rows.outlines()[0] == IRREGULAR)) for rows in everything)
-    first_with_images = next((row for rows in irregular for row in rows if row.images), None)
-    check_models_take(recipe, longest, has_images=first_with_images is not None)
+    shown = {
+        teacher_of(row, recipe.teachers) if recipe.teachers else 0 for rows in irregular for row in rows if row.images
+    }
+    teachers = [teacher for index, teacher in enumerate(recipe.teachers) if index in shown]
+    check_models_take(recipe, longest, with_images=[recipe.model, *teachers] if shown else [])
     if any(teacher.serves for teacher in recipe.teachers):
         for row in (row for rows in everything for row in rows):
             teacher_of(row, recipe.teachers)

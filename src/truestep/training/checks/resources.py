@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -31,13 +32,13 @@ _BYTES_PER_LOGGED_ID = 48  # a Python int in a list, and its JSON
 _WORTH_A_LINE = 10**8  # bytes
 
 
-def check_models_take(recipe: Recipe, longest: int, has_images: bool) -> None:
-    """`longest` is in tokens, a prompt and its completion together."""
+def check_models_take(recipe: Recipe, longest: int, with_images: Collection[object] = ()) -> None:
+    """`longest` is in tokens, a prompt and its completion together. `with_images` are the configs that get any."""
     for key, config in [("model", recipe.model), *(("teacher", teacher) for teacher in recipe.teachers)]:
         architecture = read_architecture(config, key)
         if Path(config.path).is_dir() and not any(Path(config.path).glob("*.safetensors")):
             raise UserError(f"{key}.path: {config.path} holds no .safetensors file. Save the weights in that format.")
-        if has_images and architecture.model_type not in IMAGE_MODEL_TYPES:
+        if config in with_images and architecture.model_type not in IMAGE_MODEL_TYPES:
             raise UserError(
                 f"{key}.path: the data has images, and {config.path} is a {architecture.model_type} model. "
                 f"Images work with {', '.join(IMAGE_MODEL_TYPES)}."
