@@ -5,16 +5,19 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import toy
 from on_policy import advantages_of, algorithm
 from verl_scripts import ASCEND, DISTILL, GRPO, LOSS, TEACHER, translated, words
 
 from truestep.compat.verl.arguments import Arguments
+from truestep.compat.verl.fitting import fitted
 from truestep.compat.verl.keys import KEYS
 from truestep.compat.verl.translate import translate
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe, recipe_values
 
 MEGATRON = "model_engine=megatron"
+OWN_OPTIONS = "@actor.megatron.override_transformer_config"
 CORRECTION = "algorithm.rollout_correction"
 DAPO = "reward.reward_manager.name=dapo +reward.reward_kwargs={max_resp_len:100,overlong_buffer_cfg:{enable:True}}"
 OVERLONG = f"{DAPO} +reward.reward_kwargs.overlong_buffer_cfg={{len:20,penalty_factor:0.5}}"
@@ -223,11 +226,61 @@ def test_a_teacher_may_run_its_own_code_where_the_student_may():
     assert (trusting.teacher.trust_remote_code, translated(DISTILL).recipe.teacher.trust_remote_code) == (True, False)
 
 
-def test_teachers_that_do_not_fit_on_the_trainers_nodes_are_refused():
+def test_teachers_that_do_not_fit_on_the_trainers_nodes_get_their_own():
     script = words(f"{GRPO} {TWO_TEACHERS}")
     assert translate(script, has_vllm=True, accelerators=12).recipe.teachers[-1].devices == [10, 11]
-    with pytest.raises(UserError, match=r"nodes of their own.*need 12 devices.*has 8"):
-        translate(script, has_vllm=True, accelerators=8)
+    recipe = translate(script, has_vllm=True, accelerators=8).recipe
+    assert [(teacher.nodes, teacher.devices) for teacher in recipe.teachers] == [(1, [0, 1]), (1, [2, 3])]
+    assert recipe.cluster.address == "auto"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("@actor.ulysses_sequence_parallel_size=2", {"engine.context_parallel": 2}),
+        (
+            f"{MEGATRON} trainer.n_gpus_per_node=8 @actor.megatron.context_parallel_size=2 "
+            "@actor.megatron.expert_model_parallel_size=4",
+            {"engine.context_parallel": 2, "engine.expert_parallel": 4, "engine.data_parallel": 4},
+        ),
+        (
+            f"{MEGATRON} @model.lora.rank=8 @model.lora.target_modules=[linear_fc1]",
+            {"model.lora.rank": 8, "model.lora.alpha": 32, "model.lora.targets": ["gate_proj", "up_proj"]},
+        ),
+        (
+            f"{MEGATRON} +{OWN_OPTIONS}={{moe_router_load_balancing_type:seq_aux_loss,moe_aux_loss_coeff:0.01}}",
+            {"algorithm.router_aux_coef": 0.01},
+        ),
+        (f"{MEGATRON} +{OWN_OPTIONS}.moe_aux_loss_coeff=0.01", {"algorithm.router_aux_coef": 0}),
+        ("trainer.nnodes=2 @rollout.tensor_model_parallel_size=16", {"sampler.tensor_parallel": 16}),
+        ("+@model.override_config.rope_theta=5", {"model.override_config.rope_theta": 5}),
+        (
+            "+@model.override_config={model_config:{rope_theta:5},moe_config:{freeze_moe_router:False}}",
+            {"model.override_config.rope_theta": 5},
+        ),
+        (
+            f"{CORRECTION}.rollout_rs=seq_mean_k3 {CORRECTION}.rollout_rs_threshold=0.01",
+            {"algorithm.reject.seq_mean_k3": 0.01},
+        ),
+        (
+            f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_batch_normalize=True",
+            {"algorithm.importance_normalize": True},
+        ),
+    ],
+)
+def test_splits_routers_overrides_and_corrections_arrive(text, expected):
+    values = values_of(translated(text).recipe)
+    assert {key: values.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("start", ["model", "run", "adapter"])
+def test_a_layout_that_the_model_cannot_take_is_fitted_to_it_with_a_notice(tiny_llama, tmp_path, start):
+    run = start == "model" or toy.train(tiny_llama, tmp_path / "run", steps=1, model={"lora": {"rank": 2}}).path
+    path = tiny_llama if start == "model" else run if start == "run" else run / "model"
+    text = f"{MEGATRON} @model.path={path} trainer.n_gpus_per_node=8 @actor.megatron.tensor_model_parallel_size=4"
+    recipe, (notice,) = fitted(translated(text).recipe)
+    assert (recipe.engine.tensor_parallel, recipe.engine.data_parallel, recipe.model.path) == (2, 4, str(path))
+    assert "2 key-value heads. So the run takes" in notice and "engine.tensor_parallel=2" in notice
 
 
 def test_without_vllm_the_sampler_and_the_teacher_are_built_in_and_a_notice_says_so():
@@ -322,27 +375,24 @@ def test_a_difference_from_verl_gets_a_notice(text, notice):
         ("@actor.policy_loss.loss_mode=geo_mean", "not built in"),
         ("algorithm.use_kl_in_reward=True", "inside the reward"),
         ("algorithm.adv_estimator=reinforce_plus_plus algorithm.gamma=0.9", "not discounted"),
-        (f"{MEGATRON} @actor.megatron.context_parallel_size=2", "context parallelism"),
-        ("@actor.ulysses_sequence_parallel_size=2", "context parallelism"),
-        (f"{MEGATRON} @actor.megatron.expert_model_parallel_size=2", "expert parallelism"),
-        (f"{TWO_TEACHERS} +distillation.teacher_models.a.inference.expert_parallel_size=2", "expert parallelism"),
-        (f"{MEGATRON} @model.lora_rank=8", "no LoRA"),
+        (f"{MEGATRON} +{OWN_OPTIONS}.moe_expert_capacity_factor=1.5", "every token reaches"),
+        (f"{MEGATRON} @model.lora_rank=8", "would train all weights.*model.lora.rank"),
+        ("@model.lora.rank=8", "would train all weights.*model.lora_rank"),
         (f"{MEGATRON} @actor.megatron.dtype=float8", "bfloat16, float16 or float32"),
         (f"{MEGATRON} @actor.megatron.tensor_model_parallel_size=3 trainer.n_gpus_per_node=8", "replicas of 3"),
-        ("@rollout.tensor_model_parallel_size=16", "within one node"),
+        ("@rollout.tensor_model_parallel_size=16", "fill some of trainer.nnodes"),
         ("@model.lora_rank=8 @model.exclude_modules=[o_proj]", "only the vision tower"),
         ("@rollout.multi_turn.enable=True", "multi-turn"),
         ("reward_model.enable=True", "reward models"),
         ("reward.reward_manager.name=batch", "once for each sample"),
         ("+@ref.model.path=other", "always the starting model"),
-        ("+@model.override_config.rope_theta=5", "Save the changed ones"),
+        ("+@model.override_config.moe_config.freeze_moe_router=True", "routers are trained"),
         ("@actor.optim.optimizer=muon", "AdamW"),
         ("@actor.optim.lr_warmup_steps_ratio=0.1", "length is not known"),
         ("data.train_max_samples=100", "smaller file"),
         ("@actor.policy_loss.loss_mode=gspo @actor.use_kl_loss=True @actor.loss_agg_mode=token-mean", "not to gspo"),
         ("@actor.loss_agg_mode=seq-mean-token-sum-norm @actor.loss_scale_factor=7", "Set it to 100"),
-        (f"{CORRECTION}.rollout_rs=token_k1", "rejection sampling"),
-        (f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_batch_normalize=True", "not rescaled"),
+        (f"{CORRECTION}.rollout_rs=token_k1 {CORRECTION}.rollout_rs_threshold=wide", "a number or a band"),
         (f"{CORRECTION}.bypass_mode=True {CORRECTION}.loss_type=reinforce", "only ppo_clip"),
         (f"{WITH_REWARDS} {CORRECTION}.rollout_is=token", "direct distillation loss"),
         (f"{DISTILL} {LOSS}.use_policy_gradient=True @actor.clip_ratio_c=9 {LOSS}.use_task_rewards=True", "same clip"),
@@ -408,10 +458,10 @@ SETTINGS = [
     f"{MEGATRON} @actor.optim.lr_decay_style=cosine @actor.megatron.tensor_model_parallel_size=2",
     "model_engine=mindspeed @actor.mindspeed.tensor_model_parallel_size=2",
     "model_engine=veomni",
+    f"{MEGATRON} @model.lora.rank=4 {CORRECTION}.rollout_rs=token_k2 {CORRECTION}.rollout_rs_threshold=1",
     f"{WITH_REWARDS} {LOSS}.use_policy_gradient=True {LOSS}.clip_ratio_low=null",
 ]
 ONLY_OF_NAMED_TEACHERS = {f"{TEACHER}.{key}" for key in ("key", "num_replicas", "inference.data_parallel_size")} | {
-    "distillation.nnodes",
     "distillation.teacher_key",
 }
 NEVER_READ = {"actor_rollout_ref.rollout.data_parallel_size"}  # every server is one replica

@@ -14,6 +14,7 @@ from truestep.engines.config import EngineConfig
 from truestep.engines.cpu_shim import cuda_calls_redirected
 from truestep.engines.megatron import check
 from truestep.engines.megatron.placement import Placement, TensorSlice, fill
+from truestep.engines.megatron.settings import expert_settings
 from truestep.models.config import ModelConfig
 
 FIRST, LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
@@ -29,8 +30,8 @@ def check_supported(family="llama", config=None, model=None, **engine):
     ("arguments", "message"),
     [
         ({"family": "gemma2"}, "models of type gemma2.*llama, qwen2, qwen3, qwen3_vl"),
-        ({"family": "qwen3_moe"}, "models of type qwen3_moe"),
-        ({"model": {"lora": {}}}, "model.lora: .* LoRA. Set engine.name=torch"),
+        ({"family": "qwen3_moe", "config": {"num_experts_per_tok": 1, "norm_topk_prob": True}}, "one expert per token"),
+        ({"family": "deepseek_v3", "config": {"rope_interleave": False}}, "DeepSeek-V3's own"),
         ({"model": {"dtype": "fp64"}}, "model.dtype: .* fp64"),
         ({"offload": True}, "engine.offload"),
         ({"family": "qwen3_vl", "pipeline_parallel": 2}, "engine.pipeline_parallel: models of type qwen3_vl"),
@@ -53,6 +54,19 @@ def test_an_unsupported_combination_is_refused_by_name(arguments, message):
         check_supported(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("targets", "message"), [(["lm_head"], "reaches lm_head"), (["layers.1.self_attn.q_proj"], "nothing to train")]
+)
+def test_an_adapter_that_megatron_cannot_hold_is_refused_with_targets_that_it_can(tiny_llama, targets, message):
+    with pytest.raises(UserError, match=rf"{message}.*targets=\[q_proj, k_proj, v_proj, o_proj\]"):
+        check_supported(model={"path": tiny_llama, "lora": {"targets": targets}}, pipeline_parallel=2)
+
+
+def test_qwen3_vl_normalises_its_chosen_experts_whatever_its_config_says():
+    architecture = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config={"norm_topk_prob": False})
+    assert not expert_settings(architecture, EngineConfig(name="megatron"))["moe_router_pre_softmax"]
+
+
 def test_without_megatron_the_extra_is_named(monkeypatch):
     check_supported(config={"num_hidden_layers": 5}, pipeline_parallel=3, options={LAST: 1})
     monkeypatch.setattr(check.importlib.util, "find_spec", lambda _: None)
@@ -71,7 +85,7 @@ def test_any_run_of_a_parameters_elements_is_a_few_blocks_of_its_tensors(shape, 
     start = data.draw(st.integers(0, len(expected)))
     values = torch.full((data.draw(st.integers(0, len(expected) - start)),), -1)
     shards = list(Placement(None, pieces, False).shards(values, start))
-    fill(shards, {"w": whole})
+    fill(shards, {"w": whole}.get)
     assert torch.equal(values, expected[start : start + len(values)]) and len(shards) <= 2 * len(shape)
 
 

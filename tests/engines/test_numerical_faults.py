@@ -48,8 +48,8 @@ def limit_memory(monkeypatch, tokens):
     """A pass over `tokens` runs out of memory late, when some gradients have been added already."""
     states, failures = torch_engine.hidden_states, []
 
-    def limited(model, examples):
-        hidden = states(model, examples)
+    def limited(model, examples, watch):
+        hidden = states(model, examples, watch)
         if torch_engine.micro_batch_tokens(examples, True) > tokens:
             failures.append(1)
             hidden.sum().backward()

@@ -143,9 +143,10 @@ def test_ranks_hold_only_their_shares_even_empty_ones_and_the_run_stays_the_same
         assert_same_run(ours, toy.train(models["qwen3_moe"], tmp_path / f"single-{ours.name}", **sections).path)
 
 
-def test_every_rank_merges_the_run_that_it_starts_from(tiny_llama, tmp_path):
+def test_every_rank_merges_the_run_that_it_starts_from_and_is_taught_by(tiny_llama, tmp_path):
     first = str(toy.train(tiny_llama, tmp_path / "first", steps=1, model={"lora": {"rank": 2}}).path)
-    runs = [(tmp_path / "second", {"engine": TWO, "steps": 1})]
+    distilled = {"algorithm": {"name": "distill", "loss": "jsd"}, "teacher": {"path": first, "top_k": 0}}
+    runs = [(tmp_path / "second", {"engine": TWO, "steps": 1} | distilled)]
     assert forked.on_ranks(2, train_each, first, runs)[0] == [tmp_path / "second"]
 
 

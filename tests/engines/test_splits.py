@@ -13,11 +13,13 @@ from safetensors import safe_open
 import truestep
 from truestep.engines.config import EngineConfig
 from truestep.engines.setup import check_supported
+from truestep.launch.layout import Layout
 from truestep.models.attention.context import ContextSplit
 from truestep.models.config import ModelConfig
 from truestep.models.loading import load_mapped, read_architecture
 from truestep.recipes.load import load_recipe
 from truestep.selftest import run_on_ranks
+from truestep.training.checks import servers
 from truestep.training.checks.resources import estimate_resources
 
 MEGATRON = {"name": "megatron"}
@@ -145,3 +147,13 @@ def test_check_estimates_a_ranks_memory_on_a_cluster_from_the_config_alone(tmp_p
     recipe = load_recipe({"model": {"path": str(tmp_path)}, "engine": engine, **sections})
     held = (2 + 4) * (28.99 / 8 + 1.54 / 2) + 12 * 30.53 / 64
     assert f"Each of 64 ranks holds about {held:.1f} GB" in estimate_resources(recipe, 8192, resumes=False)[0]
+    taught = {"algorithm": {"name": "distill"}, "teacher": {"path": str(tmp_path)}}
+    recipe = load_recipe({"model": {"path": str(tmp_path)}, "engine": engine, **sections, **taught})
+    assert "61.1 GB of it in whole copies" in estimate_resources(recipe, 8192, resumes=False)[0]
+
+
+@pytest.mark.parametrize("sampler", [{"colocate": True, "tensor_parallel": 2}, {"nodes": 1}])
+def test_a_server_beyond_one_node_needs_ray(tiny_llama, monkeypatch, sampler):
+    monkeypatch.setattr(servers, "layout_here", lambda _: Layout(2, 1))
+    with pytest.raises(UserError, match=r"Set cluster\.address"):
+        servers.describe_servers(load_recipe({"model": {"path": tiny_llama}, "sampler": {"name": "vllm", **sampler}}))

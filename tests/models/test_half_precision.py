@@ -61,7 +61,8 @@ def test_every_family_learns_as_its_own_forward_and_most_keep_an_fp32_residual_s
     naive_loss(module, examples).backward()
     parts.engine.loss_scale.value = 256  # no step follows that could lower it
     parts.engine.forward_backward(examples, parts.algorithm.loss(examples))
-    is_wide = family not in ("gpt2", "qwen3_5_text")  # a CPU's LayerNorm takes no mixed dtypes; a recurrence in fp32
+    # A CPU's LayerNorm takes no mixed dtypes; a recurrence in fp32; a router in fp32.
+    is_wide = family not in ("gpt2", "qwen3_5_text", "deepseek_v3")
     assert parts.model.features.fp32_residual == is_wide == (streams == {torch.float32})
     naive.assert_same_gradients(
         dict(parts.engine.gradients()), naive.gradients(module), 0.15 if dtype == "bf16" else 0.02

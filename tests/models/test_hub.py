@@ -371,7 +371,7 @@ def test_servers_get_the_commit(hub, tiny_llama, sharded, monkeypatch):
     teacher = VllmTeacherConfig(name="vllm", path=NAME, revision=commit, device="cpu")
     with pytest.raises(SystemExit) as started:
         start_teacher(teacher, None, None, Ranks(), None, None)
-    assert toy.weights(started.value.code[0].words[2])["lm_head.weight"].equal(
+    assert toy.weights(started.value.code()[0].words[2])["lm_head.weight"].equal(
         toy.weights(tiny_llama)["lm_head.weight"]
     )
     (command,) = teacher_commands(teacher.model_copy(update={"url": hub.url}))

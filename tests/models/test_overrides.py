@@ -7,11 +7,13 @@ import pytest
 import tiny
 import torch
 import toy
+import transformers
 from tiny_vision import save_vision_model
 
 from truestep.errors import UserError
 from truestep.models.config import ModelConfig
 from truestep.models.loading import read_architecture
+from truestep.models.overrides import overridden
 from truestep.servers.command import Command, server_commands
 from truestep.servers.config import ServerConfig
 
@@ -50,3 +52,20 @@ def test_an_entry_of_the_decoder_is_found_there_and_vllm_is_told(tmp_path):
 def test_an_entry_that_cannot_apply_is_refused(tiny_llama, entries, message):
     with pytest.raises(UserError, match=message):
         naive.build(tiny_llama, model={"override_config": entries})
+
+
+def test_the_rope_keeps_its_base_and_an_entry_without_effect_is_refused():
+    def changed(family, entries, **config):
+        return overridden(transformers.AutoConfig.for_model(family, **config), entries, "key").rope_parameters
+
+    scaled = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
+    assert changed("qwen2", {"rope_scaling": None}, rope_parameters=scaled) == {
+        "rope_type": "default",
+        "rope_theta": 1e6,
+    }
+    by_layer = changed("gemma3_text", {"rope_parameters": {"full_attention": {"type": "linear", "factor": 2.0}}})
+    assert by_layer["full_attention"] == scaled and by_layer["sliding_attention"]["rope_type"] == "default"
+    with pytest.raises(UserError, match="one for each type of layer"):
+        changed("gemma3_text", {"rope_scaling": YARN})
+    with pytest.raises(UserError, match="layer_types overrule it"):
+        changed("qwen2", {"use_sliding_window": True})

@@ -112,8 +112,6 @@ def test_quotes_on_the_command_line_are_yamls():
         ("model.dtype=int8", "quantised"),
         ("rollout.multi_turn=true", "Did you mean environment"),
         ("rollout.tools=[a]", "Did you mean environment.tools"),
-        ("engine.context_parallel=2", "context and expert parallelism"),
-        ("engine.expert_parallel=2", "context and expert parallelism"),
         ("sampler.name=sglang", "SGLang"),
         ("sampler={url: x, name: vllm}", "http://HOST:PORT"),
         ("steps", "key=value"),

@@ -5,7 +5,8 @@ import pytest
 import tiny
 import torch
 import toy
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tiny_vision import save_vision_model
 
 from truestep.models import weight_files
 from truestep.runs.checkpoints import find_checkpoint
@@ -50,3 +51,35 @@ def test_no_more_than_one_layer_is_copied_into_memory(start, tmp_path, monkeypat
     monkeypatch.setattr("truestep.training.export.write_trained", watched)
     export_checkpoint(find_checkpoint(str(run)), tmp_path / "again")
     assert len(copied) == 6 and sum(copied) == naive.load(start).num_parameters()
+
+
+def with_an_fp32_weight(folder):
+    file = tiny.save_model(folder, "qwen3_5_text") + "/model.safetensors"
+    weights = {name: x if "A_log" in name else x.bfloat16() for name, x in load_file(file).items()}
+    save_file(weights, file, metadata={"format": "pt"})
+    return str(folder)
+
+
+def with_layers_that_share_weights(folder):
+    layers = {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "num_mem_blocks": 1}
+    mamba = {"n_mamba_heads": 2, "mamba_d_state": 4, "use_mamba_kernels": False, "chunk_size": 8}
+    return tiny.save_model(folder, "zamba2", adapter_rank=2, num_key_value_heads=4, **layers, **mamba)
+
+
+def with_transposed_experts(folder):
+    return save_vision_model(folder, "qwen3_vl_moe", **tiny.EXPERTS)
+
+
+@pytest.mark.parametrize(
+    ("save", "targets"),
+    [
+        (with_an_fp32_weight, ["q_proj"]),
+        (with_layers_that_share_weights, None),
+        (with_transposed_experts, ["experts.gate_up_proj", "experts.down_proj"]),
+    ],
+)
+def test_a_model_that_has_learnt_nothing_is_exported_as_it_was(tmp_path, save, targets):
+    start, lora = save(tmp_path / "start"), targets and {"rank": 2, "targets": targets}
+    run = toy.train(start, tmp_path / "run", steps=1, optimizer={"lr": 0.0}, model={"lora": lora}).path
+    export_checkpoint(find_checkpoint(str(run)), tmp_path / "whole", merge=True)
+    torch.testing.assert_close(toy.weights(tmp_path / "whole"), toy.weights(start), rtol=0, atol=0, check_dtype=False)

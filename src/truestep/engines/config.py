@@ -87,6 +87,10 @@ class EngineConfig(Section):
         return self.name == "torch"
 
     @property
+    def adapts_experts(self) -> bool:
+        return self.name == "torch" and self.expert_parallel == 1
+
+    @property
     def memory_remedy(self) -> str:
         adapter = "Train an adapter (model.lora.rank=32), use" if self.name != "mindspeed_llm" else "Use"
         keys = "data_parallel, engine.offload" if self.shards_weights else "tensor_parallel, engine.pipeline_parallel"

@@ -17,7 +17,7 @@ from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
 from truestep.models.lora import add_lora
-from truestep.models.mapped import Mapped, fusing_deferred
+from truestep.models.mapped import Mapped, fusing_deferred, never_rounding
 from truestep.models.overrides import overridden
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
@@ -46,9 +46,9 @@ def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: C
     return _tuned_to_device(model, config, cuda_paths)
 
 
-def load_mapped(config: PretrainedConfig) -> Mapped:
-    """In the dtype of its files."""
-    with fusing_deferred() as deferred:
+def load_mapped(config: PretrainedConfig, to_run: bool = False) -> Mapped:
+    """In the dtype of its files, which has to be one `to_run` it."""
+    with fusing_deferred() as deferred, contextlib.nullcontext() if to_run else never_rounding():
         module = load_module(config, "auto")
     return Mapped(module, {module.get_parameter(name): read for name, read in deferred.items()})
 
@@ -59,7 +59,7 @@ def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection
     It is never run afterwards, so its layers may all have one layer's experts.
     What depends on the device or the dtype is tried on a few of its layers.
     """
-    model = LanguageModel(load_mapped(config).module.requires_grad_(False), tokenizer)
+    model = LanguageModel(load_mapped(config, to_run=True).module.requires_grad_(False), tokenizer)
     enable_fast_paths(model)
     enable_route_replay(model)
     device = pick_device(config.device)

@@ -74,7 +74,7 @@ def linear_targets(module: Any) -> str:
     return f"model.lora.targets=[{', '.join(kept)}]"
 
 
-def report_coverage(module: Any, config: LoraConfig) -> None:
+def report_coverage(module: Any, config: LoraConfig, offers_experts: bool = True) -> None:
     """Names the decoder's matrices that have no adapter. That is a warning where the default leaves most of them."""
     adapted = {f"{place}.{weight or 'weight'}" for place, weight, _ in lora_layers(module)}
     in_decoder = {parameter for layer in decoder_layers(module) for parameter in layer.parameters()}
@@ -90,11 +90,11 @@ def report_coverage(module: Any, config: LoraConfig) -> None:
         return
     share = left.total() / sum(parameter.numel() for parameter in matrices.values())
     names, experts = adapted_names(module), [name for name in left if name.startswith("experts.")]
-    remedy = f" For the experts too, set model.lora.targets=[{', '.join(names + experts)}]." if experts else ""
+    remedy = f" For the experts too, set model.lora.targets=[{', '.join(names + experts)}]."
     logger.log(
         logging.WARNING if share > 0.5 and config.targets == "all-linear" else logging.INFO,
         f"LoRA adapts {', '.join(names)}. Not adapted: {', '.join(left)}, with {share:.1%} of the weights in the "
-        f"decoder's layers.{remedy}",
+        f"decoder's layers.{remedy if experts and offers_experts else ''}",
     )
 
 

@@ -1,6 +1,7 @@
 """A model whose weights stay in their files, which are mapped into memory: the ranks of a node share those pages."""
 
 import contextlib
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
+from transformers import core_model_loading
 from transformers.core_model_loading import WeightConverter
 
 Read = Callable[[], Tensor]
@@ -29,6 +32,13 @@ class Mapped:
             parameter.data = self.deferred.pop(parameter)()
 
 
+def under_plain_names(module: Any) -> Any:
+    """For `transformers`' converters, which look parameters up by the names that they have without an adapter."""
+    view, named = copy.copy(module), module.named_parameters(remove_duplicate=False)
+    view.get_parameter = {name.replace(".base_layer", ""): parameter for name, parameter in named}.__getitem__
+    return view
+
+
 @contextlib.contextmanager
 def fusing_deferred() -> Iterator[dict[str, Read]]:
     """Around `from_pretrained`. Yields how to read each weight that it did not fuse, by name."""
@@ -39,7 +49,7 @@ def fusing_deferred() -> Iterator[dict[str, Read]]:
     def defer(converter: Any, name: str, **options: Any) -> Any:
         if "expert" not in name or len(converter.target_patterns) > 1:
             return convert(converter, name, **options)
-        sources = converter.materialize_tensors()
+        sources, options["model"] = converter.materialize_tensors(), under_plain_names(options["model"])
 
         def read() -> Any:
             converter.collected_tensors = defaultdict(list, {key: list(parts) for key, parts in sources.items()})
@@ -55,3 +65,15 @@ def fusing_deferred() -> Iterator[dict[str, Read]]:
 
     with mock.patch.object(WeightConverter, "convert", defer):
         yield deferred
+
+
+@contextlib.contextmanager
+def never_rounding() -> Iterator[None]:
+    """Around `from_pretrained`, which casts all to one dtype. Some checkpoints in bf16 keep a few weights in fp32."""
+
+    def read(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = stored[...]
+        return tensor.to(device, dtype and torch.promote_types(dtype, tensor.dtype))
+
+    with mock.patch.object(core_model_loading, "_materialize_copy", read):
+        yield

@@ -45,6 +45,13 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def add_up(self, tensor: Any) -> None:
+        """In place, on the CPU."""
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.all_reduce(tensor, group=self.group)
+
     def exchange(self, parcels: Sequence[T]) -> list[T]:
         """Parcel i goes to rank i alone. Returns what each rank has sent to this one."""
         if self.size == 1:

@@ -20,18 +20,19 @@ from truestep.teachers.pairing import as_teacher_reads
 
 Fields = dict[str, Tensor]  # of one completion's `TeacherOutput`, on the CPU
 
-_LOADED: WeakValueDictionary[str, "LocalTeacher"] = WeakValueDictionary()
+_LOADED: WeakValueDictionary[int, "LocalTeacher"] = WeakValueDictionary()
 
 
 class LocalTeacher:
     def __init__(self, model: LanguageModel, renderer: Renderer, config: TeacherConfig, ranks: Ranks) -> None:
         self._model, self._renderer, self._config, self._ranks = model, renderer, config, ranks
         self._logits = model.logits(config.temperature)
-        _LOADED[repr(config)] = self
+        self._number = ranks.gather(id(self))[0]
+        _LOADED[self._number] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Every rank has this teacher, so its outputs can be sent to another."""
-        return _loaded, (repr(self._config),)
+        return _loaded, (self._number,)
 
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         computed = self._ranks.joined(lambda: self._compute(self._ranks.share_of(groups)))
@@ -67,5 +68,5 @@ class LocalTeacher:
         return self._model.vocabulary.pool_logprobs(logits.log_softmax(1))
 
 
-def _loaded(config: str) -> LocalTeacher:
-    return _LOADED[config]
+def _loaded(number: int) -> LocalTeacher:
+    return _LOADED[number]

@@ -73,7 +73,7 @@ def assemble(
     local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
     _add_end_of_replies(recipe, model, local.values())
     if trains and recipe.model.lora:
-        report_coverage(as_trained(model, recipe.model), recipe.model.lora)
+        report_coverage(as_trained(model, recipe.model), recipe.model.lora, recipe.engine.adapts_experts)
     engine, spare = _build_engine(recipe, model, ranks, trains)
 
     with ExitStack() as starting:

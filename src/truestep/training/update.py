@@ -17,7 +17,6 @@ from truestep.interfaces import Engine
 from truestep.metrics.experts import router_metrics
 from truestep.metrics.gap import gap_metrics
 from truestep.records import ForwardOptions, ForwardOutput, Group, Rollout, RouterTally, flat, numbered, regrouped
-from truestep.system.devices import fetch
 from truestep.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -63,10 +62,7 @@ class Learner:
             at_start.update(zip(first, self._forward(first, tally=tally), strict=True))
         at_start = known or at_start
         gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()], self._ranks)
-        on_host = RouterTally(dict(zip(tally.sums, fetch(list(tally.sums.values())), strict=True)))
-        routers = router_metrics(
-            self._ranks.gather(on_host), self._ranks.total(sum(r.has_routes for r in at_start)) > 0
-        )
+        routers = router_metrics(tally, self._ranks.total(sum(r.has_routes for r in at_start)) > 0, self._ranks)
         return self._summary(updates) | metrics.means() | gap | routers | rejection
 
     def _corrected(

@@ -3,6 +3,7 @@
 The model that it is given is used up.
 """
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from truestep.models.adapters import merge_into
 from truestep.models.layers import decoder_layers
 from truestep.models.loading import save_model
 from truestep.models.lora import lora_layers
-from truestep.models.mapped import Mapped
+from truestep.models.mapped import Mapped, under_plain_names
 from truestep.models.weight_files import ModelWriter
 
 
@@ -37,11 +38,14 @@ def write_trained(
     def as_in_checkpoints(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         kept = {name.replace(".base_layer", ""): x for name, x in tensors.items() if ".lora_" not in name}
         return revert_weight_conversion(
-            module, {n: x.to(dtype) if x.is_floating_point() else x for n, x in kept.items()}
+            under_plain_names(module), {n: x.to(dtype) if x.is_floating_point() else x for n, x in kept.items()}
         )
 
+    uses = Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
     with ModelWriter(folder) as writer:
         for layer in decoder_layers(module):
+            if any(uses[weight] > 1 for weight in layer.parameters()):
+                continue  # layers that share weights are written together, at the end
             load(layer)
             for _, _, adapted in lora_layers(layer) if adapter else ():
                 adapted.merge()

@@ -6,9 +6,13 @@ from typing import Any
 from truestep.engines.config import EngineConfig
 from truestep.engines.setup import check_supported
 from truestep.errors import UserError
+from truestep.models.config import ModelConfig
 from truestep.models.loading import read_architecture
 from truestep.models.sizes import expert_count
 from truestep.recipes.recipe import Recipe
+from truestep.runs.checkpoints import find_checkpoint, is_adapter
+from truestep.runs.origin import StartingModel
+from truestep.training.adapter_folder import base_of
 
 _SPLITS = ("tensor_parallel", "context_parallel", "expert_parallel")
 _ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
@@ -16,10 +20,11 @@ _ENDS = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stag
 
 def fitted(recipe: Recipe) -> tuple[Recipe, list[str]]:
     """Also the notices. It reads the model's config."""
-    architecture, engine, causes = read_architecture(recipe.model), recipe.engine, list[str]()
+    model = _with_a_config(recipe.model)
+    architecture, engine, causes = read_architecture(model), recipe.engine, list[str]()
     while True:
         try:
-            check_supported(recipe.model, engine, architecture, here=False)
+            check_supported(model, engine, architecture, here=False)
             break
         except UserError as error:
             causes.append(str(error).split(". ")[0].rstrip("."))
@@ -34,6 +39,15 @@ def fitted(recipe: Recipe) -> tuple[Recipe, list[str]]:
     taken = ", ".join(f"engine.{key}={value}" for key, value in engine if value != getattr(recipe.engine, key))
     notice = f"{'. '.join(dict.fromkeys(causes))}. So the run takes {taken}, which may need other memory."
     return recipe.model_copy(update={"engine": engine}), [notice]
+
+
+def _with_a_config(model: ModelConfig) -> ModelConfig:
+    """A run or an adapter has that of the model that it started from."""
+    if checkpoint := find_checkpoint(model.path):
+        start = StartingModel.of(checkpoint).model
+    else:
+        start = base_of(model) if is_adapter(model.path) else model
+    return model.model_copy(update={"path": start.path, "revision": start.revision})
 
 
 def _way_out(cause: str, engine: EngineConfig, architecture: Any) -> dict[str, Any]:

@@ -36,15 +36,18 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
         "dtype": _DTYPES.get(verl[dtype]),
         "trust_remote_code": trusts_remote_code(verl),
         "processor_kwargs": verl.mapping("data.mm_processor_kwargs"),
-        "override_config": verl.mapping(f"{MODEL}.override_config"),
+        "override_config": _overrides(verl),
         "freeze_vision": verl[f"{ACTOR}.freeze_vision_tower"],
     }
     if section["freeze_vision"]:
         verl.notice(f"{ACTOR}.freeze_vision_tower", "applied as in earlier releases of verl; later ones do not read it")
-    if is_megatron and verl[f"{MODEL}.lora.rank"]:
-        return section | {"lora": _megatron_lora(verl)}
-    if not (rank := verl[f"{MODEL}.lora_rank"]):
+    own, other = [f"{MODEL}.{name}" for name in ("lora_rank", "lora.rank")][:: -1 if is_megatron else 1]
+    if verl[other] and not verl[own]:
+        verl.refuse(other, f"verl's {backend} engine does not read it, and would train all weights. Use {own}")
+    if not (rank := verl[own]):
         return section
+    if is_megatron:
+        return section | {"lora": _megatron_lora(verl)}
     if excluded := verl[f"{MODEL}.exclude_modules"]:
         section["freeze_vision"] = True
         if not isinstance(excluded, str) or not _WHOLE_TOWER.fullmatch(excluded):
@@ -52,6 +55,14 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
             verl.refuse(f"{MODEL}.exclude_modules", reason)
     lora = {"rank": rank, "alpha": verl[f"{MODEL}.lora_alpha"], "targets": verl[f"{MODEL}.target_modules"]}
     return section | {"lora": lora}
+
+
+def _overrides(verl: Arguments) -> RecipeKeys:
+    """Scripts for Megatron nest them."""
+    entries = verl.mapping(key := f"{MODEL}.override_config")
+    if (entries.pop("moe_config", None) or {}).get("freeze_moe_router"):
+        verl.refuse(f"{key}.moe_config.freeze_moe_router", "routers are trained with the rest. Set it to False")
+    return entries.get("model_config", entries) or {}
 
 
 def _megatron_lora(verl: Arguments) -> RecipeKeys:

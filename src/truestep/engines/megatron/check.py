@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from truestep.engines.config import EngineConfig
+from truestep.engines.megatron.settings import normalises_top_k
 from truestep.errors import UserError
 from truestep.models.config import ModelConfig
 from truestep.models.layers import decoder_layers
@@ -39,8 +40,10 @@ def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any,
     options = read_options(engine)
     if architecture.model_type == "deepseek_v3":
         _check_deepseek(architecture)
+    if getattr(architecture.get_text_config(), "num_experts_per_tok", 0) == 1 and normalises_top_k(architecture):
+        raise UserError("model.path: Megatron refuses one expert per token at a weight of 1. Set engine.name=torch.")
     if model.lora:
-        _check_adapter(model)
+        _check_adapter(model, engine)
     if options.transformer_impl == "transformer_engine" and (model.lora or architecture.model_type == "deepseek_v3"):
         raise UserError("engine.options.transformer_impl: LoRA and DeepSeek's attention need local. Remove it.")
     ends = [options.num_layers_in_first_pipeline_stage, options.num_layers_in_last_pipeline_stage]
@@ -96,7 +99,7 @@ def _check_deepseek(config: Any) -> None:
         )
 
 
-def _check_adapter(model: ModelConfig) -> None:
+def _check_adapter(model: ModelConfig, engine: EngineConfig) -> None:
     prepare_for_training(module := build_without_weights(model), model, seed=0)
     inside = {part for holder in (*decoder_layers(module), *tower_modules(module)) for part in holder.modules()}
     for place, weight, layer in lora_layers(module):
@@ -105,6 +108,11 @@ def _check_adapter(model: ModelConfig) -> None:
                 f"model.lora.targets reaches {place}, and the megatron engine adapts only linear layers inside the "
                 f"decoder's layers and the vision tower. Set {linear_targets(module)}, or engine.name=torch."
             )
+    if engine.pipeline_parallel > 1 and not all(any(lora_layers(layer)) for layer in decoder_layers(module)):
+        raise UserError(
+            "model.lora.targets leaves out whole layers, so a pipeline stage may have nothing to train. "
+            f"Set {linear_targets(module)}, or engine.pipeline_parallel=1."
+        )
 
 
 def check_layout(engine: EngineConfig, architecture: Any, layers_in_end_stages: Sequence[int] = ()) -> None:

@@ -41,7 +41,7 @@ def expert_settings(architecture: Any, engine: EngineConfig) -> dict[str, Any]:
         "num_moe_experts": expert_count(architecture),
         "moe_ffn_hidden_size": width,
         "moe_router_topk": text.num_experts_per_tok,
-        "moe_router_pre_softmax": not getattr(text, "norm_topk_prob", True),
+        "moe_router_pre_softmax": not normalises_top_k(architecture),
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",  # the other one needs as many tokens on every rank
@@ -57,6 +57,11 @@ def expert_settings(architecture: Any, engine: EngineConfig) -> dict[str, Any]:
         "moe_router_group_topk": text.topk_group if text.n_group > 1 else None,
         "moe_shared_expert_intermediate_size": text.n_shared_experts * width or None,
     }
+
+
+def normalises_top_k(architecture: Any) -> bool:
+    """Mixtral and Qwen3-VL always do, whatever their config says."""
+    return architecture.model_type in ("mixtral", "qwen3_vl_moe") or architecture.norm_topk_prob
 
 
 def latent_attention_settings(text: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def preview_model(plan: Plan) -> None:
     with_end_of_replies(vocabulary, tokenizer, recipe.data.template_kwargs, is_taught=not recipe.samples)
     if recipe.model.lora:
         prepare_for_training(module, recipe.model, recipe.seed)
-        report_coverage(module, recipe.model.lora)
+        report_coverage(module, recipe.model.lora, recipe.engine.adapts_experts)
 
 
 def preview_episode(plan: Plan) -> Iterator[str]:

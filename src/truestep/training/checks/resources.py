@@ -13,7 +13,7 @@ from rich import filesize
 from truestep.engines.memory import held_by_a_rank, per_rank, plan_memory
 from truestep.errors import UserError
 from truestep.launch.layout import layout_here, needs_group, plan_layout, runs_elsewhere
-from truestep.models.config import ModelConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.loading import build_without_weights, prepare_for_training, read_architecture
 from truestep.models.sizes import Sizes, context_length
 from truestep.models.stacking import EARLIER_STAGES
@@ -22,6 +22,7 @@ from truestep.recipes.recipe import Recipe
 from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.runs.origin import START, is_in_run
 from truestep.samplers.batch import MAX_SUPPORT_IDS
+from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, free_memory, pick_device, pick_dtype, total_memory
 from truestep.training.checks.footprint import Footprint, plan_footprint
 
@@ -84,19 +85,24 @@ def _on_a_cluster(recipe: Recipe, longest: int) -> list[str]:
         return ["For an estimate of each rank's memory, set engine.data_parallel."]
     ranks, module = plan_layout(recipe, 0, recipe.cluster.nodes).ranks, build_without_weights(recipe.model)
     has_adapter = prepare_for_training(module, recipe.model, recipe.seed) is not None
-    dtype = torch.bfloat16 if recipe.model.dtype == "auto" else pick_dtype(recipe.model.dtype, pick_device("cpu"))
-    sizes = per_rank(Sizes.of(module, dtype, has_adapter), engine)
+    sizes = per_rank(Sizes.of(module, _dtype_there(recipe.model), has_adapter), engine)
     held, offloaded = held_by_a_rank(
         sizes, engine, ranks, sizes.weights * (recipe.algorithm.uses_reference and not has_adapter)
     )
     tokens, copy = -(-longest // engine.context_parallel), sizes.weights * recipe.samples_in_process
+    for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
+        copy += Sizes.of(build_without_weights(teacher, "teacher"), _dtype_there(teacher), lora=False).weights
     return [
         f"Each of {ranks} ranks holds about {_gb(held + copy)} of weights and optimizer state"
-        + f", {_gb(copy)} of it for the built-in sampler" * bool(copy)
+        + f", {_gb(copy)} of it in whole copies for the built-in sampler or local teachers" * bool(copy)
         + f", and {_gb(offloaded)} more on its host" * bool(offloaded)
         + f". Its {tokens:,} tokens of the longest sequence take {_gb(tokens * sizes.activations_per_token)} of "
         f"activations, or {_gb(tokens * sizes.recomputed_activations_per_token)} where they are recomputed."
     ]
+
+
+def _dtype_there(config: PretrainedConfig) -> torch.dtype:
+    return torch.bfloat16 if config.dtype == "auto" else pick_dtype(config.dtype, pick_device("cpu"))
 
 
 def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, share: float) -> Counter[torch.device]:

@@ -26,11 +26,8 @@ def describe_servers(recipe: Recipe) -> list[str]:
         ("sampler", recipe.model, recipe.vllm_sampler),
         *(("teacher", t, t) for t in recipe.teachers),
     ]:
-        if getattr(server, "needs_ray", False) and Path(model.path).name == START:
-            raise UserError(
-                f"{key}: a run or an adapter is merged on the trainer's nodes, out of reach of servers on others. "
-                "Write it to a folder that all nodes see, with `truestep export --merge`, and give that as the path."
-            )
+        if isinstance(server, ServerConfig) and _needs_ray(recipe, server):
+            _check_on_ray(recipe, key, model.path)
     if runs_elsewhere(recipe):
         return ["vLLM is checked on the cluster's nodes, when the ranks start."]
     lines = []
@@ -60,4 +57,25 @@ def _check_broadcast(recipe: Recipe) -> None:
         raise UserError(
             "sampler.transfer: a broadcast needs CUDA devices, and vLLM in the trainer's own environment, for its "
             "communicator. Install vLLM 0.36 there, or set sampler.transfer=folder."
+        )
+
+
+def _needs_ray(recipe: Recipe, server: ServerConfig) -> bool:
+    """A colocated server takes the devices of the ranks, whose number is known only where they run."""
+    if getattr(server, "colocate", False) and not server.urls and not runs_elsewhere(recipe):
+        layout = layout_here(recipe)
+        return layout.ranks_per_node < server.tensor_parallel <= layout.ranks
+    return server.needs_ray
+
+
+def _check_on_ray(recipe: Recipe, key: str, path: str) -> None:
+    if not recipe.cluster.address:
+        raise UserError(
+            f"{key}: Ray places servers on nodes of their own or across nodes. Set cluster.address, or start them "
+            "yourself and give their url."
+        )
+    if Path(path).name == START:
+        raise UserError(
+            f"{key}: a run or an adapter is merged on the trainer's nodes, out of reach of servers on others. "
+            "Write it to a folder that all nodes see, with `truestep export --merge`, and give that as the path."
         )

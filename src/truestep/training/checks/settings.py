@@ -108,12 +108,6 @@ def _check_servers(recipe: Recipe) -> None:
                 f"teacher.devices: two servers would each take all of device {min(shared)}. Give them other devices, "
                 "or each a memory_share."
             )
-    for server in recipe.servers:
-        if server.needs_ray and not recipe.cluster.address:
-            raise UserError(
-                f"{'sampler' if server is recipe.vllm_sampler else 'teacher'}: Ray places servers on nodes of their "
-                "own or across nodes. Set cluster.address, or start them yourself and give their url."
-            )
     if any(isinstance(teacher, ServerConfig) and ":" in teacher.device for teacher in recipe.teachers):
         raise UserError("teacher.device: a vLLM teacher's accelerators are listed in teacher.devices. Set it to auto.")
 
