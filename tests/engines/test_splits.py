@@ -13,6 +13,7 @@ from safetensors import safe_open
 import truestep
 from truestep.engines.config import EngineConfig
 from truestep.engines.setup import check_supported
+from truestep.errors import UserError
 from truestep.launch.layout import Layout
 from truestep.models.attention.context import ContextSplit
 from truestep.models.config import ModelConfig
