@@ -231,6 +231,7 @@ metrics: # later: reward_std
     sync_seconds step_seconds eval_loss eval_loss_stderr eval_rows eval_seconds
   dpo: loss preference_accuracy render_seconds eval_loss eval_loss_stderr eval_preference_accuracy
   fp16: loss_scale # later
+  experts: route_mismatch_share expert_load_max expert_idle_share router_aux_loss router_z_loss rejected_share # later
 
 sample_fields: >
   group origin prompt prompt_ids completion completion_ids tokens logprobs support_sizes supports reward rewards extras

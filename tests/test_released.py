@@ -13,6 +13,7 @@ from functools import partial, reduce
 from pathlib import Path
 
 import pytest
+import tiny
 import toy
 import yaml
 from PIL import Image
@@ -220,6 +221,12 @@ def test_a_run_in_fp16_keeps_its_metrics_and_stored_keys(tmp_path):
     assert missing(RELEASED["features"], record(tmp_path / "run.json")["features"]) == []
     state = record(tmp_path / "checkpoints/step-000001/manifest.json")["state"]
     assert state["loss_scale"] == [result.metrics[-1]["loss_scale"], 1]
+
+
+def test_a_mixture_of_experts_keeps_its_metrics(tmp_path):
+    algorithm = {"router_aux_coef": 0.01, "reject": {"token_k2": 1}}
+    result = toy.train(tiny.save_model(tmp_path / "base", "qwen3_moe"), tmp_path / "run", algorithm=algorithm, steps=1)
+    assert missing(RELEASED["metrics"]["experts"], result.metrics[-1]) == []
 
 
 def test_a_users_functions_are_given_the_same_names(everything):
