@@ -17,6 +17,7 @@ from safetensors import safe_open
 import truestep
 from truestep.engines.config import EngineConfig
 from truestep.interfaces import Loss
+from truestep.models.config import ModelConfig
 from truestep.records import ForwardOptions, SampledFrom, Targets
 from truestep.system import devices
 
@@ -310,7 +311,9 @@ def test_transformer_engine_is_no_default_in_fp32_which_it_would_round(monkeypat
 
     monkeypatch.setattr(gpt.gpt_layer_specs, "HAVE_TE", True)
     monkeypatch.setattr(gpt.gpt_layer_specs, "get_gpt_layer_with_transformer_engine_spec", dict)
-    like = SimpleNamespace(module=SimpleNamespace(config=AutoConfig.for_model("llama", **tiny.FAMILIES["llama"])))
+    like = SimpleNamespace(
+        module=SimpleNamespace(config=AutoConfig.for_model("llama", **tiny.FAMILIES["llama"])), routers=None
+    )
     engine = EngineConfig(name="megatron", options=options)
-    setup = SimpleNamespace(like=like, engine=engine, device=torch.device("cuda"), dtype=dtype)
+    setup = SimpleNamespace(like=like, model=ModelConfig(), engine=engine, device=torch.device("cuda"), dtype=dtype)
     assert gpt.megatron_blueprint(setup).config.transformer_impl == expected
