@@ -16,7 +16,7 @@ from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 from truestep.service.settings import load_settings
 
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
-ONLY_READ = {"ascend.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md"}
+ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md"}
 SMALL = {
     "rollout.prompts_per_step": 4,
     "rollout.samples_per_prompt": 2,
@@ -61,7 +61,7 @@ def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
         elif command == "verl":
             assert yaml.safe_load(run(command, "--print", *words))["rollout"]["samples_per_prompt"] == 5
         elif page in ONLY_READ:
-            load_recipe("quickstart", words[1:])
+            load_recipe(words[0] if words[0] in bundled_names() else "quickstart", words[1:])
         elif command == "recipes":
             Path(words[-1]).write_text(run(command, words[0]))
             Path(words[-1]).write_text(shrunk(words[-1], tiny_llama, output="new/my"))
