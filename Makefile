@@ -67,9 +67,11 @@ test-cluster: .venv/installed
 	.venv-demo/bin/python $(PIP_INSTALL) --editable .
 	touch $@
 
+# Where Python may not write bytecode, each process of the tests would compile the source again.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
+	.venv/bin/python -m compileall -q src
 	touch $@
 
 # By pip, whose settings may name a build for the CPU.
