@@ -41,7 +41,8 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
     }
     if section["freeze_vision"]:
         verl.notice(f"{ACTOR}.freeze_vision_tower", "applied as in earlier releases of verl; later ones do not read it")
-    own, other = [f"{MODEL}.{name}" for name in ("lora_rank", "lora.rank")][:: -1 if is_megatron else 1]
+    of_peft, of_megatron = f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
+    own, other = (of_megatron, of_peft) if is_megatron else (of_peft, of_megatron)
     if verl[other] and not verl[own]:
         verl.refuse(other, f"verl's {backend} engine does not read it, and would train all weights. Use {own}")
     if not (rank := verl[own]):

@@ -31,8 +31,9 @@ class SplitExperts:
 
     def split(self, layer: nn.Module) -> list[nn.Module]:
         """Returns the layer's modules of experts."""
-        holders = {name: part for name, part in self._module.named_modules() if self._plan.get(name) == DISPATCH}
-        holders = {name: part for name, part in holders.items() if part in set(layer.modules())}
+        inside = set(layer.modules())
+        parts = self._module.named_modules()
+        holders = {name: part for name, part in parts if part in inside and self._plan.get(name) == DISPATCH}
         for name, holder in holders.items():
             from transformers.distributed.expert_parallel import apply_expert_parallelism
 

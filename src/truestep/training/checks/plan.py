@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -127,12 +128,12 @@ def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, envir
     warn_of_unused(recipe, renderers, tried := _some_of(everything))
 
     irregular = (rows.select(np.flatnonzero(rows.outlines()[0] == IRREGULAR)) for rows in everything)
-    shown = {
-        teacher_of(row, recipe.teachers) if recipe.teachers else 0 for rows in irregular for row in rows if row.images
-    }
+    is_routed = any(teacher.serves for teacher in recipe.teachers)
+    with_images = islice((row for rows in irregular for row in rows if row.images), None if is_routed else 1)
+    shown = {teacher_of(row, recipe.teachers) if is_routed else 0 for row in with_images}
     teachers = [teacher for index, teacher in enumerate(recipe.teachers) if index in shown]
     check_models_take(recipe, longest, with_images=[recipe.model, *teachers] if shown else [])
-    if any(teacher.serves for teacher in recipe.teachers):
+    if is_routed:
         for row in (row for rows in everything for row in rows):
             teacher_of(row, recipe.teachers)
     for teacher in recipe.teachers:
