@@ -73,3 +73,34 @@ def as_sample(line):
         ids=torch.tensor(line["completion_ids"]),
         support=supports and SimpleNamespace(tolist=lambda: supports),
     )
+
+
+def without_times(run):
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in lines(run / "metrics.jsonl")]
+
+
+def best_weights(run):
+    """As tensors, since the files' headers differ from one save to the next."""
+    files = run.glob("checkpoints/best-*/weights/*.safetensors")
+    return {file.relative_to(run): load_file(file) for file in files}
+
+
+def assert_identical(run, other):
+    assert without_times(run) == without_times(other)
+    for pattern in ("samples/*", "model/*.safetensors"):
+        ours, theirs = ({p.relative_to(x): p.read_bytes() for p in x.glob(pattern)} for x in (run, other))
+        assert ours.keys() == theirs.keys() and ours
+        assert [name for name in ours if ours[name] != theirs[name]] == []
+    ours, theirs = (best_weights(folder) for folder in (run, other))
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def assert_resumes_exactly(path, folder, **sections):
+    """Returns the unbroken run. The other stops after its first step, and after its second."""
+    sections |= {"eval_rows": sections.get("rows", ROWS)[:2], "eval": {"every": 1}}
+    unbroken = train(path, folder / "unbroken", **sections, steps=3)
+    starts = [train(path, folder / "resumed", **sections, steps=steps) for steps in (1, 2, 3)]
+    assert_went_on(starts[0].metrics, starts[-1].metrics)
+    assert_identical(starts[-1].path, unbroken.path)
+    return unbroken

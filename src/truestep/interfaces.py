@@ -1,11 +1,11 @@
-"""What a step asks of a sampler, a teacher and an engine."""
+"""What a step asks of a sampler, a teacher and an engine, and a checkpoint of all else that changes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -53,6 +53,20 @@ class Sampler(Protocol):
 class Teacher(Protocol):
     def score(self, groups: Sequence[Group]) -> list[list[TeacherOutput]]:
         """The log-probs of the very ids that the student sampled."""
+
+
+class Companion:
+    """What changes in a run beside the policy, and so is part of a checkpoint. Every rank makes each call."""
+
+    def state(self) -> Any:
+        """JSON data, taken when a step is whole."""
+
+    def restore(self, state: Any) -> None: ...
+
+    def save(self, folder: Path) -> None:
+        """Its tensors, which change only in a step's update."""
+
+    def load(self, folder: Path) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -262,7 +262,11 @@ class Rollout:
     extras: Mapping[str, Any] = field(default_factory=dict)  # what the rewards logged
     teacher: TeacherOutput | None = None
 
+    values: Tensor | None = None  # [T] the critic's at the step's start, of the state before each token
+    kl_penalties: Tensor | None = None  # [T] taken from the reward
+
     advantages: Tensor | None = None  # [T]
+    returns: Tensor | None = None  # [T] the values plus the advantages before whitening
     old_logprobs: Tensor | None = None  # [T] the trainer's at the step's start; None: the current ones, detached
     reference_logprobs: Tensor | None = None  # [T]
     targets: Targets | None = None
@@ -337,6 +341,7 @@ class ForwardOptions:
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None  # student and teacher log-probs [N, V] -> [N]
     whole_groups: bool = False  # the loss compares a group's rollouts, so no micro-batch may part them
     targets: bool = False  # in place of all of the above, log-probs [T, K] of each rollout's `targets`, on the CPU
+    values: bool = False  # of a critic: its values take the place of `logprobs`, and there is nothing else
     router_weights: tuple[float, float] = (0, 0)  # of each sequence's auxiliary loss and z loss, which an engine adds
     router_tally: RouterTally | None = None
 

@@ -13,8 +13,7 @@ import pytest
 import tiny
 import torch
 import toy
-from safetensors.torch import load_file
-from toy import weights
+from toy import assert_identical, weights
 
 import truestep
 from truestep.engines.torch.engine import TorchEngine
@@ -33,27 +32,6 @@ SETTINGS = {
     "eval_rows": toy.ROWS[:2],
     "steps": 6,
 }
-
-
-def without_times(run):
-    return [{k: v for k, v in line.items() if "seconds" not in k} for line in toy.lines(run / "metrics.jsonl")]
-
-
-def best_weights(run):
-    """As tensors, since the files' headers differ from one save to the next."""
-    files = run.glob("checkpoints/best-*/weights/*.safetensors")
-    return {file.relative_to(run): load_file(file) for file in files}
-
-
-def assert_identical(run, other):
-    assert without_times(run) == without_times(other)
-    for pattern in ("samples/*", "model/*.safetensors"):
-        ours, theirs = ({p.relative_to(x): p.read_bytes() for p in x.glob(pattern)} for x in (run, other))
-        assert ours.keys() == theirs.keys() and ours
-        assert [name for name in ours if ours[name] != theirs[name]] == []
-    ours, theirs = (best_weights(folder) for folder in (run, other))
-    assert ours
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")

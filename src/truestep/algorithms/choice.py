@@ -1,9 +1,10 @@
 """From the `algorithm` section to its algorithm."""
 
-from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, UpdateConfig
+from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, PpoConfig, UpdateConfig
 from truestep.algorithms.distill import Distillation
 from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import PolicyGradient
+from truestep.algorithms.ppo import Gae
 from truestep.algorithms.supervised import Dpo, Sft
 from truestep.config import RolloutConfig
 
@@ -11,6 +12,10 @@ from truestep.config import RolloutConfig
 def build_algorithm(config: UpdateConfig, rollout: RolloutConfig, teacher_top_k: int = 0) -> Algorithm:
     algorithm: Algorithm
     match config:
+        case PpoConfig():
+            algorithm = Gae(config, rollout, config.gamma, config.lam)
+        case PolicyConfig(advantage="reward") if config.reward_kl_coef:
+            algorithm = Gae(config, rollout)
         case PolicyConfig():
             algorithm = PolicyGradient(config, rollout)
         case DistillConfig():

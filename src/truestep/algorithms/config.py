@@ -42,6 +42,7 @@ class UpdateConfig(Section):
 
     row_kind: ClassVar[Literal["prompt", "demonstration", "preference"]] = "prompt"
     uses_teacher: ClassVar[bool] = False
+    uses_critic: ClassVar[bool] = False
 
     updates_per_step: PositiveInt = 1
     """The step's groups are split into this many mini-batches, one optimizer update each."""
@@ -137,7 +138,7 @@ class OnPolicyConfig(UpdateConfig):
 
 class PolicyConfig(OnPolicyConfig):
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"] = "grpo"
-    """Or `dr_grpo`, `dapo`, `gspo`, `cispo`, `sapo`, `rloo`, `reinforce_pp`, `distill`, `sft`, `dpo`."""
+    """Or `dr_grpo`, `dapo`, `gspo`, `cispo`, `sapo`, `rloo`, `reinforce_pp`, `ppo`, `distill`, `sft`, `dpo`."""
     loss: Function = "ppo"
     """`ppo`, `gspo`, `cispo`, `sapo`, or `file.py:name`."""
     tau_positive: PositiveFloat = 1.0
@@ -150,11 +151,42 @@ class PolicyConfig(OnPolicyConfig):
     """Taken from the reward at `max_new_tokens`, rising from 0 over the buffer."""
     overlong_buffer: PositiveInt | None = None
     """In tokens. A fifth of `max_new_tokens` by default."""
+    reward_kl_coef: NonNegativeFloat = 0.0
+    """Of a KL from the starting model that is taken from each token's reward."""
+    reward_kl_estimator: Literal["k1", "k2", "k3", "abs"] = "k1"
+    reward_kl_target: PositiveFloat | None = None
+    """The coefficient adapts after each step, so that this becomes the mean KL per token. Null: it is fixed."""
+    reward_kl_horizon: PositiveInt = 10000
+    """In samples. Over so many, it changes by about a fifth at the most."""
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.kl_coef > 0 or self.reward_kl_coef > 0
+
+    @model_validator(mode="after")
+    def _check_advantage_and_penalty(self) -> "PolicyConfig":
+        if self.advantage == "gae" and not self.uses_critic:
+            raise ValueError("the advantage gae needs a critic; set algorithm.name=ppo")
+        if self.reward_kl_target and not self.reward_kl_coef:
+            raise ValueError("reward_kl_target scales reward_kl_coef, which is 0; set that to a first value")
+        return self
 
     @model_validator(mode="before")
     @classmethod
     def _apply_family_defaults(cls, value: Any) -> Any:
         return FAMILY.get(str(value.get("name")), {}) | value if isinstance(value, dict) else value
+
+
+class PpoConfig(PolicyConfig):
+    uses_critic = True
+
+    name: Literal["ppo"] = "ppo"  # type: ignore[assignment]
+    advantage: Literal["gae"] = "gae"
+    whiten: bool = True
+    gamma: float = Field(default=1.0, ge=0, le=1)
+    """The discount per trained token."""
+    lam: float = Field(default=1.0, ge=0, le=1)
+    """Of GAE. 1: an advantage is the return less the value. Lower: it leans on the critic's later values."""
 
 
 class DistillConfig(OnPolicyConfig):
@@ -211,12 +243,13 @@ class DpoConfig(UpdateConfig):
 def config_class(section: Any) -> type[UpdateConfig]:
     """Also of a section that is still to be validated."""
     name = section.get("name") if isinstance(section, dict) else getattr(section, "name", None)
-    by_name: dict[str, type[UpdateConfig]] = {"distill": DistillConfig, "sft": SftConfig, "dpo": DpoConfig}
-    return by_name.get(str(name), PolicyConfig)
+    others: list[type[UpdateConfig]] = [PpoConfig, DistillConfig, SftConfig, DpoConfig]
+    return next((kind for kind in others if kind.model_fields["name"].default == name), PolicyConfig)
 
 
 AlgorithmConfig = Annotated[
     Annotated[PolicyConfig, Tag("PolicyConfig")]
+    | Annotated[PpoConfig, Tag("PpoConfig")]
     | Annotated[DistillConfig, Tag("DistillConfig")]
     | Annotated[SftConfig, Tag("SftConfig")]
     | Annotated[DpoConfig, Tag("DpoConfig")],

@@ -32,10 +32,11 @@ class OnPolicy(Algorithm):
     """What all algorithms that learn from samples share. A subclass gives the objective."""
 
     _groups_so_far = 0
+    _known_advantages = ADVANTAGES
 
     def __init__(self, config: OnPolicyConfig, rollout: RolloutConfig) -> None:
         self._config, self._rollout = config, rollout
-        self._advantage = load_function(config.advantage, "algorithm.advantage", ADVANTAGES)
+        self._advantage = load_function(config.advantage, "algorithm.advantage", self._known_advantages)
         check_takes(self._advantage, "algorithm.advantage", "rewards")
         self.options = ForwardOptions(
             rollout.temperature, rollout.replay and rollout.truncates, entropy=config.entropy_coef != 0
@@ -44,7 +45,7 @@ class OnPolicy(Algorithm):
     def advantages(self, groups: Sequence[Group]) -> list[Group]:
         """From the rollouts' rewards. It also marks what is trained."""
         rollouts = flat(groups)
-        rewards = ([self._shaped(r) if r.trained.any() else None for r in group] for group in groups)
+        rewards = ([self._penalised(r) if r.trained.any() else None for r in group] for group in groups)
         values = self.ranks.together(
             lambda: [x for its in rewards for x in group_advantages(self._advantage, its).tolist()]
         )
@@ -70,11 +71,8 @@ class OnPolicy(Algorithm):
         notes = metrics or MetricsAccumulator()
 
         def total(some: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> Tensor:
-            pairs = [(rollout, one) for rollout, one in zip(some, outputs, strict=True) if rollout.trained.any()]
-            if not pairs:
-                return torch.zeros(())
-            batch = TrainedTokens(*zip(*pairs, strict=True))
-            return share(self._token_losses(batch, notes), batch)
+            batch = TrainedTokens.of(some, outputs)
+            return share(self._token_losses(batch, notes), batch) if batch else torch.zeros(())
 
         return Loss(self._options_for(examples), total)
 
@@ -84,6 +82,10 @@ class OnPolicy(Algorithm):
 
     def _shaped(self, rollout: Rollout) -> float | None:
         return rollout.reward
+
+    def _penalised(self, rollout: Rollout) -> float | None:
+        reward, penalties = self._shaped(rollout), rollout.kl_penalties
+        return reward if reward is None or penalties is None else reward - penalties[rollout.trained].sum().item()
 
     def _is_trained(self, rollout: Rollout) -> bool:
         return not (self._config.mask_truncated and rollout.finish_reason == "length")
@@ -129,6 +131,10 @@ class PolicyGradient(OnPolicy):
         check_takes(self._loss, "algorithm.loss", "tokens", "config")
         self.resample_attempts = config.resample_attempts
 
+    def advantages(self, groups: Sequence[Group]) -> list[Group]:
+        self._check_penalised(groups)
+        return super().advantages(groups)
+
     def has_gradient(self, group: Group) -> bool:
         # A user's loss may have a term that no advantage multiplies.
         config = self._config
@@ -146,6 +152,10 @@ class PolicyGradient(OnPolicy):
         rewards = [shaped for rollout in group if (shaped := self._shaped(rollout)) is not None]
         has_baseline = len(group) > 1 and self._advantage is not ADVANTAGES["reward"]
         return _has_advantage(group) and not (has_baseline and are_equal(torch.tensor(rewards, dtype=torch.float64)))
+
+    def _check_penalised(self, groups: Sequence[Group]) -> None:
+        if self._config.reward_kl_coef and any(rollout.kl_penalties is None for rollout in flat(groups)):
+            raise UserError("algorithm.reward_kl_coef: in a loop of your own, first call `parts.kl_penalty.score`.")
 
     def _shaped(self, rollout: Rollout) -> float | None:
         limit = self._rollout.max_new_tokens

@@ -21,6 +21,12 @@ class TrainedTokens:
         trained = torch.cat([rollout.trained for rollout in rollouts])
         self._index = None if trained.all() else send(trained.nonzero()[:, 0], self.device)
 
+    @classmethod
+    def of(cls, rollouts: Sequence[Rollout], outputs: Sequence[ForwardOutput]) -> "TrainedTokens | None":
+        """Of those rollouts that have any. None if none has."""
+        pairs = [(rollout, one) for rollout, one in zip(rollouts, outputs, strict=True) if rollout.trained.any()]
+        return cls(*zip(*pairs, strict=True)) if pairs else None
+
     def given(self, read: Callable[[Rollout], Tensor | None]) -> Tensor:
         """A field of the rollouts: [T, ...] each -> [N, ...]"""
         return self._joined(list(map(read, self.rollouts)))

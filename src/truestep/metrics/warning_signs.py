@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from truestep.errors import UserError
 from truestep.messages import figure
@@ -21,6 +21,7 @@ _STEPS_TO_APPLY = 20  # in mixed data, a reward may be for rare rows
 _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal
 _TRUNCATED_SHARE = 0.5
+_LEAST_EXPLAINED = -0.5
 
 
 class WarningSigns:
@@ -124,6 +125,7 @@ def run_warnings(
         yield f"{share:.0%} of recent completions were truncated. Raise rollout.max_new_tokens, or ask for brevity."
     yield from _masked("Recent steps", means)
     yield from _entropy_collapse(run)
+    yield from _poor_critic(run)
     yield from _logprob_gap(run, dtype, ignores_supports)
     yield from _lost_work(run)
 
@@ -147,6 +149,16 @@ def _entropy_collapse(run: History) -> Iterator[str]:
         yield (
             f"Entropy collapsed from {figure(early)} to {figure(late)}: the model has almost stopped exploring. Unless "
             "the task is solved, lower optimizer.lr or set algorithm.entropy_coef."
+        )
+
+
+def _poor_critic(run: History) -> Iterator[str]:
+    """By the median, since one step of nearly equal returns can give any number."""
+    values = run.values("explained_variance")
+    if len(values) >= 2 * FEWEST_STEPS and (late := median(first_and_last(values)[1])) < _LEAST_EXPLAINED:
+        yield (
+            f"The critic's values add noise to the advantages: its explained variance is {figure(late)}. Lower "
+            "critic.lr, take more prompts in a step, or compare each prompt's samples with grpo."
         )
 
 

@@ -1,8 +1,8 @@
-"""The `model` section."""
+"""The `model` and `critic` sections."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from truestep.config import Section
 
@@ -18,6 +18,8 @@ class LoraConfig(Section):
 
 
 class PretrainedConfig(Section):
+    has_value_head: ClassVar[bool] = False
+
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
     revision: str | None = Field(default=None, min_length=1)
@@ -42,3 +44,31 @@ class ModelConfig(PretrainedConfig):
     lora: LoraConfig | None = None
     freeze_vision: bool = False
     """True: the vision tower is not trained."""
+
+
+class ValueModelConfig(ModelConfig):
+    """A critic as its engine loads it: a language model, with one row in place of its head."""
+
+    has_value_head = True
+
+
+class CriticConfig(Section):
+    """For `ppo`. It has the model's device, dtype and engine, and all of `optimizer` but the rate."""
+
+    path: str | None = None
+    """A language model, or a classifier of one label, with the model's tokenizer. By default `model.path`."""
+    revision: str | None = Field(default=None, min_length=1)
+    """Of a hub id. A run records the commit here, and keeps to it."""
+    lora: LoraConfig | Literal["model"] | None = "model"
+    """`model`: as `model.lora`. Null: all of its weights are trained."""
+    lr: NonNegativeFloat = 1e-5
+    """It is constant."""
+    warmup_steps: NonNegativeInt = 0
+    """The first steps, in which only the critic is trained."""
+    clip: PositiveFloat | None = 0.5
+    """How far a step may move a value before the loss stops pulling it. Null: any distance."""
+
+    def beside(self, model: ModelConfig) -> ValueModelConfig:
+        own: dict[str, Any] = {} if self.lora == "model" else {"lora": self.lora}
+        own |= {"path": self.path, "revision": self.revision} if self.path else {}
+        return ValueModelConfig(**dict(model) | own)

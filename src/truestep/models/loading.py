@@ -1,7 +1,7 @@
 """Loads a Hugging Face model, and makes it ready for training."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
 from truestep.models.probes.routers import enable_route_replay
 from truestep.models.routing import Routers
+from truestep.models.values import add_value_head
 from truestep.models.vision import tower_modules
 from truestep.system.devices import is_cuda, pick_device, pick_dtype
 from truestep.system.memory import keep_freed_memory
@@ -51,6 +52,12 @@ def load_mapped(config: PretrainedConfig, to_run: bool = False) -> Mapped:
     with fusing_deferred() as deferred, contextlib.nullcontext() if to_run else never_rounding():
         module = load_module(config, "auto")
     return Mapped(module, {module.get_parameter(name): read for name, read in deferred.items()})
+
+
+def starting_weights(config: ModelConfig) -> Callable[[str], torch.Tensor]:
+    """By name, as precise as the files have them. Not for an adapter."""
+    prepare_for_training((mapped := load_mapped(config)).module, config, seed=0)
+    return lambda name: mapped.read(mapped.module.get_parameter(name))
 
 
 def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection[str]) -> LanguageModel:
@@ -82,10 +89,11 @@ def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
     frozen = tower_modules(module) if config.freeze_vision else []
     for part in frozen:
         part.requires_grad_(False)
-    if not config.lora:
-        return None
-    adapter = add_lora(module, config.lora, frozen, seed)
-    adapter.active_peft_config.revision = config.revision
+    adapter = add_lora(module, config.lora, frozen, seed) if config.lora else None
+    if adapter:
+        adapter.active_peft_config.revision = config.revision
+    if config.has_value_head:
+        add_value_head(module, config)
     return adapter
 
 
@@ -144,7 +152,7 @@ def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "
         raise UserError(
             f"{key}.override_config changes the shape of {name}, which would be random. Take that entry out."
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(set(report["missing_keys"]) - ({"lm_head.weight"} if config.has_value_head else set())):
         raise UserError(
             f"{key}.path: {config.path} has no weights for {missing[0]} and {len(missing) - 1} more, which would be "
             "random. Use a complete causal language model."

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from truestep.models.chunks import Chunk, HeadSizes, logprobs_in_chunks, picked_row_size
 from truestep.models.language_model import LanguageModel
+from truestep.models.values import values_of
 from truestep.models.vocabulary import IMPOSSIBLE
 from truestep.records import ForwardOptions, ForwardOutput, Prompt, Rollout, Support
 from truestep.system.devices import send
@@ -25,6 +26,8 @@ class LogprobHead:
         """hidden: [N, H]"""
         if options.targets:
             return self._forward_targets(hidden, rollouts)
+        if options.values:
+            return ForwardOutput.split({"logprobs": self.values(hidden)[:, 0]}, [len(one.ids) for one in rollouts])
         sizes = self.sizes(picked_row_size(hidden.shape[1]))
         return logprobs_in_chunks(
             partial(self._forward_chunk, options), hidden, rollouts, options, sizes, self._vocabulary.size
@@ -83,6 +86,9 @@ class LogprobHead:
         assert self._model.head
         return self._model.head.picked(hidden, ids, among)
 
+    def values(self, hidden: Tensor) -> Tensor:
+        return values_of(hidden, self._model.module.get_output_embeddings().weight)
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
@@ -106,7 +112,7 @@ class LogprobHead:
 def cut_for_head(model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> list[list[Rollout]]:
     """Runs of rollouts whose logits fit in one chunk each. Where there are no such runs, all rollouts in one."""
     room = model.tokens_per_chunk(model.vocabulary.size)
-    is_narrow = options.replay and not options.teacher and model.head
+    is_narrow = options.values or (options.replay and not options.teacher and model.head)
     if is_narrow or options.targets or options.whole_groups or any(len(rollout.ids) > room for rollout in rollouts):
         return [list(rollouts)]
     runs: list[list[Rollout]] = [[]]

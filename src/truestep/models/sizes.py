@@ -22,6 +22,7 @@ class Sizes:
     expert_share: float = 0.0  # of the weights
     layers: int = 1
     outside_layers: float = 0.0  # the share of the embedding, the head and any vision tower
+    parameters: int = 0  # their number
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: bool) -> "Sizes":
@@ -56,6 +57,7 @@ class Sizes:
             expert_share=of_experts / (trained + frozen),
             layers=layers,
             outside_layers=1 - in_layers / (trained + frozen),
+            parameters=trained + frozen,
         )
 
 

@@ -32,7 +32,8 @@ class Vocabulary:
     @classmethod
     def of(cls, module: Any, tokenizer: Any) -> "Vocabulary":
         known = set(tokenizer.get_vocab().values())
-        size = min(max(known) + 1, module.get_output_embeddings().weight.shape[0])
+        rows = module.get_output_embeddings().weight.shape[0]
+        size = min(max(known) + 1, rows if rows > 1 else module.get_input_embeddings().weight.shape[0])  # 1: a critic
         placeholders = {getattr(module.config, name, None) for name in _PLACEHOLDERS}
         banned = tuple(i for i in range(size) if i not in known or i in placeholders)
         end_ids: list[int] = []

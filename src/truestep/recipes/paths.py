@@ -8,7 +8,7 @@ from truestep.data.own_template import is_template_text
 from truestep.recipes.tree import Key, Origin, dotted
 
 _POSITION = r"(\.[0-9]+)?"
-_MODEL_KEY = re.compile(rf"(model|teacher){_POSITION}\.path")
+_MODEL_KEY = re.compile(rf"(model|teacher|critic){_POSITION}\.path")
 _FUNCTION_KEY = re.compile(
     rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)|environment\.(tools|factory|respond)(\..+)?"
 )

@@ -1,6 +1,6 @@
 """A recipe: everything that decides a run. Each section's config stands beside the code that it configures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -10,7 +10,7 @@ from truestep.config import RolloutConfig, Section
 from truestep.data.config import DataConfig
 from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.environments.config import EnvironmentConfig
-from truestep.models.config import ModelConfig, PretrainedConfig
+from truestep.models.config import CriticConfig, ModelConfig, PretrainedConfig, ValueModelConfig
 from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfig, LogConfig
 from truestep.rewards.config import RewardConfig, ScoringConfig
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served, VllmSamplerConfig
@@ -21,6 +21,7 @@ from truestep.teachers.config import AnyTeacherConfig, TeacherConfig
 class Recipe(Section):
     model: ModelConfig = ModelConfig()
     teacher: AnyTeacherConfig | list[AnyTeacherConfig] | None = None
+    critic: CriticConfig | None = None
     data: DataConfig = DataConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
     rewards: list[RewardConfig] = Field(default_factory=list)
@@ -47,15 +48,27 @@ class Recipe(Section):
         return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
 
     @property
-    def models(self) -> list[PretrainedConfig]:
-        return [self.model, *self.teachers]
+    def value_model(self) -> ValueModelConfig | None:
+        return self.critic.beside(self.model) if self.critic else None
 
-    def with_revisions(self, revisions: Sequence[str | None]) -> Self:
-        """One for each of `models`."""
-        pairs = zip(self.models, revisions, strict=True)
-        model, *teachers = (config.model_copy(update={"revision": revision}) for config, revision in pairs)
-        teacher = teachers[0] if isinstance(self.teacher, TeacherConfig) else teachers or self.teacher
-        return self.model_copy(update={"model": model, "teacher": teacher})
+    @property
+    def models(self) -> dict[str, PretrainedConfig]:
+        """Each that has a path of its own, by the key of its section."""
+        teachers = self.teachers
+        keys = ["teacher"] if len(teachers) == 1 else [f"teacher.{index}" for index in range(len(teachers))]
+        critic = {"critic": self.critic.beside(self.model)} if self.critic and self.critic.path else {}
+        return {"model": self.model, **dict(zip(keys, teachers, strict=True)), **critic}
+
+    def with_revisions(self, revisions: Mapping[str, str | None]) -> Self:
+        """By the keys of `models`."""
+
+        def revised(key: str, section: Any) -> Any:
+            if isinstance(section, list):
+                return [revised(f"{key}.{index}", one) for index, one in enumerate(section)]
+            key = key if key in revisions else key.removesuffix(".0")
+            return section.model_copy(update={"revision": revisions[key]}) if key in revisions else section
+
+        return self.model_copy(update={key: revised(key, getattr(self, key)) for key in ("model", "teacher", "critic")})
 
     @property
     def samples(self) -> bool:
@@ -102,6 +115,8 @@ class Recipe(Section):
         algorithm, rollout = value.get("algorithm"), value.get("rollout", {})
         if config_class(algorithm or {}).uses_teacher and isinstance(rollout, dict):
             value = value | {"rollout": {"samples_per_prompt": 1} | rollout}
+        if config_class(algorithm or {}).uses_critic and value.get("critic") is None:
+            value = value | {"critic": {}}
         if _is_stale_and_uncorrected(value):
             value = value | {"algorithm": (algorithm or {}) | {"importance_weights": "token"}}
         return {"steps": None} | value if value.get("epochs") is not None else value
@@ -114,6 +129,8 @@ class Recipe(Section):
             raise ValueError(f"algorithm.name is {self.algorithm.name}, which needs a teacher; set teacher.path")
         if self.teachers and not self.algorithm.uses_teacher:
             raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
+        if self.critic and not self.algorithm.uses_critic:
+            raise ValueError(f"{self.algorithm.name} uses no critic; set algorithm.name=ppo, or critic=null")
         if self.environment.plays and self.samples_ahead:
             raise ValueError(
                 "episodes cannot be sampled a step ahead; with an environment, set sampler.max_staleness=0"

@@ -15,7 +15,6 @@ _RESHAPES = (
     "top_p and min_p"
 )
 _OTHER_SAMPLING = "sampling is decided by temperature, top_k, top_p, min_p, stop and stop_ids alone. Remove it"
-_CRITIC = "PPO with a critic is not supported. Use an algorithm that compares a group's rewards, such as grpo or rloo"
 _QUANTISED = "quantised base models are not supported. To save memory, use model.lora with model.dtype=bf16"
 _SGLANG = "SGLang is not supported. Use sampler.name=vllm or sampler.name=builtin"
 
@@ -25,14 +24,14 @@ _REFUSED_KEYS = {
     r"logits?_(processors?|warpers?)|guidance_scale|num_beams|(use_)?beam_search|best_of|mirostat\w*": _RESHAPES,
     r"no_repeat_ngram_size|typical_p|(epsilon|eta)_cutoff|bad_words(_ids)?|suppress_tokens": _OTHER_SAMPLING,
     r"min_(new_)?tokens|guided_\w+|structured_outputs?|generation_(config|kwargs)|do_sample": _OTHER_SAMPLING,
-    r"critic(_\w+)?|ppo|gae(_\w+)?|value_(model|head)|vf_coef|cliprange_value|lam|gamma": _CRITIC,
+    r"vf_coef": "the critic is a model of its own, so its loss needs no weight. Set critic.lr",
     r"reward_models?(_\w+)?": "reward models are not supported. Score with a function in rewards",
     r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
     r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
     r"sglang": _SGLANG,
 }
 _REFUSED_VALUES = {
-    r"algorithm\.name=(ppo|gae)|algorithm\.advantage=gae": _CRITIC,
+    r"algorithm\.name=gae": "that is ppo's advantage. Set algorithm.name=ppo",
     r"sampler\.name=sglang": _SGLANG,
     r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,
 }
@@ -60,6 +59,11 @@ _NAMES_ELSEWHERE = {
     "lora_alpha": "model.lora.alpha",
     "target_modules": "model.lora.targets",
     "reward_funcs": "rewards",
+    "value_model": "critic.path",
+    "critic_warmup": "critic.warmup_steps",
+    "cliprange_value": "critic.clip",
+    "gae_lambda": "algorithm.lam",
+    "use_kl_in_reward": "algorithm.reward_kl_coef",
     "environment_factory": "environment.factory",
     "max_tool_calling_iterations": "environment.max_turns",
     "max_assistant_turns": "environment.max_turns",

@@ -7,6 +7,8 @@ from functools import cache
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from truestep.environments.player import Played
 from truestep.recipes.sections import LogConfig
 from truestep.records import Group, Rollout, flat
@@ -15,7 +17,7 @@ from truestep.system.ranks import Ranks
 
 SampleLine = dict[str, Any]
 
-_PER_TOKEN = ("logprobs", "support_sizes", "supports", "teacher_logprobs")
+_PER_TOKEN = ("logprobs", "support_sizes", "supports", "teacher_logprobs", "values", "advantages")
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ class Reporter:
             "completion": rollout.text,
             "reward": rollout.reward,
             "rewards": rollout.rewards,
-            "advantage": None if rollout.advantages is None else rollout.advantages[0].item(),
+            "advantage": None if rollout.advantages is None else _mean(rollout.advantages),
             "finish_reason": rollout.finish_reason,
             "prompt_ids": rollout.prompt.ids.tolist(),
             "completion_ids": rollout.ids.tolist(),
@@ -165,4 +167,11 @@ class Reporter:
             line |= {"supports": rollout.support.tolist()} if self._config.supports else {}
         if rollout.teacher:
             line["teacher_logprobs"] = rollout.teacher.logprobs.tolist()
+        if rollout.values is not None and rollout.returns is not None:
+            line |= {"values": rollout.values.tolist(), "advantages": (rollout.returns - rollout.values).tolist()}
         return line | ({"extras": rollout.extras} if rollout.extras else {})
+
+
+def _mean(advantages: Tensor) -> float:
+    """Where all are one number, that very number."""
+    return (advantages[0] + (advantages - advantages[0]).mean()).item()

@@ -31,7 +31,10 @@ OPERATIONAL = (
     ),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
-_SHAPES_THE_CHECKPOINT = ("model.lora", "model.lora.rank", "model.lora.targets", "model.freeze_vision")
+_SHAPES_THE_CHECKPOINT = (
+    *(f"{model}.lora{key}" for model in ("model", "critic") for key in ("", ".rank", ".targets")),
+    *("model.freeze_vision", "critic.path"),
+)
 _DATA_KEYS = ("data.train", "data.eval")
 _LISTS = ("rewards", "teacher", "environment.tools")
 
@@ -101,7 +104,7 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
 
 def _is_only_recorded(change: Change, changes: Sequence[Change]) -> bool:
     """A commit that an earlier release did not record, or that came with another path."""
-    model = re.fullmatch(r"(model|teacher(\.[0-9]+)?)\.revision", change.key)
+    model = re.fullmatch(r"((model|teacher|critic)(\.[0-9]+)?)\.revision", change.key)
     return bool(model and (None in (change.old, change.new) or f"{model[1]}.path" in (each.key for each in changes)))
 
 

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 STAMP = {"format": FORMAT, "format_version": FORMAT_VERSION}
 MODEL_RECORD = "truestep.json"
 MANIFEST = "manifest.json"
+COMPANIONS = "companions"
 
 _FOLDER_NAME = re.compile(r"(step|best)-([0-9]{6,})")
 

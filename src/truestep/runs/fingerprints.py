@@ -29,9 +29,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 def model_paths(recipe: Recipe) -> dict[str, str]:
     """By recipe key."""
-    teachers = recipe.teachers
-    keys = ["teacher.path"] if len(teachers) == 1 else [f"teacher.{index}.path" for index in range(len(teachers))]
-    return {"model.path": recipe.model.path} | {key: teacher.path for key, teacher in zip(keys, teachers, strict=True)}
+    return {f"{key}.path": model.path for key, model in recipe.models.items()}
 
 
 def file_fingerprints(recipe: Recipe) -> dict[str, str]:

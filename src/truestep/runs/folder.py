@@ -16,7 +16,7 @@ from truestep.recipes.load import dump_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs import checkpoints, lock
 from truestep.runs.changes import Settings, check_allowed_keys, is_under
-from truestep.runs.checkpoints import MODEL_RECORD, STAMP, checkpoint_at, exported_step, list_checkpoints
+from truestep.runs.checkpoints import COMPANIONS, MODEL_RECORD, STAMP, checkpoint_at, exported_step, list_checkpoints
 from truestep.runs.fingerprints import file_fingerprints
 from truestep.runs.logs import Logs
 from truestep.runs.origin import START
@@ -117,6 +117,7 @@ class RunFolder:
         state: Mapping[str, Any],
         write_weights: Callable[[Path], None],
         write_optimizer: Callable[[Path], None],
+        write_companions: Callable[[Path], None] | None = None,
     ) -> None:
         """`state` is JSON data with a `step`. If that step is already saved, only its state is replaced."""
         checkpoint = checkpoint_at(self.path, "step", state["step"])
@@ -125,6 +126,7 @@ class RunFolder:
             checkpoints.update_manifest(checkpoint, state=dict(state))
         else:
             parts = {"weights": write_weights, "optimizer": write_optimizer}
+            parts |= {COMPANIONS: write_companions} if write_companions else {}
             checkpoints.write_checkpoint(checkpoint, {"state": dict(state)} | self._facts(checkpoint.step), parts)
         self._last_save = time.monotonic()
         self._prune()

@@ -73,10 +73,12 @@ def with_commits_of_run(recipe: Recipe) -> Recipe:
             logger.info(f"The run keeps to commit {commit[:12]} of {name}, whatever {asked} stands for now.")
         return commit
 
-    revisions, sets = [model.revision for model in recipe.models], dict[tuple[str, str], HubSource]()
-    for index, (then, now) in enumerate(zip(began.models, recipe.models, strict=False)):
-        if then.path == now.path:  # release 0.1.0 recorded no commit, and left the one that it used in the cache
-            revisions[index] = kept(now.path, now.revision, then.revision or cached_commit(then))
+    revisions, sets = dict[str, str | None](), dict[tuple[str, str], HubSource]()
+    earlier = {key.removesuffix(".0"): model for key, model in began.models.items()}  # one teacher may become several
+    for key, now in recipe.models.items():
+        if (then := earlier.get(key.removesuffix(".0"))) and then.path == now.path:
+            # Release 0.1.0 recorded no commit, and left the one that it used in the cache.
+            revisions[key] = kept(now.path, now.revision, then.revision or cached_commit(then))
 
     def as_then(now: HubSource, key: str) -> HubSource:
         then = sets.get((key, now.hub))

@@ -33,7 +33,9 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
     _check_is_whole_model(settings.recipe.model.path)
     with bind(host, port) as listener, contextlib.closing(State(folder)) as state:
         model = settings.recipe.model
-        recipe = with_commits(settings.recipe.with_revisions([model.revision or state.revision_of(model.path)]))
+        recipe = with_commits(
+            settings.recipe.with_revisions({"model": model.revision or state.revision_of(model.path)})
+        )
         settings = replace(settings, recipe=recipe)
         state.open_for(model.path, recipe.model.revision)
         own_keys = [] if keys else read_keys(state.own_key())

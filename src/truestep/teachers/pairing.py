@@ -1,8 +1,8 @@
 """Whether a teacher fits its student, and the prompt that it reads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import torch
 
@@ -12,21 +12,26 @@ from truestep.records import Group, Prompt, Rollout, Transcript
 from truestep.teachers.config import TeacherConfig
 
 
-def check_same_tokens(student: Mapping[str, int], teacher: Mapping[str, int], teacher_path: str) -> None:
+def check_same_tokens(student: Mapping[str, int], other: Mapping[str, int], key: str, path: str, remedy: str) -> None:
     """Compares token-to-id maps: equal sizes prove nothing, and heads may be padded differently."""
-    if not (differences := student.items() ^ teacher.items()):
+    if not (differences := student.items() ^ other.items()):
         return
     token, _ = min(differences, key=lambda item: (item[1], item[0]))
-    ours, theirs = (f"id {ids[token]}" if token in ids else "unknown" for ids in (student, teacher))
+    ours, theirs = (f"id {ids[token]}" if token in ids else "unknown" for ids in (student, other))
     raise UserError(
-        f"teacher.path: {teacher_path} has another tokenizer than the student: {token!r} is {ours} to the student and "
-        f"{theirs} to the teacher ({len(dict(differences))} tokens differ). Choose a teacher of the student's family."
+        f"{key}.path: {path} has another tokenizer than the student: {token!r} is {ours} to the student and "
+        f"{theirs} to the {key} ({len(dict(differences))} tokens differ). {remedy}"
     )
 
 
 def as_teacher_reads(group: Group, renderer: Renderer, config: TeacherConfig) -> Group:
-    """The same sampled ids, after the teacher's own prompts."""
-    prompt_for = cache(partial(_teachers_prompt, renderer, config))  # so that a group still shares one
+    is_own = config.prompt == "own"
+    return after_prompts(group, lambda prompt: renderer.prompt(prompt.row) if is_own else renderer.reencode(prompt))
+
+
+def after_prompts(group: Group, instead_of: Callable[[Prompt], Prompt] | None) -> Group:
+    """The same sampled ids as another model reads them: after its own prompts, and with its own choice of experts."""
+    prompt_for = cache(instead_of or (lambda prompt: prompt))  # so that a group still shares one
 
     def read(rollout: Rollout) -> Rollout:
         if not rollout.episode:
@@ -35,10 +40,6 @@ def as_teacher_reads(group: Group, renderer: Renderer, config: TeacherConfig) ->
         return replace(rollout, episode=replace(rollout.episode, transcripts=transcripts))
 
     return [read(rollout.routing_freely()) for rollout in group]
-
-
-def _teachers_prompt(renderer: Renderer, config: TeacherConfig, students: Prompt) -> Prompt:
-    return renderer.prompt(students.row) if config.prompt == "own" else renderer.reencode(students)
 
 
 def _with_prompt(transcript: Transcript, prompt: Prompt) -> Transcript:

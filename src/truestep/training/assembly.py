@@ -18,15 +18,16 @@ from truestep.engines.splits import check_attention_is_ours
 from truestep.engines.torch.engine import TorchEngine
 from truestep.interfaces import Engine, Sampler, Teacher
 from truestep.launch.layout import Layout, is_started_as_rank, trainer_accelerators
+from truestep.models.config import ModelConfig
 from truestep.models.ends import with_end_of_replies
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import (
     as_trained,
     load_description,
     load_frozen,
-    load_module,
     load_trainable,
     read_architecture,
+    starting_weights,
 )
 from truestep.models.lora import report_coverage
 from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
@@ -43,12 +44,14 @@ from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
 from truestep.teachers.local import LocalTeacher
 from truestep.teachers.routing import RoutedTeachers
 from truestep.teachers.vllm import read_vocabulary, start_teacher
+from truestep.training.checks.critic import check_critic
 from truestep.training.checks.footprint import plan_footprint
 from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.routes import check_routers
 from truestep.training.checks.settings import check_for_training
 from truestep.training.components import Components, RunInputs
+from truestep.training.critic import Critic
 from truestep.training.revisions import with_commits, with_set_commits
 from truestep.training.scoring import open_environment, open_scorer
 
@@ -74,7 +77,9 @@ def assemble(
     _add_end_of_replies(recipe, model, local.values())
     if trains and recipe.model.lora:
         report_coverage(as_trained(model, recipe.model), recipe.model.lora, recipe.engine.adapts_experts)
-    engine, spare = _build_engine(recipe, model, ranks, trains)
+    spare = _spare_memory(recipe, ranks, trains)
+    engine = _build_engine(recipe, recipe.model, model, ranks, spare, trains)
+    critic = _build_critic(recipe, renderers, ranks, spare) if trains else None
 
     with ExitStack() as starting:
         place = run.scratch or Path(starting.enter_context(TemporaryDirectory()))
@@ -86,7 +91,8 @@ def assemble(
         ]
         sampler: Sampler
         if recipe.vllm_sampler:
-            student = Student(recipe.served, model, renderers.student, engine, device, dtype, trains)
+            others = [critic.engine] if critic else []
+            student = Student(recipe.served, model, renderers.student, engine, device, dtype, trains, others)
             sampler = start_sampler(recipe.vllm_sampler, student, ranks, place / "sampler", starting)
         else:
             sampler = _local_sampler(recipe.sampler, model, spare, ranks)
@@ -97,7 +103,19 @@ def assemble(
         atexit.register(servers.close)
     teacher = RoutedTeachers(teachers, recipe.teachers) if teachers else None
     return Components(
-        recipe, renderers.student, model, sampler, engine, algorithm, teacher, device, dtype, ranks, run, servers
+        recipe,
+        renderers.student,
+        model,
+        sampler,
+        engine,
+        algorithm,
+        teacher,
+        device,
+        dtype,
+        ranks,
+        run,
+        servers,
+        critic,
     )
 
 
@@ -127,6 +145,7 @@ def assemble_for_own_loop(
         given = with_commits(given, joined or ONE_RANK)
         plain = with_plain_models(given, cleanup)
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
+        check_critic(plain)
         ranks = joined or join_ranks()  # which may advise torchrun, so only for a recipe that could run
         environment = open_environment(given, cleanup, ranks)
         parts = assemble(plain, Renderers.load(plain, environment), RunInputs(given, plan, folder), ranks)
@@ -152,20 +171,42 @@ def _leave_reserved_accelerators(recipe: Recipe) -> None:
         claim_device(device, free[0])
 
 
-def _build_engine(recipe: Recipe, model: LanguageModel, ranks: Ranks, trains: bool) -> tuple[Engine, int]:
-    """Also the memory that is spare beside it."""
-    uses_reference = trains and recipe.algorithm.uses_reference
-    layout = Layout(ranks.size, ranks.local_size)
-    footprint = plan_footprint(recipe, layout, ranks.group is not None, trains, uses_reference)
-    spare, device = min(ranks.gather(footprint.spare)), footprint.device
+def _spare_memory(recipe: Recipe, ranks: Ranks, trains: bool) -> int:
+    layout, uses_reference = Layout(ranks.size, ranks.local_size), trains and recipe.algorithm.uses_reference
+    return min(ranks.gather(plan_footprint(recipe, layout, ranks.group is not None, trains, uses_reference).spare))
+
+
+def _build_engine(
+    recipe: Recipe, config: ModelConfig, model: LanguageModel, ranks: Ranks, spare: int, trains: bool
+) -> Engine:
+    """For the policy or its critic, which `config` describes."""
+    uses_reference = trains and recipe.algorithm.uses_reference and not config.has_value_head
+    if ranks.group is not None:
+        check_attention_is_ours(config, recipe.engine, model)
+        dtype = pick_dtype(config.dtype, device := pick_device(config.device))
+        setup = EngineSetup(
+            config, recipe.engine, recipe.optimizer, recipe.seed, model, device, dtype, spare, uses_reference, ranks
+        )
+        return engine_factory(recipe.engine.name)(setup)
+    trains_in_full = trains and not model.adapter
+    reference = load_frozen(config, model.tokenizer) if trains_in_full and uses_reference else None
+    if reference:
+        reference.vocabulary = model.vocabulary
+    engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
+    if trains_in_full and model.dtype.itemsize < 4:
+        engine.set_masters(starting_weights(config))
+    return engine
+
+
+def _build_critic(recipe: Recipe, renderers: Renderers, ranks: Ranks, spare: int) -> Critic | None:
+    if not (config := recipe.value_model):
+        return None
+    tokenizer = renderers.student.tokenizer
     if ranks.group is None:
-        return _build_torch_engine(recipe, model, spare, trains), spare
-    check_attention_is_ours(recipe.model, recipe.engine, model)
-    dtype = pick_dtype(recipe.model.dtype, device)
-    setup = EngineSetup(
-        recipe.model, recipe.engine, recipe.optimizer, recipe.seed, model, device, dtype, spare, uses_reference, ranks
-    )
-    return engine_factory(recipe.engine.name)(setup), spare
+        model = load_trainable(config, tokenizer, recipe.seed, FOR_TRAINING)
+    else:
+        model = ranks.locally(lambda: load_description(config, tokenizer, FOR_TRAINING))
+    return Critic(_build_engine(recipe, config, model, ranks, spare, trains=True), renderers.critic, recipe, ranks)
 
 
 def _teachers(recipe: Recipe, renderers: Renderers) -> list[tuple[TeacherConfig, Renderer]]:
@@ -180,18 +221,6 @@ def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool
     if trains:
         return load_trainable(recipe.model, tokenizer, recipe.seed, cuda_paths)
     return load_frozen(recipe.model, tokenizer, cuda_paths=cuda_paths)
-
-
-def _build_torch_engine(recipe: Recipe, model: LanguageModel, spare: int, trains: bool) -> TorchEngine:
-    trains_in_full = trains and not model.adapter
-    keeps_reference = trains_in_full and recipe.algorithm.uses_reference
-    reference = load_frozen(recipe.model, model.tokenizer) if keeps_reference else None
-    if reference:
-        reference.vocabulary = model.vocabulary
-    engine = TorchEngine(model, recipe.engine, recipe.optimizer, spare, reference)
-    if trains_in_full and model.dtype.itemsize < 4:
-        engine.set_masters(load_module(recipe.model, "auto").state_dict())
-    return engine
 
 
 def _load_teachers(recipe: Recipe, renderers: Renderers, student: LanguageModel) -> dict[int, LanguageModel]:

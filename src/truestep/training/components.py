@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from truestep.algorithms.config import PolicyConfig
 from truestep.algorithms.interface import Algorithm
 from truestep.data.config import DataConfig
 from truestep.data.load import load_data
@@ -40,8 +41,10 @@ from truestep.teachers.routing import RoutedTeachers
 from truestep.training.checkpointing import Checkpoints
 from truestep.training.checks.plan import Plan
 from truestep.training.checks.resources import shortest_context
+from truestep.training.critic import Critic
 from truestep.training.export import export_weights
 from truestep.training.history import Example, History
+from truestep.training.kl_penalty import KlPenalty
 from truestep.training.update import Learner
 
 
@@ -69,6 +72,7 @@ class Components:
     ranks: Ranks
     run: RunInputs
     resources: ExitStack
+    critic: Critic | None = None
     _checked_ends: set[int] = field(default_factory=set)
 
     @cached_property
@@ -111,7 +115,16 @@ class Components:
         folder = self.run.folder(self.plan)
         folder.on_main(self._describe)
         self.recipe = self.recipe.model_copy(update={"optimizer": folder.recipe.optimizer})  # the first run's schedule
-        return Checkpoints(folder, self.engine, self.sampler if self.recipe.samples else None, self.data)
+        companions = {"critic": self.critic, "kl_penalty": self.kl_penalty}
+        present = {name: companion for name, companion in companions.items() if companion}
+        return Checkpoints(folder, self.engine, self.sampler if self.recipe.samples else None, self.data, present)
+
+    @cached_property
+    def kl_penalty(self) -> KlPenalty | None:
+        config = self.recipe.algorithm
+        if isinstance(config, PolicyConfig) and config.reward_kl_coef:
+            return KlPenalty(self._learner, config, self.ranks)
+        return None
 
     @cached_property
     def _learner(self) -> Learner:
@@ -168,8 +181,14 @@ class Components:
     def update(
         self, groups: Sequence[Group], step: int, before_update: Callable[[], object] = tuple
     ) -> dict[str, float]:
-        """All of a step's updates. Returns their metrics, and the log-prob gap."""
-        return self._learner.update(groups, self.lr_at(step), before_update)
+        """All of a step's updates, a critic's first. Returns their metrics, and the log-prob gap."""
+        critic = self.critic
+        others = critic.update(groups, before_update) if critic else {}
+        others |= self.kl_penalty.metrics if self.kl_penalty else {}
+        metrics = self._learner.update(
+            groups, self.lr_at(step), before_update, bool(critic and critic.is_warming_up(step))
+        )
+        return metrics | {name: metrics.get(name, 0) + value for name, value in others.items()}
 
     def save(self, folder: str | Path) -> None:
         """Writes a Hugging Face model with its tokenizer. With LoRA it is an adapter, if that has a lasting base."""

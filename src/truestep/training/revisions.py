@@ -32,7 +32,8 @@ def with_commits(recipe: Recipe, ranks: Ranks = ONE_RANK, weights: bool = True) 
             found[name] = commit_of(model, weights and not is_served)
         return found[name]
 
-    commits = ranks.locally(lambda: list(map(settled, recipe.models)) if ranks.is_main else [])
+    models = recipe.models if ranks.is_main else {}
+    commits = ranks.locally(lambda: {key: settled(model) for key, model in models.items()})
     return recipe.with_revisions(ranks.gather(commits)[0])
 
 

@@ -25,6 +25,8 @@ def on_policy_step(parts: Components, step: int, hooks: Hooks) -> None:
     groups = parts.rollouts.score(groups, step)
     groups = parts.rollouts.resample(groups, step, hooks.phase)  # dynamic sampling, if it is on
     groups = parts.teacher.score(groups) if parts.teacher else groups
+    groups = parts.critic.score(groups) if parts.critic else groups
+    groups = parts.kl_penalty.score(groups) if parts.kl_penalty else groups
     groups = parts.algorithm.advantages(groups)
 
     hooks.phase("updating")

@@ -40,14 +40,18 @@ class Update:
 class Learner:
     def __init__(self, engine: Engine, algorithm: Algorithm, config: UpdateConfig, ranks: Ranks) -> None:
         self._engine, self._algorithm, self._config, self._ranks = engine, algorithm, config, ranks
-        self._logprobs_only = ForwardOptions(algorithm.options.temperature, algorithm.options.replay)
+        options = algorithm.options
+        self._logprobs_only = ForwardOptions(options.temperature, options.replay, values=options.values)
+        self._rate_key = "critic.lr" if options.values else "optimizer.lr"
         self._bad_in_a_row = 0
 
-    def update(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
-        groups = numbered(groups) if self._ranks.holds_all else groups
-        numbers = sorted(self._ranks.pooled(group[0].group for group in groups if group))
+    def update(
+        self, groups: Sequence[Group], lr: float, before_update: Callable[[], object], only_measures: bool = False
+    ) -> dict[str, float]:
+        groups, numbers = self._numbered(groups)
         groups, known, rejection = self._corrected(groups)
-        batches, metrics, tally = self._mini_batches(groups, numbers), MetricsAccumulator(), RouterTally()
+        batches = [] if only_measures else self._mini_batches(groups, numbers)
+        metrics, tally = MetricsAccumulator(), RouterTally()
         at_start = self._outputs_at_start(batches[1:])
         updates: list[Update] = []
         for batch in batches * self._config.epochs_per_step:
@@ -59,11 +63,30 @@ class Learner:
             self._watch(updates[-1].grad_norm)
         if not batches and numbers:
             first = [rollout for rollout in flat(groups) if rollout.group == numbers[0]]
-            at_start.update(zip(first, self._forward(first, tally=tally), strict=True))
+            at_start.update(zip(first, self.forward(first, tally=tally), strict=True))
         at_start = known or at_start
         gap = gap_metrics(list(at_start), [outputs.logprobs for outputs in at_start.values()], self._ranks)
         routers = router_metrics(tally, self._ranks.total(sum(r.has_routes for r in at_start)) > 0, self._ranks)
         return self._summary(updates) | metrics.means() | gap | routers | rejection
+
+    def fit(self, groups: Sequence[Group], lr: float, before_update: Callable[[], object]) -> dict[str, float]:
+        """Only the updates, for a model that did not sample."""
+        metrics, updates = MetricsAccumulator(), []
+        for batch in self._mini_batches(*self._numbered(groups)) * self._config.epochs_per_step:
+            updates.append(self._update(batch, lr, metrics, before_update, None))
+            self._watch(updates[-1].grad_norm)
+        return self._summary(updates) | metrics.means()
+
+    def forward(
+        self, rollouts: Sequence[Rollout], reference: bool = False, tally: RouterTally | None = None
+    ) -> list[ForwardOutput]:
+        engine, options = self._engine, replace(self._logprobs_only, router_tally=tally)
+        return within_memory(engine, lambda: engine.forward(rollouts, options, reference), self._ranks)
+
+    def _numbered(self, groups: Sequence[Group]) -> tuple[Sequence[Group], list[int]]:
+        """Also the numbers of the whole step's groups."""
+        groups = numbered(groups) if self._ranks.holds_all else groups
+        return groups, sorted(self._ranks.pooled(group[0].group for group in groups if group))
 
     def _corrected(
         self, groups: Sequence[Group]
@@ -72,35 +95,29 @@ class Learner:
         config, rollouts = self._config, flat(groups)
         if not (isinstance(config, OnPolicyConfig) and config.corrects_beforehand):
             return groups, {}, {}
-        known = dict(zip(rollouts, self._forward(rollouts), strict=True))
+        known = dict(zip(rollouts, self.forward(rollouts), strict=True))
         logprobs = [output.logprobs for output in known.values()]
         kept = corrected([_with_old_logprobs(rollout, known) for rollout in rollouts], logprobs, config, self._ranks)
         before, after = (self._ranks.total(sum(int(r.trained.sum()) for r in some)) for some in (rollouts, kept))
         return regrouped(kept, groups), known, {"rejected_share": 1 - after / max(1, before)} if config.reject else {}
 
     def _mini_batches(self, groups: Sequence[Group], numbers: list[int]) -> list[MiniBatch]:
-        """One for each update that has a gradient. `numbers` are those of the whole step's groups."""
+        """One for each update that has a gradient."""
         batches, held = [], {group[0].group: group for group in groups if group}
         for its_numbers in np.array_split(numbers, self._config.updates_per_step):
             counted = [held[number] for number in its_numbers if number in held]
             computed = flat(filter(self._algorithm.has_gradient, counted))
             if not self._ranks.total(len(computed)):
                 continue
-            if self._config.uses_reference:
-                reference = self._forward(computed, reference=True)
+            if self._config.uses_reference and self._ranks.total(sum(r.reference_logprobs is None for r in computed)):
+                reference = self.forward(computed, reference=True)
                 computed = [replace(r, reference_logprobs=s.logprobs) for r, s in zip(computed, reference, strict=True)]
             batches.append(MiniBatch(flat(counted), computed))
         return batches
 
     def _outputs_at_start(self, batches: list[MiniBatch]) -> dict[Rollout, ForwardOutput]:
         lacking = [rollout for batch in batches for rollout in batch.computed if rollout.old_logprobs is None]
-        return dict(zip(lacking, self._forward(lacking), strict=True)) if batches and self._config.samples else {}
-
-    def _forward(
-        self, rollouts: Sequence[Rollout], reference: bool = False, tally: RouterTally | None = None
-    ) -> list[ForwardOutput]:
-        engine, options = self._engine, replace(self._logprobs_only, router_tally=tally)
-        return within_memory(engine, lambda: engine.forward(rollouts, options, reference), self._ranks)
+        return dict(zip(lacking, self.forward(lacking), strict=True)) if batches and self._config.samples else {}
 
     def _update(
         self,
@@ -142,7 +159,7 @@ class Learner:
         if self._bad_in_a_row == MAX_BAD_UPDATES_IN_A_ROW:
             raise Diverged(
                 f"{MAX_BAD_UPDATES_IN_A_ROW} gradients in a row were not finite; none reached the weights. "
-                "Lower optimizer.lr, try model.dtype=fp32, or check a loss of your own."
+                f"Lower {self._rate_key}, try model.dtype=fp32, or check a loss of your own."
             )
         if self._bad_in_a_row:
             logger.warning(f"A gradient's norm was {norm}, so its update was skipped.")

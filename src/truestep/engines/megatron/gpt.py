@@ -116,9 +116,11 @@ def build_gpt(setup: EngineSetup, blueprint: Blueprint) -> Any:
         max_sequence_length=architecture.get_text_config().max_position_embeddings,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=has_tied_head(setup.like.module),
+        share_embeddings_and_output_weights=has_tied_head(setup.like.module) and not setup.model.has_value_head,
         position_embedding_type="none",  # Megatron's rotary table ignores position ids, so we bring the angles
     )
+    if setup.model.has_value_head:
+        gpt.output_layer = nn.Module()  # the stage brings it
     for layer in gpt.decoder.layers if getattr(config, "multi_latent_attention", False) else ():
         _repeat_down_projections(layer.self_attention)
     for name, parameter in gpt.named_parameters():

@@ -16,6 +16,7 @@ from torch import Tensor
 from truestep.models.chunks import HeadSizes
 from truestep.models.head import picked_product, wide_product
 from truestep.models.logprobs import LogprobHead
+from truestep.models.values import values_of
 from truestep.models.vocabulary import IMPOSSIBLE, Vocabulary
 from truestep.system.devices import device_limits
 
@@ -47,6 +48,12 @@ class VocabParallelHead(LogprobHead):
 
         logits = picked_product(hidden, self._weight, rows(ids), None if among is None else rows(among))
         return summed(logits.masked_fill(self._columns[ids] == self._elsewhere, 0))
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """Every rank has a critic's one row, and answers for an equal share of the gradients."""
+        return summed(
+            values_of(hidden, used_by_all(self._weight)) / parallel_state.get_tensor_model_parallel_world_size()
+        )
 
     def pick(self, values: Tensor, ids: Tensor) -> Tensor:
         columns = self._columns[ids]

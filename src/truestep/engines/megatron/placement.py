@@ -98,7 +98,7 @@ class Placer:
             placements += [self._in_layer(p, name, prefix, groups) for name, p in layer.named_parameters()]
         if gpt.post_process:
             placements.append(self.replicated(gpt.decoder.final_layernorm.weight, f"{self.decoder}.norm.weight"))
-            if not (tied and gpt.pre_process):
+            if hasattr(gpt.output_layer, "weight") and not (tied and gpt.pre_process):
                 placements.append(
                     self._vocabulary(gpt.output_layer.weight, embedding if tied else "lm_head.weight", tied)
                 )

@@ -62,7 +62,10 @@ class Stage:
         self.gpt.tower = _as_tower(tower_modules(module), setup)
         self.gpt.adapters = Adapters(self.gpt, self.placements, module, setup.device) if self._peft else nn.Module()
         names = {parameter: name for name, parameter in self.start.items()}
-        repeated = (*self.gpt.tower.parameters(), *self.gpt.adapters.parameters())
+        repeated = [*self.gpt.tower.parameters(), *self.gpt.adapters.parameters()]
+        if setup.model.has_value_head and self.gpt.post_process:
+            self.gpt.output_layer = module.get_output_embeddings().to(setup.device)
+            repeated.append(self.gpt.output_layer.weight)
         self.placements += [placer.replicated(parameter, names[parameter]) for parameter in repeated]
         self.images = ImageEncoder(module)
 

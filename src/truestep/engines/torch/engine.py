@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -149,10 +149,10 @@ class TorchEngine(MicroBatchLoop):
         return offloaded([*(p for model in models for p in model.module.parameters()), *self.optimizer.tensors()])
 
     @torch.no_grad()
-    def set_masters(self, weights: Mapping[str, Tensor]) -> None:
+    def set_masters(self, read: Callable[[str], Tensor]) -> None:
         """For a checkpoint that is more precise than the dtype of computation."""
         for name, master in self.optimizer.masters.items():
-            master.copy_(weights[name])
+            master.copy_(read(name))
 
     def save_weights(self, folder: Path) -> None:
         save_tensors(self.optimizer.masters, folder)

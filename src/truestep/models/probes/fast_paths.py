@@ -16,6 +16,7 @@ from truestep.models.head import LinearHead
 from truestep.models.language_model import LanguageModel, reason_of
 from truestep.models.layers import decoder_layers, wrapped_forwards
 from truestep.models.packing import hidden_states, pack_rollouts
+from truestep.models.values import ValueHead
 from truestep.records import Prompt, Request, Rollout
 from truestep.system.devices import send
 
@@ -38,7 +39,8 @@ def enable_fast_paths(model: LanguageModel) -> None:
         _compare(model, hidden_states(model, rollouts), expected)
         _compare(model, decoded_states(model, rollouts), expected)
 
-    _try(model, "support_head", lambda: _check_head(model, expected))
+    if not isinstance(model.module.get_output_embeddings(), ValueHead):
+        _try(model, "support_head", lambda: _check_head(model, expected))
     _try(model, "shared_prompts", shared_prompts)
     _try(model, "cached_decoding", lambda: _compare(model, decoded_states(model, rollouts), expected))
 

@@ -11,6 +11,22 @@ const SHADES = {
     value: (teacher, student) => teacher - student,
     least: 4,
   },
+  advantages: {
+    label: "Advantage",
+    scale: "Blue: it turned out better than the critic expected before this token. Orange: worse.",
+    extreme: "Largest advantage",
+    needs: ["advantages"],
+    value: (advantage) => advantage,
+    least: 0.1,
+  },
+  values: {
+    label: "Value",
+    scale: "What the critic expected before this token. Blue: above 0. Orange: below.",
+    extreme: "Largest value",
+    needs: ["values"],
+    value: (value) => value,
+    least: 0.1,
+  },
   logprobs: {
     label: "Log-prob",
     scale: "Stronger colour: less likely.",
@@ -36,7 +52,13 @@ const SHADES = {
     least: 6,
   },
 };
-const VALUE_NAMES = { logprobs: "log-prob", support_sizes: "support size", teacher_logprobs: "teacher log-prob" };
+const VALUE_NAMES = {
+  logprobs: "log-prob",
+  support_sizes: "support size",
+  teacher_logprobs: "teacher log-prob",
+  values: "value",
+  advantages: "advantage",
+};
 const canShade = (sample, shade) => shade?.needs.every((key) => key in sample.per_token);
 
 function shadeValues(sample, shade) {

@@ -34,7 +34,7 @@ _EVAL_SETS = 4
 _GROUPS_PER_FILE = 16
 _SAMPLES_PER_GROUP = 16
 _SHARED_CHARACTERS_KEPT = 30
-_PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs")
+_PER_TOKEN = ("logprobs", "support_sizes", "teacher_logprobs", "values", "advantages")
 
 Item = TypeVar("Item")
 Rewarded = TypeVar("Rewarded", "Sample", "Group")

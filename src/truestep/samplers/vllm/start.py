@@ -5,6 +5,7 @@ import hashlib
 import logging
 import secrets
 import shutil
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
@@ -46,6 +47,14 @@ class Student:
     device: torch.device
     dtype: torch.dtype
     trains: bool
+    other_engines: Sequence[Engine] = ()  # on the same devices
+
+    @contextlib.contextmanager
+    def offloaded(self) -> Iterator[None]:
+        with contextlib.ExitStack() as away:
+            for engine in (self.engine, *self.other_engines):
+                away.enter_context(engine.offloaded())
+            yield
 
     @property
     def has_adapter(self) -> bool:
@@ -80,8 +89,8 @@ def start_sampler(
 
     text = text_prompt(model.tokenizer)
     forgets = not config.urls and not student.has_adapter  # a server of the user's must be left with weights
-    colocation = Colocation(student.engine.offloaded, forgets) if config.colocate else None
-    with student.engine.offloaded() if colocation else contextlib.nullcontext():
+    colocation = Colocation(student.offloaded, forgets) if config.colocate else None
+    with student.offloaded() if colocation else contextlib.nullcontext():
         pool.start()
         if config.urls:
             answers(pool, partial(_wake, pool.client))

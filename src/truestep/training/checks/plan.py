@@ -29,6 +29,7 @@ from truestep.runs.trackers import missing_trackers
 from truestep.samplers.config import SamplerConfig
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.teachers.routing import teacher_of
+from truestep.training.checks.critic import check_critic, describe_critic
 from truestep.training.checks.episodes import describe_episodes
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources, shortest_context
@@ -132,7 +133,7 @@ def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, envir
     with_images = islice((row for rows in irregular for row in rows if row.images), None if is_routed else 1)
     shown = {teacher_of(row, recipe.teachers) if is_routed else 0 for row in with_images}
     teachers = [teacher for index, teacher in enumerate(recipe.teachers) if index in shown]
-    check_models_take(recipe, longest, with_images=[recipe.model, *teachers] if shown else [])
+    check_models_take(recipe, longest, with_images=[recipe.model, recipe.value_model, *teachers] if shown else [])
     if is_routed:
         for row in (row for rows in everything for row in rows):
             teacher_of(row, recipe.teachers)
@@ -160,6 +161,7 @@ def plan_training(
         build_algorithm(recipe.algorithm, recipe.rollout)  # imports a user's functions, and checks what they take
         check_supported(recipe.model, recipe.engine, architecture := read_architecture(recipe.model), here)
         check_has_experts(recipe, architecture)
+        check_critic(recipe, here)
         if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
             recipe.sampler.load_factory()
 
@@ -169,7 +171,7 @@ def plan_training(
     for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)
     resources = ranks.locally(lambda: estimate_resources(recipe, plan.longest, resumes) + describe_servers(recipe))
-    return replace(plan, findings=plan.findings + resources)
+    return replace(plan, findings=plan.findings + describe_critic(recipe) + resources)
 
 
 def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False) -> Recipe:
@@ -184,7 +186,11 @@ def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False)
     else:
         model = as_plain_model(recipe.model, scratch)
     teachers = [as_plain_model(teacher, scratch) for teacher in recipe.teachers]
-    return recipe.model_copy(update={"model": model, "teacher": teachers or None})
+    critic = recipe.critic
+    if critic and critic.path:
+        plain = as_plain_model(critic.beside(model), scratch)
+        critic = critic.model_copy(update={"path": plain.path, "revision": plain.revision})
+    return recipe.model_copy(update={"model": model, "teacher": teachers or None, "critic": critic})
 
 
 def _some_of(sets: list[RowSet]) -> list[Row]:

@@ -33,7 +33,13 @@ def preview_model(plan: Plan) -> None:
 def preview_episode(plan: Plan) -> Iterator[str]:
     """Played by the starting model on the built-in sampler, whichever the run would use."""
     model = plan.recipe.model.model_copy(update={"compile": False})
-    alone = {"teacher": None, "algorithm": PolicyConfig(), "engine": EngineConfig(), "sampler": SamplerConfig()}
+    alone = {
+        "teacher": None,
+        "critic": None,
+        "algorithm": PolicyConfig(),
+        "engine": EngineConfig(),
+        "sampler": SamplerConfig(),
+    }
     recipe = plan.recipe.model_copy(update={"model": model, **alone})
     footprint = plan_footprint(recipe, Layout(1, 1), is_sharded=False, trains=False, uses_reference=False)
     if footprint.sizes.weights > free_memory(footprint.device):

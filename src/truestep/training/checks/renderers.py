@@ -13,6 +13,7 @@ from truestep.teachers.pairing import check_same_tokens
 class Renderers:
     student: Renderer
     teachers: list[Renderer]
+    critic: Renderer | None = None  # if it has a path of its own
 
     @classmethod
     def load(cls, recipe: Recipe, environment: Environment | None = None) -> "Renderers":
@@ -29,7 +30,14 @@ class Renderers:
                 recipe.model, recipe.data, template_from=teachers[0] if teachers else None, tools=tools
             )
         for renderer, config in zip(teachers, recipe.teachers, strict=True):
-            check_same_tokens(student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), config.path)
+            remedy = "Choose a teacher of the student's family."
+            check_same_tokens(
+                student.tokenizer.get_vocab(), renderer.tokenizer.get_vocab(), "teacher", config.path, remedy
+            )
+        critic = None
+        if model := recipe.models.get("critic"):
+            critic, remedy = Renderer.load(model, recipe.data, student), "Choose a critic of the model's family."
+            check_same_tokens(student.tokenizer.get_vocab(), critic.tokenizer.get_vocab(), "critic", model.path, remedy)
         if unknown := set(recipe.rollout.stop_ids) - set(student.tokenizer.get_vocab().values()):
             raise UserError(f"rollout.stop_ids: the tokenizer has no id {min(unknown)}. Use ids that it has.")
-        return cls(student, teachers)
+        return cls(student, teachers, critic)

@@ -14,7 +14,7 @@ from truestep.engines.memory import held_by_a_rank, per_rank, plan_memory
 from truestep.errors import UserError
 from truestep.launch.layout import layout_here, needs_group, plan_layout, runs_elsewhere
 from truestep.models.config import ModelConfig, PretrainedConfig
-from truestep.models.loading import build_without_weights, prepare_for_training, read_architecture
+from truestep.models.loading import build_without_weights, read_architecture
 from truestep.models.sizes import Sizes, context_length
 from truestep.models.stacking import EARLIER_STAGES
 from truestep.models.vision import IMAGE_MODEL_TYPES
@@ -24,7 +24,7 @@ from truestep.runs.origin import START, is_in_run
 from truestep.samplers.batch import MAX_SUPPORT_IDS
 from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, free_memory, pick_device, pick_dtype, total_memory
-from truestep.training.checks.footprint import Footprint, plan_footprint
+from truestep.training.checks.footprint import Footprint, plan_footprint, sizes_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _WORTH_A_LINE = 10**8  # bytes
 
 def check_models_take(recipe: Recipe, longest: int, with_images: Collection[object] = ()) -> None:
     """`longest` is in tokens, a prompt and its completion together. `with_images` are the configs that get any."""
-    for key, config in [("model", recipe.model), *(("teacher", teacher) for teacher in recipe.teachers)]:
+    for key, config in recipe.models.items():
         architecture = read_architecture(config, key)
         if Path(config.path).is_dir() and not any(Path(config.path).glob("*.safetensors")):
             raise UserError(f"{key}.path: {config.path} holds no .safetensors file. Save the weights in that format.")
@@ -53,7 +53,7 @@ def check_models_take(recipe: Recipe, longest: int, with_images: Collection[obje
 
 def shortest_context(recipe: Recipe) -> float:
     """Of the student's and the teachers'. A server that scores a sequence also draws one token."""
-    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.models)
+    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.models.values())
     return min(lengths) - any(teacher.name == "vllm" for teacher in recipe.teachers)
 
 
@@ -83,12 +83,14 @@ def _on_a_cluster(recipe: Recipe, longest: int) -> list[str]:
     engine = recipe.engine
     if engine.data_parallel == "auto":
         return ["For an estimate of each rank's memory, set engine.data_parallel."]
-    ranks, module = plan_layout(recipe, 0, recipe.cluster.nodes).ranks, build_without_weights(recipe.model)
-    has_adapter = prepare_for_training(module, recipe.model, recipe.seed) is not None
-    sizes = per_rank(Sizes.of(module, _dtype_there(recipe.model), has_adapter), engine)
+    ranks, has_adapter = plan_layout(recipe, 0, recipe.cluster.nodes).ranks, bool(recipe.model.lora)
+    sizes = per_rank(sizes_of(recipe.model, _dtype_there(recipe.model)), engine)
     held, offloaded = held_by_a_rank(
         sizes, engine, ranks, sizes.weights * (recipe.algorithm.uses_reference and not has_adapter)
     )
+    if recipe.value_model:
+        of_critic = held_by_a_rank(sizes_of(recipe.value_model, _dtype_there(recipe.model)), engine, ranks, 0)
+        held, offloaded = held + of_critic[0], offloaded + of_critic[1]
     tokens, copy = -(-longest // engine.context_parallel), sizes.weights * recipe.samples_in_process
     for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
         copy += Sizes.of(build_without_weights(teacher, "teacher"), _dtype_there(teacher), lora=False).weights
@@ -152,10 +154,10 @@ def _check_memory(device: torch.device, footprint: Footprint, activations: int, 
 def _check_disk(recipe: Recipe, footprint: Footprint, resumes: bool) -> str:
     output, weights = Path(recipe.output).absolute(), footprint.sizes.saved_weights
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
-    checkpoint = 3 * weights  # with AdamW's two moments
+    checkpoint = 3 * (weights + footprint.saved_of_others)  # with AdamW's two moments
     # One more of each kind is staged before an old one is pruned.
     peak = (recipe.checkpoint.keep_last + 1) * checkpoint + 2 * recipe.checkpoint.keep_best * weights
-    peak += _start_and_export_bytes(recipe.model, weights, 4 * footprint.parameters)
+    peak += _start_and_export_bytes(recipe.model, weights, 4 * footprint.sizes.parameters)
     line = f"Disk: up to {_gb(peak)} ({_gb(checkpoint)} a checkpoint), of {_gb(free)} free."
     if checkpoint > free:
         raise UserError(f"output: {line} Not one checkpoint fits. Free some space, or use another output.")
