@@ -61,3 +61,13 @@ def save_model(folder, family="llama", tokenizer=None, edit=None, **config):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def save_classifier(folder, labels=("only",), template=CHATML, **config):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template
+    settings = make_model(vocab_size=len(tokenizer), **config).config
+    settings.id2label = dict(enumerate(labels))
+    transformers.AutoModelForSequenceClassification.from_config(settings).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

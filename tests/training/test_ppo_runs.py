@@ -21,17 +21,9 @@ ROLLOUT = {"stop_ids": toy.STOP_IDS, "temperature": 0.8}
 CHAT = {"respond": chat, "in_process": True, "max_turns": 3}
 
 
-def save_classifier(folder, **config):
-    settings = tiny.make_model(vocab_size=len(tokenizer := tiny.make_tokenizer()), **config).config
-    settings.num_labels = 1
-    transformers.AutoModelForSequenceClassification.from_config(settings).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
-    return save_classifier(tmp_path_factory.mktemp("classifier"), num_hidden_layers=4, seed=3)
+    return tiny.save_classifier(tmp_path_factory.mktemp("classifier"), num_hidden_layers=4, seed=3)
 
 
 def places(line):

@@ -87,8 +87,7 @@ def _checked(recipe: Recipe, layout: Layout, accelerators: int) -> Layout:
 
 def _numbered_device(recipe: Recipe) -> str | None:
     """The key of a device such as `cuda:1`."""
-    devices = [("model.device", recipe.model.device), *(("teacher.device", t.device) for t in recipe.teachers)]
-    return next((key for key, device in devices if ":" in device), None)
+    return next((f"{key}.device" for key, model in recipe.models.items() if ":" in model.device), None)
 
 
 def _sizes(recipe: Recipe) -> str:

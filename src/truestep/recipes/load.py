@@ -24,7 +24,7 @@ from truestep.recipes.validate import validate
 
 logger = logging.getLogger(__name__)
 
-_FIRST_KEYS = ("fn", "name")
+_FIRST_KEYS = ("fn", "judge", "name")
 
 
 def load_recipe(

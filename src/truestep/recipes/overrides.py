@@ -41,7 +41,7 @@ def _with_revision(node: Node) -> list[tuple[dict[str, Node], Any]]:
     """The models and data sets that have one, each with its name."""
     if not isinstance(fields := node.value, dict):
         return [found for item in fields for found in _with_revision(item)] if isinstance(fields, list) else []
-    if "revision" in fields and (name := fields.get("path") or fields.get("hub")):
+    if "revision" in fields and (name := fields.get("path") or fields.get("hub") or fields.get("model")):
         return [(fields, name.value)]
     return [found for key, item in fields.items() if "kwargs" not in str(key) for found in _with_revision(item)]
 

@@ -25,14 +25,14 @@ def anchored(text: str, key: Key, origin: Origin) -> str:
     if text.startswith(IN_MEMORY):
         return text
     if _MODEL_KEY.fullmatch(name):
-        return _folder_or_hub_id(text, key, origin)
+        return folder_or_hub_id(text, key, origin)
     if _FUNCTION_KEY.fullmatch(name):
         place, _, function = text.rpartition(":")
         return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
     if name == "data.chat_template":  # a word, such as a quoted `false`, is no path
         return text if is_template_text(text) or text.isalnum() else _absolute(text, key, origin)
     if name.startswith(("data.train", "data.eval")) and key[-1] == "hub":
-        return _folder_or_hub_id(text, key, origin)
+        return folder_or_hub_id(text, key, origin)
     if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:
         return _absolute(text, key, origin)
     return text
@@ -46,7 +46,7 @@ def _absolute(text: str, key: Key, origin: Origin) -> str:
     return os.path.abspath(origin.folder / os.path.expanduser(text))
 
 
-def _folder_or_hub_id(text: str, key: Key, origin: Origin) -> str:
+def folder_or_hub_id(text: str, key: Key, origin: Origin) -> str:
     local = _absolute(text, key, origin)
     if not _HUB_ID.fullmatch(text) or os.path.isdir(local):
         return local

@@ -12,7 +12,7 @@ from truestep.engines.config import EngineConfig, OptimizerConfig
 from truestep.environments.config import EnvironmentConfig
 from truestep.models.config import CriticConfig, ModelConfig, PretrainedConfig, ValueModelConfig
 from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfig, LogConfig
-from truestep.rewards.config import RewardConfig, ScoringConfig
+from truestep.rewards.config import AnyRewardConfig, RewardConfig, RewardModelConfig, ScoringConfig
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served, VllmSamplerConfig
 from truestep.servers.config import ServerConfig
 from truestep.teachers.config import AnyTeacherConfig, TeacherConfig
@@ -24,7 +24,7 @@ class Recipe(Section):
     critic: CriticConfig | None = None
     data: DataConfig = DataConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
-    rewards: list[RewardConfig] = Field(default_factory=list)
+    rewards: list[AnyRewardConfig] = Field(default_factory=list)
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = PolicyConfig()
@@ -52,8 +52,22 @@ class Recipe(Section):
         return self.critic.beside(self.model) if self.critic else None
 
     @property
+    def reward_functions(self) -> dict[int, RewardConfig]:
+        """By their places in `rewards`."""
+        return {index: reward for index, reward in enumerate(self.rewards) if isinstance(reward, RewardConfig)}
+
+    @property
+    def reward_models(self) -> dict[str, PretrainedConfig]:
+        rewards = enumerate(self.rewards)
+        return {f"rewards.{index}": one.pretrained for index, one in rewards if isinstance(one, RewardModelConfig)}
+
+    @property
     def models(self) -> dict[str, PretrainedConfig]:
         """Each that has a path of its own, by the key of its section."""
+        return self.language_models | self.reward_models
+
+    @property
+    def language_models(self) -> dict[str, PretrainedConfig]:
         teachers = self.teachers
         keys = ["teacher"] if len(teachers) == 1 else [f"teacher.{index}" for index in range(len(teachers))]
         critic = {"critic": self.critic.beside(self.model)} if self.critic and self.critic.path else {}
@@ -68,7 +82,9 @@ class Recipe(Section):
             key = key if key in revisions else key.removesuffix(".0")
             return section.model_copy(update={"revision": revisions[key]}) if key in revisions else section
 
-        return self.model_copy(update={key: revised(key, getattr(self, key)) for key in ("model", "teacher", "critic")})
+        return self.model_copy(
+            update={key: revised(key, getattr(self, key)) for key in ("model", "teacher", "critic", "rewards")}
+        )
 
     @property
     def samples(self) -> bool:

@@ -8,6 +8,7 @@ from truestep.config import Section
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.schema import all_keys, choices, forms_of
 from truestep.recipes.tree import Key, dotted
+from truestep.rewards.config import KEY_REMEDY
 
 _RESHAPES = (
     "it changes the odds among the tokens that stay, which a replayed mask cannot reproduce, so the trainer would "
@@ -25,7 +26,7 @@ _REFUSED_KEYS = {
     r"no_repeat_ngram_size|typical_p|(epsilon|eta)_cutoff|bad_words(_ids)?|suppress_tokens": _OTHER_SAMPLING,
     r"min_(new_)?tokens|guided_\w+|structured_outputs?|generation_(config|kwargs)|do_sample": _OTHER_SAMPLING,
     r"vf_coef": "the critic is a model of its own, so its loss needs no weight. Set critic.lr",
-    r"reward_models?(_\w+)?": "reward models are not supported. Score with a function in rewards",
+    r"reward_models?(_\w+)?": "a reward model is one of the rewards. Write rewards: [{model: PATH}]",
     r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
     r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
     r"sglang": _SGLANG,
@@ -37,6 +38,7 @@ _REFUSED_VALUES = {
 }
 _NO_SUCH_CHOICE = {
     r"optimizer\.(name|type|optim)": "the optimizer is always AdamW. Remove it",
+    r"rewards\.\d+\.((api_?)?key|authorization|headers|(\w+_)?token)": KEY_REMEDY,
     r"(model|teacher(\.\d+)?)\.subfolder": "download that folder, and give it as path",
     r"(model|teacher(\.\d+)?)\.(branch|tag|commit)": "give it as revision",
 }

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from truestep.config import Section
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, shown
-from truestep.recipes.paths import anchored
+from truestep.recipes.paths import anchored, folder_or_hub_id
 from truestep.recipes.recipe import Recipe
 from truestep.recipes.refusals import refused_value, unknown_key
 from truestep.recipes.scalars import check_comment, is_null, read_number, read_scalar
 from truestep.recipes.schema import Form, child_forms, choices, describe, forms_of, item_forms, kinds
 from truestep.recipes.tree import Key, Node, dotted, from_python
-from truestep.rewards.config import RewardConfig
+from truestep.rewards.config import JudgeConfig, RewardConfig, RewardModelConfig
 
 
 def validate(tree: Node) -> Recipe:
@@ -36,7 +36,7 @@ def in_full(node: Node, forms: list[Form]) -> Node:
         return from_python(list(node.value), node.origin)
     if accepted == {list} and not isinstance(node.value, list):
         return Node([replace(node, comment="")], node.origin)
-    if accepted == {RewardConfig} and not isinstance(node.value, dict | list):
+    if RewardConfig in accepted and not isinstance(node.value, dict | list):
         return Node({"fn": node}, node.origin)
     return node
 
@@ -93,6 +93,8 @@ def _section_for(node: Node, forms: list[Form], key: Key) -> type[Section] | Non
         if not isinstance(name, str):
             raise _mismatch(node.value["name"], names, (*key, "name"))
         return by_name[name]
+    if JudgeConfig in sections and "judge" in node.value:
+        return JudgeConfig
     best = max(sections, key=lambda section: len(node.value.keys() & section.model_fields), default=None)
     return None if best and dict in kinds(forms) and node.value.keys().isdisjoint(best.model_fields) else best
 
@@ -104,6 +106,8 @@ def _fields(node: Node, section: type[Section], key: Key) -> dict[str, Any]:
             algorithm = node.value["name"].value if "name" in node.value else Recipe().algorithm.name
             raise item.origin.error(unknown_key((*key, str(name)), section, algorithm))
         fields[name] = _value(item, forms_of(section.model_fields[name]), (*key, name))
+        if section is RewardModelConfig and name == "model" and isinstance(fields[name], str):  # a judge's is no path
+            fields[name] = folder_or_hub_id(fields[name], (*key, name), item.origin)
     return fields
 
 

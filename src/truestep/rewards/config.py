@@ -1,12 +1,20 @@
 """The `rewards` and `scoring` sections."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, field_validator
 
 from truestep.config import Function, Section
+from truestep.models.config import DtypeName, PretrainedConfig
 from truestep.plugins import installed
 from truestep.rewards.built_in import BUILT_IN
+
+KEY_REMEDY = (
+    "a recipe is written to the run folder, so put the key in an environment variable, and name that as api_key_env"
+)
+_SECRET = re.compile(r"(key|token|secret|password|sig|signature|authorization|headers)$", re.IGNORECASE)
 
 
 class RewardConfig(Section):
@@ -16,7 +24,7 @@ class RewardConfig(Section):
     """In metrics. The function's own by default."""
     weight: float = 1.0
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for every call, or the settings of a class or a function that makes the reward."""
+    """Arguments for every call, or the settings of what makes the reward. For a judge, further fields of a request."""
     timeout: PositiveFloat = 60.0
     """Seconds for one call."""
     form: Literal["auto", "trl", "verl"] = "auto"
@@ -29,6 +37,89 @@ class RewardConfig(Section):
         """`fn`, with the name of another package's reward spelled out."""
         is_name = isinstance(self.fn, str) and self.fn not in BUILT_IN
         return installed("rewards").get(str(self.fn), self.fn) if is_name else self.fn
+
+
+class RewardModelConfig(Section):
+    model: str
+    """A sequence classifier, as a hub id or a folder. Beside `judge`, the name that its server gives the model."""
+    label: int | str | None = None
+    """Whose logit is the reward, by name or by number. It is needed where there are several."""
+    reads: Literal["conversation", "completion", "pair"] = "conversation"
+    """`completion`: without the prompt. `pair`: prompt and completion as two texts, for a cross-encoder."""
+    truncate: bool = False
+    """True: a text that is too long for the classifier loses its beginning. False: its sample is unscored."""
+    name: str | None = None
+    weight: float = 1.0
+    revision: str | None = Field(default=None, min_length=1)
+    """As `model.revision`."""
+    device: str = "auto"
+    """As `model.device`."""
+    dtype: DtypeName = "auto"
+    """As `model.dtype`."""
+    trust_remote_code: bool = False
+    """As `model.trust_remote_code`."""
+
+    @property
+    def pretrained(self) -> PretrainedConfig:
+        return PretrainedConfig(path=self.model, **self.model_dump(include=set(PretrainedConfig.model_fields)))
+
+
+class JudgeConfig(Section):
+    judge: str
+    """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    model: str = Field(min_length=1)
+    rubric: str = Field(min_length=1)
+    """What the judge is to score, and on which scale."""
+    columns: list[str] = Field(default_factory=list)
+    """Of the row, which the judge is shown too, such as `[answer]`."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The environment variable that holds the server's key, if it needs one."""
+    concurrency: PositiveInt = Field(default=8, le=1024)
+    """Requests at a time. The ranks share them, and each gets at least one."""
+    name: str | None = None
+    weight: float = 1.0
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    timeout: PositiveFloat = 60.0
+
+    @field_validator("judge")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        parts = urlsplit(url := url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give a URL such as http://localhost:8000/v1")
+        if parts.username or parts.password or any(_SECRET.search(name) for name, _ in parse_qsl(parts.query)):
+            raise ValueError(f"the URL holds a secret; {KEY_REMEDY}")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _refuse_a_key(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError(f"this is no variable's name in capitals; {KEY_REMEDY}")
+        return name
+
+    @field_validator("kwargs")
+    @classmethod
+    def _refuse_fields_of_ours(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name in fields:
+            if _SECRET.search(name):
+                raise ValueError(f"{name} would hold a secret; {KEY_REMEDY}")
+            if name in ("model", "messages", "stream"):
+                raise ValueError(f"{name} is set by truestep; remove it")
+        return fields
+
+
+def _kind_of(reward: Any) -> str:
+    keys = reward if isinstance(reward, dict) else getattr(type(reward), "model_fields", ())
+    return next((key for key in ("judge", "model") if key in keys), "fn")
+
+
+AnyRewardConfig = Annotated[
+    Annotated[RewardConfig, Tag("fn")]
+    | Annotated[RewardModelConfig, Tag("model")]
+    | Annotated[JudgeConfig, Tag("judge")],
+    Discriminator(_kind_of),
+]
 
 
 class ScoringConfig(Section):

@@ -13,7 +13,7 @@ from truestep.records import Message
 from truestep.rewards import built_in
 from truestep.rewards.answers import REFERENCE_COLUMNS, verls_truth
 from truestep.rewards.calls import TrainerState
-from truestep.rewards.config import RewardConfig
+from truestep.rewards.config import AnyRewardConfig, JudgeConfig, RewardConfig, RewardModelConfig
 from truestep.rewards.factories import made_by, without_partial
 from truestep.rewards.pickling import IN_PROCESS_REMEDY, PickledReward, pickle_reward
 from truestep.rewards.records import Sample
@@ -41,6 +41,8 @@ class Reward:
     """Arguments that the recipe's `kwargs` or a `functools.partial` has given already."""
     is_live: bool = False
     """It may read `environments`, so it is called in their process."""
+    model: RewardModelConfig | JudgeConfig | None = None
+    """In place of a function."""
 
     @property
     def bound(self) -> Callable[..., Any]:
@@ -103,19 +105,37 @@ class Reward:
         return name not in self.preset and (self.takes_everything or name in self.named)
 
 
-def resolve(configs: Sequence[RewardConfig], has_environments: bool = False) -> list[Reward]:
+def resolve(configs: Sequence[AnyRewardConfig], has_environments: bool = False) -> list[Reward]:
     chosen = [config.name for config in configs if config.name]
     rewards: list[Reward] = []
     for index, config in enumerate(configs):
         key = f"rewards[{index}]"
-        function = load_function(config.spec, key, built_in.BUILT_IN, installed("rewards"))
         if config.name and chosen.count(config.name) > 1:
             raise UserError(f"{key}.name: two rewards are named '{config.name}'. Give each a name of its own.")
-        name = config.name or unused_name(_own_name(config.fn), [*chosen, *(reward.name for reward in rewards)])
-        reward = _describe(key, name, config, function)
+        name = config.name or unused_name(_own_name(config), [*chosen, *(reward.name for reward in rewards)])
+        if not isinstance(config, RewardConfig):
+            rewards.append(_of_a_model(name, config))
+            continue
+        reward = _describe(key, name, config, load_function(config.spec, key, built_in.BUILT_IN, installed("rewards")))
         may_read = reward._wants("environments") and not (reward.per_sample or config.whole_batch)
         rewards.append(replace(reward, is_live=has_environments and may_read))
     return rewards
+
+
+def _of_a_model(name: str, model: RewardModelConfig | JudgeConfig) -> Reward:
+    return Reward(
+        name=name,
+        config=RewardConfig(fn=name, weight=model.weight),
+        function=tuple,
+        is_made=False,
+        per_sample=False,
+        is_async=False,
+        named=frozenset(),
+        required=tuple(model.columns) if isinstance(model, JudgeConfig) else (),
+        takes_everything=False,
+        preset=frozenset(),
+        model=model,
+    )
 
 
 def _describe(key: str, name: str, config: RewardConfig, function: Callable[..., Any]) -> Reward:
@@ -168,8 +188,10 @@ def _parameters(key: str, function: Callable[..., Any]) -> list[inspect.Paramete
     return parameters
 
 
-def _own_name(spec: str | Callable[..., Any]) -> str:
-    if isinstance(spec, str):
+def _own_name(config: AnyRewardConfig) -> str:
+    if not isinstance(config, RewardConfig):
+        return "judge" if isinstance(config, JudgeConfig) else "reward_model"
+    if isinstance(spec := config.fn, str):
         return spec.rpartition(":")[2]
     function = without_partial(spec)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
@@ -197,9 +219,7 @@ def _trl_arguments(samples: Sequence[Sample], state: TrainerState) -> dict[str, 
 
 
 def _completion(sample: Sample) -> str | list[Message]:
-    if sample.episode:
-        return sample.episode.messages
-    return sample.text if isinstance(sample.row.prompt, str) else [{"role": "assistant", "content": sample.text}]
+    return sample.text if isinstance(sample.row.prompt, str) and not sample.episode else sample.completion_messages
 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:

@@ -7,14 +7,14 @@ are then scored in one more call, together, because the function may compare the
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, zip_longest
 
 from truestep.rewards.calls import Call, CallBatch, TrainerState
 from truestep.rewards.conventions import Reward
-from truestep.rewards.records import Sample
+from truestep.rewards.records import Sample, ScoringModel
 from truestep.rewards.results import Answer, Failure, Outcome
 from truestep.rewards.runners import Runner
 from truestep.system.ranks import ONE_RANK, Ranks
@@ -64,10 +64,13 @@ class Grading:
         on_failure: Callable[[Reward, Sample, Failure, int], None],
         ranks: Ranks = ONE_RANK,
         held: Collection[int] | None = None,
+        models: Mapping[str, ScoringModel] | None = None,
     ) -> None:
-        """Where ranks hold their shares, `held` are the numbers of this one's groups."""
+        """Where ranks hold their shares, `held` are the numbers of this one's groups. `models` are by reward."""
         self.by_reward = [RewardResults() for _ in rewards]
         self.failed: set[int] = set()
+        self._at_fault: set[int] = set()  # of those, all but the ones whose judge only wrote no score
+        self._models = models or {}
         self._rewards, self._samples, self._columns, self._state = rewards, samples, columns, state
         self._on_failure, self._ranks = on_failure, ranks
         groups = ranks.share_of(_groups_far_apart_first(samples))
@@ -86,18 +89,27 @@ class Grading:
 
     def _count_all_failures(self) -> None:
         for reward, results in zip(self._rewards, self.by_reward, strict=True):
-            for position in sorted(results.failures.keys() - self.failed):
-                self.failed.add(position)
-                self._on_failure(reward, self._samples[position], results.failures[position], len(self.failed))
+            for position in sorted(results.failures.keys() - self._at_fault):
+                self._report(reward, (position,), results.failures[position])
+
+    def _report(self, reward: Reward, positions: Positions, failure: Failure) -> None:
+        self.failed.update(positions)
+        self._at_fault.update(() if failure.kind == "unreadable" else positions)
+        self._on_failure(reward, self._samples[positions[0]], failure, len(self._at_fault))
 
     def _grade_share(self, runner: Runner) -> None:
+        own = [position for group in self._groups for position in group]
         for index, reward in enumerate(self._rewards):
-            if not reward.is_live:
+            if model := self._models.get(reward.name):
+                with closing(model.score([self._samples[position] for position in own])) as scored:
+                    for at, outcome in scored:
+                        self._take(index, (own[at],), outcome)
+            elif reward.is_live:
+                for position in own:
+                    if episode := self._samples[position].episode:
+                        self._take(index, (position,), episode.outcomes[reward.name])
+            elif not reward.model:
                 self._queue += self._first_batches(index, runner.size)
-                continue
-            for position in (position for group in self._groups for position in group):
-                if episode := self._samples[position].episode:
-                    self._take(index, (position,), episode.outcomes[reward.name])
         with closing(runner.run(self._queue)) as outcomes:
             for call, outcome in outcomes:
                 self._take(call.reward, call.positions, outcome)
@@ -142,8 +154,7 @@ class Grading:
 
     def _fail(self, index: int, positions: Positions, failure: Failure) -> None:
         self.by_reward[index].failures |= dict.fromkeys(positions, failure)
-        self.failed.update(positions)
-        self._on_failure(self._rewards[index], self._samples[positions[0]], failure, len(self.failed))
+        self._report(self._rewards[index], positions, failure)
 
     def _start_search(self, index: int, positions: Positions, failure: Failure) -> None:
         search = _Search(positions, failure)
@@ -161,7 +172,7 @@ class Grading:
             return
         answered = {place: each for place, each in sorted(search.alone.items()) if isinstance(each, Answer)}
         if len(answered) == len(search.positions):
-            self._on_failure(self._rewards[index], self._samples[position], search.failure, len(self.failed))
+            self._on_failure(self._rewards[index], self._samples[position], search.failure, len(self._at_fault))
         if len(answered) > 1:
             self._queue.appendleft([self.call(index, tuple(answered))])
         elif answered:

@@ -1,8 +1,8 @@
 """What goes into scoring and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from truestep.records import Message, Row
 from truestep.rewards.results import Outcome
@@ -33,10 +33,30 @@ class Sample:
     """Such as `<think>`, if the prompt ends in it."""
     episode: EpisodeSample | None = None
 
+    @property
+    def prompt_messages(self) -> list[Message]:
+        prompt, system = self.row.prompt, self.row.system
+        messages = [{"role": "user", "content": prompt}] * bool(prompt) if isinstance(prompt, str) else prompt
+        has_system = not system or any(message["role"] == "system" for message in messages)
+        return messages if has_system else [{"role": "system", "content": system}, *messages]
+
+    @property
+    def completion_messages(self) -> list[Message]:
+        return self.episode.messages if self.episode else [{"role": "assistant", "content": self.text}]
+
     def outline(self) -> "Sample":
         """What other ranks are told of it."""
         episode = self.episode and replace(self.episode, messages=[], outcomes={})
         return Sample(Row("", origin=self.row.origin), "", [], self.group, episode=episode)
+
+
+class ScoringModel(Protocol):
+    """A reward that the training process computes itself, on all of a rank's samples together."""
+
+    def describe(self) -> str: ...
+
+    def score(self, samples: Sequence[Sample]) -> Generator[tuple[int, Outcome], None, None]:
+        """Each sample's index and outcome, as soon as there is one."""
 
 
 @dataclass(frozen=True)

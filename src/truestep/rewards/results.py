@@ -19,7 +19,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["error", "timeout", "crash", "not finite", "misuse"]
+    kind: Literal["error", "timeout", "crash", "not finite", "misuse", "too long", "no answer", "unreadable"]
     """A misuse is a mistake in the function or the recipe, which no other sample would escape."""
     summary: str
     """Completes the sentence "The reward ..."."""

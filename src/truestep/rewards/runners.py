@@ -98,7 +98,7 @@ class Pool:
         self.size = workers or min(_usable_cores(), _MOST_WORKERS)
         self._size_while_hanging = workers or _MOST_WORKERS
         self._rewards = rewards
-        self._pickled = {index: each.pickled for index, each in enumerate(rewards) if not each.is_live}
+        self._pickled = {index: each.pickled for index, each in enumerate(rewards) if not (each.is_live or each.model)}
         self._workers: list[Worker] = []
         self._limit = self.size
         self._has_retried = False

@@ -10,10 +10,10 @@ from typing import Any, Self
 from truestep.errors import RunFailed, UserError
 from truestep.records import Row
 from truestep.rewards.calls import Call, TrainerState
-from truestep.rewards.config import RewardConfig, ScoringConfig
+from truestep.rewards.config import AnyRewardConfig, JudgeConfig, RewardModelConfig, ScoringConfig
 from truestep.rewards.conventions import Reward, resolve, unused_name
 from truestep.rewards.grading import Grading, call_of
-from truestep.rewards.records import Sample, Scored
+from truestep.rewards.records import Sample, Scored, ScoringModel
 from truestep.rewards.results import Failure
 from truestep.rewards.row_checks import check_references
 from truestep.rewards.runners import InProcess, Pool, Runner
@@ -30,13 +30,15 @@ _REMEDIES = {
     "timeout": "Find what it waits for, or raise the reward's `timeout`",
     "crash": "Fix the function, or lower scoring.workers if memory is short",
     "not finite": "Return a finite number, or None where it does not apply",
+    "too long": "Lower rollout.max_new_tokens, or set the reward's `truncate` to true, or its `reads` to completion",
+    "no answer": "Look at the server, lower the reward's `concurrency`, or raise its `timeout`",
 }
 
 
 class Scorer:
     def __init__(
         self,
-        rewards: Sequence[RewardConfig],
+        rewards: Sequence[AnyRewardConfig],
         config: ScoringConfig,
         ranks: Ranks = ONE_RANK,
         has_environments: bool = False,
@@ -51,6 +53,7 @@ class Scorer:
         self._runner: Runner = InProcess(self._rewards) if config.in_process else Pool(self._rewards, config.workers)
         self.columns: dict[str, None] = {}  # of all rows so far: in mixed data, a whole step may lack one
         self._warned: set[tuple[str, str]] = set()
+        self._models: dict[str, ScoringModel] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -60,6 +63,18 @@ class Scorer:
 
     def close(self) -> None:
         self._runner.close()
+
+    def open_models(self, rewards: Sequence[AnyRewardConfig]) -> None:
+        """`rewards` are its own, now with their commits. No weights are loaded before they are needed."""
+        for index, (name, config) in enumerate(zip(self.names, rewards, strict=False)):
+            if isinstance(config, JudgeConfig):
+                from truestep.rewards.judge import Judge
+
+                self._models[name] = Judge(config, self._ranks.size)
+            elif isinstance(config, RewardModelConfig):
+                from truestep.rewards.classifier import Classifier  # imports torch
+
+                self._models[name] = Classifier(config, f"rewards.{index}")
 
     def score(self, samples: Sequence[Sample], step: int, total_steps: int, out_of: int = 0) -> Scored:
         """`step` counts from 1. A few samples that are part of a larger batch fail as a share `out_of` that."""
@@ -85,7 +100,7 @@ class Scorer:
             reward.check_columns(self.columns)
         state = TrainerState(global_step=max(step - 1, 0), max_steps=total_steps)
         on_failure = partial(self._note_failure, max(len(samples), out_of))
-        grading = Grading(self._rewards, samples, self.columns, state, on_failure, self._ranks, held)
+        grading = Grading(self._rewards, samples, self.columns, state, on_failure, self._ranks, held, self._models)
         grading.run(self._runner)
         scored = _summarise(self._rewards, grading, len(samples))
         given = {sample.episode.turn_reward for sample in samples if sample.episode}
@@ -119,7 +134,9 @@ class Scorer:
         self.columns |= columns
         for reward in self._rewards:
             reward.check_columns(columns)
-        return [] if plays else run_trial(self._rewards, rows, self.columns, self._runner)  # an answer is no episode
+        lines = [f"{name}: {model.describe()}" for name, model in self._models.items()]
+        tried = [] if plays else self._rewards  # an answer is no episode
+        return lines + run_trial(tried, rows, self.columns, self._runner, self._models) if tried else lines
 
     def _note_failure(self, count: int, reward: Reward, sample: Sample, failure: Failure, failed: int) -> None:
         what = failure_line(reward, sample, failure)
@@ -130,7 +147,7 @@ class Scorer:
             f"{what} Samples on which it keeps failing are left unscored and counted; only this first case is shown."
             f"\n{failure.traceback}".rstrip(),
         )
-        if failed / count > self._max_failure_share:
+        if failure.kind != "unreadable" and failed / count > self._max_failure_share:
             raise RunFailed(
                 f"Rewards failed on at least {failed} of {count} samples, more than scoring.max_failure_share "
                 f"({self._max_failure_share:g}) allows. {what} {_REMEDIES[failure.kind]}."

@@ -5,13 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from truestep.data.names import ANSWERS
+from truestep.errors import UserError
 from truestep.records import Row
 from truestep.rewards import built_in
 from truestep.rewards.answers import reference_in, spellings
 from truestep.rewards.calls import TrainerState
+from truestep.rewards.config import JudgeConfig
 from truestep.rewards.conventions import Reward
 from truestep.rewards.grading import Grading, RewardResults
-from truestep.rewards.records import Sample
+from truestep.rewards.records import Sample, ScoringModel
 from truestep.rewards.results import Failure
 from truestep.rewards.row_checks import ANSWER_NAMES, columns_taken
 from truestep.rewards.runners import Runner
@@ -24,20 +26,36 @@ _REFERENCES = "reference answers"
 _ACCEPT_BARE_ANSWERS = (built_in.gsm8k, built_in.math, built_in.exact_match)
 
 
-def run_trial(rewards: Sequence[Reward], rows: Sequence[Row], columns: Collection[str], runner: Runner) -> list[str]:
-    """Returns a line for each reward."""
+def run_trial(
+    rewards: Sequence[Reward],
+    rows: Sequence[Row],
+    columns: Collection[str],
+    runner: Runner,
+    models: Mapping[str, ScoringModel],
+) -> list[str]:
+    """Returns a line for each reward, but for the classifiers, which would have to be loaded."""
     column, answers = _own_answers(rewards, rows, columns)
     # There is no tokenizer yet, so bytes stand in for ids.
     samples = [Sample(row, text, list(text.encode(errors="replace")), at) for at, (row, text) in enumerate(answers)]
-    grading = Grading(rewards, samples, columns, TrainerState(0, 1), on_failure=lambda *_: None)
+    judges = {reward.name: models[reward.name] for reward in rewards if isinstance(reward.model, JudgeConfig)}
+    grading = Grading(
+        rewards, samples, columns, TrainerState(0, 1), on_failure=_stop_at_a_refusing_judge, models=judges
+    )
     grading.run(runner)
-    for reward, results in zip(rewards, grading.by_reward, strict=True):
+    tried = [(x, its) for x, its in zip(rewards, grading.by_reward, strict=True) if not x.model or x.name in judges]
+    for reward, results in tried:
         _warn_of_trouble(reward, results, samples, column)
-    return [_line(*pair, samples, column) for pair in zip(rewards, grading.by_reward, strict=True)]
+    return [_line(*pair, samples, column) for pair in tried]
 
 
 def failure_line(reward: Reward, sample: Sample, failure: Failure) -> str:
     return f"{reward.label}, on {sample.row.origin}, {failure.summary.rstrip('.')}."
+
+
+def _stop_at_a_refusing_judge(reward: Reward, sample: Sample, failure: Failure, _failed: int) -> None:
+    """A function may fail only because an answer is no completion. A wrong key or address is wrong for all."""
+    if reward.model and failure.kind == "misuse":
+        raise UserError(failure_line(reward, sample, failure))
 
 
 def _own_answers(

@@ -24,7 +24,8 @@ OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint"),
     *("scoring.workers", "scoring.in_process", "scoring.max_failure_share"),
     *("eval.every", "model.device", "teacher.device", "model.compile", "teacher.compile"),
-    *("rewards.timeout", "data.encoding"),
+    *(f"rewards.{key}" for key in ("timeout", "device", "judge", "concurrency", "api_key_env")),
+    "data.encoding",
     *(
         f"environment.{key}"
         for key in ("timeout", "max_error_share", "concurrency", "workers", "in_process", "schedule")
@@ -104,8 +105,9 @@ def find_changes(old: Settings, new: Settings) -> list[Change]:
 
 def _is_only_recorded(change: Change, changes: Sequence[Change]) -> bool:
     """A commit that an earlier release did not record, or that came with another path."""
-    model = re.fullmatch(r"((model|teacher|critic)(\.[0-9]+)?)\.revision", change.key)
-    return bool(model and (None in (change.old, change.new) or f"{model[1]}.path" in (each.key for each in changes)))
+    model = re.fullmatch(r"((model|teacher|critic|rewards)(\.[0-9]+)?)\.revision", change.key)
+    has_moved = model and any(each.key in (f"{model[1]}.path", f"{model[1]}.model") for each in changes)
+    return bool(model and (None in (change.old, change.new) or has_moved))
 
 
 def find_doubts(old: Settings, new: Settings) -> list[Change]:
@@ -180,7 +182,7 @@ def _as_text(value: Any) -> str:
 
 def _pairs(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     """The two values of each key, as deep as both recipes have the same shape."""
-    if key in _DATA_KEYS:
+    if key in _DATA_KEYS or (key.startswith("rewards.") and isinstance(old, Section) and type(old) is not type(new)):
         children = None
     elif isinstance(old, Section) and isinstance(new, Section):
         children = [(name, value, getattr(new, name)) for name, value in old if hasattr(new, name)]

@@ -29,7 +29,10 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 def model_paths(recipe: Recipe) -> dict[str, str]:
     """By recipe key."""
-    return {f"{key}.path": model.path for key, model in recipe.models.items()}
+    return {
+        f"{key}.{'model' if key in recipe.reward_models else 'path'}": model.path
+        for key, model in recipe.models.items()
+    }
 
 
 def file_fingerprints(recipe: Recipe) -> dict[str, str]:
@@ -37,7 +40,7 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
 
     What cannot be read has none: the code that loads it gives the better message.
     """
-    functions = {f"rewards.{index}.fn": reward.spec for index, reward in enumerate(recipe.rewards)}
+    functions = {f"rewards.{index}.fn": reward.spec for index, reward in recipe.reward_functions.items()}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
     functions |= recipe.environment.functions
     found = {key: _of_function(spec) for key, spec in functions.items()}

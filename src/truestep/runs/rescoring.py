@@ -43,7 +43,7 @@ def reasons_to_score_anew(recipe: Recipe, resume: Resume, record: Mapping[str, A
 
 def _corrected_graders(recipe: Recipe) -> list[str]:
     """Those of its rewards that the first release graded otherwise."""
-    specs = [reward.spec for reward in recipe.rewards]
+    specs = [reward.spec for reward in recipe.reward_functions.values()]
     names = [spec if isinstance(spec, str) else _full_name(getattr(spec, "func", spec)) for spec in specs]
     return [match[1] for name in names if (match := _CORRECTED_GRADERS.fullmatch(name))]
 

@@ -128,7 +128,7 @@ def _stage(recipe: Mapping[str, Any], steps: int | None) -> dict[str, Any]:
         "lora": recipe["model"]["lora"],
         "lr": None if steps is None else recipe["optimizer"]["lr"],
         "data": [_source_name(source) for source in _listed(recipe["data"]["train"])],
-        "rewards": [reward["name"] or public_name(reward["fn"]) for reward in recipe["rewards"]],
+        "rewards": [reward["name"] or public_name(reward.get("fn") or reward["model"]) for reward in recipe["rewards"]],
         "teachers": [public_name(teacher["path"]) for teacher in _listed(recipe["teacher"])],
     }
     return {name: fact for name, fact in facts.items() if fact or fact == 0}

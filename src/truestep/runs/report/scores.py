@@ -10,6 +10,7 @@ from truestep.metrics.measures import Measure
 from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
+_DECIDE_A_REWARD = ("fn", "weight", "kwargs", "model", "label", "reads", "rubric", "columns")
 _ENVIRONMENT_SOURCES = ("tools", "factory", "respond")
 
 
@@ -47,7 +48,7 @@ def _basis(run: Run, metric: str) -> dict[str, Any]:
     basis["in other environments"] = [_source(run, f"environment.{key}") for key in _ENVIRONMENT_SOURCES]
     if metric.startswith("eval_reward"):
         basis["by other rewards"] = [
-            [run.facts.get(f"fingerprints.rewards.{index}.fn") or one.get("fn"), one.get("weight"), one.get("kwargs")]
+            [run.facts.get(f"fingerprints.rewards.{index}.{key}") or one.get(key) for key in _DECIDE_A_REWARD]
             for index, one in enumerate(run.rewards)
         ]
     elif metric.startswith("eval_divergence"):

@@ -7,10 +7,11 @@ import torch
 
 from truestep.engines.memory import held_by_a_rank, spare_memory
 from truestep.launch.layout import Layout
-from truestep.models.config import ModelConfig
+from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.loading import build_without_weights, prepare_for_training
 from truestep.models.sizes import Sizes
 from truestep.recipes.recipe import Recipe
+from truestep.rewards.classifier import classifier_without_weights
 from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, pick_device, pick_dtype
 
@@ -37,6 +38,10 @@ def sizes_of(config: ModelConfig, dtype: torch.dtype, trains: bool = True) -> Si
     return Sizes.of(module, dtype, trains and prepare_for_training(module, config, seed=0) is not None)
 
 
+def reward_model_bytes(config: PretrainedConfig, dtype: torch.dtype) -> int:
+    return classifier_without_weights(config).num_parameters() * dtype.itemsize
+
+
 def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: bool, uses_reference: bool) -> Footprint:
     def sharers(device: torch.device) -> int:
         return 1 if count_accelerators(device) else layout.ranks_per_node
@@ -53,6 +58,9 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
         at = pick_device(teacher.device, "teacher.device")
         its_sizes = Sizes.of(build_without_weights(teacher, "teacher"), pick_dtype(teacher.dtype, at), lora=False)
         whole[at] += its_sizes.weights * sharers(at)
+    for key, config in recipe.reward_models.items():
+        at = pick_device(config.device, f"{key}.device")
+        whole[at] += reward_model_bytes(config, pick_dtype(config.dtype, at)) * sharers(at)
     if not is_sharded:
         held = Counter({device: sum(one.weights + one.training_state for one in (sizes, *critic)) + reference}) + whole
         return Footprint(sizes, device, 1, held, Counter(), saved)

@@ -85,6 +85,7 @@ def plan_data(
 ) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
     renderers = ranks.locally(lambda: Renderers.load(recipe, environment))
+    ranks.locally(lambda: scorer.open_models(recipe.rewards))
     fitted = ranks.once(lambda: _fit(recipe, data, renderers, scorer, environment))
     data, longest, findings, with_replies, scorer.columns = fitted
     return Plan(recipe, data, renderers, scorer, longest, findings, with_replies, environment)

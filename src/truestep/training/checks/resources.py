@@ -24,7 +24,7 @@ from truestep.runs.origin import START, is_in_run
 from truestep.samplers.batch import MAX_SUPPORT_IDS
 from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, free_memory, pick_device, pick_dtype, total_memory
-from truestep.training.checks.footprint import Footprint, plan_footprint, sizes_of
+from truestep.training.checks.footprint import Footprint, plan_footprint, reward_model_bytes, sizes_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _WORTH_A_LINE = 10**8  # bytes
 
 def check_models_take(recipe: Recipe, longest: int, with_images: Collection[object] = ()) -> None:
     """`longest` is in tokens, a prompt and its completion together. `with_images` are the configs that get any."""
-    for key, config in recipe.models.items():
+    for key, config in recipe.language_models.items():
         architecture = read_architecture(config, key)
         if Path(config.path).is_dir() and not any(Path(config.path).glob("*.safetensors")):
             raise UserError(f"{key}.path: {config.path} holds no .safetensors file. Save the weights in that format.")
@@ -53,7 +53,7 @@ def check_models_take(recipe: Recipe, longest: int, with_images: Collection[obje
 
 def shortest_context(recipe: Recipe) -> float:
     """Of the student's and the teachers'. A server that scores a sequence also draws one token."""
-    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.models.values())
+    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.language_models.values())
     return min(lengths) - any(teacher.name == "vllm" for teacher in recipe.teachers)
 
 
@@ -94,6 +94,7 @@ def _on_a_cluster(recipe: Recipe, longest: int) -> list[str]:
     tokens, copy = -(-longest // engine.context_parallel), sizes.weights * recipe.samples_in_process
     for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
         copy += Sizes.of(build_without_weights(teacher, "teacher"), _dtype_there(teacher), lora=False).weights
+    copy += sum(reward_model_bytes(config, _dtype_there(config)) for config in recipe.reward_models.values())
     return [
         f"Each of {ranks} ranks holds about {_gb(held + copy)} of weights and optimizer state"
         + f", {_gb(copy)} of it in whole copies for the built-in sampler or local teachers" * bool(copy)

@@ -11,6 +11,7 @@ from truestep.data.rowset import RowSet
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
 from truestep.rewards.built_in import BUILT_IN
+from truestep.rewards.config import JudgeConfig
 from truestep.training.checks.renderers import Renderers
 
 logger = logging.getLogger(__name__)
@@ -53,9 +54,10 @@ def check_mapped_are_used(recipe: Recipe, sets: Sequence[RowSet]) -> None:
 def _has_own_reward(recipe: Recipe) -> bool:
     """It may read any column, as may an environment."""
     return recipe.environment.plays or any(
-        reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.rewards
+        reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.reward_functions.values()
     )
 
 
 def _read_elsewhere(recipe: Recipe) -> list[str]:
-    return [*(_READ_BY_GRADERS if recipe.rewards else ()), *(teacher.column for teacher in recipe.teachers)]
+    judged = (column for reward in recipe.rewards if isinstance(reward, JudgeConfig) for column in reward.columns)
+    return [*(_READ_BY_GRADERS if recipe.rewards else ()), *judged, *(teacher.column for teacher in recipe.teachers)]
