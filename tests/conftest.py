@@ -64,3 +64,19 @@ def build(closing):
     import naive
 
     return lambda path, **sections: closing(naive.build(path, **sections))
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Gives the folders of models of the hub, without their weights, and skips the test where they cannot be had."""
+    from truestep.errors import UserError
+    from truestep.models.config import PretrainedConfig
+    from truestep.models.hub import local_copy
+
+    def folders(*names):
+        try:
+            return [local_copy(PretrainedConfig(path=name)) for name in names]
+        except UserError as error:
+            pytest.skip(str(error))
+
+    return folders

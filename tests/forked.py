@@ -15,6 +15,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("truestep.training.loop", "truestep.training.assembly", "truestep.engines.torch.fsdp", "peft", "pytest"),
+        "preloaded",
         *(
             f"transformers.models.{name}.modeling_{name}"
             for name in ("llama", "qwen2", "qwen3", "qwen3_vl", "qwen3_moe")

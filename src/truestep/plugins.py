@@ -2,11 +2,14 @@
 
 import importlib
 import inspect
+import logging
 import platform
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +20,17 @@ from truestep.messages import did_you_mean
 from truestep.user_files import check_neighbours, run_as_module, without_module_names
 
 _TORCH_PACKAGES = ("torch", "torch_npu", "torchvision", "triton")
-_PACKAGES = ("truestep", *_TORCH_PACKAGES, "transformers", "tokenizers", "peft", "safetensors", "datasets", "numpy")
+_PACKAGES = (
+    "truestep",
+    *_TORCH_PACKAGES,
+    "transformers",
+    "tokenizers",
+    "peft",
+    "bitsandbytes",
+    "safetensors",
+    "datasets",
+    "numpy",
+)
 
 
 @cache
@@ -78,6 +91,28 @@ def import_for(purpose: str, name: str) -> Any:
     except ImportError as error:
         package = name.partition(".")[0].replace("_", "-")
         raise UserError(f"{purpose} needs the package {package} ({error}). Run: pip install {package}") from error
+
+
+@cache
+def import_bitsandbytes(purpose: str) -> Any:
+    """On some CPUs it would fetch a kernel from the hub as it is imported, for a path that is never taken here."""
+    kernels, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+    try:
+        return import_for(purpose, "bitsandbytes")
+    finally:
+        logger.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def import_peft() -> Any:
+    """It is slow to import, and goes on to import bitsandbytes wherever that is installed."""
+    import peft
+
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes("peft")
+    return peft
 
 
 def check_takes(function: Callable[..., Any], key: str, *arguments: str) -> None:

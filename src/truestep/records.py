@@ -169,6 +169,9 @@ class TeacherOutput:
     top_logprobs: Tensor | None = None  # [T, K]
     tail_logprobs: Tensor | None = None  # [T] of all other ids together
     all_logprobs: Callable[[slice], Tensor] | None = None  # some of the tokens -> [tokens, V], computed when asked
+    taught: Tensor | None = None  # [T] bool, where it has nothing to say of some tokens
+    chunks: Tensor | None = None  # [T] rising. With another tokenizer, a chunk's tokens share its log-prob evenly
+    context: str = ""  # what it saw and the student did not
 
 
 class Importance(NamedTuple):
@@ -237,6 +240,7 @@ class Episode:
     turn_reward: float | None = None  # the sum of those that were given
     outcomes: Mapping[str, Any] = field(default_factory=dict)  # by name, of the rewards that read its environment
     error: str = ""  # why it failed
+    unread: Sequence[Message] = ()  # the replies to its last turn, where a limit ended it
 
 
 @dataclass(frozen=True, eq=False)

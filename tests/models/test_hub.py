@@ -370,7 +370,7 @@ def test_servers_get_the_commit(hub, tiny_llama, sharded, monkeypatch):
     monkeypatch.setattr("truestep.teachers.vllm.ServerPool", lambda *given: sys.exit(given[2]))
     teacher = VllmTeacherConfig(name="vllm", path=NAME, revision=commit, device="cpu")
     with pytest.raises(SystemExit) as started:
-        start_teacher(teacher, None, None, Ranks(), None, None)
+        start_teacher(teacher, None, None, None, Ranks(), None, None)
     assert toy.weights(started.value.code()[0].words[2])["lm_head.weight"].equal(
         toy.weights(tiny_llama)["lm_head.weight"]
     )

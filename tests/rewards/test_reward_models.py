@@ -126,8 +126,9 @@ def test_check_says_what_the_classifier_reads(run, tiny_llama, three_labels):
     assert f"the logit for Good of {three_labels}, on prompt and completion, joined. A text over 64 tokens" in printed
 
 
-@pytest.mark.real_model
-def test_published_classifiers_score_as_they_do_alone():
+@pytest.mark.slow
+def test_published_classifiers_score_as_they_do_alone(published):
+    published(SENTIMENT, RANKER)
     texts = ["It is Paris, a lovely city.", "I hate it."]
     result = scored({"model": SENTIMENT, "label": "positive", "reads": "completion"}, replies("Capital?", texts)).totals
     assert result == own_logits(SENTIMENT, [[text] for text in texts], label=1) and result[0] > 0 > result[1]

@@ -1,5 +1,6 @@
 """On-policy distillation. Ratios are over the support that was sampled; divergences are over the vocabulary."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,8 @@ from truestep.algorithms.policy_losses import MicroBatchTokens, ppo
 from truestep.algorithms.trained_tokens import TrainedTokens
 from truestep.config import RolloutConfig
 from truestep.interfaces import Engine
-from truestep.records import ForwardOptions, Group, flat
+from truestep.records import ForwardOptions, Group, Rollout, flat
+from truestep.system.devices import send
 
 
 class Distillation(OnPolicy):
@@ -39,30 +41,43 @@ class Distillation(OnPolicy):
         rollouts = flat(groups)
         if not (outputs := engine.forward(rollouts, options)):
             return {}
-        divergence = self._divergence(name, TrainedTokens(rollouts, outputs))
-        by_group = divergence.split([sum(int(rollout.trained.sum()) for rollout in group) for group in groups])
-        return {"divergence": [values.mean().item() for values in by_group if len(values)]}
+        batch, sizes = TrainedTokens(rollouts, outputs), [sum(int(r.trained.sum()) for r in group) for group in groups]
+        sums, counts = (x.split(sizes) for x in (self._divergence(name, batch), _taught(batch)))
+        return {"divergence": [(x.sum() / n.sum()).item() for x, n in zip(sums, counts, strict=True) if n.any()]}
+
+    def has_gradient(self, group: Group) -> bool:
+        config = self._config
+        has_other_terms = config.reward_coef or config.kl_coef or config.entropy_coef or config.has_router_losses
+        return any((r.trained if has_other_terms else r.trained & _is_taught(r)).any() for r in group)
+
+    def has_signal(self, group: Group) -> bool:
+        """What the teacher passes over has a metric of its own."""
+        return super().has_gradient(group)
 
     def _with_teacher(self, options: ForwardOptions, name: str) -> ForwardOptions:
         return replace(options, teacher=True, divergence=self._divergences.get(name) if self._exact else None)
 
     def _objective(self, tokens: MicroBatchTokens, metrics: MetricsAccumulator) -> Tensor:
         config, batch = self._config, tokens.batch
-        divergence = self._divergence(config.loss, batch)
-        metrics.add("divergence", divergence)
+        of_chunk, taught = self._divergence(config.loss, batch), _taught(batch)
+        divergence = of_chunk / _over_chunk(batch, torch.ones_like(taught)) if config.loss in ESTIMATORS else of_chunk
+        count = sum(int((r.trained & _is_taught(r)).sum()) for r in batch.rollouts)
+        metrics.add("divergence", divergence, count)
         if not self._exact:
             for name, top in zip(("student_mass", "teacher_mass"), _both(batch, "top_logprobs"), strict=True):
-                metrics.add(name, top.detach().exp().sum(1))
-        losses = ppo(replace(tokens, advantages=-divergence.detach()), config) if config.policy_gradient else divergence
+                metrics.add(name, top.detach().exp().sum(1) * taught, count)
+        losses = ppo(replace(tokens, advantages=-of_chunk.detach()), config) if config.policy_gradient else divergence
         losses = config.distill_coef * losses
         return losses + config.reward_coef * ppo(tokens, config) if config.reward_coef else losses
 
     def _divergence(self, name: str, batch: TrainedTokens) -> Tensor:
-        """Of each trained token."""
+        """Of each trained token, or 0 where it is untaught. An estimator is that of the token's whole chunk."""
         floor, cap = self._config.min_logprob, self._config.max_loss
         if name in ESTIMATORS:
-            student = batch.computed(lambda output: output.vocabulary_logprobs)
-            value = estimate_kl(name, student, _of_teacher(batch, "logprobs"), floor)
+            student, teacher = batch.computed(lambda output: output.vocabulary_logprobs), _of_teacher(batch, "logprobs")
+            lowest = _over_chunk(batch, torch.full_like(student, floor or -math.inf))
+            student, teacher = (_over_chunk(batch, x).clamp(min=lowest) for x in (student, teacher))
+            value = estimate_kl(name, student, teacher)
         elif name == "forward_kl_topk":
             value = forward_kl_topk(*_both(batch, "top_logprobs"), floor)
         elif self._exact:
@@ -70,7 +85,28 @@ class Distillation(OnPolicy):
         else:
             buckets = zip(_both(batch, "top_logprobs"), _both(batch, "tail_logprobs"), strict=True)
             value = self._divergences[name](*map(torch.column_stack, buckets))
-        return value if cap is None else value.clamp(-cap, cap)
+        return (value if cap is None else value.clamp(-cap, cap)).where(_taught(batch) > 0, 0)
+
+
+def _is_taught(rollout: Rollout) -> Tensor:
+    taught = rollout.teacher.taught if rollout.teacher else None
+    return torch.ones_like(rollout.trained) if taught is None else taught
+
+
+def _taught(batch: TrainedTokens) -> Tensor:
+    return batch.given(_is_taught)
+
+
+def _over_chunk(batch: TrainedTokens, values: Tensor) -> Tensor:
+    """[N] -> [N]: each token gets its chunk's sum. With the student's own tokenizer, each token is one."""
+    chunks = [rollout.teacher.chunks if rollout.teacher else None for rollout in batch.rollouts]
+    if all(its is None for its in chunks):
+        return values
+    pairs = zip(batch.rollouts, chunks, strict=True)
+    numbers = [(torch.arange(len(r.ids)) if its is None else its)[r.trained] for r, its in pairs]
+    sizes = torch.cat([its.unique_consecutive(return_counts=True)[1] for its in numbers])
+    index = send(torch.repeat_interleave(sizes), batch.device)
+    return values.new_zeros(len(sizes)).index_add(0, index, values)[index]
 
 
 def _of_teacher(batch: TrainedTokens, field: str) -> Tensor:

@@ -3,8 +3,9 @@
 A cut is put into each such token before the template sees it, and the text is encoded in pieces, from cut to cut.
 """
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from truestep.data.messages import IMAGE_MARKER
@@ -28,6 +29,15 @@ class ControlTokens:
         if not isinstance(value, str):
             return value
         return self._starts.sub(rf"\1{CUT}", value.encode(errors="replace").decode())  # no tokenizer takes a surrogate
+
+
+def text_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    """For a text in which no token is special. It has a copy, since that setting would stay with the tokenizer."""
+    own, options = (
+        copy.deepcopy(tokenizer),
+        {"add_special_tokens": False, "split_special_tokens": True, "verbose": False},
+    )
+    return lambda text: own(text.encode(errors="replace").decode(), **options)["input_ids"]
 
 
 def any_of(texts: Iterable[str]) -> str:

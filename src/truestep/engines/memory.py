@@ -10,10 +10,13 @@ from truestep.models.sizes import Sizes
 from truestep.system.devices import device_limits, total_memory
 
 _SMALLEST_MICRO_BATCH, _SMALLEST_EFFICIENT_MICRO_BATCH = 128, 1024  # tokens
+# The rest covers the runtime, the head's chunks, fragmentation and the estimates' error.
+_OF_DEVICE, _OF_WHAT_IS_LEFT = 0.9, 0.6
 
 
 def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: int) -> tuple[int, int]:
     """Of weights, training state and a `reference` of that size: on the rank's device, and offloaded."""
+    packed, sizes = sizes.packed, replace(sizes, weights=sizes.weights - sizes.packed)
     whole = sizes.weights + sizes.saved_weights  # with their fp32 gradients
     dense = (1 - sizes.expert_share) / engine.tensor_parallel
     share = (dense + sizes.expert_share / engine.expert_parallel) / engine.pipeline_parallel
@@ -23,7 +26,7 @@ def held_by_a_rank(sizes: Sizes, engine: EngineConfig, ranks: int, reference: in
         movable = (sizes.weights + sizes.training_state + reference) // ranks
     else:
         kept, movable = int((whole + reference) * share), (sizes.training_state - sizes.saved_weights) // ranks
-    return (kept, movable) if engine.offload else (kept + movable, 0)
+    return (packed + kept, movable) if engine.offload else (packed + kept + movable, 0)
 
 
 def per_rank(sizes: Sizes, engine: EngineConfig) -> Sizes:
@@ -38,8 +41,12 @@ def per_rank(sizes: Sizes, engine: EngineConfig) -> Sizes:
 
 def spare_memory(device: torch.device, held: int) -> int:
     """For activations or a decoding cache, beside `held` bytes of weights and optimizer state."""
-    # The rest covers the runtime, the head's chunks, fragmentation and the estimates' error.
-    return max(0, int((total_memory(device) * 0.9 - held) * 0.6))
+    return max(0, int((total_memory(device) * _OF_DEVICE - held) * _OF_WHAT_IS_LEFT))
+
+
+def memory_for(held: int, spare: int) -> float:
+    """Of the smallest device that leaves so much."""
+    return (held + spare / _OF_WHAT_IS_LEFT) / _OF_DEVICE
 
 
 def plan_memory(sizes: Sizes, config: EngineConfig, device: torch.device, spare: int) -> tuple[int, float]:

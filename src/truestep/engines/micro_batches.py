@@ -96,7 +96,7 @@ def _for_an_engine(rollouts: Sequence[Rollout]) -> list[Rollout]:
         episode = rollout.episode
         if episode:
             transcripts = [replace(one, prompt=bare(one.prompt)) for one in episode.transcripts]
-            episode = replace(episode, transcripts=transcripts, messages=[], outcomes={})
+            episode = replace(episode, transcripts=transcripts, messages=[], unread=(), outcomes={})
         return replace(rollout, prompt=bare(rollout.prompt), text="", rewards={}, extras={}, episode=episode)
 
     return list(map(stripped, rollouts))

@@ -1,18 +1,22 @@
 """AdamW on fp32 masters. At RL's learning rates, a bf16 weight would round every update away."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from truestep.engines.config import OptimizerConfig
 from truestep.models.attention import at_least_fp32
+from truestep.plugins import import_bitsandbytes
 from truestep.system.devices import widest_float
 from truestep.system.loss_scale import LossScale
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_FEWEST_IN_8_BITS = 4096  # bitsandbytes' own limit
 
 
 class MasterOptimizer:
@@ -26,13 +30,26 @@ class MasterOptimizer:
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
 
     @cached_property
-    def _adamw(self) -> torch.optim.AdamW:
-        return new_adamw(self.masters.values(), self._config)
+    def _holders(self) -> dict[str, Any]:
+        """By name, the AdamW that has each master."""
+        config = self._config
+        small = {name: x for name, x in self.masters.items() if has_small_moments(name, x, config)}
+        others = {name: x for name, x in self.masters.items() if name not in small}
+        holders = dict.fromkeys(others, new_adamw(others.values(), config)) if others else {}
+        if small:
+            adamw = import_bitsandbytes("optimizer.name: adamw_8bit").optim.AdamW8bit
+            holders |= dict.fromkeys(small, adamw(small.values(), 1, config.betas, config.eps, config.weight_decay))
+        return holders
+
+    @property
+    def _adamws(self) -> list[Any]:
+        return list(dict.fromkeys(self._holders.values()))
 
     def reconfigure(self, config: OptimizerConfig) -> None:
         """For later steps. The moments stay."""
         self._config = config
-        self._adamw.param_groups[0].update(betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+        for adamw in self._adamws:
+            adamw.param_groups[0].update(betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
 
     @torch.no_grad()
     def step(self, lr: float, scale: LossScale | None = None, norm: float | None = None) -> float:
@@ -43,8 +60,9 @@ class MasterOptimizer:
         if norm and math.isfinite(norm):
             if factor != 1:
                 torch._foreach_mul_(gradients, factor)
-            self._adamw.param_groups[0]["lr"] = lr
-            self._adamw.step()
+            for adamw in self._adamws:
+                adamw.param_groups[0]["lr"] = lr
+                adamw.step()
             self.copy_master_to_model()
         self.discard_gradients()
         return norm
@@ -64,10 +82,11 @@ class MasterOptimizer:
 
     def tensors(self) -> list[Tensor]:
         """All that it holds between updates."""
-        return [*self.masters.values(), *(tensor for state in self._adamw.state.values() for tensor in state.values())]
+        states = (state for adamw in self._adamws for state in adamw.state.values())
+        return [*self.masters.values(), *(x for state in states for x in state.values() if isinstance(x, Tensor))]
 
     def state(self) -> dict[str, Tensor]:
-        states = {name: adamw_state(self._adamw, master) for name, master in self.masters.items()}
+        states = {name: adamw_state(self._holders[name], master) for name, master in self.masters.items()}
         return {f"{name}.{kind}": tensor for name, state in states.items() for kind, tensor in state.items()}
 
 
@@ -75,12 +94,24 @@ def new_adamw(masters: Iterable[Tensor], config: OptimizerConfig) -> torch.optim
     return torch.optim.AdamW(masters, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True)
 
 
-def adamw_state(adamw: torch.optim.AdamW, master: Tensor) -> dict[str, Tensor]:
+def has_small_moments(name: str, weight: Tensor, config: OptimizerConfig) -> bool:
+    """An embedding's rows differ too much in how often they have a gradient to share a scale."""
+    is_by_token = re.search("embed|wte|wpe|lm_head", name)
+    return config.name == "adamw_8bit" and weight.numel() >= _FEWEST_IN_8_BITS and not is_by_token
+
+
+def adamw_state(adamw: Any, master: Tensor) -> dict[str, Tensor]:
     """The live tensors. A weight that has never had a gradient gets the state that AdamW would start it with."""
-    if not (state := adamw.state[master]):
-        state["step"] = master.new_zeros((), dtype=torch.float32)
-        state.update({kind: torch.zeros_like(master) for kind in MOMENTS})
-    return state
+    state = adamw.state[master]
+    if isinstance(adamw, torch.optim.AdamW):
+        if not state:
+            state["step"] = master.new_zeros((), dtype=torch.float32)
+            state.update({kind: torch.zeros_like(master) for kind in MOMENTS})
+        return state
+    if not state:
+        adamw.init_state(adamw.param_groups[0], master, 0, 0)
+    state["step"] = torch.as_tensor(state["step"])  # it counts on in place
+    return {kind: tensor for kind, tensor in state.items() if not kind.startswith("qmap")}
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

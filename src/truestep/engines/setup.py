@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from truestep.engines.config import BUILT_IN, EngineConfig, OptimizerConfig
+from truestep.engines.options import check_model_options
 from truestep.engines.splits import check_splits
 from truestep.interfaces import Engine
 from truestep.models.attention.flex import SHORTEST
@@ -43,6 +44,7 @@ class EngineSetup:
 
 def check_supported(model: ModelConfig, engine: EngineConfig, architecture: Any, here: bool = True) -> None:
     """`here`: the engine would run on this machine, and so needs its packages on it."""
+    check_model_options(model, engine, here)
     if engine.name in BUILT_IN:
         check_splits(model, engine, architecture)
         import_module(f"truestep.engines.{engine.name}.check").check_supported(model, engine, architecture, here)

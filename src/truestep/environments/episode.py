@@ -49,6 +49,7 @@ class EpisodePlay:
         self.attempts: list[Attempt] = []
         self._turns: list[Rollout] = []
         self._messages: list[Message] = []
+        self._unread: list[Message] = []
         self._rewards: list[float] = []
         self._jobs = 0
 
@@ -83,12 +84,13 @@ class EpisodePlay:
             if not messages or replies[-1].done:
                 self._messages += messages
                 return "done"
+            self._unread = messages
             if len(self._turns) == self._config.max_turns:
                 return "max_turns"
             dialogue.add_replies(said, messages, [image for reply in replies for image in reply.images])
             if self._room(dialogue) < 1:
                 return "max_tokens"
-            self._messages += messages
+            self._messages, self._unread = self._messages + messages, []
 
     def _open(self) -> Play[Opening]:
         table = self._table
@@ -167,6 +169,7 @@ class EpisodePlay:
             end_reason=reason,
             tool_calls=sum(attempt.kind in ("tool", "mistake") for attempt in self.attempts),
             turn_reward=sum(self._rewards) if self._rewards else None,
+            unread=self._unread,
         )
         rollout = Rollout(
             opening.prompt,

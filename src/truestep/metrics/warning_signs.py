@@ -22,6 +22,10 @@ _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal
 _TRUNCATED_SHARE = 0.5
 _LEAST_EXPLAINED = -0.5
+_WHY_UNTAUGHT = (
+    "as its own teacher, the model needs a context for each sample, and one with another tokenizer needs text that it "
+    "can spell and fit. Look at teacher.context and teacher.success_reward, or at the samples."
+)
 
 
 class WarningSigns:
@@ -39,7 +43,7 @@ class WarningSigns:
         self._rewards.add(metrics)
         trained_on = {name for name in self._rewards.names if self._learns_from_rewards and self._weights.get(name, 1)}
         constants = {name: score for name, score in self._rewards.constants.items() if name in trained_on}
-        is_taught = "divergence" in metrics  # by a teacher, whatever the rewards
+        is_taught = "divergence" in metrics or "untaught_share" in metrics  # by a teacher, whatever the rewards
         if metrics.get("no_signal_share") == 1:
             # A KL or entropy term, or a user's loss, moves the weights without a signal.
             what = "learned nothing from its rewards" if metrics.get("updates") else "changed nothing"
@@ -58,6 +62,8 @@ class WarningSigns:
                 f"No reward applied to any sample in {MAX_UNSCORED_STEPS} steps in a row: all gave None. Check that "
                 "each function returns its score, and that the rows have the references that it needs."
             )
+        if metrics.get("untaught_share") == 1:
+            self._warn("untaught", f"Step {step} learned nothing from the teacher: {_WHY_UNTAUGHT}")
         for message in _masked(f"Step {step}", metrics):
             self._warn("masked", message)
 
@@ -123,6 +129,8 @@ def run_warnings(
         yield f"{share:.0%} of recent groups had no signal: {why_no_signal(means, {})}"
     if needs_room and (share := means.get("truncated_share", 0)) > _TRUNCATED_SHARE:
         yield f"{share:.0%} of recent completions were truncated. Raise rollout.max_new_tokens, or ask for brevity."
+    if (share := means.get("untaught_share", 0)) >= _NO_SIGNAL_SHARE:
+        yield f"{share:.0%} of recent tokens got nothing from the teacher: {_WHY_UNTAUGHT}"
     yield from _masked("Recent steps", means)
     yield from _entropy_collapse(run)
     yield from _poor_critic(run)

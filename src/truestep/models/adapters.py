@@ -10,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 
 from truestep.errors import UserError
 from truestep.messages import summary
-from truestep.models.lora import lora_layers
+from truestep.models.lora import FACTOR, lora_layers
 from truestep.models.vision import tower_modules
 from truestep.models.weight_files import ADAPTER_WEIGHTS, peft_name
+from truestep.plugins import import_peft
 
-_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\.default(\.weight)?$")
 _REMEDY = "Check that base_model_name_or_path and target_modules in its adapter_config.json are those it was made with."
 
 
@@ -25,8 +25,7 @@ class Applied(NamedTuple):
 
 def apply_adapter(module: Any, folder: Path) -> Applied:
     """Changes `module`."""
-    import peft  # slow to import
-
+    peft = import_peft()
     before = _checksums(module)
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -118,5 +117,5 @@ def _resize_embeddings(module: Any, host: Any, shapes: dict[str, list[int]], fol
 
 def _checksums(module: Any) -> list[tuple[int, float]]:
     """Of all weights but LoRA's factors. An adapter may bring others, and some initialisations change the base's."""
-    weights = (p.detach() for name, p in module.named_parameters(remove_duplicate=False) if not _FACTOR.search(name))
+    weights = (p.detach() for name, p in module.named_parameters(remove_duplicate=False) if not FACTOR.search(name))
     return sorted((weight.numel(), weight.sum().item()) for weight in weights)

@@ -15,6 +15,22 @@ class LoraConfig(Section):
     """The adapter's output is scaled by `alpha / rank`."""
     targets: str | list[str] = "all-linear"
     """`all-linear` (every linear layer but the head), names of layers or fused weights, or a regular expression."""
+    modules_to_save: list[str] = Field(default_factory=list)
+    """Ends of the names of modules that are trained whole beside it, such as `[embed_tokens, lm_head]`."""
+    dora: bool = False
+    """True: each adapted row also has a trained length."""
+    rslora: bool = False
+    """True: the scale is `alpha / sqrt(rank)`."""
+
+    @property
+    def plain_alpha(self) -> float:
+        """That gives the same scale without rsLoRA."""
+        return self.alpha * self.rank**0.5 if self.rslora else self.alpha
+
+    @property
+    def extra(self) -> str | None:
+        """The key of what it trains beside products of two factors."""
+        return "dora" if self.dora else "modules_to_save" if self.modules_to_save else None
 
 
 class PretrainedConfig(Section):
@@ -28,6 +44,8 @@ class PretrainedConfig(Section):
     """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""
     dtype: DtypeName = "auto"
     """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32. Or `fp16`, `fp64`."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4`: the frozen matrices of the decoder's layers are kept in 4 bits. A trained model then needs `lora`."""
     compile: bool = True
     """False: on CUDA, no compiled layers, FlexAttention, Triton kernel or graphs. Slower, but it starts at once."""
     trust_remote_code: bool = False
@@ -70,5 +88,6 @@ class CriticConfig(Section):
 
     def beside(self, model: ModelConfig) -> ValueModelConfig:
         own: dict[str, Any] = {} if self.lora == "model" else {"lora": self.lora}
+        own |= {} if own.get("lora", True) else {"quantize": None}
         own |= {"path": self.path, "revision": self.revision} if self.path else {}
         return ValueModelConfig(**dict(model) | own)

@@ -13,7 +13,7 @@ from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import as_trained
-from truestep.models.lora import adapted_names
+from truestep.models.lora import adapted_names, saved_modules
 from truestep.models.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def check_end_can_be_learnt(end: int, model: LanguageModel, config: ModelConfig)
         return
     module = as_trained(model, config)
     head = next(name for name, part in module.named_modules() if part is module.get_output_embeddings())
-    if head not in (names := adapted_names(module)):
+    if head not in (names := adapted_names(module)) and head not in saved_modules(module):
         logger.warning(
             f"Replies end with {model.tokenizer.convert_ids_to_tokens(end)}, which this model seems never to have been "
             f"trained on: its row of the output head is nearly that of {twins} other token(s). This adapter leaves the "

@@ -49,7 +49,7 @@ class LinearHead:
     def _sum_of_parts(self, hidden: Tensor, product: Callable[[Tensor, Tensor], Tensor], bias: Tensor | None) -> Tensor:
         layer = self.layer
         logits = product(hidden, layer.weight)
-        for name in [] if getattr(layer, "disable_adapters", True) else layer.active_adapters:
+        for name in layer.active_adapters if hasattr(layer, "lora_A") and not layer.disable_adapters else []:
             down, up = layer.lora_A[name], layer.lora_B[name].weight
             logits = logits + product(down(hidden.to(up.dtype)) * layer.scaling[name], up)
         return logits if bias is None else logits + bias
@@ -71,7 +71,7 @@ def picked_product(hidden: Tensor, weight: Tensor, ids: Tensor, among: Tensor | 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
     """[..., M, H], [..., K, H] -> [..., M, K], in fp32 or wider: bf16 would round a logit of 20 by up to 0.06."""
-    return left @ right.mT if left.dtype.itemsize >= 4 else _WideProduct.apply(left, right)
+    return left.to(right.dtype) @ right.mT if right.dtype.itemsize >= 4 else _WideProduct.apply(left, right)
 
 
 class _WideProduct(torch.autograd.Function):

@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from truestep.errors import UserError
 from truestep.models.attention import LayerShape
 from truestep.models.config import ModelConfig, PretrainedConfig
+from truestep.models.dora import start_dora
 from truestep.models.hub import local_copy
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
@@ -22,9 +23,11 @@ from truestep.models.overrides import overridden
 from truestep.models.probes.cuda import FOR_TRAINING, enable_cuda_paths
 from truestep.models.probes.fast_paths import enable_fast_paths, enable_fp32_residual
 from truestep.models.probes.routers import enable_route_replay
+from truestep.models.quantized import is_packed, loading_format, pack, round_as_packed, saved_format, with_plain_layers
 from truestep.models.routing import Routers
 from truestep.models.values import add_value_head
 from truestep.models.vision import tower_modules
+from truestep.plugins import import_bitsandbytes
 from truestep.system.devices import is_cuda, pick_device, pick_dtype
 from truestep.system.memory import keep_freed_memory
 
@@ -34,24 +37,41 @@ _FEWEST_LAYERS = 4
 def load_frozen(
     config: PretrainedConfig, tokenizer: Any, key: str = "model", cuda_paths: Collection[str] = FOR_TRAINING
 ) -> LanguageModel:
-    model = LanguageModel(_load_on_device(config, key).requires_grad_(False), tokenizer)
+    model = LanguageModel(_load_on_device(config, key)[0], tokenizer)
     enable_fast_paths(model)
     return _tuned_to_device(model, config, cuda_paths)
 
 
 def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: Collection[str]) -> LanguageModel:
-    module = _load_on_device(config, "model")
-    model = LanguageModel(module, tokenizer, prepare_for_training(module, config, seed))
+    module, adapter = _load_on_device(config, "model", seed)
+    model = LanguageModel(module, tokenizer, adapter)
     enable_fast_paths(model)
     enable_route_replay(model)
     return _tuned_to_device(model, config, cuda_paths)
 
 
-def load_mapped(config: PretrainedConfig, to_run: bool = False) -> Mapped:
+def load_mapped(config: PretrainedConfig, to_run: bool = False, key: str = "model") -> Mapped:
     """In the dtype of its files, which has to be one `to_run` it."""
     with fusing_deferred() as deferred, contextlib.nullcontext() if to_run else never_rounding():
-        module = load_module(config, "auto")
-    return Mapped(module, {module.get_parameter(name): read for name, read in deferred.items()})
+        module = _from_pretrained(config, "auto", key)
+    mapped = Mapped(module, {module.get_parameter(name): read for name, read in deferred.items()})
+    return with_plain_layers(mapped) if getattr(module, "is_quantized", False) else mapped
+
+
+def prepare_mapped(mapped: Mapped, config: ModelConfig, seed: int) -> Any:
+    """As `prepare_for_training`. What peft copies must first be itself, and no other layer's stand-in."""
+    for name, part in mapped.module.named_modules():
+        if config.lora and name.endswith(tuple(config.lora.modules_to_save)):
+            mapped.fill(part)
+    return prepare_for_training(mapped.module, config, seed)
+
+
+def cast_weights(unit: torch.nn.Module, dtype: torch.dtype) -> None:
+    """The frozen ones. What is trained becomes fp32 at least, and what is sharded has been cast already."""
+    for parameter in unit.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            wanted = torch.promote_types(dtype, torch.float32) if parameter.requires_grad else dtype
+            parameter.data = parameter.data.to(wanted)
 
 
 def starting_weights(config: ModelConfig) -> Callable[[str], torch.Tensor]:
@@ -98,8 +118,8 @@ def prepare_for_training(module: Any, config: ModelConfig, seed: int) -> Any:
 
 
 def as_trained(model: LanguageModel, config: ModelConfig) -> Any:
-    """Its module with the adapter. A description has none, and gives way to a model without weights."""
-    if model.adapter:
+    """Its module with the adapter. A description or a packed model gives way to one without weights."""
+    if model.adapter and not is_packed(config):
         return model.module
     prepare_for_training(skeleton := build_without_weights(config), config, seed=0)
     return skeleton
@@ -111,8 +131,7 @@ def read_architecture(config: PretrainedConfig, key: str = "model") -> Any:
         architecture = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
         if config.override_config:
             architecture = overridden(architecture, config.override_config, f"{key}.override_config")
-    if getattr(architecture, "quantization_config", None):
-        raise UserError(f"{key}.path: {config.path} is quantised, which is not supported. Use the unquantised model.")
+    vars(architecture).pop("quantization_config", None)  # the model is built plain, however its weights were saved
     if getattr(architecture, "is_encoder_decoder", False):
         raise UserError(f"{key}.path: {config.path} is an encoder-decoder model. Use a causal language model.")
     return architecture
@@ -126,14 +145,28 @@ def build_without_weights(config: PretrainedConfig, key: str = "model") -> Any:
     return module
 
 
-def load_module(config: PretrainedConfig, dtype: torch.dtype | str, key: str = "model") -> Any:
-    """On the CPU."""
+def load_module(config: PretrainedConfig, dtype: torch.dtype, key: str = "model") -> Any:
+    """On the CPU, with plain weights. Those that `config` quantises have the values that they are rounded to."""
+    if not (config.quantize or saved_format(config)):
+        return _from_pretrained(config, dtype, key)
+    round_as_packed(mapped := load_mapped(config, key=key), config)
+    mapped.fill(mapped.module)
+    for parameter in mapped.module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return mapped.module
+
+
+def _from_pretrained(config: PretrainedConfig, dtype: torch.dtype | str, key: str) -> Any:
     architecture = read_architecture(config, key)
     architecture.dtype = None  # so that "auto" means the files' dtype, which a config may misstate
     # Grouped kernels for experts lack fp64.
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
+    if saved := loading_format(config, key):
+        architecture.quantization_config, options["device_map"] = saved, "cpu"
+        if not saved.get("dequantize"):
+            import_bitsandbytes(f"{key}.path: {config.path}")
     with _loading(config, key, weights=True) as folder, without_progress_bars():
         module, report = auto_class(architecture).from_pretrained(
             folder,
@@ -180,10 +213,23 @@ def without_progress_bars() -> Iterator[None]:
         transformers.logging.set_tqdm_hook(before)
 
 
-def _load_on_device(config: PretrainedConfig, key: str) -> Any:
+def _load_on_device(config: PretrainedConfig, key: str, seed: int | None = None) -> tuple[Any, Any]:
+    """The module, and the PeftModel around it. Without a seed, all of it is frozen."""
     device = pick_device(config.device, f"{key}.device")
+    dtype, packs = pick_dtype(config.dtype, device), is_packed(config)
     keep_freed_memory(device)
-    return load_module(config, pick_dtype(config.dtype, device), key).to(device)
+    mapped = load_mapped(config, key=key) if packs else Mapped(load_module(config, dtype, key).to(device), {})
+    module, adapter = mapped.module.requires_grad_(seed is not None), None
+    if seed is not None and isinstance(config, ModelConfig):
+        adapter = prepare_mapped(mapped, config, seed)
+    if packs:
+        pack(mapped, config, device, dtype)
+        mapped.fill(module)
+        cast_weights(module, dtype)
+        module.to(device)
+    if adapter:
+        start_dora(module)
+    return module, adapter
 
 
 def _tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths: Collection[str]) -> LanguageModel:

@@ -9,20 +9,22 @@ from typing import Any
 import torch
 
 from truestep.errors import UserError
+from truestep.models.attention import at_least_fp32
 from truestep.models.config import LoraConfig
 from truestep.models.layers import decoder_layers
+from truestep.plugins import import_peft
 
 logger = logging.getLogger(__name__)
 
 # Mamba reads the weights of `out_proj` and `dt_proj` and would pass an adapter by, so peft refuses the first on these.
 _MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\.default(\.weight)?$")
 _REMEDY = "List the linear layers to adapt, as in [q_proj, v_proj]."
 
 
 def add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], seed: int) -> Any:
     """Changes `module`, and returns the PeftModel around it."""
-    import peft  # slow to import
-
+    peft = import_peft()
     excluded = [rf"{re.escape(name)}\..*" for name, part in module.named_modules() if part in frozen]
     excluded += _unfit_layers(module) if config.targets == "all-linear" else []
     named = config.targets if isinstance(config.targets, list) else []
@@ -34,6 +36,9 @@ def add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], see
         target_modules=[target for target in named if target not in bare] if bare else config.targets,
         target_parameters=bare or None,
         exclude_modules="|".join(excluded) or None,
+        modules_to_save=config.modules_to_save or None,
+        use_dora=config.dora,
+        use_rslora=config.rslora,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -41,9 +46,15 @@ def add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], see
             adapter = peft.get_peft_model(module, settings)
         except (ValueError, re.error) as error:
             raise UserError(f"model.lora.targets: {str(error).rstrip('.')}. {_REMEDY}") from error
-    for parameter in module.parameters():
-        if parameter.requires_grad:  # peft rounds them to the base's dtype, and a run must not depend on that
+    for name, parameter in module.named_parameters():
+        if FACTOR.search(name):  # peft rounds them to the base's dtype, and a run must not depend on that
             parameter.data.copy_(parameter.data.bfloat16())
+    _widen_saved_modules(module, config)
+    ends = module.get_input_embeddings(), module.get_output_embeddings()
+    if config.dora and any(layer in ends for _, _, layer in lora_layers(module)):
+        raise UserError(
+            "model.lora.dora is not for the embedding or the head. Move those to model.lora.modules_to_save."
+        )
     for target in named:  # peft is content if any one name matches
         if not _was_found(target, adapter):
             raise UserError(f"model.lora.targets: the model has no trainable layer '{target}'. Correct or remove it.")
@@ -58,6 +69,37 @@ def lora_layers(module: Any) -> Iterator[tuple[str, str | None, Any]]:
         if isinstance(layer, LoraLayer):
             is_linear = isinstance(layer.get_base_layer(), torch.nn.Linear)
             yield name.replace(".base_layer", ""), None if is_linear else getattr(layer, "parameter_name", None), layer
+
+
+def saved_modules(module: Any) -> dict[str, Any]:
+    """By place, peft's wrappers of the modules that are trained whole. Each also has the original."""
+    return {name: part for name, part in module.named_modules() if type(part).__name__ == "ModulesToSaveWrapper"}
+
+
+def _widen_saved_modules(module: Any, config: LoraConfig) -> None:
+    """Like the factors, they are trained in fp32, whatever the layers around them compute in."""
+
+    def widened(saved: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        dtype = next(saved.parameters()).dtype
+        return tuple(x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs)
+
+    def narrowed(wrapper: Any, _inputs: Any, output: Any) -> Any:
+        return (
+            output.to(next(wrapper.original_module.parameters()).dtype) if isinstance(output, torch.Tensor) else output
+        )
+
+    wrappers = saved_modules(module)
+    for name in config.modules_to_save:
+        found = [wrapper for place, wrapper in wrappers.items() if place.endswith(name)]
+        if not found or not all(list(wrapper.parameters()) for wrapper in found):
+            raise UserError(
+                f"model.lora.modules_to_save: the model has no weights under '{name}'. Correct or remove it."
+            )
+    for wrapper in wrappers.values():
+        for parameter in (saved := wrapper.modules_to_save["default"]).parameters():
+            parameter.data = at_least_fp32(parameter.data)
+        saved.register_forward_pre_hook(widened)
+        wrapper.register_forward_hook(narrowed)
 
 
 def adapted_names(module: Any) -> list[str]:
@@ -81,7 +123,10 @@ def report_coverage(module: Any, config: LoraConfig, offers_experts: bool = True
     matrices = {
         name.replace(".base_layer", ""): parameter
         for name, parameter in module.named_parameters()
-        if parameter in in_decoder and parameter.ndim > 1 and not parameter.requires_grad and "bias" not in name
+        if parameter in in_decoder
+        and parameter.ndim > 1
+        and not parameter.requires_grad
+        and not re.search("bias|original_module", name)
     }
     left: Counter[str] = Counter()
     for name in (name for name in matrices if name not in adapted):

@@ -5,7 +5,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -23,6 +23,7 @@ class Mapped:
 
     module: Any
     deferred: dict[Tensor, Read]  # by parameter
+    packed: dict[Tensor, Any] = field(default_factory=dict)  # those of them that the files hold in 4 bits
 
     def read(self, parameter: Tensor) -> Tensor:
         return self.deferred[parameter]() if parameter in self.deferred else parameter.detach()

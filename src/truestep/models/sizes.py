@@ -23,6 +23,7 @@ class Sizes:
     layers: int = 1
     outside_layers: float = 0.0  # the share of the embedding, the head and any vision tower
     parameters: int = 0  # their number
+    packed: int = 0  # the part of `weights` that is in 4 bits, which no engine shards
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, lora: bool) -> "Sizes":

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truestep.models.lora import lora_layers
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights, write_tensors
+from truestep.plugins import import_peft
 
 EARLIER_STAGES = "earlier-stages"
 
@@ -24,6 +25,7 @@ class Stack:
     base: str
     fingerprint: str | None
     revision: str | None = None
+    quantize: str | None = None  # of the base, if any stage was trained on it so
     down: dict[str, Tensor] = field(default_factory=dict)  # [E, rank, inputs], by `place` or `place:weight`
     up: dict[str, Tensor] = field(default_factory=dict)  # [E, rank, outputs], scaled
 
@@ -40,7 +42,12 @@ class Stack:
         (folder := model / EARLIER_STAGES).mkdir()
         write_tensors(self.down, folder / "down.safetensors")
         write_tensors(self.up, folder / "up.safetensors")
-        base = {"base": self.base, "fingerprint": self.fingerprint, "revision": self.revision}
+        base = {
+            "base": self.base,
+            "fingerprint": self.fingerprint,
+            "revision": self.revision,
+            "quantize": self.quantize,
+        }
         (folder / "base.json").write_text(json.dumps(base), encoding="utf-8")
 
     def with_stage(self, module: Any) -> Self:
@@ -56,8 +63,7 @@ class Stack:
 
     def export(self, skeleton: Any, folder: Path, dtype: torch.dtype) -> None:
         """`skeleton` is the model without weights. Zeros fill every layer up to one rank, as servers expect."""
-        import peft  # slow to import
-
+        peft = import_peft()
         rank = max(factor.shape[1] for factor in self.down.values())
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",

@@ -17,7 +17,8 @@ _MOVED_AT_ONCE = 2**26
 
 
 def peft_name(name: str) -> str:
-    return f"base_model.model.{name.replace('.default', '')}"
+    name = name.replace(".default", "").replace(".modules_to_save", "")
+    return f"base_model.model.{name.replace('_magnitude_vector.weight', '_magnitude_vector')}"
 
 
 def write_adapter_weights(weights: Iterable[tuple[str, Tensor]], file: Path) -> None:

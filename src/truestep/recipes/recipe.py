@@ -15,7 +15,7 @@ from truestep.recipes.sections import CheckpointConfig, ClusterConfig, EvalConfi
 from truestep.rewards.config import AnyRewardConfig, RewardConfig, RewardModelConfig, ScoringConfig
 from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served, VllmSamplerConfig
 from truestep.servers.config import ServerConfig
-from truestep.teachers.config import AnyTeacherConfig, TeacherConfig
+from truestep.teachers.config import AnyTeacherConfig, SelfTeacherConfig, TeacherConfig
 
 
 class Recipe(Section):
@@ -44,8 +44,13 @@ class Recipe(Section):
     """The run folder: `runs/NAME` by default, NAME being the recipe's."""
 
     @property
-    def teachers(self) -> list[TeacherConfig]:
-        return [self.teacher] if isinstance(self.teacher, TeacherConfig) else list(self.teacher or [])
+    def teachers(self) -> list[TeacherConfig | SelfTeacherConfig]:
+        return self.teacher[:] if isinstance(self.teacher, list) else [self.teacher] if self.teacher else []
+
+    @property
+    def teacher_models(self) -> dict[int, TeacherConfig]:
+        """Those that are not the model itself, by their places in `teachers`."""
+        return {index: teacher for index, teacher in enumerate(self.teachers) if isinstance(teacher, TeacherConfig)}
 
     @property
     def value_model(self) -> ValueModelConfig | None:
@@ -68,10 +73,10 @@ class Recipe(Section):
 
     @property
     def language_models(self) -> dict[str, PretrainedConfig]:
-        teachers = self.teachers
-        keys = ["teacher"] if len(teachers) == 1 else [f"teacher.{index}" for index in range(len(teachers))]
+        is_alone = len(self.teachers) == 1
+        teachers = {"teacher" if is_alone else f"teacher.{index}": one for index, one in self.teacher_models.items()}
         critic = {"critic": self.critic.beside(self.model)} if self.critic and self.critic.path else {}
-        return {"model": self.model, **dict(zip(keys, teachers, strict=True)), **critic}
+        return {"model": self.model, **teachers, **critic}
 
     def with_revisions(self, revisions: Mapping[str, str | None]) -> Self:
         """By the keys of `models`."""
@@ -151,7 +156,7 @@ class Recipe(Section):
             raise ValueError(
                 "episodes cannot be sampled a step ahead; with an environment, set sampler.max_staleness=0"
             )
-        if self.environment.plays and any(teacher.prompt == "own" for teacher in self.teachers):
+        if self.environment.plays and any(teacher.prompt == "own" for teacher in self.teacher_models.values()):
             raise ValueError(
                 "a teacher reads an episode as the student did; with an environment, remove teacher.prompt"
             )

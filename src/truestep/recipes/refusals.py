@@ -16,7 +16,7 @@ _RESHAPES = (
     "top_p and min_p"
 )
 _OTHER_SAMPLING = "sampling is decided by temperature, top_k, top_p, min_p, stop and stop_ids alone. Remove it"
-_QUANTISED = "quantised base models are not supported. To save memory, use model.lora with model.dtype=bf16"
+_QUANTISED = "for a frozen base in 4 bits, set model.quantize=nf4 beside model.lora"
 _SGLANG = "SGLang is not supported. Use sampler.name=vllm or sampler.name=builtin"
 
 _MOST_GUESSES = 3
@@ -27,7 +27,7 @@ _REFUSED_KEYS = {
     r"min_(new_)?tokens|guided_\w+|structured_outputs?|generation_(config|kwargs)|do_sample": _OTHER_SAMPLING,
     r"vf_coef": "the critic is a model of its own, so its loss needs no weight. Set critic.lr",
     r"reward_models?(_\w+)?": "a reward model is one of the rewards. Write rewards: [{model: PATH}]",
-    r"quanti[sz](e|ation)(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
+    r"quanti[sz]ation(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
     r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
     r"sglang": _SGLANG,
 }
@@ -37,7 +37,7 @@ _REFUSED_VALUES = {
     r"(model|teacher(\.\d+)?)\.dtype=(u?int[48]|[nf][fp]4|fp8|float8\w*|[48]bit)": _QUANTISED,
 }
 _NO_SUCH_CHOICE = {
-    r"optimizer\.(name|type|optim)": "the optimizer is always AdamW. Remove it",
+    r"optimizer\.(type|optim|bits)": "set optimizer.name to adamw or adamw_8bit",
     r"rewards\.\d+\.((api_?)?key|authorization|headers|(\w+_)?token)": KEY_REMEDY,
     r"(model|teacher(\.\d+)?)\.subfolder": "download that folder, and give it as path",
     r"(model|teacher(\.\d+)?)\.(branch|tag|commit)": "give it as revision",
@@ -60,6 +60,8 @@ _NAMES_ELSEWHERE = {
     "r": "model.lora.rank",
     "lora_alpha": "model.lora.alpha",
     "target_modules": "model.lora.targets",
+    "use_dora": "model.lora.dora",
+    "use_rslora": "model.lora.rslora",
     "reward_funcs": "rewards",
     "value_model": "critic.path",
     "critic_warmup": "critic.warmup_steps",

@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     tokens: int
     logprob: float
     supports: tuple[int, int] | None  # their ids, and how many have only one
+    untaught: int | None  # tokens, where a teacher can pass some over
 
 
 def summarise(group: Group) -> list[Summary]:
@@ -45,7 +46,8 @@ def summarise(group: Group) -> list[Summary]:
         played = (len(r.episode.turn_lengths), r.episode.tool_calls) if r.episode else None
         supports = (len(r.support.ids), int((r.support.sizes == 1).sum())) if r.support else None
         lengths, is_truncated = (len(r.prompt.ids), len(r.ids)), r.finish_reason == "length"
-        return Summary(r.reward, r.rewards, is_truncated, played, *lengths, r.logprobs.sum().item(), supports)
+        untaught = int((~r.teacher.taught).sum()) if r.teacher and r.teacher.taught is not None else None
+        return Summary(r.reward, r.rewards, is_truncated, played, *lengths, r.logprobs.sum().item(), supports, untaught)
 
     return list(map(summary, group))
 
@@ -114,6 +116,8 @@ class Reporter:
             each = [one.supports or (one.tokens * self._drawable_ids, 0) for one in rollouts]
             ids, singletons = map(sum, zip(*each, strict=True))
             metrics |= {"support_size_mean": ids / tokens, "support_singleton_share": singletons / tokens}
+        if untaught := [one.untaught for one in rollouts if one.untaught is not None]:
+            metrics["untaught_share"] = sum(untaught) / tokens
         if scored:
             logged = Counter(name for result in scored for name in result.metrics)
             metrics |= {name: sum(result.metrics.get(name, 0) for result in scored) / n for name, n in logged.items()}
@@ -165,8 +169,12 @@ class Reporter:
         if rollout.support:
             line["support_sizes"] = rollout.support.sizes.tolist()
             line |= {"supports": rollout.support.tolist()} if self._config.supports else {}
-        if rollout.teacher:
-            line["teacher_logprobs"] = rollout.teacher.logprobs.tolist()
+        if teacher := rollout.teacher:
+            taught = [True] * len(rollout.ids) if teacher.taught is None else teacher.taught.tolist()
+            line["teacher_logprobs"] = [
+                x if is_ else None for x, is_ in zip(teacher.logprobs.tolist(), taught, strict=True)
+            ]
+            line |= {"teacher_context": teacher.context} if teacher.context else {}
         if rollout.values is not None and rollout.returns is not None:
             line |= {"values": rollout.values.tolist(), "advantages": (rollout.returns - rollout.values).tolist()}
         return line | ({"extras": rollout.extras} if rollout.extras else {})

@@ -19,6 +19,7 @@ from truestep.rewards.dependencies import DOUBTFUL
 from truestep.runs.fingerprints import READS
 from truestep.runs.origin import START
 from truestep.servers.config import ServerConfig
+from truestep.teachers.config import SelfTeacherConfig
 
 OPERATIONAL = (
     *("steps", "epochs", "output", "engine", "sampler", "cluster", "log", "checkpoint"),
@@ -32,9 +33,10 @@ OPERATIONAL = (
     ),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
+_OF_AN_ADAPTER = (".rank", ".targets", ".modules_to_save", ".dora")
 _SHAPES_THE_CHECKPOINT = (
-    *(f"{model}.lora{key}" for model in ("model", "critic") for key in ("", ".rank", ".targets")),
-    *("model.freeze_vision", "critic.path"),
+    *(f"{model}.lora{key}" for model in ("model", "critic") for key in ("", *_OF_AN_ADAPTER)),
+    *("model.freeze_vision", "critic.path", "optimizer.name"),
 )
 _DATA_KEYS = ("data.train", "data.eval")
 _LISTS = ("rewards", "teacher", "environment.tools")
@@ -180,9 +182,15 @@ def _as_text(value: Any) -> str:
     return json.dumps(recipe_values(value), sort_keys=True)
 
 
+def _are_of_other_kinds(key: str, old: Section, new: Any) -> bool:
+    """So that they have no key in common that would tell."""
+    is_reward = key.startswith("rewards.") and type(old) is not type(new)
+    return is_reward or isinstance(old, SelfTeacherConfig) != isinstance(new, SelfTeacherConfig)
+
+
 def _pairs(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     """The two values of each key, as deep as both recipes have the same shape."""
-    if key in _DATA_KEYS or (key.startswith("rewards.") and isinstance(old, Section) and type(old) is not type(new)):
+    if key in _DATA_KEYS or (isinstance(old, Section) and _are_of_other_kinds(key, old, new)):
         children = None
     elif isinstance(old, Section) and isinstance(new, Section):
         children = [(name, value, getattr(new, name)) for name, value in old if hasattr(new, name)]

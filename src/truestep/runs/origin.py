@@ -31,7 +31,9 @@ class StartingModel:
                 raise UserError(f"{run} lacks {part}. Copy the whole run folder, not its checkpoints alone.")
         # The recipe may have changed since, in a resume. Its path counts, as that may have been corrected.
         as_trained = ModelConfig.model_validate(read_manifest(checkpoint)["recipe"]["model"])
-        model = load_recipe(run / "recipe.yaml").model.model_copy(update={"lora": as_trained.lora})
+        model = load_recipe(run / "recipe.yaml").model.model_copy(
+            update={"lora": as_trained.lora, "quantize": as_trained.quantize}
+        )
         if model.path == as_trained.path and as_trained.revision:
             model = model.model_copy(update={"revision": as_trained.revision})
         if Path(model.path).is_absolute():

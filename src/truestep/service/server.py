@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from truestep.errors import UserError
+from truestep.models.config import ModelConfig
 from truestep.runs.checkpoints import find_checkpoint, is_adapter
 from truestep.service.settings import KEYS_VARIABLE, Settings, read_keys
 from truestep.service.store import State
@@ -37,6 +38,7 @@ def serve(settings: Settings, keys: list[str], folder: Path, host: str, port: in
             settings.recipe.with_revisions({"model": model.revision or state.revision_of(model.path)})
         )
         settings = replace(settings, recipe=recipe)
+        _check_is_not_packed(recipe.model)
         state.open_for(model.path, recipe.model.revision)
         own_keys = [] if keys else read_keys(state.own_key())
         from truestep.service.operations import Service
@@ -66,6 +68,15 @@ def _check_is_whole_model(path: str) -> None:
         raise UserError(
             f"MODEL: {path} is a run or an adapter, and the service needs a whole model that stays as it is. "
             "Write one with `truestep export --merge`, and serve that."
+        )
+
+
+def _check_is_not_packed(model: ModelConfig) -> None:
+    from truestep.models.quantized import is_packed  # imports torch
+
+    if is_packed(model):
+        raise UserError(
+            f"MODEL: {model.path} is in 4 bits, which the service does not take. Give the unquantised model."
         )
 
 

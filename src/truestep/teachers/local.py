@@ -8,15 +8,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from truestep.data.render import Renderer
 from truestep.models.language_model import LanguageModel
 from truestep.models.logprobs import top_k_logprobs
 from truestep.models.packing import hidden_states, plan_micro_batches
 from truestep.records import Group, Rollout, TeacherOutput, flat, regrouped
 from truestep.system.devices import device_limits, fetch, send
 from truestep.system.ranks import Ranks
-from truestep.teachers.config import TeacherConfig
-from truestep.teachers.pairing import as_teacher_reads
+from truestep.teachers.config import Teaching
+from truestep.teachers.pairing import Reading
 
 Fields = dict[str, Tensor]  # of one completion's `TeacherOutput`, on the CPU
 
@@ -24,8 +23,8 @@ _LOADED: WeakValueDictionary[int, "LocalTeacher"] = WeakValueDictionary()
 
 
 class LocalTeacher:
-    def __init__(self, model: LanguageModel, renderer: Renderer, config: TeacherConfig, ranks: Ranks) -> None:
-        self._model, self._renderer, self._config, self._ranks = model, renderer, config, ranks
+    def __init__(self, model: LanguageModel, read: Reading, config: Teaching, ranks: Ranks) -> None:
+        self._model, self._read, self._config, self._ranks = model, read, config, ranks
         self._logits = model.logits(config.temperature)
         self._number = ranks.gather(id(self))[0]
         _LOADED[self._number] = self
@@ -38,13 +37,13 @@ class LocalTeacher:
         computed = self._ranks.joined(lambda: self._compute(self._ranks.share_of(groups)))
         return [list(map(self._as_output, group)) for group in computed]
 
-    def _as_output(self, fields: Fields) -> TeacherOutput:
+    def _as_output(self, fields: dict[str, Any]) -> TeacherOutput:
         states = fields.pop("states", None)
         return TeacherOutput(**fields, all_logprobs=None if states is None else partial(self._logprobs, states))
 
     @torch.no_grad()
     def _compute(self, groups: Sequence[Group]) -> list[list[Fields]]:
-        rollouts = flat(as_teacher_reads(group, self._renderer, self._config) for group in groups)
+        rollouts = flat(map(self._read, groups))
         outputs: dict[int, Fields] = {}
         budget = device_limits(self._model.device).tokens_per_pass
         for indices in plan_micro_batches(rollouts, budget, self._model.features.shared_prompts):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -10,6 +10,8 @@ from truestep.data.render import Renderer
 from truestep.errors import UserError
 from truestep.records import Group, Prompt, Rollout, Transcript
 from truestep.teachers.config import TeacherConfig
+
+Reading = Callable[[Group], Group]  # from what the student sampled to what a teacher scores
 
 
 def check_same_tokens(student: Mapping[str, int], other: Mapping[str, int], key: str, path: str, remedy: str) -> None:
@@ -24,12 +26,12 @@ def check_same_tokens(student: Mapping[str, int], other: Mapping[str, int], key:
     )
 
 
-def as_teacher_reads(group: Group, renderer: Renderer, config: TeacherConfig) -> Group:
+def reading_of(renderer: Renderer, config: TeacherConfig) -> Reading:
     is_own = config.prompt == "own"
-    return after_prompts(group, lambda prompt: renderer.prompt(prompt.row) if is_own else renderer.reencode(prompt))
+    return partial(after_prompts, instead_of=lambda x: renderer.prompt(x.row) if is_own else renderer.reencode(x))
 
 
-def after_prompts(group: Group, instead_of: Callable[[Prompt], Prompt] | None) -> Group:
+def after_prompts(group: Group, instead_of: Callable[[Prompt], Prompt] | None = None) -> Group:
     """The same sampled ids as another model reads them: after its own prompts, and with its own choice of experts."""
     prompt_for = cache(instead_of or (lambda prompt: prompt))  # so that a group still shares one
 

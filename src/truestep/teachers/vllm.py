@@ -29,7 +29,7 @@ from truestep.servers.survey import answers, is_ours, survey, text_prompt
 from truestep.system.devices import pick_device
 from truestep.system.ranks import Ranks
 from truestep.teachers.config import VllmTeacherConfig
-from truestep.teachers.pairing import as_teacher_reads
+from truestep.teachers.pairing import Reading
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,10 @@ _Token = tuple[float, list[int], list[float], float]  # one token's part of each
 class VllmTeacher:
     """A server normalises over all rows of its head, so ids that cannot be drawn are taken out again here."""
 
-    def __init__(self, pool: ServerPool, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, pool: ServerPool, renderer: Renderer, config: VllmTeacherConfig, vocabulary: Vocabulary, read: Reading
+    ) -> None:
+        self._as_it_reads = read
         self._pool, self._renderer, self._config, self._vocabulary = pool, renderer, config, vocabulary
         self._pooled = vocabulary.end_ids[1:] if vocabulary.pools_ends else ()
         self._special = [*(vocabulary.end_ids if self._pooled else ()), *vocabulary.banned][:_SPECIAL_IDS]
@@ -64,7 +67,7 @@ class VllmTeacher:
 
     def _calls(self, group: Group) -> list[ServerCall]:
         context = cache(partial(Context.of, tokenizer=self._renderer.tokenizer))
-        read = as_teacher_reads(group, self._renderer, self._config)
+        read = self._as_it_reads(group)
         return [partial(self.ask, [(context(one.prompt), one) for one in rollout.transcripts]) for rollout in read]
 
     async def _ask(self, prompt: Context, transcript: Transcript, url: str) -> list[_Token]:
@@ -123,6 +126,7 @@ def start_teacher(
     config: VllmTeacherConfig,
     renderer: Renderer,
     vocabulary: Vocabulary,
+    read: Reading,
     ranks: Ranks,
     logs: Path,
     closing: contextlib.ExitStack,
@@ -133,7 +137,7 @@ def start_teacher(
     pool = ServerPool(config, "teacher", list if config.urls else partial(teacher_commands, config), logs, ranks)
     closing.callback(pool.close)
     pool.start()
-    teacher, text = VllmTeacher(pool, renderer, config, vocabulary), text_prompt(renderer.tokenizer)
+    teacher, text = VllmTeacher(pool, renderer, config, vocabulary, read), text_prompt(renderer.tokenizer)
     ids = text.ids.tolist()
     for url, info in survey(pool, ids).items():
         if is_ours(info):

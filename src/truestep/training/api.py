@@ -123,9 +123,9 @@ def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[s
     with _counting_warnings() as warnings:
         check_for_training(settings, has_eval=settings.data.eval is not None)
         with planned(settings, None, None, allow_change, ONE_RANK, weights=False) as (settings, plan, resumes_at):
-            from truestep.training.checks.preview import preview_episode, preview_model
+            from truestep.training.checks.preview import preview_episode, preview_gpu, preview_model
 
-            yield from (dump_compactly(settings), first_row(plan), *plan.findings)
+            yield from (dump_compactly(settings), first_row(plan), *plan.findings, *preview_gpu(plan))
             preview_model(plan)
             yield from preview_episode(plan) if plan.environment and settings.needs_sampler else ()
     start = "start" if resumes_at is None else f"resume from step {resumes_at}"

@@ -1,10 +1,11 @@
 """Turns the names in a recipe into its components, and hands each its own section."""
 
 import atexit
-import logging
+import shutil
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,10 +17,9 @@ from truestep.data.render import Renderer
 from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.splits import check_attention_is_ours
 from truestep.engines.torch.engine import TorchEngine
-from truestep.interfaces import Engine, Sampler, Teacher
+from truestep.interfaces import Engine, Sampler
 from truestep.launch.layout import Layout, is_started_as_rank, trainer_accelerators
 from truestep.models.config import ModelConfig
-from truestep.models.ends import with_end_of_replies
 from truestep.models.language_model import LanguageModel
 from truestep.models.loading import (
     as_trained,
@@ -32,30 +32,28 @@ from truestep.models.loading import (
 from truestep.models.lora import report_coverage
 from truestep.models.probes.cuda import FOR_DECODING, FOR_TRAINING
 from truestep.models.probes.fast_paths import as_loaded
+from truestep.models.quantized import saved_format
 from truestep.recipes.recipe import Recipe
 from truestep.runs.shared import SharedFolder
 from truestep.samplers.builtin import BuiltinSampler
-from truestep.samplers.config import AnySamplerConfig, SamplerConfig
+from truestep.samplers.config import AnySamplerConfig, SamplerConfig, Served
 from truestep.samplers.spread import SpreadSampler
 from truestep.samplers.vllm.start import Student, free_shared_devices, start_sampler
 from truestep.system.devices import claim_device, count_accelerators, keep_fp32_exact, pick_device, pick_dtype
 from truestep.system.ranks import ONE_RANK, Ranks
-from truestep.teachers.config import TeacherConfig, VllmTeacherConfig
-from truestep.teachers.local import LocalTeacher
-from truestep.teachers.routing import RoutedTeachers
-from truestep.teachers.vllm import read_vocabulary, start_teacher
 from truestep.training.checks.critic import check_critic
 from truestep.training.checks.footprint import plan_footprint
 from truestep.training.checks.plan import Plan, plan_data, with_plain_models
 from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.routes import check_routers
 from truestep.training.checks.settings import check_for_training
+from truestep.training.checks.weights import check_served_weights, check_weights
 from truestep.training.components import Components, RunInputs
 from truestep.training.critic import Critic
+from truestep.training.export import write_as_computed
 from truestep.training.revisions import with_commits, with_set_commits
 from truestep.training.scoring import open_environment, open_scorer
-
-logger = logging.getLogger(__name__)
+from truestep.training.teachers import load_teachers
 
 
 def assemble(
@@ -73,8 +71,8 @@ def assemble(
     dtype = pick_dtype(recipe.model.dtype, device)
     keep_fp32_exact(device, dtype)
     model = ranks.locally(lambda: _load_student(recipe, tokenizer, trains, is_sharded=ranks.group is not None))
-    local = ranks.locally(lambda: _load_teachers(recipe, renderers, model))
-    _add_end_of_replies(recipe, model, local.values())
+    is_whole = ranks.group is None or recipe.samples_in_process
+    teachers = ranks.locally(lambda: load_teachers(recipe, renderers, model, is_whole))
     if trains and recipe.model.lora:
         report_coverage(as_trained(model, recipe.model), recipe.model.lora, recipe.engine.adapts_experts)
     spare = _spare_memory(recipe, ranks, trains)
@@ -83,16 +81,12 @@ def assemble(
 
     with ExitStack() as starting:
         place = run.scratch or Path(starting.enter_context(TemporaryDirectory()))
-        teachers: list[Teacher] = [
-            start_teacher(config, renderer, model.vocabulary, ranks, place / f"teacher-{index}", starting)
-            if isinstance(config, VllmTeacherConfig)
-            else LocalTeacher(local[index], renderer, config, ranks)
-            for index, (config, renderer) in enumerate(_teachers(recipe, renderers))
-        ]
+        teacher = teachers.start(recipe, renderers, model.vocabulary, ranks, place, starting)
         sampler: Sampler
         if recipe.vllm_sampler:
             others = [critic.engine] if critic else []
-            student = Student(recipe.served, model, renderers.student, engine, device, dtype, trains, others)
+            served = _with_plain_weights(recipe, renderers.student, ranks, place / "served", starting)
+            student = Student(served, model, renderers.student, engine, device, dtype, trains, others)
             sampler = start_sampler(recipe.vllm_sampler, student, ranks, place / "sampler", starting)
         else:
             sampler = _local_sampler(recipe.sampler, model, spare, ranks)
@@ -101,7 +95,7 @@ def assemble(
         servers = starting.pop_all() if recipe.servers else ExitStack()
     if recipe.servers:
         atexit.register(servers.close)
-    teacher = RoutedTeachers(teachers, recipe.teachers) if teachers else None
+    averages = teachers.averages(recipe, ranks)
     return Components(
         recipe,
         renderers.student,
@@ -116,6 +110,7 @@ def assemble(
         run,
         servers,
         critic,
+        averages,
     )
 
 
@@ -147,6 +142,7 @@ def assemble_for_own_loop(
         check_supported(plain.model, plain.engine, read_architecture(plain.model))
         check_critic(plain)
         ranks = joined or join_ranks()  # which may advise torchrun, so only for a recipe that could run
+        check_weights(plain, is_sharded=ranks.group is not None)
         environment = open_environment(given, cleanup, ranks)
         parts = assemble(plain, Renderers.load(plain, environment), RunInputs(given, plan, folder), ranks)
         if environment:
@@ -154,6 +150,19 @@ def assemble_for_own_loop(
         weakref.finalize(parts, cleanup.pop_all().close)  # `save` reads a merged model even after `close`
     opened = parts.resources
     return parts
+
+
+def _with_plain_weights(recipe: Recipe, renderer: Renderer, ranks: Ranks, folder: Path, closing: ExitStack) -> Served:
+    """Servers would quantise in their own way, so they get the values that the trainer computes with."""
+    if not (recipe.model.quantize or saved_format(recipe.model)):
+        return recipe.served
+    check_served_weights(recipe)
+    folder = ranks.gather(folder)[0]
+    if ranks.is_main:
+        closing.callback(shutil.rmtree, folder, ignore_errors=True)
+    ranks.on_main(lambda: write_as_computed(recipe.model, renderer, folder))
+    plain = recipe.model.model_copy(update={"path": str(folder), "revision": None, "quantize": None})
+    return replace(recipe.served, model=plain)
 
 
 def _local_sampler(config: AnySamplerConfig, model: LanguageModel, spare: int, ranks: Ranks) -> Sampler:
@@ -209,10 +218,6 @@ def _build_critic(recipe: Recipe, renderers: Renderers, ranks: Ranks, spare: int
     return Critic(_build_engine(recipe, config, model, ranks, spare, trains=True), renderers.critic, recipe, ranks)
 
 
-def _teachers(recipe: Recipe, renderers: Renderers) -> list[tuple[TeacherConfig, Renderer]]:
-    return list(zip(recipe.teachers, renderers.teachers, strict=True))
-
-
 def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool) -> LanguageModel:
     """On one device, what is trained. Beside a sharded engine, the sampler's copy, if the sampler needs one."""
     if is_sharded and not recipe.samples_in_process:
@@ -221,28 +226,3 @@ def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool
     if trains:
         return load_trainable(recipe.model, tokenizer, recipe.seed, cuda_paths)
     return load_frozen(recipe.model, tokenizer, cuda_paths=cuda_paths)
-
-
-def _load_teachers(recipe: Recipe, renderers: Renderers, student: LanguageModel) -> dict[int, LanguageModel]:
-    """The local ones, by their place in the recipe. They and the student get the vocabulary that all teachers share."""
-    local, vocabularies = {}, []
-    for index, (config, renderer) in enumerate(_teachers(recipe, renderers)):
-        if isinstance(config, VllmTeacherConfig):
-            vocabularies.append(read_vocabulary(config, renderer.tokenizer))
-        else:
-            local[index] = load_frozen(config, renderer.tokenizer, "teacher")
-            vocabularies.append(local[index].vocabulary)
-    vocabulary = student.vocabulary.shared_with(vocabularies)
-    for model in (student, *local.values()):
-        model.vocabulary = vocabulary
-    if vocabulary.pools_ends:
-        ends = ", ".join(student.tokenizer.convert_ids_to_tokens(list(vocabulary.end_ids)))
-        logger.info(f"Student and teacher end differently, so any of {ends} ends a completion, and they count as one.")
-    return local
-
-
-def _add_end_of_replies(recipe: Recipe, student: LanguageModel, teachers: Iterable[LanguageModel]) -> None:
-    is_taught = not recipe.samples
-    vocabulary = with_end_of_replies(student.vocabulary, student.tokenizer, recipe.data.template_kwargs, is_taught)
-    for model in (student, *teachers):
-        model.vocabulary = vocabulary

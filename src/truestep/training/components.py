@@ -45,6 +45,7 @@ from truestep.training.critic import Critic
 from truestep.training.export import export_weights
 from truestep.training.history import Example, History
 from truestep.training.kl_penalty import KlPenalty
+from truestep.training.teachers import MovingAverage
 from truestep.training.update import Learner
 
 
@@ -73,6 +74,7 @@ class Components:
     run: RunInputs
     resources: ExitStack
     critic: Critic | None = None
+    _averages: Mapping[str, MovingAverage] = field(default_factory=dict)
     _checked_ends: set[int] = field(default_factory=set)
 
     @cached_property
@@ -115,7 +117,7 @@ class Components:
         folder = self.run.folder(self.plan)
         folder.on_main(self._describe)
         self.recipe = self.recipe.model_copy(update={"optimizer": folder.recipe.optimizer})  # the first run's schedule
-        companions = {"critic": self.critic, "kl_penalty": self.kl_penalty}
+        companions = {"critic": self.critic, "kl_penalty": self.kl_penalty, **self._averages}
         present = {name: companion for name, companion in companions.items() if companion}
         return Checkpoints(folder, self.engine, self.sampler if self.recipe.samples else None, self.data, present)
 
@@ -188,6 +190,9 @@ class Components:
         metrics = self._learner.update(
             groups, self.lr_at(step), before_update, bool(critic and critic.is_warming_up(step))
         )
+        for average in self._averages.values():
+            before_update()
+            average.follow(self.engine.weights())
         return metrics | {name: metrics.get(name, 0) + value for name, value in others.items()}
 
     def save(self, folder: str | Path) -> None:

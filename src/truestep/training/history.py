@@ -60,6 +60,8 @@ class History(BaseModel):
     prompting: dict[str, Any] = {}
     """The last stage's keys of the `data` section, with `chat_template` as true, false or `own`."""
     example: Example | None = None
+    quantize: Literal["nf4"] | None = None
+    """Of an adapter: how its base was quantised under it."""
 
     @classmethod
     def read(cls, model: str) -> Self | None:
@@ -125,11 +127,12 @@ def _stage(recipe: Mapping[str, Any], steps: int | None) -> dict[str, Any]:
     facts = {
         "algorithm": recipe["algorithm"]["name"],
         "steps": "in a loop of one's own" if steps is None else steps,
-        "lora": recipe["model"]["lora"],
+        "lora": {key: value for key, value in (recipe["model"]["lora"] or {}).items() if value},
+        "quantize": recipe["model"].get("quantize"),
         "lr": None if steps is None else recipe["optimizer"]["lr"],
         "data": [_source_name(source) for source in _listed(recipe["data"]["train"])],
         "rewards": [reward["name"] or public_name(reward.get("fn") or reward["model"]) for reward in recipe["rewards"]],
-        "teachers": [public_name(teacher["path"]) for teacher in _listed(recipe["teacher"])],
+        "teachers": [public_name(teacher.get("path", "itself")) for teacher in _listed(recipe["teacher"])],
     }
     return {name: fact for name, fact in facts.items() if fact or fact == 0}
 

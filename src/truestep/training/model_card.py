@@ -12,6 +12,7 @@ from truestep.messages import plain
 from truestep.models.loading import auto_class
 from truestep.training.history import Example, History, public_name
 
+_NF4 = "transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FORMS = {
     "chat": "Prompts went through the chat template that is saved here with the tokenizer.",
@@ -98,11 +99,13 @@ class ModelCard:
     def _usage(self) -> list[str]:
         trust = ", trust_remote_code=True" if self.trust_remote_code else ""
         load = f"transformers.{auto_class(self.architecture).__name__}.from_pretrained"
+        packed = ", quantization_config=in_4_bits" if self.history.quantize else ""
         loading = [f"model = {load}(path{trust})"]
         if self.adapter_base:
             loading = [
                 "config = peft.PeftConfig.from_pretrained(path)",
-                f"base = {load}(config.base_model_name_or_path, revision=config.revision{trust})",
+                *[f"in_4_bits = {_NF4}  # as it was trained"] * bool(self.history.quantize),
+                f"base = {load}(config.base_model_name_or_path, revision=config.revision{trust}{packed})",
                 "model = peft.PeftModel.from_pretrained(base, path)",
             ]
         lines = [

@@ -44,7 +44,18 @@ def recipe_of_run(source: object) -> Recipe | None:
         raise UserError(f"{source} is a model, which names no rows. Run: truestep eval RECIPE model.path={source}")
     else:
         return None
-    return with_reading_of_run(load_recipe(run / "recipe.yaml", {"model.path": path, "output": run}))
+    recipe = load_recipe(run / "recipe.yaml", {"model.path": path, "output": run})
+    if recipe.model.quantize and not _is_one_plain_adapter(run, recipe):
+        recipe = load_recipe(recipe, {"model.quantize": None})  # merged, it has the rounded weights already
+    return with_reading_of_run(recipe)
+
+
+def _is_one_plain_adapter(run: Path, recipe: Recipe) -> bool:
+    from truestep.models.stacking import Stack
+    from truestep.runs.origin import START
+
+    has_base = not (run / START).is_dir() or Stack.read(run / START)
+    return bool(has_base and recipe.model.lora and not recipe.model.lora.extra)
 
 
 def evaluate_alone(

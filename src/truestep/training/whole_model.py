@@ -15,7 +15,7 @@ from truestep.engines.storage import Stored
 from truestep.models.adapters import merge_into
 from truestep.models.layers import decoder_layers
 from truestep.models.loading import save_model
-from truestep.models.lora import lora_layers
+from truestep.models.lora import lora_layers, saved_modules
 from truestep.models.mapped import Mapped, under_plain_names
 from truestep.models.weight_files import ModelWriter
 
@@ -24,6 +24,8 @@ def write_trained(
     mapped: Mapped, adapter: Any, stored: Stored | None, wide: torch.dtype, dtype: torch.dtype, folder: Path
 ) -> None:
     """`stored` has the trained weights, unless they are in place. An adapter is merged in `wide`."""
+    for place, wrapper in saved_modules(mapped.module).items():
+        mapped.module.set_submodule(place, wrapper.modules_to_save["default"])
     module, places = mapped.module, {part: name for name, part in mapped.module.named_modules()}
     trained = {weight: name for name, weight in module.named_parameters() if weight.requires_grad and stored}
 

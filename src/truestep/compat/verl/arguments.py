@@ -63,6 +63,10 @@ class Arguments:
         below = [key.removeprefix(f"{section}.") for key in self._given if key.startswith(f"{section}.")]
         return list(dict.fromkeys(key.partition(".")[0] for key in below))
 
+    def unread_under(self, section: str) -> list[str]:
+        given = (key for key, value in self._given.items() if value not in (None, {}))
+        return [key for key in given if key.startswith(f"{section}.") and key not in self._read]
+
     def mapping(self, section: str) -> dict[str, Any]:
         """What is given below `section`, nested again, without the keys that have a meaning of their own."""
         assert _generic(section) in MAPPINGS

@@ -4,7 +4,17 @@ import re
 from collections.abc import Mapping
 from fnmatch import translate
 
-from truestep.compat.verl.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, MODEL, OPTIM, REF, ROLLOUT
+from truestep.compat.verl.keys import (
+    ACTOR,
+    ANY_TEACHER,
+    DISTILL,
+    MEGATRON_OPTIONS,
+    MODEL,
+    OPTIM,
+    REF,
+    REWARD_MODEL,
+    ROLLOUT,
+)
 
 
 def patterns(names: Mapping[str, str]) -> re.Pattern[str]:
@@ -46,6 +56,12 @@ _INTERNALS = {
     """,
     "algorithm.filter_groups": "max_num_gen_batches max_inflight_gen_batches",
     "reward": "num_workers",
+    REWARD_MODEL: "rollout n_gpus_per_node nnodes enable_resource_pool",
+    "critic": """
+        use_dynamic_bsz *micro_batch_size* *max_token_len_per_gpu checkpoint profiler nccl_timeout rollout_n
+        data_loader_seed optim.total_training_steps model.use_* model.enable_* model.fused_kernel_options
+        model.override_config.*attn_implementation
+    """,
     "trainer": """
         balance_batch device esi_redundant_time del_local_ckpt_after_load ray_wait_register_center_timeout use_v1
         use_legacy_worker_impl v1.sampler.max_off_policy_* v1.sampler.sync_refill_failed_groups
@@ -98,12 +114,15 @@ _IGNORED = {
             fsdp_config megatron mindspeed veomni
         """
     },
+    "the critic is laid out as the actor is": {
+        "critic": "strategy ulysses_sequence_parallel_size fsdp megatron mindspeed veomni model.fsdp_config"
+    },
     f"the weights and the architecture come from {MODEL}.path": {
         **dict.fromkeys(MEGATRON_OPTIONS, _ARCHITECTURE),
         **{f"{ACTOR}.{engine}": "use_dist_checkpointing dist_checkpointing_*" for engine in ("megatron", "mindspeed")},
     },
     "evaluation always runs before the first step": {"trainer": "val_before_train"},
-    "mini-batches are whole groups, in the order sampled": {ACTOR: "shuffle"},
+    "mini-batches are whole groups, in the order sampled": {ACTOR: "shuffle", "critic": "shuffle"},
     "verl's trainer does not read them either": {
         "data": "truncation",
         f"{ACTOR}.policy_loss": "tau_pos tau_neg",
@@ -111,7 +130,7 @@ _IGNORED = {
     },
     NO_EFFECT: {
         "": "critic skip reward.reward_model reward.sandbox_fusion reward.reward_manager.module",
-        "algorithm": "lam kl_penalty kl_ctrl pf_ppo gdpo_reward_*",
+        "algorithm": "kl_ctrl pf_ppo gdpo_reward_*",
         "data": "custom_cls.name",
         "trainer": "max_critic_ckpt_to_keep resume_from_path v1.colocate_async v1.separate_async",
         MODEL: "lora mtp",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
-from truestep.compat.verl.keys import ACTOR, KEYS, MODEL, ROLLOUT
+from truestep.compat.verl.keys import ACTOR, KEYS, MODEL, REWARD_MODEL, ROLLOUT
 from truestep.compat.verl.objective import max_new_tokens, uses_rewards
 
 _DTYPES = {"bfloat16": "auto", "bf16": "auto", "float32": "fp32", "fp32": "fp32", "float16": "fp16", "fp16": "fp16"}
@@ -41,21 +41,25 @@ def model(verl: Arguments, backend: str) -> RecipeKeys:
     }
     if section["freeze_vision"]:
         verl.notice(f"{ACTOR}.freeze_vision_tower", "applied as in earlier releases of verl; later ones do not read it")
-    of_peft, of_megatron = f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"
-    own, other = (of_megatron, of_peft) if is_megatron else (of_peft, of_megatron)
-    if verl[other] and not verl[own]:
-        verl.refuse(other, f"verl's {backend} engine does not read it, and would train all weights. Use {own}")
-    if not (rank := verl[own]):
-        return section
-    if is_megatron:
-        return section | {"lora": _megatron_lora(verl)}
-    if excluded := verl[f"{MODEL}.exclude_modules"]:
+    adapter = lora(verl, MODEL, backend)
+    if adapter and not is_megatron and (excluded := verl[f"{MODEL}.exclude_modules"]):
         section["freeze_vision"] = True
         if not isinstance(excluded, str) or not _WHOLE_TOWER.fullmatch(excluded):
             reason = "only the vision tower can be left out, as '.*visual.*'. List the others in target_modules"
             verl.refuse(f"{MODEL}.exclude_modules", reason)
-    lora = {"rank": rank, "alpha": verl[f"{MODEL}.lora_alpha"], "targets": verl[f"{MODEL}.target_modules"]}
-    return section | {"lora": lora}
+    return section | {"lora": adapter}
+
+
+def lora(verl: Arguments, owner: str, backend: str) -> RecipeKeys | None:
+    is_megatron, of_peft, of_megatron = backend in ("megatron", "mindspeed"), f"{owner}.lora_rank", f"{owner}.lora.rank"
+    own, other = (of_megatron, of_peft) if is_megatron else (of_peft, of_megatron)
+    if verl[other] and not verl[own]:
+        verl.refuse(other, f"verl's {backend} engine does not read it, and would train all weights. Use {own}")
+    if not (rank := verl[own]):
+        return None
+    if is_megatron:
+        return _megatron_lora(verl, owner)
+    return {"rank": rank, "alpha": verl[f"{owner}.lora_alpha"], "targets": verl[f"{owner}.target_modules"]}
 
 
 def _overrides(verl: Arguments) -> RecipeKeys:
@@ -66,17 +70,19 @@ def _overrides(verl: Arguments) -> RecipeKeys:
     return entries.get("model_config", entries) or {}
 
 
-def _megatron_lora(verl: Arguments) -> RecipeKeys:
-    named = verl[key := f"{MODEL}.lora.target_modules"]
+def _megatron_lora(verl: Arguments, owner: str) -> RecipeKeys:
+    named = verl[key := f"{owner}.lora.target_modules"]
     if unknown := [name for name in named if name not in _IN_MEGATRONS_LAYERS]:
         verl.refuse(key, f"{unknown[0]} is not translated. Use {', '.join(_IN_MEGATRONS_LAYERS)}")
     verl.notice(key, "q, k, v, gate and up each get an adapter of their own, as in peft, where verl's are fused")
     targets = [target for name in named for target in _IN_MEGATRONS_LAYERS.get(name, "").split()]
-    return {"rank": verl[f"{MODEL}.lora.rank"], "alpha": verl[f"{MODEL}.lora.alpha"], "targets": targets}
+    return {"rank": verl[f"{owner}.lora.rank"], "alpha": verl[f"{owner}.lora.alpha"], "targets": targets}
 
 
 def trusts_remote_code(verl: Arguments) -> bool:
-    return any([verl[f"{MODEL}.trust_remote_code"], verl["data.trust_remote_code"]])
+    return any(
+        [verl[f"{MODEL}.trust_remote_code"], verl["data.trust_remote_code"], verl["critic.model.trust_remote_code"]]
+    )
 
 
 def data(verl: Arguments) -> RecipeKeys:
@@ -105,6 +111,8 @@ def rewards(verl: Arguments) -> list[RecipeKeys]:
     manager, function = "reward.reward_manager.name", "reward.custom_reward_function"
     if verl[manager] not in ("naive", "dapo", "prime"):
         verl.refuse(manager, "a reward is called once for each sample, and gives one score. Use naive or dapo")
+    if verl[f"{REWARD_MODEL}.enable"]:
+        return [_reward_model(verl, is_generative=bool(verl[f"{function}.path"]))]
     if not (path := verl[f"{function}.path"]):
         if uses_rewards(verl):
             verl.notices.append(
@@ -115,6 +123,17 @@ def rewards(verl: Arguments) -> list[RecipeKeys]:
     place = path.removeprefix("pkg://").replace("/", ".") if path.startswith("pkg://") else path.removeprefix("file://")
     name, settings = verl[f"{function}.name"], verl.mapping(f"{function}.reward_kwargs")
     return [{"fn": f"{place}:{name}", "kwargs": settings, "form": "verl"}]
+
+
+def _reward_model(verl: Arguments, is_generative: bool) -> RecipeKeys:
+    """verl takes the last logit."""
+    if is_generative:
+        reason = "no server is started for a reward function to call. Start one, and give it to a recipe as a judge"
+        verl.refuse(f"{REWARD_MODEL}.enable", reason)
+    if not (path := verl[key := f"{REWARD_MODEL}.model_path"]):
+        verl.refuse(key, "the reward model needs it. Set it")
+    verl.notice(key, "each rank holds a copy of the reward model, where verl serves it")
+    return {"model": path, "label": -1, "trust_remote_code": trusts_remote_code(verl)}
 
 
 def evaluation(verl: Arguments) -> RecipeKeys:

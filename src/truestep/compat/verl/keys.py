@@ -10,6 +10,7 @@ MODEL, ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{part}" for part in ("model", 
 OPTIM, CORRECTION = f"{ACTOR}.optim", "algorithm.rollout_correction"
 TEACHERS, DISTILL = "distillation.teacher_models", "distillation.distillation_loss"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+REWARD_MODEL = "reward.reward_model"
 ANY_TEACHER = f"{TEACHERS}.teacher_model"
 """The default teacher, whose keys stand for those of every named one."""
 REPLAY_MODES = [f"{ACTOR}{engine}.router_replay.mode" for engine in ("", ".megatron", ".veomni")]
@@ -33,6 +34,15 @@ _LAYOUT = {
     "expert_model_parallel_size": Key(PositiveInt, 1),
     "sequence_parallel": Key(bool, True),
     "dtype": Key(str, "bfloat16"),
+}
+_OF_A_MODEL = {
+    "trust_remote_code": Key(bool, False),
+    "lora_rank": Key(NonNegativeInt, 0),
+    "lora_alpha": Key(PositiveFloat, 16),
+    "target_modules": Key(str | list[str], "all-linear"),
+    "lora.rank": Key(NonNegativeInt, 0),
+    "lora.alpha": Key(PositiveFloat, 32),
+    "lora.target_modules": Key(list[str], ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]),
 }
 _SERVER = {
     "name": Key(str),
@@ -72,9 +82,17 @@ KEYS: dict[str, Key] = {
         adv_estimator=Key(str, "gae"),
         norm_adv_by_std_in_grpo=Key(bool, True),
         gamma=Key(float, 1.0),
+        lam=Key(float, 1.0),
+        kl_penalty=Key(KlEstimator | Literal["kl+", "mse+", "low_var_kl+"], "kl"),
         use_kl_in_reward=Key(bool, False),
     ),
-    "algorithm.kl_ctrl.kl_coef": Key(float, 0.001),
+    **_under(
+        "algorithm.kl_ctrl",
+        type=Key(Literal["fixed", "adaptive"], "fixed"),
+        kl_coef=Key(NonNegativeFloat, 0.001),
+        target_kl=Key(PositiveFloat, 0.1),
+        horizon=Key(PositiveInt, 10000),
+    ),
     **_under("algorithm.filter_groups", enable=Key(bool, False), metric=Key(str | None)),
     **_under(
         CORRECTION,
@@ -89,18 +107,13 @@ KEYS: dict[str, Key] = {
     **_under(
         MODEL,
         path=Key(str, "~/models/deepseek-llm-7b-chat"),
-        trust_remote_code=Key(bool, False),
-        lora_rank=Key(NonNegativeInt, 0),
-        lora_alpha=Key(PositiveFloat, 16),
-        target_modules=Key(str | list[str], "all-linear"),
+        **_OF_A_MODEL,
         exclude_modules=Key(str | list[str] | None),
     ),
-    **_under(
-        f"{MODEL}.lora",
-        rank=Key(NonNegativeInt, 0),
-        alpha=Key(PositiveFloat, 32),
-        target_modules=Key(list[str], ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]),
-    ),
+    **_under("critic.model", path=Key(str | None), **_OF_A_MODEL),
+    **_under("critic", enable=Key(bool | None), cliprange_value=Key(PositiveFloat, 0.5)),
+    "critic.optim.lr": Key(NonNegativeFloat, 1e-5),
+    **_under(REWARD_MODEL, enable=Key(bool, False), model_path=Key(str | None)),
     **_under(
         ACTOR,
         ulysses_sequence_parallel_size=Key(PositiveInt, 1),
@@ -142,6 +155,8 @@ KEYS: dict[str, Key] = {
     **_under(f"{ACTOR}.mindspeed", **_LAYOUT),
     **_under(
         OPTIM,
+        optimizer=Key(str, "AdamW"),
+        optimizer_impl=Key(str, "torch.optim"),
         lr=Key(NonNegativeFloat, 1e-6),
         betas=Key(Annotated[list[float], Field(min_length=2, max_length=2)], [0.9, 0.999]),
         weight_decay=Key(NonNegativeFloat, 0.01),
@@ -222,6 +237,7 @@ KEYS: dict[str, Key] = {
         logger=Key(str | list[str] | None, ["console", "wandb"]),
         nnodes=Key(PositiveInt, 1),
         n_gpus_per_node=Key(PositiveInt, 8),
+        critic_warmup=Key(NonNegativeInt, 0),
         save_freq=Key(int, -1),
         test_freq=Key(int, -1),
         resume_mode=Key(str, "auto"),
@@ -229,6 +245,18 @@ KEYS: dict[str, Key] = {
     ),
     "ray_kwargs.ray_init.address": Key(str | None),
 }
+
+SHARED_WITH_THE_CRITIC = {
+    **{f"critic.{name}": f"{ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode")},
+    **{f"critic.optim.{name}": f"{OPTIM}.{name}" for name in ("betas", "weight_decay", "clip_grad")},
+}
+"""Its keys for what it has in common with the actor here, each with the actor's."""
+KEYS |= {own: KEYS[actors] for own, actors in SHARED_WITH_THE_CRITIC.items()}
+CRITICS_SCHEDULE = [
+    f"critic.optim.{name}"
+    for name in ("lr_warmup_steps", "lr_warmup_steps_ratio", "lr_scheduler_type", "lr_decay_style")
+]
+KEYS |= {own: KEYS[own.replace("critic.optim", OPTIM)] for own in CRITICS_SCHEDULE}
 
 MEGATRON_OPTIONS = (
     f"{ACTOR}.megatron.override_transformer_config",
@@ -252,7 +280,9 @@ RENAMED = {
     "reward_model.reward_loop_source": "reward.reward_manager.source",
     "reward_model.num_workers": "reward.num_workers",
     "reward_model.sandbox_fusion": "reward.sandbox_fusion",
-    "reward_model": "reward.reward_model",
+    "reward_model.model.path": f"{REWARD_MODEL}.model_path",
+    "reward_model": REWARD_MODEL,
+    "critic.grad_clip": "critic.optim.clip_grad",
     "sandbox_fusion": "reward.sandbox_fusion",
     f"{OPTIM}.grad_clip": f"{OPTIM}.clip_grad",
 }

@@ -14,7 +14,7 @@ from truestep.compat.verl.keys import (
     ROLLOUT,
 )
 
-CRITIC = "a critic is not supported. Use algorithm.adv_estimator=grpo or rloo, which compare a prompt's samples"
+OPTIMIZER = "the optimizer is always AdamW. Remove it"
 
 _SERVERS = (ROLLOUT, f"{ANY_TEACHER}.inference")
 
@@ -27,8 +27,6 @@ class Lack:
 
 
 _LACKS = (
-    Lack({"critic": "enable"}, CRITIC),
-    Lack({"trainer": "critic_warmup"}, "there is no critic to warm up. Set it to 0", 0, 1),
     Lack({ACTOR: "*.dynamic_context_parallel"}, "sequences are always split alike. Set it to False"),
     Lack(
         dict.fromkeys(MEGATRON_OPTIONS, "moe_*capacity* moe_token_drop* moe_input_jitter_eps moe_router_force_*"),
@@ -52,10 +50,6 @@ _LACKS = (
     ),
     Lack({ROLLOUT: "nnodes"}, "the sampler shares the trainer's nodes. Remove it; a recipe has sampler.nodes"),
     Lack(
-        {"reward.reward_model": "enable"},
-        "reward models are not supported. Score with reward.custom_reward_function.path",
-    ),
-    Lack(
         {"reward": "sandbox_fusion.url reward_manager.source"},
         "rewards are plain functions here. Wrap it in reward.custom_reward_function.path",
         "register",
@@ -72,7 +66,7 @@ _LACKS = (
     ),
     Lack(
         {ACTOR: "*qat.enable", ROLLOUT: "quantization"},
-        "quantised training and sampling are not supported. Remove it",
+        "the sampler has the trainer's own weights. Remove it; for a base in 4 bits, a recipe has model.quantize",
     ),
     Lack({MODEL: "mtp.enable"}, "multi-token prediction is not supported. Remove it"),
     Lack({MODEL: "lora.type lora.dropout lora.exclude_modules"}, "adapters are plain LoRA. Remove it", "lora", 0, []),
@@ -98,11 +92,7 @@ _LACKS = (
     Lack({ROLLOUT: "do_sample"}, "greedy completions have no gradient. Remove it", True),
     Lack({"algorithm": "use_pf_ppo"}, "resampling by reward is not supported. Remove it"),
     Lack({DISTILL: "policy_loss_mode"}, "distillation takes the vanilla policy loss only. Remove it", "vanilla"),
-    Lack(
-        {OPTIM: "optimizer optimizer_impl use_layer_wise_distributed_optimizer"},
-        "the optimizer is always torch's AdamW. Remove it",
-        *("AdamW", "adamw", "adam", "torch.optim", False),
-    ),
+    Lack({OPTIM: "use_layer_wise_distributed_optimizer"}, OPTIMIZER),
     Lack({OPTIM: "lr_warmup_init lr_start"}, "the warm-up always starts from 0. Remove it"),
     Lack({OPTIM: "num_cycles"}, "a cosine schedule is always half a cycle. Remove it", 0.5),
     Lack({OPTIM: "lr_decay_ratio zero_indexed_step"}, "the schedule cannot be shifted. Remove it", 1),

@@ -4,13 +4,13 @@ import math
 
 from truestep.algorithms.config import KL_ALIASES
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
-from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, REPLAY_MODES, ROLLOUT
-from truestep.compat.verl.lacking import CRITIC
+from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, REPLAY_MODES, REWARD_MODEL, ROLLOUT
 
 RESAMPLE_ATTEMPTS = 20
 _VERL_DUAL_CLIP = 3.0  # of distillation's policy gradient, for which verl has no key
 _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _ADVANTAGES = {
+    "gae": ("gae", True),
     "grpo": ("grpo", False),
     "grpo_vectorized": ("grpo", False),
     "rloo": ("leave_one_out", False),
@@ -79,6 +79,7 @@ def _policy(verl: Arguments) -> RecipeKeys:
     if not (loss := _LOSSES.get(verl[_LOSS_MODE])):
         verl.refuse(_LOSS_MODE, f"this loss is not built in. Use {', '.join(_LOSSES)}, or a recipe's algorithm.loss")
     section = {"loss": loss, **_advantage(verl), **_regularisers(verl), **_dynamic_sampling(verl), **_overlong(verl)}
+    section |= _kl_in_reward(verl)
     if loss == "sapo":
         section |= {"tau_positive": verl[f"{ACTOR}.tau_pos"], "tau_negative": verl[f"{ACTOR}.tau_neg"]}
     else:
@@ -96,6 +97,8 @@ def _policy(verl: Arguments) -> RecipeKeys:
 
 def _name(section: RecipeKeys) -> str:
     """Only a label, since every key for which a name has a default is spelt out."""
+    if section["advantage"] == "gae":
+        return "ppo"
     if section["loss"] not in ("ppo", None):
         return section["loss"]
     if section["whiten"]:
@@ -110,7 +113,9 @@ def _advantage(verl: Arguments) -> RecipeKeys:
     estimator = verl[key]
     if estimator not in _ADVANTAGES:
         other = f"this estimator is not built in. Use {', '.join(_ADVANTAGES)}, or a recipe's algorithm.advantage"
-        verl.refuse(key, CRITIC if estimator == "gae" else other)
+        verl.refuse(key, other)
+    if estimator == "gae":
+        return {"advantage": "gae", "whiten": True, "gamma": verl["algorithm.gamma"], "lam": verl["algorithm.lam"]}
     advantage, whiten = _ADVANTAGES.get(estimator, ("reward", False))
     if advantage == "grpo" and not verl["algorithm.norm_adv_by_std_in_grpo"]:
         advantage = "centered"
@@ -119,10 +124,18 @@ def _advantage(verl: Arguments) -> RecipeKeys:
         verl.notice(f"{ROLLOUT}.n", "as in verl, a lone sample has no baseline, so its advantage is its reward")
     if estimator == "reinforce_plus_plus" and verl["algorithm.gamma"] != 1:
         verl.refuse("algorithm.gamma", "rewards are not discounted over tokens. Set it to 1")
-    if verl["algorithm.use_kl_in_reward"] and verl["algorithm.kl_ctrl.kl_coef"]:
-        reason = f"a KL penalty inside the reward is not supported. {ACTOR}.use_kl_loss=True puts one in the loss"
-        verl.refuse("algorithm.use_kl_in_reward", reason)
     return {"advantage": advantage, "whiten": whiten}
+
+
+def _kl_in_reward(verl: Arguments) -> RecipeKeys:
+    if not (verl["algorithm.use_kl_in_reward"] and (coef := verl["algorithm.kl_ctrl.kl_coef"])):
+        return {}
+    name = verl["algorithm.kl_penalty"].rstrip("+")  # a reward has no gradient
+    section = {"reward_kl_coef": coef, "reward_kl_estimator": KL_ALIASES.get(name, name)}
+    if verl["algorithm.kl_ctrl.type"] == "fixed":
+        return section
+    target, horizon = verl["algorithm.kl_ctrl.target_kl"], verl["algorithm.kl_ctrl.horizon"]
+    return section | {"reward_kl_target": target, "reward_kl_horizon": horizon}
 
 
 def _regularisers(verl: Arguments) -> RecipeKeys:
@@ -169,7 +182,7 @@ def _dynamic_sampling(verl: Arguments) -> RecipeKeys:
 
 
 def _overlong(verl: Arguments) -> RecipeKeys:
-    if verl["reward.reward_manager.name"] != "dapo" or not verl[f"{OVERLONG}.enable"]:
+    if verl["reward.reward_manager.name"] != "dapo" or not verl[f"{OVERLONG}.enable"] or verl[f"{REWARD_MODEL}.enable"]:
         return {"overlong_penalty": 0.0}
     end = verl["reward.reward_kwargs.max_resp_len"]
     length, factor = verl[f"{OVERLONG}.len"], verl[f"{OVERLONG}.penalty_factor"]
@@ -213,6 +226,8 @@ def _task_loss(verl: Arguments, distillation: RecipeKeys) -> RecipeKeys:
     conflicts = {
         f"{ACTOR}.policy_loss.loss_mode=vanilla": verl[_LOSS_MODE] != "vanilla",
         "algorithm.filter_groups.enable=False": verl["algorithm.filter_groups.enable"],
+        "an algorithm.adv_estimator without a critic, such as grpo": verl["algorithm.adv_estimator"] == "gae",
+        "algorithm.use_kl_in_reward=False": _kl_in_reward(verl),
         f"{OVERLONG}.enable=False": _overlong(verl)["overlong_penalty"],
         f"the same clip ratios in {ACTOR} and {DISTILL}, and clip_ratio_c=3": (
             distillation["policy_gradient"] and any(distillation[key] != value for key, value in clipping.items())

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
 from truestep.compat.verl.keys import ACTOR, KEYS, OPTIM
+from truestep.compat.verl.lacking import OPTIMIZER
 
 _OVERRIDES = f"{OPTIM}.override_optimizer_config"
 
@@ -32,7 +33,7 @@ def length(verl: Arguments, rows: int | None) -> Length:
 
 def optimizer(verl: Arguments, backend: str, run: Length) -> RecipeKeys:
     section = {"lr": verl[f"{OPTIM}.lr"], "weight_decay": verl[f"{OPTIM}.weight_decay"]}
-    section |= {"max_grad_norm": _max_grad_norm(verl) or None, "betas": _betas(verl, backend)}
+    section |= {"name": _name(verl), "max_grad_norm": _max_grad_norm(verl) or None, "betas": _betas(verl, backend)}
     if eps := verl[f"{_OVERRIDES}.eps"] or verl[f"{_OVERRIDES}.adam_eps"]:
         section["eps"] = eps
     section |= _decay(verl, backend)
@@ -40,6 +41,19 @@ def optimizer(verl: Arguments, backend: str, run: Length) -> RecipeKeys:
     if section["schedule"] != "constant" and "steps" in run.section:
         section["schedule_steps"] = whole
     return section | {"warmup_steps": _warmup_steps(verl, backend, whole)}
+
+
+def _name(verl: Arguments) -> str:
+    name, library = verl[key := f"{OPTIM}.optimizer"], verl[other := f"{OPTIM}.optimizer_impl"]
+    if name.lower() not in ("adamw", "adam", "adamw8bit"):
+        verl.refuse(key, OPTIMIZER)
+    elif name.lower() != "adamw8bit" and library != KEYS[other].default:
+        verl.refuse(other, OPTIMIZER)
+    elif name.lower() == "adamw8bit" and verl["trainer.n_gpus_per_node"] * verl["trainer.nnodes"] == 1:
+        return "adamw_8bit"
+    elif name.lower() == "adamw8bit":
+        verl.notice(key, "on several devices the moments stay in fp32, and the ranks share them")
+    return "adamw"
 
 
 def _max_grad_norm(verl: Arguments) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from truestep.compat.verl import inputs, layout, objective, schedule
 from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.verl.critic import critic
 from truestep.compat.verl.keys import ROLLOUT
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe
@@ -42,13 +43,15 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
     are_apart = any(
         teacher and "nodes" in teacher for teacher in (teachers if isinstance(teachers, list) else [teachers])
     )
+    algorithm = objective.algorithm(verl)
     sections = {
         "model": model,
         "teacher": teachers,
         "data": data,
         "rewards": inputs.rewards(verl),
         "rollout": objective.rollout(verl),
-        "algorithm": objective.algorithm(verl),
+        "algorithm": algorithm,
+        "critic": critic(verl, backend, is_needed=algorithm["name"] == "ppo"),
         "optimizer": schedule.optimizer(verl, backend, length),
         "engine": layout.engine(verl, backend),
         "sampler": layout.sampler(verl, has_vllm, on_cpu=accelerators == 0),

@@ -24,9 +24,11 @@ from truestep.engines.storage import Shard
 from truestep.engines.torch.experts import SplitExperts
 from truestep.errors import UserError
 from truestep.models.attention.context import ContextSplit
+from truestep.models.dora import start_dora
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import decoder_layers
-from truestep.models.loading import load_mapped, prepare_for_training
+from truestep.models.loading import cast_weights, load_mapped, prepare_mapped
+from truestep.models.quantized import pack
 from truestep.system.devices import can_pin_memory
 
 _BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -78,7 +80,8 @@ def load_sharded(setup: EngineSetup, meshes: Meshes, trains: bool) -> Any:
     """A `ShardedModel`, with FSDP's methods."""
     mapped = load_mapped(setup.model)
     module = mapped.module.requires_grad_(trains)
-    adapter = prepare_for_training(module, setup.model, setup.seed) if trains else None
+    adapter = prepare_mapped(mapped, setup.model, setup.seed) if trains else None
+    pack(mapped, setup.model, setup.device, setup.dtype)  # every rank keeps those whole
     model = _like(LanguageModel(module, setup.like.tokenizer, adapter), setup)
     model.split = ContextSplit.of(meshes.context.get_group())
     experts, shard = SplitExperts(module, meshes.experts, meshes.tensor), partial(_shard, setup, adapter is not None)
@@ -86,14 +89,16 @@ def load_sharded(setup: EngineSetup, meshes: Meshes, trains: bool) -> Any:
     for layer in decoder_layers(module):
         mapped.fill(layer)
         holders = experts.split(layer)
-        _cast(layer, setup.dtype)
+        cast_weights(layer, setup.dtype)
+        if adapter:
+            start_dora(layer)
         if meshes.tensor.size() > 1:
             _split_layer(layer, meshes.tensor)
         for holder in holders:
             shard(holder, meshes.expert_shards)
         shard(layer, meshes.shards)
     mapped.fill(root := ShardedModel(model, experts))
-    _cast(root, setup.dtype)
+    cast_weights(root, setup.dtype)
     return shard(root, meshes.shards, keep_gathered=True)
 
 
@@ -129,14 +134,6 @@ def _like(model: LanguageModel, setup: EngineSetup) -> LanguageModel:
 def _with_gradient(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     """FSDP reduces a layer sooner if its input has a gradient, and that must not depend on a rank having an image."""
     return output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
-
-
-def _cast(unit: nn.Module, dtype: torch.dtype) -> None:
-    """FSDP's shards of the trained weights are their fp32 masters."""
-    for parameter in unit.parameters():
-        if not isinstance(parameter, DTensor):
-            wanted = torch.promote_types(dtype, torch.float32) if parameter.requires_grad else dtype
-            parameter.data = parameter.data.to(wanted)
 
 
 def _split_layer(layer: nn.Module, mesh: DeviceMesh) -> None:

@@ -47,6 +47,7 @@ _TITLES = {
     "step_seconds": "Seconds per step",
     "kl_mean": "KL from the starting model",
     "reward_kl_mean": "KL in the reward",
+    "untaught_share": "Tokens that the teacher passed over",
     "clip_share": "Clipped tokens",
     "support_size_mean": "Support size",
     "importance_ratio_mean": "Importance ratio",

@@ -53,7 +53,8 @@ def _basis(run: Run, metric: str) -> dict[str, Any]:
         ]
     elif metric.startswith("eval_divergence"):
         teacher = run.facts.get("fingerprints.teacher.path") or run.settings.get("teacher.path")
-        basis["against other teachers"] = teacher or run.settings.get("teacher")
+        itself = [run.settings.get(f"teacher.{key}") for key in ("context", "weights")]
+        basis["against other teachers"] = [teacher or run.settings.get("teacher"), *itself]
         # Evaluation reports the reverse KL for each of its estimators.
         loss = run.settings.get("algorithm.loss")
         basis["by other divergences"] = "reverse_kl" if loss in ESTIMATORS else loss

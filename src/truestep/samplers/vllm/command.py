@@ -60,7 +60,8 @@ def sampler_commands(served: Served, config: VllmSamplerConfig, ranks_per_node: 
 def _lora_words(model: ModelConfig, device: torch.device, release: Release | None) -> list[str]:
     assert model.lora
     prepare_for_training(module := build_without_weights(model), model, seed=0)
-    limits.check_adapter(module, rank := model.lora.rank)
+    limits.check_adapter(module, model.lora)
+    rank = model.lora.rank
     words = ["--enable-lora", f"--max-lora-rank={min(size for size in limits.LORA_RANKS if size >= rank)}"]
     ends = module.get_input_embeddings(), module.get_output_embeddings()
     has_flag = release >= limits.FIRST_WITH_EMBEDDING_FLAG if release else not is_ascend(device)

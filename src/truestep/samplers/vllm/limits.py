@@ -9,6 +9,7 @@ import torch
 
 from truestep.config import RolloutConfig
 from truestep.errors import UserError
+from truestep.models.config import LoraConfig
 from truestep.models.lora import adapted_names, lora_layers
 from truestep.models.sizes import recurrent_layers
 from truestep.servers.command import Release
@@ -48,9 +49,13 @@ def can_return_routes(architecture: Any, args: Sequence[str], device: torch.devi
     return not is_ascend(device) and (release is None or release >= FIRST_WITH_ROUTES)
 
 
-def check_adapter(module: Any, rank: int) -> None:
+def check_adapter(module: Any, lora: LoraConfig) -> None:
     """`module` has the adapter, and needs no weights."""
-    if rank > LORA_RANKS[-1]:
+    if lora.extra:
+        raise UserError(
+            f"model.lora.{lora.extra}: vLLM loads plain adapters only. Remove it, or use sampler.name=builtin."
+        )
+    if lora.rank > LORA_RANKS[-1]:
         raise UserError(f"model.lora.rank: vLLM takes at most {LORA_RANKS[-1]}. Lower it, or use sampler.name=builtin.")
     if any(weight and layer.get_param().ndim > 2 for _, weight, layer in lora_layers(module)):
         linear = [name for name in adapted_names(module) if "." not in name] or ["q_proj", "v_proj"]

@@ -181,4 +181,4 @@ def _amplified(weight: Tensor, lora: LoraConfig) -> Tensor:
     if weight.any():
         return weight
     noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    return (noise * math.sqrt(lora.rank) / lora.alpha).to(weight.dtype)
+    return (noise * math.sqrt(lora.rank) / lora.plain_alpha).to(weight.dtype)

@@ -42,7 +42,7 @@ def write_model(chunks: Iterable[dict[str, Tensor]], folder: Path) -> None:
 def write_adapter(weights: Weights, config: LoraConfig, folder: Path) -> None:
     write_adapter_weights((tensors := dict(weights)).items(), folder / ADAPTER_WEIGHTS)
     targets = sorted({name.rpartition(".lora_")[0] for name in tensors})
-    settings = {"peft_type": "LORA", "r": config.rank, "lora_alpha": config.alpha, "target_modules": targets}
+    settings = {"peft_type": "LORA", "r": config.rank, "lora_alpha": config.plain_alpha, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(settings | {"bias": "none", "task_type": "CAUSAL_LM"}))
 
 

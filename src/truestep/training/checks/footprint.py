@@ -1,19 +1,25 @@
 """What a run keeps on each device, from the models' configs alone."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
+from truestep.engines.config import OptimizerConfig
 from truestep.engines.memory import held_by_a_rank, spare_memory
+from truestep.engines.optimizer import has_small_moments
 from truestep.launch.layout import Layout
 from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.loading import build_without_weights, prepare_for_training
+from truestep.models.nf4 import BYTES_PER_WEIGHT
+from truestep.models.quantized import to_pack
 from truestep.models.sizes import Sizes
 from truestep.recipes.recipe import Recipe
 from truestep.rewards.classifier import classifier_without_weights
 from truestep.servers.config import ServerConfig
 from truestep.system.devices import count_accelerators, pick_device, pick_dtype
+from truestep.teachers.config import SelfTeacherConfig
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,47 @@ class Footprint:
         return spare_memory(self.device, self.held[self.device]) // self.sharers
 
 
-def sizes_of(config: ModelConfig, dtype: torch.dtype, trains: bool = True) -> Sizes:
-    module = build_without_weights(config).requires_grad_(trains)
-    return Sizes.of(module, dtype, trains and prepare_for_training(module, config, seed=0) is not None)
+def sizes_of(
+    config: PretrainedConfig, dtype: torch.dtype, optimizer: OptimizerConfig | None, key: str = "model"
+) -> Sizes:
+    """Without an optimizer, it is frozen."""
+    module, adapter = build_without_weights(config, key).requires_grad_(optimizer is not None), None
+    if optimizer and isinstance(config, ModelConfig):
+        adapter = prepare_for_training(module, config, seed=0)
+    sizes, matrices = Sizes.of(module, dtype, adapter is not None), to_pack(module, config)
+    by_holder = Counter[str]()
+    for site in matrices:
+        by_holder[site.place] += site.weight.numel()
+    # A layer's matrices are unpacked while it runs.
+    packed = int(by_holder.total() * BYTES_PER_WEIGHT) + max(by_holder.values(), default=0) * dtype.itemsize
+    trained = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
+    in_8_bits = sum(
+        weight.numel() for name, weight in trained if optimizer and has_small_moments(name, weight, optimizer)
+    )
+    weights = sizes.weights - by_holder.total() * dtype.itemsize + packed
+    return replace(sizes, weights=weights, packed=packed, training_state=sizes.training_state - 2 * 3 * in_8_bits)
+
+
+def frozen_models(recipe: Recipe, dtype_of: Callable[[PretrainedConfig, str], torch.dtype]) -> dict[str, int]:
+    """The bytes of local teachers and reward models, by the keys in `recipe.models`. Each rank has them whole."""
+    sizes = {key: reward_model_bytes(config, dtype_of(config, key)) for key, config in recipe.reward_models.items()}
+    for key, config in recipe.language_models.items():
+        if key.startswith("teacher") and not isinstance(config, ServerConfig):
+            sizes[key] = sizes_of(config, dtype_of(config, key), None, key).weights
+    for itself in (teacher for teacher in recipe.teachers if isinstance(teacher, SelfTeacherConfig)):
+        own = sizes_of(recipe.model, dtype := dtype_of(recipe.model, "model"), recipe.optimizer)
+        shares_base = recipe.model.lora and not recipe.vllm_sampler
+        average = own.saved_weights if itself.weights == "ema" and dtype.itemsize < 4 and not recipe.model.lora else 0
+        sizes["model"] = sizes.get("model", 0) + (own.saved_weights if shares_base else own.weights) + average
+    return sizes
+
+
+def dtype_here(config: PretrainedConfig, key: str = "model") -> torch.dtype:
+    return pick_dtype(config.dtype, pick_device(config.device, f"{key}.device"))
+
+
+def dtype_on_an_accelerator(config: PretrainedConfig, _key: str = "model") -> torch.dtype:
+    return torch.bfloat16 if config.dtype == "auto" else pick_dtype(config.dtype, pick_device("cpu"))
 
 
 def reward_model_bytes(config: PretrainedConfig, dtype: torch.dtype) -> int:
@@ -48,19 +92,15 @@ def plan_footprint(recipe: Recipe, layout: Layout, is_sharded: bool, trains: boo
 
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
-    sizes = sizes_of(recipe.model, dtype, trains)
+    sizes = sizes_of(recipe.model, dtype, recipe.optimizer if trains else None)
     reference = sizes.weights if uses_reference and not recipe.model.lora else 0
-    critic = [sizes_of(recipe.value_model, dtype)] if trains and recipe.value_model else []
+    critic = [sizes_of(recipe.value_model, dtype, recipe.optimizer)] if trains and recipe.value_model else []
     saved = sum(one.saved_weights for one in critic)
 
     whole: Counter[torch.device] = Counter()
-    for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
-        at = pick_device(teacher.device, "teacher.device")
-        its_sizes = Sizes.of(build_without_weights(teacher, "teacher"), pick_dtype(teacher.dtype, at), lora=False)
-        whole[at] += its_sizes.weights * sharers(at)
-    for key, config in recipe.reward_models.items():
-        at = pick_device(config.device, f"{key}.device")
-        whole[at] += reward_model_bytes(config, pick_dtype(config.dtype, at)) * sharers(at)
+    for key, size in frozen_models(recipe, dtype_here).items():
+        at = pick_device(recipe.models[key].device, f"{key}.device")
+        whole[at] += size * sharers(at)
     if not is_sharded:
         held = Counter({device: sum(one.weights + one.training_state for one in (sizes, *critic)) + reference}) + whole
         return Footprint(sizes, device, 1, held, Counter(), saved)

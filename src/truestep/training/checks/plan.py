@@ -19,7 +19,7 @@ from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
 from truestep.environments.environment import Environment
 from truestep.errors import UserError
-from truestep.launch.layout import runs_elsewhere
+from truestep.launch.layout import layout_here, needs_group, runs_elsewhere
 from truestep.models.loading import read_architecture
 from truestep.recipes.recipe import Recipe
 from truestep.records import Row
@@ -28,6 +28,7 @@ from truestep.runs.origin import START
 from truestep.runs.trackers import missing_trackers
 from truestep.samplers.config import SamplerConfig
 from truestep.system.ranks import ONE_RANK, Ranks
+from truestep.teachers.config import TeacherConfig
 from truestep.teachers.routing import teacher_of
 from truestep.training.checks.critic import check_critic, describe_critic
 from truestep.training.checks.episodes import describe_episodes
@@ -35,7 +36,9 @@ from truestep.training.checks.renderers import Renderers
 from truestep.training.checks.resources import check_models_take, estimate_resources, shortest_context
 from truestep.training.checks.routes import check_has_experts
 from truestep.training.checks.servers import describe_servers
+from truestep.training.checks.teachers import describe_teachers, with_needed_alignment
 from truestep.training.checks.unused import check_mapped_are_used, check_replies_are_meant, warn_of_unused
+from truestep.training.checks.weights import check_weights, describe_weights
 from truestep.training.export import as_plain_model
 
 logger = logging.getLogger(__name__)
@@ -85,6 +88,7 @@ def plan_data(
 ) -> Plan:
     """Fits the rows to the models, the teachers and the rewards."""
     renderers = ranks.locally(lambda: Renderers.load(recipe, environment))
+    recipe = with_needed_alignment(recipe, renderers)
     ranks.locally(lambda: scorer.open_models(recipe.rewards))
     fitted = ranks.once(lambda: _fit(recipe, data, renderers, scorer, environment))
     data, longest, findings, with_replies, scorer.columns = fitted
@@ -133,14 +137,12 @@ def _fit(recipe: Recipe, data: Data, renderers: Renderers, scorer: Scorer, envir
     is_routed = any(teacher.serves for teacher in recipe.teachers)
     with_images = islice((row for rows in irregular for row in rows if row.images), None if is_routed else 1)
     shown = {teacher_of(row, recipe.teachers) if is_routed else 0 for row in with_images}
-    teachers = [teacher for index, teacher in enumerate(recipe.teachers) if index in shown]
+    teachers = [teacher for index, teacher in recipe.teacher_models.items() if index in shown or not is_routed]
     check_models_take(recipe, longest, with_images=[recipe.model, recipe.value_model, *teachers] if shown else [])
     if is_routed:
         for row in (row for rows in everything for row in rows):
             teacher_of(row, recipe.teachers)
-    for teacher in recipe.teachers:
-        name = "merged from a run or an adapter" if Path(teacher.path).name == START else teacher.path
-        findings.append(f"Teacher {name}: the same token-to-id map as the student.")
+    findings += describe_teachers(recipe, renderers, _some_of([train]) if train else tried, trains=bool(train))
     if train and sets and (shared := shared_rows(data)):
         logger.warning(f"{shared} evaluation rows are also trained on, so their scores will flatter. Remove them.")
     rewarded = everything if recipe.samples else list(sets.values())
@@ -163,6 +165,7 @@ def plan_training(
         check_supported(recipe.model, recipe.engine, architecture := read_architecture(recipe.model), here)
         check_has_experts(recipe, architecture)
         check_critic(recipe, here)
+        check_weights(recipe, not here or needs_group(recipe, layout_here(recipe).ranks), here)
         if isinstance(recipe.sampler, SamplerConfig) and recipe.sampler.is_installed:
             recipe.sampler.load_factory()
 
@@ -172,7 +175,7 @@ def plan_training(
     for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)
     resources = ranks.locally(lambda: estimate_resources(recipe, plan.longest, resumes) + describe_servers(recipe))
-    return replace(plan, findings=plan.findings + describe_critic(recipe) + resources)
+    return replace(plan, findings=plan.findings + describe_critic(recipe) + describe_weights(recipe) + resources)
 
 
 def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False) -> Recipe:
@@ -186,7 +189,7 @@ def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False)
         model = recipe.model.model_copy(update={"path": str(kept_start), "revision": None})
     else:
         model = as_plain_model(recipe.model, scratch)
-    teachers = [as_plain_model(teacher, scratch) for teacher in recipe.teachers]
+    teachers = [as_plain_model(one, scratch) if isinstance(one, TeacherConfig) else one for one in recipe.teachers]
     critic = recipe.critic
     if critic and critic.path:
         plain = as_plain_model(critic.beside(model), scratch)

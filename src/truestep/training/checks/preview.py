@@ -7,15 +7,16 @@ from typing import Any
 
 from truestep.algorithms.config import PolicyConfig
 from truestep.engines.config import EngineConfig
-from truestep.launch.layout import Layout
+from truestep.launch.layout import Layout, needs_group
 from truestep.models.ends import listed_vocabulary, with_end_of_replies
 from truestep.models.loading import build_without_weights, prepare_for_training
 from truestep.models.lora import report_coverage
 from truestep.records import Transcript
 from truestep.samplers.config import SamplerConfig
-from truestep.system.devices import free_memory
+from truestep.system.devices import count_accelerators, free_memory, pick_device
 from truestep.training.assembly import assemble
 from truestep.training.checks.footprint import plan_footprint
+from truestep.training.checks.one_gpu import on_one_gpu
 from truestep.training.checks.plan import Plan
 from truestep.training.components import RunInputs
 
@@ -28,6 +29,18 @@ def preview_model(plan: Plan) -> None:
     if recipe.model.lora:
         prepare_for_training(module, recipe.model, recipe.seed)
         report_coverage(module, recipe.model.lora, recipe.engine.adapts_experts)
+
+
+def preview_gpu(plan: Plan) -> list[str]:
+    """For a recipe of one device, on a machine with no accelerator to measure it against."""
+    recipe = plan.recipe
+    is_alone = recipe.engine.data_parallel in (1, "auto") and not needs_group(recipe, recipe.engine.rank_multiple)
+    is_here = count_accelerators(pick_device(recipe.model.device))
+    return (
+        [on_one_gpu(recipe, plan.longest)]
+        if is_alone and not (is_here or recipe.servers or recipe.cluster.address)
+        else []
+    )
 
 
 def preview_episode(plan: Plan) -> Iterator[str]:

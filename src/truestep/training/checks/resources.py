@@ -8,14 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from rich import filesize
 
 from truestep.engines.memory import held_by_a_rank, per_rank, plan_memory
 from truestep.errors import UserError
 from truestep.launch.layout import layout_here, needs_group, plan_layout, runs_elsewhere
 from truestep.models.config import ModelConfig, PretrainedConfig
-from truestep.models.loading import build_without_weights, read_architecture
-from truestep.models.sizes import Sizes, context_length
+from truestep.models.loading import read_architecture
+from truestep.models.sizes import context_length
 from truestep.models.stacking import EARLIER_STAGES
 from truestep.models.vision import IMAGE_MODEL_TYPES
 from truestep.recipes.recipe import Recipe
@@ -23,8 +22,16 @@ from truestep.recipes.sections import COMPLETIONS_AT_ONCE
 from truestep.runs.origin import START, is_in_run
 from truestep.samplers.batch import MAX_SUPPORT_IDS
 from truestep.servers.config import ServerConfig
-from truestep.system.devices import count_accelerators, free_memory, pick_device, pick_dtype, total_memory
-from truestep.training.checks.footprint import Footprint, plan_footprint, reward_model_bytes, sizes_of
+from truestep.system.devices import count_accelerators, free_memory, pick_device, total_memory
+from truestep.teachers.config import TeacherConfig
+from truestep.training.checks.footprint import (
+    Footprint,
+    dtype_on_an_accelerator,
+    frozen_models,
+    plan_footprint,
+    sizes_of,
+)
+from truestep.training.checks.one_gpu import gigabytes, on_one_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +51,7 @@ def check_models_take(recipe: Recipe, longest: int, with_images: Collection[obje
                 f"{key}.path: the data has images, and {config.path} is a {architecture.model_type} model. "
                 f"Images work with {', '.join(IMAGE_MODEL_TYPES)}."
             )
-        if (limit := context_length(architecture)) and longest > limit:
+        if (limit := context_length(architecture)) and longest > limit and not _spells_anew(config):
             raise UserError(
                 f"{key}.path: {config.path} takes {limit} tokens here, but a sequence may reach {longest}. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens (for sft and dpo, data.max_sequence_tokens)."
@@ -52,9 +59,17 @@ def check_models_take(recipe: Recipe, longest: int, with_images: Collection[obje
 
 
 def shortest_context(recipe: Recipe) -> float:
-    """Of the student's and the teachers'. A server that scores a sequence also draws one token."""
-    lengths = (context_length(read_architecture(config)) or math.inf for config in recipe.language_models.values())
-    return min(lengths) - any(teacher.name == "vllm" for teacher in recipe.teachers)
+    """Of the models that read the sampled ids. A teacher with another tokenizer has other lengths."""
+    return min(context_of(config) for config in recipe.language_models.values() if not _spells_anew(config))
+
+
+def context_of(config: PretrainedConfig) -> float:
+    """A server that scores a sequence also draws one token."""
+    return (context_length(read_architecture(config)) or math.inf) - isinstance(config, ServerConfig)
+
+
+def _spells_anew(config: PretrainedConfig) -> bool:
+    return isinstance(config, TeacherConfig) and config.align == "bytes"
 
 
 def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]:
@@ -72,7 +87,7 @@ def estimate_resources(recipe: Recipe, longest: int, resumes: bool) -> list[str]
     activations = tokens * per_token * footprint.sharers
     supports = _support_bytes(recipe, footprint.device, tokens, layout.ranks_per_node / layout.ranks)
     lines = [
-        _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe)
+        _check_memory(at, footprint, activations * (at == footprint.device), supports[at], recipe, longest)
         for at in footprint.held | Counter({at: size for at, size in supports.items() if size >= _WORTH_A_LINE})
     ]
     return [*lines, _check_disk(recipe, footprint, resumes)]
@@ -84,28 +99,22 @@ def _on_a_cluster(recipe: Recipe, longest: int) -> list[str]:
     if engine.data_parallel == "auto":
         return ["For an estimate of each rank's memory, set engine.data_parallel."]
     ranks, has_adapter = plan_layout(recipe, 0, recipe.cluster.nodes).ranks, bool(recipe.model.lora)
-    sizes = per_rank(sizes_of(recipe.model, _dtype_there(recipe.model)), engine)
+    sizes = per_rank(sizes_of(recipe.model, dtype := dtype_on_an_accelerator(recipe.model), recipe.optimizer), engine)
     held, offloaded = held_by_a_rank(
         sizes, engine, ranks, sizes.weights * (recipe.algorithm.uses_reference and not has_adapter)
     )
     if recipe.value_model:
-        of_critic = held_by_a_rank(sizes_of(recipe.value_model, _dtype_there(recipe.model)), engine, ranks, 0)
+        of_critic = held_by_a_rank(sizes_of(recipe.value_model, dtype, recipe.optimizer), engine, ranks, 0)
         held, offloaded = held + of_critic[0], offloaded + of_critic[1]
     tokens, copy = -(-longest // engine.context_parallel), sizes.weights * recipe.samples_in_process
-    for teacher in (teacher for teacher in recipe.teachers if not isinstance(teacher, ServerConfig)):
-        copy += Sizes.of(build_without_weights(teacher, "teacher"), _dtype_there(teacher), lora=False).weights
-    copy += sum(reward_model_bytes(config, _dtype_there(config)) for config in recipe.reward_models.values())
+    copy += sum(frozen_models(recipe, dtype_on_an_accelerator).values())
     return [
-        f"Each of {ranks} ranks holds about {_gb(held + copy)} of weights and optimizer state"
-        + f", {_gb(copy)} of it in whole copies for the built-in sampler or local teachers" * bool(copy)
-        + f", and {_gb(offloaded)} more on its host" * bool(offloaded)
-        + f". Its {tokens:,} tokens of the longest sequence take {_gb(tokens * sizes.activations_per_token)} of "
-        f"activations, or {_gb(tokens * sizes.recomputed_activations_per_token)} where they are recomputed."
+        f"Each of {ranks} ranks holds about {gigabytes(held + copy)} of weights and optimizer state"
+        + f", {gigabytes(copy)} of it in whole copies for the built-in sampler or local teachers" * bool(copy)
+        + f", and {gigabytes(offloaded)} more on its host" * bool(offloaded)
+        + f". Its {tokens:,} tokens of the longest sequence take {gigabytes(tokens * sizes.activations_per_token)} of "
+        f"activations, or {gigabytes(tokens * sizes.recomputed_activations_per_token)} where they are recomputed."
     ]
-
-
-def _dtype_there(config: PretrainedConfig) -> torch.dtype:
-    return torch.bfloat16 if config.dtype == "auto" else pick_dtype(config.dtype, pick_device("cpu"))
 
 
 def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, share: float) -> Counter[torch.device]:
@@ -126,29 +135,37 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, s
     return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})
 
 
-def _check_memory(device: torch.device, footprint: Footprint, activations: int, supports: int, recipe: Recipe) -> str:
+def _check_memory(
+    device: torch.device, footprint: Footprint, activations: int, supports: int, recipe: Recipe, longest: int
+) -> str:
     held, copies, remedy = footprint.held[device], footprint.copies[device], recipe.engine.memory_remedy
     if copies:
         remedy = (
-            f"Of that, {_gb(copies)} are whole copies, which each rank keeps for the built-in sampler and local "
+            f"Of that, {gigabytes(copies)} are whole copies, which each rank keeps for the built-in sampler and local "
             f"teachers: serve those with vLLM (sampler.name=vllm, teacher.name=vllm). Or else: {remedy}"
         )
+
+    def on_a_gpu() -> str:
+        return on_one_gpu(recipe, longest, total_memory(device) if count_accelerators(device) else None)
+
     if held > total_memory(device):
         raise UserError(
-            f"Weights and optimizer state need {_gb(held)}, and {device} has {_gb(total_memory(device))}. {remedy}"
+            f"Weights and optimizer state need {gigabytes(held)}, and {device} has {gigabytes(total_memory(device))}. "
+            f"{remedy} {on_a_gpu()}"
         )
     needed, free = held + activations + supports, free_memory(device)
     if (sampler := recipe.vllm_sampler) and sampler.colocate and sampler.urls and count_accelerators(device):
         free = total_memory(device)  # once those servers sleep
-    of_copies = f", {_gb(copies)} of it in inference copies" if copies else ""
-    of_supports = f"; up to {_gb(supports)} for supports" if supports >= _WORTH_A_LINE else ""
+    of_copies = f", {gigabytes(copies)} of it in inference copies" if copies else ""
+    of_supports = f"; up to {gigabytes(supports)} for supports" if supports >= _WORTH_A_LINE else ""
     line = (
-        f"Memory on {device}: about {_gb(needed)} ({_gb(held)} for weights and optimizer state{of_copies}"
-        f"{of_supports}), of {_gb(free)} free."
+        f"Memory on {device}: about {gigabytes(needed)} ({gigabytes(held)} for weights and optimizer state{of_copies}"
+        f"{of_supports}), of {gigabytes(free)} free."
     )
     if needed > free:
         narrower = "Supports are that wide only where the model is unsure; a low rollout.top_k bounds them."
-        logger.warning(f"{line} It may not fit. {narrower if needed - supports <= free else remedy}")
+        advice = narrower if needed - supports <= free else f"{remedy} {on_a_gpu()}"
+        logger.warning(f"{line} It may not fit. {advice}")
     return line
 
 
@@ -159,7 +176,7 @@ def _check_disk(recipe: Recipe, footprint: Footprint, resumes: bool) -> str:
     # One more of each kind is staged before an old one is pruned.
     peak = (recipe.checkpoint.keep_last + 1) * checkpoint + 2 * recipe.checkpoint.keep_best * weights
     peak += _start_and_export_bytes(recipe.model, weights, 4 * footprint.sizes.parameters)
-    line = f"Disk: up to {_gb(peak)} ({_gb(checkpoint)} a checkpoint), of {_gb(free)} free."
+    line = f"Disk: up to {gigabytes(peak)} ({gigabytes(checkpoint)} a checkpoint), of {gigabytes(free)} free."
     if checkpoint > free:
         raise UserError(f"output: {line} Not one checkpoint fits. Free some space, or use another output.")
     if peak > free and not resumes:
@@ -173,7 +190,3 @@ def _start_and_export_bytes(model: ModelConfig, trained: int, whole: int) -> int
     copy = sum(file.stat().st_size for file in Path(model.path).rglob("*.safetensors")) if is_copied else 0
     is_adapter = model.lora and (not is_copied or Path(model.path, EARLIER_STAGES).is_dir())
     return copy + (trained if is_adapter else max(whole, trained))
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e8 else filesize.decimal(size)

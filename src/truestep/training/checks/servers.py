@@ -24,7 +24,7 @@ def describe_servers(recipe: Recipe) -> list[str]:
         return []
     for key, model, server in [
         ("sampler", recipe.model, recipe.vllm_sampler),
-        *(("teacher", t, t) for t in recipe.teachers),
+        *(("teacher", t, t) for t in recipe.teacher_models.values()),
     ]:
         if isinstance(server, ServerConfig) and _needs_ray(recipe, server):
             _check_on_ray(recipe, key, model.path)

@@ -112,7 +112,7 @@ def _check_servers(recipe: Recipe) -> None:
                 f"teacher.devices: two servers would each take all of device {min(shared)}. Give them other devices, "
                 "or each a memory_share."
             )
-    if any(isinstance(teacher, ServerConfig) and ":" in teacher.device for teacher in recipe.teachers):
+    if any(isinstance(teacher, ServerConfig) and ":" in teacher.device for teacher in recipe.teacher_models.values()):
         raise UserError("teacher.device: a vLLM teacher's accelerators are listed in teacher.devices. Set it to auto.")
 
 

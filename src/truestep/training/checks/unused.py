@@ -12,6 +12,8 @@ from truestep.recipes.recipe import Recipe
 from truestep.records import Row
 from truestep.rewards.built_in import BUILT_IN
 from truestep.rewards.config import JudgeConfig
+from truestep.teachers.config import SelfTeacherConfig
+from truestep.teachers.context import names_in
 from truestep.training.checks.renderers import Renderers
 
 logger = logging.getLogger(__name__)
@@ -37,8 +39,8 @@ def warn_of_unused(recipe: Recipe, renderers: Renderers, tried: Sequence[Row]) -
             f"{key} reaches no row: documents and templated prompts are taken as they are, and a row's own system "
             "message comes first. Remove it, or give the rows as prompts."
         )
-    for renderer, teacher in zip(renderers.teachers, recipe.teachers, strict=True):
-        if teacher.prompt == "own":
+    for index, renderer in renderers.teachers.items():
+        if recipe.teacher_models[index].prompt == "own" or index in renderers.spellings:
             renderer.measure([row for row in tried if not row.images], "prompt")
             renderer.report()
 
@@ -60,4 +62,10 @@ def _has_own_reward(recipe: Recipe) -> bool:
 
 def _read_elsewhere(recipe: Recipe) -> list[str]:
     judged = (column for reward in recipe.rewards if isinstance(reward, JudgeConfig) for column in reward.columns)
-    return [*(_READ_BY_GRADERS if recipe.rewards else ()), *judged, *(teacher.column for teacher in recipe.teachers)]
+    shown = (name for one in recipe.teachers if isinstance(one, SelfTeacherConfig) for name in names_in(one))
+    return [
+        *(_READ_BY_GRADERS if recipe.rewards else ()),
+        *judged,
+        *shown,
+        *(teacher.column for teacher in recipe.teachers),
+    ]
