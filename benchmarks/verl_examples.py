@@ -19,7 +19,7 @@ from pathlib import Path
 import yaml
 
 from truestep.compat.verl.hydra import read_words
-from truestep.compat.verl.keys import KEYS
+from truestep.compat.verl.keys import KEYS, SHARED_WITH_THE_CRITIC
 from truestep.compat.verl.translate import translate
 from truestep.errors import UserError
 
@@ -65,6 +65,9 @@ def wrong_defaults(checkout: Path) -> list[str]:
         config = yaml.safe_load((checkout / f"verl/trainer/config/_generated_ppo_{name}trainer.yaml").read_text())
         values |= flattened(config)
     compared = {key: values[key] for key, (_, ours) in KEYS.items() if ours is not None and key in values}
+    compared = {
+        key: value for key, value in compared.items() if not (key in SHARED_WITH_THE_CRITIC and "${" in str(value))
+    }
     print(f"Defaults compared with verl's YAML: {len(compared)}")
     return [f"{key}: {KEYS[key].default} here, {v} in verl" for key, v in compared.items() if KEYS[key].default != v]
 

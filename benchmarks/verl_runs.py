@@ -43,6 +43,7 @@ FAMILIES = {  # by a model's name
     r"hy3": "hy_v3",
     r"nemotron": "nemotron_h",
     r"seed-oss": "seed_oss",
+    r"mistral|llama": "llama",
     r"qwen2.5-vl": "qwen2_5_vl",
     r"qwen2.5": "qwen2",
     r"qwen3.5.*-a\d+b": "qwen3_5_moe",
@@ -58,6 +59,7 @@ SIZES |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "q
 SIZES |= {"max_position_embeddings": 2**18, "depth": 2, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
 TRAINED = ("grpo_trainer/run_qwen3_8b_fsdp.sh", "grpo_trainer/run_qwen3_30b_a3b_megatron.sh")
 TRAINED += ("on_policy_distillation_trainer/run_qwen3_8b_fsdp.sh",)
+TRAINED += ("ppo_trainer/run_qwen3_8b_fsdp.sh", "ppo_trainer/run_qwen3_8b_megatron.sh")
 SMALL = {"data.train_batch_size": 4, "ppo_mini_batch_size": 2, "response_length": 16, "trainer.n_gpus_per_node": 4}
 SMALL |= {"megatron.tensor_model_parallel_size": 2, "trainer.total_training_steps": 2}
 
@@ -78,6 +80,7 @@ def tiny_model(folder: Path, family: str, has_weights: bool, key: str) -> str:
         tiny_vision.save_vision_model(folder, "qwen2_5_vl" if family in ("qwen2_5_vl", "glm4v") else "qwen3_vl")
         names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
         values |= dict(zip(names, tokenizer.convert_tokens_to_ids(tiny_vision.QWEN_SPECIALS), strict=True))
+    values |= {"id2label": {0: "score"}} if "reward_model" in key else {}
     (config := type(config).from_dict(values)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "model.safetensors").touch()
@@ -145,7 +148,7 @@ def main() -> None:
         for script in TRAINED:
             words = replaced(words_of(examples / script)[2:], folder, has_weights=True)
             print(f"{script}: {trained(words, folder / script.replace('/', '-'))}", flush=True)
-        for kind in ("grpo_trainer", "on_policy_distillation_trainer"):
+        for kind in ("grpo_trainer", "ppo_trainer", "on_policy_distillation_trainer"):
             for script in sorted(examples.rglob(f"{kind}/*.sh")):
                 if not obstacles(words := words_of(script)):
                     passes, outcome = checked(replaced(words[2:], folder, has_weights=False))

@@ -166,6 +166,19 @@ defaults:
       engine: {context_parallel: 1, expert_parallel: 1}
       sampler: {nodes: 0}
       teacher: {nodes: 0, override_config: {}}
+  - given: {algorithm: {name: ppo}, model: {lora: {}}, rewards: [{model: a/f}, {judge: "http://a", model: b, rubric: c}]} # later
+    gives:
+      algorithm: {gamma: 1.0, lam: 1.0, whiten: true, reward_kl_coef: 0.0, reward_kl_estimator: k1, reward_kl_target: null,
+        reward_kl_horizon: 10000}
+      critic: {path: null, revision: null, lora: model, lr: 1.0e-5, warmup_steps: 0, clip: 0.5}
+      model: {quantize: null, lora: {modules_to_save: [], dora: false, rslora: false}}
+      optimizer: {name: adamw}
+      rewards:
+        - {label: null, reads: conversation, truncate: false, name: null, weight: 1.0, revision: null, device: auto,
+          dtype: auto, trust_remote_code: false}
+        - {columns: [], api_key_env: OPENAI_API_KEY, concurrency: 8, name: null, weight: 1.0, kwargs: {}, timeout: 60.0}
+  - given: {algorithm: {name: distill}, teacher: [{path: a/g}, {name: self, context: hint}]} # later
+    gives: {teacher: [{align: ids, quantize: null}, {weights: start, ema_rate: 0.05, success_reward: 1.0, top_k: 64}]}
 
 choices:
   - {key: model.dtype, values: [auto, fp32, bf16, fp64, float32, bfloat16, float64]}
@@ -232,6 +245,7 @@ metrics: # later: reward_std
   dpo: loss preference_accuracy render_seconds eval_loss eval_loss_stderr eval_preference_accuracy
   fp16: loss_scale # later
   experts: route_mismatch_share expert_load_max expert_idle_share router_aux_loss router_z_loss rejected_share # later
+  ppo: value_loss value_grad_norm value_clip_share value_mean explained_variance reward_kl_mean reward_kl_coef # later
 
 sample_fields: >
   group origin prompt prompt_ids completion completion_ids tokens logprobs support_sizes supports reward rewards extras

@@ -16,7 +16,7 @@ from truestep.recipes.load import bundled_names, dump_recipe, load_recipe
 from truestep.service.settings import load_settings
 
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
-ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md"}
+ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md", "reward-models.md"}
 SMALL = {
     "rollout.prompts_per_step": 4,
     "rollout.samples_per_prompt": 2,
@@ -101,7 +101,7 @@ def test_the_recipes_train(run, page, text, tiny_llama):
     shown["data"] = shown.get("data", {}) | {"train": toy.write_rows(Path("rows.jsonl"), rows)}
     teachers = shown.get("teacher", [])
     for teacher in teachers if isinstance(teachers, list) else [teachers]:
-        teacher["path"] = tiny_llama
+        teacher |= {"path": tiny_llama} if "path" in teacher else {}
     if shown.get("algorithm", {}).get("name") != "sft":
         shown["rewards"] = [r for r in shown.get("rewards", ["gsm8k"]) if not str(r).startswith("trl.")]
     shown.pop("epochs", None)

@@ -229,6 +229,15 @@ def test_a_mixture_of_experts_keeps_its_metrics(tmp_path):
     assert missing(RELEASED["metrics"]["experts"], result.metrics[-1]) == []
 
 
+def test_ppo_keeps_its_metrics_and_stored_keys(tmp_path):
+    result = toy.train(BASE, tmp_path, algorithm={"name": "ppo", "reward_kl_coef": 0.1}, **SHORT)
+    assert missing(RELEASED["metrics"]["ppo"], result.metrics[-1]) == []
+    assert list(record(tmp_path / "checkpoints/step-000001/manifest.json")["state"]["companions"]) == [
+        "critic",
+        "kl_penalty",
+    ]
+
+
 def test_a_users_functions_are_given_the_same_names(everything):
     given = everything[1] | {"trainer_state": everything[1]["batch"]["trainer_state"]}
     for name, expected in RELEASED["given"].items():

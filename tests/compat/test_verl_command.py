@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tiny
 import tiny_vision
 import toy
 from verl_scripts import DISTILL, GRPO, LOSS, TEACHER, words
@@ -111,8 +112,19 @@ def test_print_keeps_notices_off_standard_output_finds_vllm_on_the_path_and_impo
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
 
 
+def test_a_script_that_names_no_estimator_trains_on_a_reward_model(run, tiny_llama, tmp_path):
+    write_files(["mine"])
+    classifier = tiny.save_classifier(tmp_path / "classifier", ("bad", "good"))
+    script = f"{SMALL} @model.path={tiny_llama} trainer.critic_warmup=2 algorithm.use_kl_in_reward=True"
+    script += f" reward.reward_model.enable=True reward.reward_model.model_path={classifier}"
+    run("verl", *words(script.replace("algorithm.adv_estimator=grpo", "")))
+    _, first, second = toy.lines(tmp_path / "checkpoints/verl_examples/tiny/metrics.jsonl")
+    assert (first["updates"], second["updates"], second["reward_kl_coef"]) == (0, 2, 0.001)
+    assert first["value_grad_norm"] > 0 and second["grad_norm"] > 0 and first["reward_std/reward_model"] > 0
+
+
 def test_a_refusal_exits_with_2_and_writes_nothing(run, tmp_path):
-    assert "a critic is not supported" in run("verl", "data.train_batch_size=4", status=2)
+    assert "is not built in" in run("verl", "algorithm.adv_estimator=remax", status=2)
     assert not list(tmp_path.iterdir())
 
 

@@ -16,7 +16,7 @@ from truestep.compat.verl.translate import translate
 from truestep.errors import UserError
 from truestep.recipes.load import load_recipe, recipe_values
 
-MEGATRON = "model_engine=megatron"
+MEGATRON, PPO = "model_engine=megatron", "algorithm.adv_estimator=gae"
 OWN_OPTIONS = "@actor.megatron.override_transformer_config"
 CORRECTION = "algorithm.rollout_correction"
 DAPO = "reward.reward_manager.name=dapo +reward.reward_kwargs={max_resp_len:100,overlong_buffer_cfg:{enable:True}}"
@@ -105,6 +105,11 @@ CHANGES = {
     },
     "@rollout.n=1": {"rollout.samples_per_prompt": 1, "algorithm.advantage": "reward"},
     "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0": {},
+    "algorithm.use_kl_in_reward=True algorithm.kl_penalty=low_var_kl algorithm.kl_ctrl.type=adaptive": {
+        "algorithm.reward_kl_coef": 0.001,
+        "algorithm.reward_kl_estimator": "k3",
+        "algorithm.reward_kl_target": 0.1,
+    },
     "@actor.policy_loss.loss_mode=gspo @actor.loss_agg_mode=token-mean": {
         "algorithm.name": "gspo",
         "algorithm.loss": "gspo",
@@ -194,7 +199,48 @@ CHANGES = {
 @pytest.mark.parametrize("text", CHANGES)
 def test_arguments_change_these_keys_and_no_others(text):
     before, after = values_of(translated().recipe), values_of(translated(text).recipe)
+    before |= {"model.lora.dora": False, "model.lora.rslora": False, "model.lora.modules_to_save": []}
     assert {key: value for key, value in after.items() if before.get(key, ...) != value} == CHANGES[text]
+
+
+def test_a_script_that_names_no_estimator_is_ppo_with_verls_defaults():
+    recipe = translate(words("@model.path=some/model critic.model.path=some/model @model.lora_rank=4"), True).recipe
+    expected = {"name": "ppo", "gamma": 1, "lam": 1, "whiten": True, "dual_clip": 3, "reward_kl_coef": 0}
+    assert {key: getattr(recipe.algorithm, key) for key in expected} == expected
+    assert dict(recipe.critic) == {
+        "path": None,
+        "revision": None,
+        "lora": None,
+        "lr": 1e-5,
+        "warmup_steps": 0,
+        "clip": 0.5,
+    }
+
+
+def test_the_critics_keys_are_applied_ignored_or_noticed():
+    result = translated(f"""
+        {PPO} algorithm.gamma=0.9 algorithm.lam=0.8 trainer.critic_warmup=3 critic.model.path=some/critic
+        critic.optim.lr=2e-5 critic.cliprange_value=0.2 critic.model.lora_rank=8 critic.fsdp.param_offload=True
+        critic.use_dynamic_bsz=True critic.optim.weight_decay=0.5 critic.optim.lr_warmup_steps=5
+    """)
+    algorithm, critic = result.recipe.algorithm, result.recipe.critic
+    assert (algorithm.gamma, algorithm.lam, critic.warmup_steps, critic.lr, critic.clip) == (0.9, 0.8, 2, 2e-5, 0.2)
+    assert (critic.path, critic.lora.rank, critic.lora.alpha) == ("some/critic", 8, 16)
+    assert result.ignored["the critic is laid out as the actor is"] == ["critic.fsdp.param_offload"]
+    noticed = [notice.partition("=")[0] for notice in result.notices if "not applied" in notice]
+    assert noticed == ["critic.optim.weight_decay", "critic.optim.lr_warmup_steps"]
+
+
+def test_a_reward_model_takes_the_place_of_the_rules_with_its_last_logit():
+    (reward,) = translated("reward_model.enable=True reward_model.model.path=some/rm").recipe.rewards
+    assert (reward.model, reward.label) == ("some/rm", -1)
+
+
+@pytest.mark.parametrize(("devices", "name"), [(1, "adamw_8bit"), (2, "adamw")])
+def test_8_bit_moments_are_for_one_device(devices, name):
+    given = "@actor.optim.optimizer=AdamW8bit @actor.optim.optimizer_impl=bitsandbytes.optim"
+    result = translated(f"{given} trainer.n_gpus_per_node={devices} @rollout.tensor_model_parallel_size=1")
+    assert result.recipe.optimizer.name == name and ("stay in fp32" in str(result.notices)) == (devices == 2)
 
 
 def test_distillation_takes_its_loss_from_its_own_keys():
@@ -369,11 +415,11 @@ def test_a_difference_from_verl_gets_a_notice(text, notice):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("algorithm.adv_estimator=gae", "a critic is not supported"),
-        ("critic.enable=True", "a critic is not supported"),
+        ("algorithm.adv_estimator=gae critic.enable=False", "gae needs a critic"),
+        ("algorithm.adv_estimator=gae +critic.optim.muon=1", "this key of the critic is unknown"),
+        ("trainer.critic_warmup=2", "no critic to warm up"),
         ("algorithm.adv_estimator=remax", "not built in"),
         ("@actor.policy_loss.loss_mode=geo_mean", "not built in"),
-        ("algorithm.use_kl_in_reward=True", "inside the reward"),
         ("algorithm.adv_estimator=reinforce_plus_plus algorithm.gamma=0.9", "not discounted"),
         (f"{MEGATRON} +{OWN_OPTIONS}.moe_expert_capacity_factor=1.5", "every token reaches"),
         (f"{MEGATRON} @model.lora_rank=8", "would train all weights.*model.lora.rank"),
@@ -383,7 +429,7 @@ def test_a_difference_from_verl_gets_a_notice(text, notice):
         ("@rollout.tensor_model_parallel_size=16", "fill some of trainer.nnodes"),
         ("@model.lora_rank=8 @model.exclude_modules=[o_proj]", "only the vision tower"),
         ("@rollout.multi_turn.enable=True", "multi-turn"),
-        ("reward_model.enable=True", "reward models"),
+        ("reward.custom_reward_function.path=a.py reward_model.enable=True", "give it to a recipe as a judge"),
         ("reward.reward_manager.name=batch", "once for each sample"),
         ("+@ref.model.path=other", "always the starting model"),
         ("+@model.override_config.moe_config.freeze_moe_router=True", "routers are trained"),
@@ -417,8 +463,8 @@ def test_a_refusal_names_the_argument_and_the_cause(text, message):
 
 
 def test_all_refusals_come_in_one_message_and_a_default_is_called_one():
-    with pytest.raises(UserError, match=r"(?s)adv_estimator=gae \(the default\).*ignore_eos=true.*my.key=1"):
-        translate(words("@rollout.ignore_eos=True +my.key=1"), has_vllm=True)
+    with pytest.raises(UserError, match=r"(?s)model_path=null \(the default\).*ignore_eos=true.*my.key=1"):
+        translate(words("reward.reward_model.enable=True @rollout.ignore_eos=True +my.key=1"), has_vllm=True)
 
 
 @pytest.mark.parametrize("value", ["${trainer.project_name}", "${now:%Y}", "${oc.env:ABSENT_VARIABLE}"])
@@ -457,7 +503,10 @@ SETTINGS = [
     "@actor.policy_loss.loss_mode=sapo @rollout.val_kwargs.temperature=1 @actor.optim.lr_scheduler_type=cosine",
     f"{MEGATRON} @actor.optim.lr_decay_style=cosine @actor.megatron.tensor_model_parallel_size=2",
     "model_engine=mindspeed @actor.mindspeed.tensor_model_parallel_size=2",
-    "model_engine=veomni",
+    "model_engine=veomni reward.reward_model.enable=True reward.reward_model.model_path=some/rm",
+    f"{PPO} algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive critic.model.lora_rank=2",
+    f"{PPO} {MEGATRON} critic.model.lora.rank=2 critic.ppo_epochs=2 critic.ppo_mini_batch_size=2",
+    f"{PPO} critic.loss_agg_mode=token-sum",
     f"{MEGATRON} @model.lora.rank=4 {CORRECTION}.rollout_rs=token_k2 {CORRECTION}.rollout_rs_threshold=1",
     f"{WITH_REWARDS} {LOSS}.use_policy_gradient=True {LOSS}.clip_ratio_low=null",
 ]

@@ -361,3 +361,30 @@ def test_a_sharded_engine_finds_its_paths_on_a_few_layers_of_each_kind(gpu, tmp_
     assert model.features == tried[0].features and paths_on(model) == set(FOR_TRAINING)
     assert (tried[0].dtype, len(tried[0].attention_layers), len(model.attention_layers)) == (torch.bfloat16, 6, 8)
     assert model.features.fp32_residual and model.module.device.type == "cpu"
+
+
+@pytest.mark.parametrize("method", ["ppo", "self", "bytes"])
+def test_other_methods_give_a_cpus_numbers(path, tmp_path, unprobed, method):
+    def numbers(device):
+        model = {"device": device, "dtype": "fp32", "lora": {"rank": 2, "dora": True, "modules_to_save": ["norm"]}}
+        sections = {
+            "ppo": {"algorithm": {"name": "ppo", "reward_kl_coef": 0.1}, "critic": {"lr": 1e-3}},
+            "self": {
+                "teacher": {"name": "self", "context": "answer", "weights": "ema"},
+                "algorithm": {"name": "distill"},
+            },
+            "bytes": {
+                "teacher": {"path": other, "align": "bytes", "device": device, "dtype": "fp32"},
+                "algorithm": {"name": "distill", "loss": "k1", "policy_gradient": True},
+            },
+        }[method]
+        rewards, small = [{"model": classifier, "device": device, "dtype": "fp32"}], {"lr": 1e-3, "eps": 1e-3}
+        rollout = {"samples_per_prompt": 2, "max_new_tokens": 3}
+        run = toy.train(path, tmp_path / device, rewards, model=model, rollout=rollout, optimizer=small, **sections)
+        return [line[name] for line in run.metrics for name in ("reward_mean", "grad_norm")]
+
+    classifier = tiny.save_classifier(tmp_path / "classifier")
+    other = tiny.save_model(tmp_path / "other", tokenizer=tiny.make_tokenizer(extra_specials=["<|x|>"]), head_dim=16)
+    expected = numbers("cpu")
+    with pretended_gpu():
+        assert numbers("cuda") == pytest.approx(expected, rel=1e-3)

@@ -11,31 +11,16 @@ import torch
 import toy
 import transformers
 from forked import on_ranks
+from nf4 import rounded
 from safetensors.torch import load_file, save_file
 
 import truestep
 from truestep.models.nf4 import Packed
-from truestep.plugins import import_bitsandbytes
 from truestep.records import ForwardOptions
 
-bnb = import_bitsandbytes("The tests")
-LEVELS = bnb.functional.get_4bit_type("nf4", device="cpu")
 NF4 = {"quantize": "nf4", "lora": {"rank": 2}}
 WITH_EXPERTS = {"rank": 2, "targets": ["q_proj", "experts.gate_up_proj", "experts.down_proj"]}
 LOGGED = {"log": {"supports": True}, "rollout": {"stop_ids": toy.STOP_IDS}}
-
-
-def rounded(path):
-    """Each block of 64 weights goes to the nearest of 16 levels, times its largest magnitude."""
-    module = naive.load(path)
-    for name, weight in module.named_parameters():
-        if weight.ndim > 1 and (".layers." in name or ".h." in name) and not name.endswith("gate.weight"):
-            matrix = weight.data.T if ".h." in name else weight.data
-            largest = (blocks := matrix.reshape(-1, 64)).abs().amax(1, keepdim=True)
-            matrix.copy_(
-                (LEVELS[((blocks / largest)[..., None] - LEVELS).abs().argmin(2)] * largest).view(matrix.shape)
-            )
-    return module
 
 
 def gap(module, run, step):

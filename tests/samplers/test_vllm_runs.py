@@ -12,6 +12,7 @@ import tiny_vision
 import torch
 import toy
 from fake_vllm import GENERATE, Answer
+from nf4 import rounded
 from vllm_helpers import at, broadcast_to, worst_gap
 
 import truestep
@@ -143,6 +144,35 @@ def test_colocated_servers_are_awake_only_while_the_engine_is_offloaded(
         f"park /wake_up?tags=weights {loading} /wake_up?tags=kv_cache {GENERATE} {GENERATE} /sleep?level={level} unpark"
     )
     assert routes.startswith("park /started") and routes.endswith(f"{step} {step}")
+
+
+def test_a_critic_leaves_the_device_to_colocated_servers_too(serve, tiny_llama, tmp_path, monkeypatch):
+    server, offloaded, away, seen = serve(tiny_llama), TorchEngine.offloaded, [], set()
+
+    @contextlib.contextmanager
+    def noted(engine):
+        away.append(engine)
+        with offloaded(engine):
+            yield
+        away.remove(engine)
+
+    monkeypatch.setattr(TorchEngine, "offloaded", noted)
+    server.before = lambda route, _: route == GENERATE and seen.add(len(set(away)))
+    sampler = {"name": "vllm", "colocate": True, "install": server.program(tmp_path / "venv")}
+    assert worst_gap(toy.train(tiny_llama, tmp_path / "run", algorithm={"name": "ppo"}, sampler=sampler)) < 1e-4
+    assert seen == {2}
+
+
+def test_servers_start_on_the_weights_that_a_4_bit_base_is_rounded_to(serve, tiny_llama, tmp_path):
+    rounded(tiny_llama).save_pretrained(plain := tiny.save_model(tmp_path / "plain"))
+    server, started_on = serve(plain), {}
+    written = tmp_path / "run/vllm/served"
+    server.before = lambda route, body: route == "/started" and started_on.update(toy.weights(written), words=str(body))
+    sampler = {"name": "vllm", "install": server.program(tmp_path / "venv")}
+    model = {"quantize": "nf4", "lora": {"rank": 4, "alpha": 2, "rslora": True}}
+    assert worst_gap(toy.train(tiny_llama, tmp_path / "run", model=model, sampler=sampler)) < 1e-4
+    assert str(written) in started_on.pop("words") and not written.exists()
+    torch.testing.assert_close(started_on, toy.weights(plain))
 
 
 @pytest.mark.parametrize("asleep", [set(), {"kv_cache"}])

@@ -154,6 +154,7 @@ class PolicyConfig(OnPolicyConfig):
     reward_kl_coef: NonNegativeFloat = 0.0
     """Of a KL from the starting model that is taken from each token's reward."""
     reward_kl_estimator: Literal["k1", "k2", "k3", "abs"] = "k1"
+    """`k1`, `k2`, `k3` or `abs`."""
     reward_kl_target: PositiveFloat | None = None
     """The coefficient adapts after each step, so that this becomes the mean KL per token. Null: it is fixed."""
     reward_kl_horizon: PositiveInt = 10000

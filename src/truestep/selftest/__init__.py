@@ -28,6 +28,7 @@ CHECKS = {
         "distillation step": "distillation_step",
         "episodes": "episodes",
         "LoRA": "lora",
+        "4-bit base": "packed_base",
         "experts with replayed routes": "experts",
         "image": "image",
         "save and resume": "save_and_resume",

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from truestep.models.language_model import Features
-from truestep.models.loading import prepare_for_training
+from truestep.models.loading import load_module, prepare_for_training
 from truestep.models.probes.cuda import enable_cuda_paths, suits
 from truestep.records import Prompt, Request, Rollout, Routes, flat
 from truestep.runs.logs import read_lines
@@ -84,9 +85,17 @@ def window_and_soft_cap(setting: Setting) -> str:
     return _against_own(setting, build(_recipe(setting, path)), load_own(path))
 
 
-def lora(setting: Setting) -> str:
+def packed_base(setting: Setting) -> str:
+    if not find_spec("bitsandbytes"):
+        raise Skipped("bitsandbytes is not installed")
+    return lora(setting, "nf4")
+
+
+def lora(setting: Setting, quantize: str | None = None) -> str:
+    """Under a base in 4 bits, the reference has plain weights that were rounded on the CPU."""
     path = _text_model(setting)
-    parts, own = build(_recipe(setting, path, model={"lora": {"rank": 8, "alpha": 16}})), load_own(path)
+    parts = build(_recipe(setting, path, model={"lora": {"rank": 8, "alpha": 16}, "quantize": quantize}))
+    (own := load_own(path)).load_state_dict(load_module(parts.recipe.model, torch.float32).state_dict())
     prepare_for_training(own, parts.recipe.model, seed=0)
     with torch.no_grad():
         for name, weight in parts.engine.weights():  # an adapter starts at 0, where it would change nothing
