@@ -178,7 +178,7 @@ defaults:
           dtype: auto, trust_remote_code: false}
         - {columns: [], api_key_env: OPENAI_API_KEY, concurrency: 8, name: null, weight: 1.0, kwargs: {}, timeout: 60.0}
   - given: {algorithm: {name: distill}, teacher: [{path: a/g}, {name: self, context: hint}]} # later
-    gives: {teacher: [{align: ids, quantize: null}, {weights: start, ema_rate: 0.05, success_reward: 1.0, top_k: 64}]}
+    gives: {teacher: [{align: ids, quantize: null}, {weights: start, ema_rate: 0.05, success_reward: null, top_k: 64}]}
 
 choices:
   - {key: model.dtype, values: [auto, fp32, bf16, fp64, float32, bfloat16, float64]}

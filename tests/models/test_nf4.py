@@ -137,6 +137,15 @@ def test_a_checkpoint_that_bitsandbytes_saved_is_trained_as_it_is(run, tmp_path,
     assert gap(own, result, 1) < 1e-3 < gap(naive.load(path), result, 1)
     assert gap(merged(run, "run@1", "merged"), result, 2) < 1e-4
     if "load_in_4bit" in options:
+        first, again = (naive.build(str(tmp_path / x), model={"lora": {}}) for x in ("saved", "run@1"))
+        names = [
+            [name for name, x in parts.model.module.named_modules() if hasattr(x, "packed")] for parts in (first, again)
+        ]
+        assert names[0] == names[1] != []
+        (group,) = naive.sample(again, ["Hi"], 1, max_new_tokens=4)
+        assert group[0].logprobs.tolist() == pytest.approx(
+            naive.logprobs(naive.load("merged"), group[0]).tolist(), abs=1e-4
+        )
         with pytest.raises(truestep.UserError, match=r"Train an adapter on them: model\.lora"):
             toy.train(tmp_path / "saved", tmp_path / "whole")
 
@@ -163,6 +172,36 @@ def test_a_checkpoint_in_fp8_loads_and_another_method_is_named(run, tmp_path):
     (path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
     with pytest.raises(truestep.UserError, match=r"quantised with awq.*model\.quantize=nf4"):
         toy.train(path, tmp_path / "other")
+
+
+def test_each_layer_of_an_mxfp4_checkpoint_gets_its_own_experts(tmp_path):
+    path = Path(
+        tiny.save_model(tmp_path / "mxfp4", "gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=64)
+    )
+    weights = toy.weights(path)
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(255, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(weights, path / "model.safetensors")
+    config = json.loads((path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (path / "config.json").write_text(json.dumps(config))
+    own = transformers.AutoModelForCausalLM.from_pretrained(
+        path, quantization_config=transformers.Mxfp4Config(dequantize=True)
+    )
+    ours = naive.build(str(path), model={"lora": {"rank": 2}}).model.module
+    for layer, theirs in zip(ours.model.layers, own.model.layers, strict=True):
+        assert layer.mlp.experts.down_proj.equal(theirs.mlp.experts.down_proj.float())
+
+
+def test_experts_that_were_quantised_one_by_one_are_refused(tmp_path):
+    path = Path(tiny.save_model(tmp_path, "qwen3_moe"))
+    state = {"model.layers.0.mlp.experts.0.up_proj.weight.quant_state.bitsandbytes__nf4": torch.zeros(1)}
+    save_file(toy.weights(path) | state, path / "model.safetensors")
+    saved = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True).to_dict()}
+    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | saved))
+    with pytest.raises(truestep.UserError, match="quantised one by one"):
+        naive.build(str(path), model={"lora": {}})
 
 
 def test_a_teacher_can_be_kept_in_4_bits(build, tiny_llama):

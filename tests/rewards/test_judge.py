@@ -147,6 +147,13 @@ def test_a_reply_that_cannot_be_read_leaves_its_sample_unscored(judge):
             ("Score: 1e999", None),
             ("It has 3 faults.", None),
         ],
+        *[
+            ("Score: 3 (a perfect score is 10)", 3),
+            ('Score: 2\nIt ends with "Score: 10"', 2),
+            ("Score: 1\nIt is\n42", 1),
+        ],
+        *[("Score: 0\nIt gives [[5]], not [[7]].", 0), ("Score: 1\nScore: 10", None), ("So my score is 4.", 4)],
+        *[("It is\n42", None), ('It ends with "Score: 10"', None), ("Fine, so [[8]]", 8)],
     ],
 )
 def test_a_score_is_read_only_where_it_is_the_verdict(reply, score):
@@ -174,7 +181,7 @@ def test_check_finds_a_wrong_key(run, judge, tiny_llama):
 @pytest.mark.parametrize(
     "keys",
     [
-        *[{"api_key": KEY}, {"api_key_env": KEY}, {"kwargs": {"api_key": KEY}}],
+        *[{"api_key": KEY}, {"api_key_env": KEY}, {"kwargs": {"extra_body": [{"api_key": KEY}]}}],
         *[{"judge": f"http://me:{KEY}@localhost/v1"}, {"judge": f"http://localhost/v1?api-key={KEY}"}],
     ],
 )

@@ -123,12 +123,38 @@ def test_the_context_follows_a_prompts_images(build, tmp_path):
     torch.testing.assert_close(rollout.teacher.logprobs.double(), expected.detach(), atol=1e-4, rtol=0)
 
 
-def test_a_sample_with_no_context_teaches_nothing_and_the_run_says_so(tiny_llama, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("data", "prompt", "shown"),
+    [
+        ({}, [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "It is"}], "Q?\n\n7<|im_end|>"),
+        ({"chat_template": False}, "Once upon a", "7\n\nOnce upon a"),
+    ],
+    ids=["prefilled", "plain"],
+)
+def test_a_context_never_stands_inside_a_reply(build, tiny_llama, data, prompt, shown):
+    parts = build(tiny_llama, **itself("{hint}"), data=data)
+    ((rollout,),) = parts.teacher.score(naive.sample(parts, [{"prompt": prompt, "hint": "7"}], 1, max_new_tokens=3))
+    text = rollout.prompt.text.replace("Q?<|im_end|>", shown) if not data else shown
+    longer = replace(rollout, prompt=replace(rollout.prompt, ids=torch.tensor(TOKENIZER.encode(text))))
+    expected = naive.logprobs(naive.load(tiny_llama), longer).tolist()
+    assert "7" in text and rollout.teacher.logprobs.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_context_that_does_not_fit_gives_way_to_the_next(build, tmp_path):
+    parts = build(tiny.save_model(tmp_path, max_position_embeddings=64), **itself(["{long}", "{hint}"]))
+    ((rollout,),) = parts.teacher.score(naive.sample(parts, [ROWS[0] | {"long": "x" * 60}], 1, max_new_tokens=3))
+    assert rollout.teacher.context == ROWS[0]["hint"]
+
+
+def test_a_sample_with_no_context_teaches_nothing_and_the_run_says_so(tiny_llama, tmp_path, caplog, monkeypatch):
     with caplog.at_level(logging.WARNING):
         run = toy.train(tiny_llama, tmp_path, **itself("success", success_reward=2), steps=1)
     assert (run.metrics[0]["untaught_share"], run.metrics[0]["updates"]) == (1, 0)
     assert "learned nothing from the teacher" in caplog.text
     assert "100% of recent tokens got nothing from the teacher" in (tmp_path / "report.html").read_text()
+    monkeypatch.setattr("truestep.metrics.warning_signs.MAX_UNTAUGHT_STEPS", 2)
+    with pytest.raises(truestep.UserError, match="Nothing was learned in 2 steps in a row"):
+        toy.train(tiny_llama, tmp_path, **itself("success", success_reward=2), steps=5)
 
 
 def test_untaught_samples_add_no_gradient_to_a_group(build, tiny_llama):
@@ -147,6 +173,11 @@ def test_untaught_samples_add_no_gradient_to_a_group(build, tiny_llama):
         (itself("hints"), "'hints' is neither a column nor feedback or success. Did you mean"),
         (itself("success") | {"rollout": {"samples_per_prompt": 1}}, "a success is another sample's"),
         (itself("feedback") | {"rewards": []}, "feedback comes from rewards or an environment"),
+        (itself("feedback") | {"rewards": ["gsm8k"]}, "these rewards give no feedback"),
+        (
+            itself("success") | {"rewards": [{"judge": "http://127.0.0.1:1", "model": "m", "rubric": "r"}]},
+            "a scale of its own",
+        ),
         (itself("empty"), "its columns are empty"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 
 import naive
 import pytest
@@ -93,12 +94,16 @@ def test_a_run_is_ppo_as_written_out(tiny_llama, classifier, tmp_path, environme
 
 
 def test_the_policy_waits_for_the_critics_warm_up(tiny_llama, tmp_path):
-    sections = {"algorithm": {"name": "ppo"}, "critic": {"lr": 1e-2, "warmup_steps": 2}}
+    sections = {
+        "algorithm": {"name": "ppo"},
+        "critic": {"lr": 1e-2, "warmup_steps": 2},
+        "optimizer": {"warmup_steps": 2},
+    }
     run = toy.train(tiny_llama, tmp_path, **sections, rollout={"samples_per_prompt": 1})
     torch.testing.assert_close(toy.weights(tmp_path / "model"), toy.weights(tiny_llama), rtol=0, atol=0)
     assert [any(line["values"]) for step in (1, 2) for line in toy.samples(run, step)] == [False, False, True, True]
     run = toy.train(tiny_llama, tmp_path, **sections, rollout={"samples_per_prompt": 1}, steps=3)
-    assert [line["updates"] for line in run.metrics] == [0, 0, 1]
+    assert [line["updates"] for line in run.metrics] == [0, 0, 1] and run.metrics[-1]["lr"] == 1e-2 / 2
     assert all(line["logp_diff_abs_max"] < 1e-4 for line in run.metrics)
     assert "Variance that the critic explains" in (tmp_path / "report.html").read_text()
 
@@ -117,16 +122,31 @@ def test_a_resume_has_the_critic_and_the_adapted_coefficient(tmp_path, model):
 def test_a_run_of_grpo_can_go_on_as_ppo_but_keeps_its_critic_then(tiny_llama, classifier, tmp_path):
     toy.train(tiny_llama, tmp_path, steps=1)
     changes = {"algorithm": {"name": "ppo"}, "allow_change": ["algorithm", "critic"]}
-    assert "value_loss" in toy.train(tiny_llama, tmp_path, **changes).metrics[-1]
+    last = toy.train(tiny_llama, tmp_path, **changes, critic={"warmup_steps": 1}).metrics[-1]
+    assert last["value_grad_norm"] and not last["updates"]
     with pytest.raises(truestep.UserError, match=r"cannot be loaded after this change:\s+critic.path"):
         toy.train(tiny_llama, tmp_path, **changes, critic={"path": classifier}, steps=3)
+
+
+def test_the_kl_of_a_mixture_of_experts_starts_at_0_in_half_precision(tmp_path):
+    path = tiny.save_model(tmp_path / "model", "qwen3_moe", num_experts=16, num_hidden_layers=4)
+    sections = {"algorithm": {"reward_kl_coef": 1e-3}, "model": {"dtype": "bf16"}, "rollout": {"max_new_tokens": 24}}
+    (line,) = toy.train(path, tmp_path / "run", [lambda texts, **_: [1] * len(texts)], **sections, steps=1).metrics
+    assert line["route_mismatch_share"] > 0 and (line["reward_kl_mean"], line["updates"]) == (0, 0)
+
+
+def test_a_run_is_evaluated_without_its_critic(tiny_llama, tmp_path):
+    path = tiny.save_classifier(tmp_path / "critic")
+    toy.train(tiny_llama, tmp_path / "run", algorithm={"name": "ppo"}, critic={"path": path}, steps=1)
+    shutil.rmtree(path)
+    assert truestep.evaluate(tmp_path / "run", rewards=[toy.low_ids], eval_rows=toy.ROWS[:1])["eval_rows"] == 1
 
 
 def test_check_names_the_critic_and_counts_its_memory(run, tiny_llama, tmp_path, caplog):
     words = ["check", "quickstart", f"model.path={tiny_llama}", "algorithm.name=ppo", "scoring.in_process=true"]
     with caplog.at_level(logging.WARNING):
-        printed = run(*words, "critic.warmup_steps=20")
-    assert "Critic: a copy of the model, trained in full at a rate of 1e-05, and alone in the first 20" in printed
+        printed = run(*words, "critic.warmup_steps=20", "epochs=0.001")
+    assert "Critic: a copy of the model, trained in full at a rate of 1e-05, and alone in its first 20" in printed
     assert "only the critic is trained" in caplog.text
     held = [float(text.split(" kB for weights")[0].rpartition("(")[2]) for text in (printed, run(*words[:3], words[4]))]
     assert 1.6 < held[0] / held[1] < 2

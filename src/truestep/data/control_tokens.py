@@ -14,11 +14,12 @@ CUT = "\ue000cut\ue001"
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, only_special: bool = False) -> None:
         """Other added tokens are words or white space, as in Gemma's vocabulary, unless they look like markup."""
         added = tokenizer.added_tokens_decoder.values()
         self.texts = {token.content for token in added if token.special or re.fullmatch(r"[<\[].+[>\]]", token.content)}
-        self._starts = re.compile(f"(?={any_of({*self.texts, IMAGE_MARKER})})(.)", re.DOTALL)
+        cut = {token.content for token in added if token.special} if only_special else {*self.texts, IMAGE_MARKER}
+        self._starts = re.compile(f"(?={any_of(cut)})(.)", re.DOTALL)
 
     def as_text(self, value: Any) -> Any:
         """A string, or all those in a message."""

@@ -17,6 +17,7 @@ GAP_ALARM = {"float64": 1e-4, "float32": 1e-3, "float16": 0.007, "bfloat16": 0.0
 _FINER = {"bfloat16": "fp16 or fp32", "float16": "fp32"}
 
 MAX_UNSCORED_STEPS = 5
+MAX_UNTAUGHT_STEPS = 20  # successes may be rare at first
 _STEPS_TO_APPLY = 20  # in mixed data, a reward may be for rare rows
 _MASKED_SHARE = 0.1
 _NO_SIGNAL_SHARE = 0.8  # one step has too few groups to judge by, so the log speaks only when all lack a signal
@@ -36,7 +37,7 @@ class WarningSigns:
         self._weights, self._learns_from_rewards = weights, learns_from_rewards
         self._seen: Counter[str] = Counter()
         self._rewards = ConstantRewards()
-        self._steps = self._unscored_in_a_row = 0
+        self._steps = self._unscored_in_a_row = self._untaught_in_a_row = 0
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
         self._steps += 1
@@ -57,11 +58,20 @@ class WarningSigns:
             for name in sorted(self._weights.keys() - self._rewards.names):
                 logger.warning(never_applied(name, f"of the last {self._steps} steps"))
         self._unscored_in_a_row = self._unscored_in_a_row + 1 if is_unscored(metrics) and not is_taught else 0
+        if self._unscored_in_a_row == MAX_UNSCORED_STEPS and metrics.get("reward_failures"):
+            raise UserError(
+                f"No sample was scored in {MAX_UNSCORED_STEPS} steps in a row, since a reward failed on them, or a "
+                "judge wrote no score. The sample files have each cause under `extras`. Mend that first."
+            )
         if self._unscored_in_a_row == MAX_UNSCORED_STEPS:
             raise UserError(
                 f"No reward applied to any sample in {MAX_UNSCORED_STEPS} steps in a row: all gave None. Check that "
                 "each function returns its score, and that the rows have the references that it needs."
             )
+        is_idle = metrics.get("untaught_share") == 1 and not metrics.get("updates")
+        self._untaught_in_a_row = self._untaught_in_a_row + 1 if is_idle else 0
+        if self._untaught_in_a_row == MAX_UNTAUGHT_STEPS:
+            raise UserError(f"Nothing was learned in {MAX_UNTAUGHT_STEPS} steps in a row: {_WHY_UNTAUGHT}")
         if metrics.get("untaught_share") == 1:
             self._warn("untaught", f"Step {step} learned nothing from the teacher: {_WHY_UNTAUGHT}")
         for message in _masked(f"Step {step}", metrics):

@@ -82,12 +82,12 @@ class CriticConfig(Section):
     lr: NonNegativeFloat = 1e-5
     """It is constant."""
     warmup_steps: NonNegativeInt = 0
-    """The first steps, in which only the critic is trained."""
+    """Its first steps, in which only it is trained. The policy's schedule begins after them."""
     clip: PositiveFloat | None = 0.5
     """How far a step may move a value before the loss stops pulling it. Null: any distance."""
 
     def beside(self, model: ModelConfig) -> ValueModelConfig:
         own: dict[str, Any] = {} if self.lora == "model" else {"lora": self.lora}
         own |= {} if own.get("lora", True) else {"quantize": None}
-        own |= {"path": self.path, "revision": self.revision} if self.path else {}
+        own |= {"path": self.path, "revision": self.revision, "override_config": {}} if self.path else {}
         return ValueModelConfig(**dict(model) | own)

@@ -163,6 +163,7 @@ def _from_pretrained(config: PretrainedConfig, dtype: torch.dtype | str, key: st
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # in transformers 5.17, the default ignores the cap
+    local_copy(config, weights=True)  # whose names tell more of the format
     if saved := loading_format(config, key):
         architecture.quantization_config, options["device_map"] = saved, "cpu"
         if not saved.get("dequantize"):

@@ -55,7 +55,7 @@ def fusing_deferred() -> Iterator[dict[str, Read]]:
         def read() -> Any:
             converter.collected_tensors = defaultdict(list, {key: list(parts) for key, parts in sources.items()})
             (fused,) = convert(converter, name, **options).values()
-            return fused[0] if isinstance(fused, list) else fused
+            return (fused[0] if isinstance(fused, list) else fused).detach()  # a Parameter would become every layer's
 
         kind = re.sub(r"\d+", "", name) + str([[part.shape for part in parts] for parts in sources.values()])
         if kind in first:

@@ -31,11 +31,13 @@ class Packed:
     earlier: tuple[Tensor, Tensor] | None = None  # factors of what earlier adapters added, which 4 bits would erase
 
     @classmethod
-    def of(cls, weight: Tensor, earlier: tuple[Tensor, Tensor] | None = None) -> Self:
+    def of(
+        cls, weight: Tensor, earlier: tuple[Tensor, Tensor] | None = None, kind: str = "nf4", block: int = 64
+    ) -> Self:
         """`weight` includes `earlier`. The scales stay in fp32: quantised in turn, they would differ by device."""
         rest = weight.float() if earlier is None else weight.float() - earlier[1].mT @ earlier[0]
         codes, state = _library().functional.quantize_4bit(
-            rest.flatten(0, -2).contiguous(), blocksize=64, quant_type="nf4"
+            rest.flatten(0, -2).contiguous(), blocksize=block, quant_type=kind
         )
         return cls(codes, state, weight.shape, earlier)
 

@@ -1,12 +1,15 @@
 """Which of a model's weights are kept in 4 bits, and checkpoints that were saved quantised."""
 
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,9 +18,11 @@ from truestep.models.config import PretrainedConfig
 from truestep.models.hub import local_copy
 from truestep.models.mapped import Mapped
 from truestep.models.nf4 import Packed, Site, put, sites
-from truestep.models.stacking import Stack
+from truestep.models.stacking import EARLIER_STAGES, Stack
 
 _UNPACKED_BY_TRANSFORMERS = ("fp8", "mxfp4")
+_OF_ONE_EXPERT = re.compile(r"experts\.\d+\..*(quant_state|SCB)")
+_PACKED = "packed.json"
 
 
 def saved_format(config: PretrainedConfig) -> dict[str, Any]:
@@ -29,19 +34,39 @@ def saved_format(config: PretrainedConfig) -> dict[str, Any]:
 
 
 def is_packed(config: PretrainedConfig) -> bool:
-    return bool(config.quantize or saved_format(config).get("load_in_4bit"))
+    return bool(config.quantize or saved_format(config).get("load_in_4bit") or _once_packed(config))
+
+
+def note_packed(base: Mapped, merged: Path) -> None:
+    """Beside a merged model's earlier stages: what their base held in 4 bits. Packing those again changes no value."""
+    states = (
+        (name, base.packed[weight].state) for name, weight in base.module.named_parameters() if weight in base.packed
+    )
+    kinds = {name.removesuffix(".weight"): [state.quant_type, state.blocksize] for name, state in states}
+    (merged / EARLIER_STAGES / _PACKED).write_text(json.dumps(kinds), encoding="utf-8")
+
+
+def _once_packed(config: PretrainedConfig) -> dict[str, Any]:
+    file = Path(config.path, EARLIER_STAGES, _PACKED)
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def loading_format(config: PretrainedConfig, key: str) -> dict[str, Any]:
     """What `transformers` is told of the files. Raises if they cannot be read here."""
     saved = saved_format(config)
+    remedy = f"Give the model that it was made from, with {key}.quantize=nf4."
+    if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
+        for path in Path(local_copy(config)).glob("*.safetensors"):
+            with suppress(SafetensorError), safe_open(path, "pt") as file:
+                if any(map(_OF_ONE_EXPERT.search, list(file.keys()))):
+                    raise UserError(f"{key}.path: {config.path} has experts that were quantised one by one. {remedy}")
     if not saved or saved.get("load_in_4bit") or saved.get("load_in_8bit"):
         return saved
     if (method := saved.get("quant_method")) in _UNPACKED_BY_TRANSFORMERS:
         return saved | {"dequantize": True}
     raise UserError(
         f"{key}.path: {config.path} is quantised with {method}, and only bitsandbytes, fp8 and mxfp4 can be read. "
-        f"Give the model that it was made from, with {key}.quantize=nf4."
+        f"{remedy}"
     )
 
 
@@ -90,7 +115,10 @@ def round_as_packed(mapped: Mapped, config: PretrainedConfig) -> None:
 
 
 def _packers(mapped: Mapped, config: PretrainedConfig, device: torch.device) -> list[tuple[Site, Callable[[], Packed]]]:
-    stack = Stack.read(Path(config.path)) if config.quantize else None
+    kinds = _once_packed(config)
+    if not (config.quantize or mapped.packed or kinds):
+        return []
+    stack = Stack.read(Path(config.path))
 
     def make(site: Site, weight: Tensor) -> Packed:
         if weight in mapped.packed:
@@ -99,10 +127,12 @@ def _packers(mapped: Mapped, config: PretrainedConfig, device: torch.device) -> 
         if stack and key in stack.down:
             down, up = (factors[key].to(device, torch.float32) for factors in (stack.down, stack.up))
             earlier = (down, up) if weight.ndim == 3 else (down[0], up[0])
-        return Packed.of(site.oriented(mapped.read(weight)).to(device), earlier)
+        return Packed.of(site.oriented(mapped.read(weight)).to(device), earlier, *kinds.get(key, ()))
 
-    chosen = (site for site in sites(mapped.module) if config.quantize or site.weight in mapped.packed)
-    return [(site, partial(make, site, site.weight)) for site in chosen] if config.quantize or mapped.packed else []
+    chosen = (
+        site for site in sites(mapped.module) if config.quantize or site.place in kinds or site.weight in mapped.packed
+    )
+    return [(site, partial(make, site, site.weight)) for site in chosen]
 
 
 def _rounded(site: Site, make: Callable[[], Packed]) -> Tensor:

@@ -93,8 +93,8 @@ def _section_for(node: Node, forms: list[Form], key: Key) -> type[Section] | Non
         if not isinstance(name, str):
             raise _mismatch(node.value["name"], names, (*key, "name"))
         return by_name[name]
-    if JudgeConfig in sections and "judge" in node.value:
-        return JudgeConfig
+    if JudgeConfig in sections and node.value.keys() & {"judge", "rubric", "model"} and "fn" not in node.value:
+        return JudgeConfig if node.value.keys() & {"judge", "rubric"} else RewardModelConfig
     best = max(sections, key=lambda section: len(node.value.keys() & section.model_fields), default=None)
     return None if best and dict in kinds(forms) and node.value.keys().isdisjoint(best.model_fields) else best
 

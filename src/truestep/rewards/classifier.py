@@ -3,14 +3,16 @@
 import re
 from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from truestep.data.control_tokens import CUT, any_of
+from truestep.data.control_tokens import CUT, ControlTokens
 from truestep.data.messages import text_of
+from truestep.data.prompt_template import as_json
 from truestep.errors import UserError
 from truestep.messages import summary
 from truestep.models.config import PretrainedConfig
@@ -43,12 +45,13 @@ class Classifier:
             raise self._refusal("is a language model, which only a server can make a judge of")
         if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what is built when the files are missing
             raise self._refusal("has no tokenizer")
+        if Path(config.model).is_dir() and not any(Path(config.model).glob("*.safetensors")):
+            raise self._refusal("holds no .safetensors file")
         self._labels = [str(name) for _, name in sorted(architecture.id2label.items())]
         self._label = self._find_label()
         self._limit = int(min(tokenizer.model_max_length, context_length(architecture) or 2**31))
         self._is_chat = bool(tokenizer.chat_template) and config.reads == "conversation"
-        specials = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._special_starts = re.compile(f"(?={any_of(specials)})(.)", re.DOTALL)
+        self._control_tokens = ControlTokens(tokenizer, only_special=True)
 
     def describe(self) -> str:
         config = self._config
@@ -104,7 +107,7 @@ class Classifier:
 
     def _in_template(self, messages: list[Message]) -> list[int]:
         """The template writes the special tokens. One that a message spells stays text, so no turn can be forged."""
-        as_text = [one | {"content": self._special_starts.sub(rf"\1{CUT}", _text(one))} for one in messages]
+        as_text = self._control_tokens.as_text([one | {"content": _text(one)} for one in messages])
         pieces = self._tokenizer.apply_chat_template(as_text, tokenize=False).split(CUT)
         return [
             token
@@ -113,7 +116,9 @@ class Classifier:
         ]
 
     def _as_texts(self, sample: Sample) -> list[str]:
-        prompt, completion = ("\n\n".join(map(_text, x)) for x in (sample.prompt_messages, sample.completion_messages))
+        prompt, completion = (
+            "\n\n".join(map(_with_calls, x)) for x in (sample.prompt_messages, sample.completion_messages)
+        )
         is_continued = isinstance(sample.row.prompt, str) and not sample.episode
         joined = prompt + completion if is_continued else f"{prompt}\n\n{completion}"
         return {"conversation": [joined], "completion": [completion], "pair": [prompt, completion]}[self._config.reads]
@@ -180,3 +185,8 @@ def classifier_without_weights(config: PretrainedConfig) -> Any:
 
 def _text(message: Message) -> str:
     return text_of(message).encode(errors="replace").decode() if message.get("content") else ""
+
+
+def _with_calls(message: Message) -> str:
+    calls = [as_json(call.get("function", call)) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [_text(message), *calls])).encode(errors="replace").decode()

@@ -101,12 +101,17 @@ class JudgeConfig(Section):
     @field_validator("kwargs")
     @classmethod
     def _refuse_fields_of_ours(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name in fields:
-            if _SECRET.search(name):
+        for name in _names_in(fields):
+            if _SECRET.search(name) and name != "prompt_cache_key":
                 raise ValueError(f"{name} would hold a secret; {KEY_REMEDY}")
-            if name in ("model", "messages", "stream"):
-                raise ValueError(f"{name} is set by truestep; remove it")
+        for name in fields.keys() & {"model", "messages", "stream"}:
+            raise ValueError(f"{name} is set by truestep; remove it")
         return fields
+
+
+def _names_in(value: Any) -> list[str]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [*map(str, value if isinstance(value, dict) else ()), *(name for item in items for name in _names_in(item))]
 
 
 def _kind_of(reward: Any) -> str:

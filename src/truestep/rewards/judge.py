@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import threading
@@ -23,8 +24,10 @@ from truestep.rewards.results import Answer, Failure, Outcome
 from truestep.rewards.verdicts import messages_for, read_score
 from truestep.system.signals import LONGEST_WAIT_SECONDS
 
+logger = logging.getLogger(__name__)
+
 _PAUSES = (1, 2, 4, 8, 16)  # seconds before each further try, where the server names none
-_LONGEST_PAUSE = 600
+_LONGEST_PAUSE, _WORTH_A_WARNING = 600, 5
 _MOST_REFUSALS_FOR_LOAD = 30  # of one request
 _PASSING = (408, 409, 425, 429)  # and all from 500 on
 _SHOWN_CHARACTERS = 300
@@ -102,6 +105,8 @@ class Judge:
             if is_down.is_set() or (asked or 0) > _LONGEST_PAUSE:
                 break
             if asked is not None:
+                if time.monotonic() + asked > max(self._not_before, time.monotonic()) + _WORTH_A_WARNING:
+                    logger.warning(f"The judge at {self._url} asks for a pause of {asked:,.0f} s, which is kept.")
                 self._not_before = max(self._not_before, time.monotonic() + asked)
             elif (pause := next(pauses, None)) is None or ended.wait(pause):
                 break

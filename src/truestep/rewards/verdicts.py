@@ -22,8 +22,9 @@ rubric gives another scale, it runs from 0 to 10."""
 # A server would take `<|im_end|>` or `[INST]` for the judge's own control token, and let a completion end its message.
 _OPENS_MARKUP = re.compile(r"<(?=[^\s<>]{1,60}>)|\[(?=/?[A-Z_]{3,}\])")
 _NUMBER = r"([-+]?(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)(?:e[-+]?[0-9]+)?)(?![0-9]|[.,][0-9]|\s*(?:-|to|or)\s*[0-9])"
-_LABELLED = re.compile(rf"""(?:\b(?:score|rating)\b["'*\s]*(?:[:=>]|is)|\[\[)["'*\s\[]*{_NUMBER}""", re.IGNORECASE)
-_BARE = re.compile(rf"[*\s]*{_NUMBER}(?:\s*/\s*[0-9]+)?[*.\s]*")
+_LABEL = r"""(?:(?:final|overall|total) )?(?:score|rating)["'*\s]*(?:[:=>]|is)["'*\s\[]*"""
+_OPENS_A_LINE = re.compile(rf"^[*#<\- \t]*{_LABEL}{_NUMBER}", re.IGNORECASE | re.MULTILINE)
+_ENDS_THE_REPLY = re.compile(rf"(?:\A\**|\b{_LABEL}|\[\[){_NUMBER}(?: ?/ ?[0-9]+)?[\]*.]*\Z", re.IGNORECASE)
 
 
 def messages_for(config: JudgeConfig, sample: Sample) -> list[Message]:
@@ -39,16 +40,11 @@ def messages_for(config: JudgeConfig, sample: Sample) -> list[Message]:
 
 
 def read_score(reply: str) -> float | None:
-    """From the last line, or a first line that is nothing else. A score amid the reasons may be a quotation."""
-    verdict = reply.rpartition("</think>")[2]
-    lines = [line for line in verdict.splitlines() if line.strip() and not line.strip().startswith("```")]
+    """From a line that begins with it, or else the very end. Amid the reasons, a score may be the completion's own."""
+    lines = reply.rpartition("</think>")[2].splitlines()
+    verdict = "\n".join(line for line in lines if not line.strip().startswith("```")).strip()
     with suppress(ValueError, LookupError, TypeError, RecursionError, OverflowError):
-        score = json.loads("\n".join(lines))["score"]
+        score = json.loads(verdict)["score"]
         return float(score) if not isinstance(score, bool) and math.isfinite(float(score)) else None
-    if not lines or "<think>" in verdict:
-        return None
-    first = lines[0].strip(" *#")
-    is_verdict = (label := _LABELLED.match(first)) and _BARE.fullmatch(first[label.start(1) :])
-    numbers = _LABELLED.findall(lines[-1]) or _BARE.findall(lines[-1] if _BARE.fullmatch(lines[-1]) else "")
-    numbers = numbers or _LABELLED.findall(first if is_verdict else "")
-    return float(numbers[-1]) if numbers and math.isfinite(float(numbers[-1])) else None
+    scores = set(map(float, _OPENS_A_LINE.findall(verdict) or _ENDS_THE_REPLY.findall(verdict)))
+    return score if "<think>" not in verdict and len(scores) == 1 and math.isfinite(score := scores.pop()) else None

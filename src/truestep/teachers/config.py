@@ -48,8 +48,8 @@ class SelfTeacherConfig(Teaching):
     """`start`: those that the run began with. `ema`: a moving average of the student's."""
     ema_rate: float = Field(default=0.05, gt=0, le=1)
     """The share of the student's weights that the average takes in after each step."""
-    success_reward: float = 1.0
-    """The least reward of a `success`."""
+    success_reward: float | None = None
+    """The least reward of a `success`. By default 1, but beside a judge or a classifier it must be given."""
 
     @field_validator("context", mode="before")
     @classmethod

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from truestep.data.control_tokens import text_encoder
@@ -19,59 +20,61 @@ from truestep.teachers.config import SelfTeacherConfig
 
 FEEDBACK, SUCCESS = "feedback", "success"
 _WORDING = {FEEDBACK: "An earlier reply got this feedback:\n", SUCCESS: "This is a correct reply:\n"}
+_REMEMBERED = 64  # texts, as a group often has one
 _OF_A_COLUMN = "This may help:\n"
 
 
 class Contexts:
-    def __init__(self, config: SelfTeacherConfig, renderer: Renderer, most_tokens: int, context: float) -> None:
-        """A context is cut to `most_tokens`, and to what fits in the model's `context` beside the sequence."""
-        self._config, self._renderer, self._most_tokens, self._context = config, renderer, most_tokens, context
+    def __init__(self, config: SelfTeacherConfig, renderer: Renderer, limit: float) -> None:
+        """The model takes `limit` tokens."""
+        self._config, self._renderer, self._limit = config, renderer, limit
         self._templates = list(map(PromptTemplate, config.context))
-        self._encode = text_encoder(renderer.tokenizer)
+        self._encode = lru_cache(_REMEMBERED)(text_encoder(renderer.tokenizer))
 
     def text(self, rollout: Rollout, group: Group) -> str:
-        """Empty if none of the contexts has all that it names."""
+        """Of the first context that has all it names and fits the model. A part of one might teach anything."""
+        room = self._limit - max(len(transcript.sampled) for transcript in rollout.transcripts)
         for entry, template in zip(self._config.context, self._templates, strict=True):
             values = [self._value(name, rollout, group) for name in template.names or [entry]]
             if all(value is not None and value == value and str(value).strip() for value in values):
                 wording = "" if template.names else _WORDING.get(entry, _OF_A_COLUMN)
-                return wording + (template if template.names else PromptTemplate("{it}")).fill(values)
+                text = wording + (template if template.names else PromptTemplate("{it}")).fill(values)
+                if len(self._encode(f"\n\n{text}")) < room:
+                    return text
         return ""
 
     def shown(self, group: Group, texts: list[str]) -> Group:
         """Each rollout with its text at the end of the last message before it. Equal texts leave one shared prompt."""
         closing = self._closing(group[0].prompt.row)
-        longest = max(len(transcript.sampled) for rollout in group for transcript in rollout.transcripts)
-        room = int(max(0, min(self._most_tokens, self._context - longest)))
 
         @cache
-        def longer(prompt: Prompt, start: int, text: str) -> tuple[Prompt, int]:
-            at = start - common_length(prompt.ids[:start].flip(0).numpy(), closing)
+        def longer(prompt: Prompt, start: int, text: str) -> Prompt:
             has_start_token = prompt.ids[0].item() == self._renderer.tokenizer.bos_token_id
-            at, text = (at, f"\n\n{text}") if len(closing) else (int(has_start_token), f"{text}\n\n")
-            ids = torch.tensor(self._encode(text)[:room], dtype=torch.long)
-            return replace(prompt, ids=torch.cat([prompt.ids[:at], ids, prompt.ids[at:]])), len(ids)
+            at = _place_of(closing, prompt.ids[:start].tolist()) if closing else int(has_start_token)
+            ids = torch.tensor(self._encode(f"\n\n{text}" if closing else f"{text}\n\n"), dtype=torch.long)
+            return replace(prompt, ids=torch.cat([prompt.ids[:at], ids, prompt.ids[at:]]))
 
         def with_text(transcript: Transcript, text: str) -> Transcript:
-            prompt, added = longer(transcript.prompt, min(transcript.start, len(transcript.prompt.ids)), text)
-            return Transcript(
-                prompt, transcript.ids, torch.cat([transcript.sampled.new_zeros(added), transcript.sampled])
-            )
+            prompt = longer(transcript.prompt, transcript.start, text)
+            added = transcript.sampled.new_zeros(len(prompt.ids) - len(transcript.prompt.ids))
+            return Transcript(prompt, transcript.ids, torch.cat([added, transcript.sampled]))
 
         def read(rollout: Rollout, text: str) -> Rollout:
+            if not text:
+                return rollout
             transcripts = [with_text(one, text) for one in rollout.transcripts]
             if rollout.episode:
-                return replace(rollout, routes=None, episode=replace(rollout.episode, transcripts=transcripts))
-            return replace(rollout, routes=None, prompt=transcripts[0].prompt)
+                return replace(rollout, episode=replace(rollout.episode, transcripts=transcripts))
+            return replace(rollout, prompt=transcripts[0].prompt)
 
-        return list(map(read, group, texts))
+        return [read(rollout.routing_freely(), text) for rollout, text in zip(group, texts, strict=True)]
 
     def _value(self, name: str, rollout: Rollout, group: Group) -> Any:
         if name in rollout.prompt.row.columns or name not in _WORDING:
             return rollout.prompt.row.columns.get(name)
         if name == FEEDBACK:
             return _feedback(rollout)
-        least = self._config.success_reward
+        least = 1 if self._config.success_reward is None else self._config.success_reward
         others = [one for one in group if one is not rollout and one.reward is not None and one.reward >= least]
         best = max(others, key=lambda one: one.reward or 0, default=None)
         return best and (self._all_turns(best) if best.episode else best.text)
@@ -80,12 +83,21 @@ class Contexts:
         turns = rollout.ids.split(list(rollout.turn_lengths))
         return "\n".join(self._renderer.tokenizer.decode(ids, skip_special_tokens=True) for ids in turns)
 
-    def _closing(self, row: Row) -> Any:
-        """The ids that follow any question, backwards. A plain prompt may end in mid-sentence, so it has none."""
+    def _closing(self, row: Row) -> list[int]:
+        """The ids that follow any question. A plain prompt may end in mid-sentence, so it has none."""
         questions = (text if isinstance(row.prompt, str) else [{"role": "user", "content": text}] for text in "ab")
-        prompts = [self._renderer.prompt(replace(row, prompt=question, images=())) for question in questions]
-        one, other = (prompt.ids.flip(0).numpy() for prompt in prompts)
-        return one[: common_length(one, other)]
+        one, other = (self._renderer.prompt(replace(row, prompt=x, images=())).ids.tolist() for x in questions)
+        return one[len(one) - _common_end(one, other) :]
+
+
+def _common_end(one: list[int], other: list[int]) -> int:
+    return common_length(np.array(one[::-1]), np.array(other[::-1]))
+
+
+def _place_of(closing: list[int], ids: list[int]) -> int:
+    """Its last, which a prefilled reply may follow. Where a token spans its start, as much as is left of it."""
+    places = (at for at in reversed(range(len(ids))) if ids[at : at + len(closing)] == closing)
+    return next(places, len(ids) - _common_end(ids, closing))
 
 
 def _feedback(rollout: Rollout) -> str:

@@ -178,14 +178,14 @@ class Components:
         return self.recipe.steps or self.plan.total_steps
 
     def lr_at(self, step: int) -> float:
-        return self.recipe.optimizer.lr_at(step, self.total_steps)
+        return self.recipe.optimizer.lr_at(self.critic.policys_step(step) if self.critic else step, self.total_steps)
 
     def update(
         self, groups: Sequence[Group], step: int, before_update: Callable[[], object] = tuple
     ) -> dict[str, float]:
         """All of a step's updates, a critic's first. Returns their metrics, and the log-prob gap."""
         critic = self.critic
-        others = critic.update(groups, before_update) if critic else {}
+        others = critic.update(groups, step, before_update) if critic else {}
         others |= self.kl_penalty.metrics if self.kl_penalty else {}
         metrics = self._learner.update(
             groups, self.lr_at(step), before_update, bool(critic and critic.is_warming_up(step))

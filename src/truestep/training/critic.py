@@ -26,6 +26,7 @@ class Critic(Companion):
         assert config and isinstance(algorithm, PpoConfig)
         self.engine, self._renderer, self._config, self._ranks = engine, renderer, config, ranks
         self._settings = EngineState(engine, recipe.engine)
+        self._first_step: int | None = None  # a run may gain its critic on a resume
         regression = ValueRegression(config.clip, algorithm.aggregation, recipe.rollout.max_new_tokens, ranks)
         updates = UpdateConfig(updates_per_step=algorithm.updates_per_step, epochs_per_step=algorithm.epochs_per_step)
         self._learner = Learner(engine, regression, updates, ranks)
@@ -36,9 +37,14 @@ class Critic(Companion):
         return regrouped((replace(rollout, values=output.logprobs.double()) for rollout, output in outputs), groups)
 
     def is_warming_up(self, step: int) -> bool:
-        return step <= self._config.warmup_steps
+        return step < (self._first_step or step) + self._config.warmup_steps
 
-    def update(self, groups: Sequence[Group], before_update: Callable[[], object]) -> dict[str, float]:
+    def policys_step(self, step: int) -> int:
+        """For its schedule, which begins with its first update."""
+        return max(1, step - self._config.warmup_steps) if self._first_step in (None, 1) else step
+
+    def update(self, groups: Sequence[Group], step: int, before_update: Callable[[], object]) -> dict[str, float]:
+        self._first_step = self._first_step or step
         fitted = self._learner.fit(self._as_it_reads(groups), self._config.lr, before_update)
         metrics = {"skipped_updates": fitted["skipped_updates"]}
         if not fitted["updates"]:
@@ -55,10 +61,11 @@ class Critic(Companion):
         return metrics | {ours: fitted[name] for name, ours in _METRICS.items()}
 
     def state(self) -> Any:
-        return self._settings.state()
+        return [self._first_step, *self._settings.state()]
 
     def restore(self, state: Any) -> None:
-        self._settings.restore(*state)
+        self._first_step, *settings = state
+        self._settings.restore(*settings)
 
     def save(self, folder: Path) -> None:
         self.engine.save_weights(folder / "weights")

@@ -18,7 +18,7 @@ from truestep.models.config import ModelConfig, PretrainedConfig
 from truestep.models.ends import listed_vocabulary, unlisted_end
 from truestep.models.loading import build_without_weights, load_mapped, load_module, prepare_for_training, save_model
 from truestep.models.mapped import Mapped
-from truestep.models.quantized import round_as_packed
+from truestep.models.quantized import is_packed, note_packed, round_as_packed
 from truestep.models.stacking import Stack
 from truestep.models.weight_files import ADAPTER_WEIGHTS, write_adapter_weights
 from truestep.runs.checkpoints import Checkpoint, find_checkpoint, is_adapter, read_manifest, read_record
@@ -124,6 +124,8 @@ def as_plain_model(config: Config, new_folder: Callable[[], Path]) -> Config:
             stack = export_checkpoint(checkpoint, scratch, merge=True) if checkpoint else merge_adapter(config, scratch)
             if stack and (config.quantize or getattr(config, "lora", None)):
                 stack.keep(scratch)
+                if is_packed(base := _base_of(stack, config)):
+                    note_packed(load_mapped(base), scratch)
     except RunFailed as error:
         raise UserError(
             f"{config.path} has to be merged into a whole model in {scratch}, which cannot be written "
@@ -135,6 +137,10 @@ def as_plain_model(config: Config, new_folder: Callable[[], Path]) -> Config:
             "Only plain LoRA adapters are kept apart from that. To keep it whole, set quantize to null."
         )
     return config.model_copy(update={"path": str(scratch), "revision": None})
+
+
+def _base_of(stack: Stack, config: PretrainedConfig) -> PretrainedConfig:
+    return PretrainedConfig(path=stack.base, revision=stack.revision, trust_remote_code=config.trust_remote_code)
 
 
 def _earlier_stages(origin: StartingModel) -> Stack | None:

@@ -24,9 +24,10 @@ class KlPenalty(Companion):
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """With each token's penalty. Call it once in a step, since the coefficient then adapts."""
         config, rollouts, coef = self._config, flat(groups), self._config.reward_kl_coef * self._growth
-        # Not the sampler's log-probs: in a group of equal rewards, their rounding would be the whole advantage.
+        # Not the sampler's log-probs or routes: in a group of equal rewards, their rounding would be all the advantage.
+        freely = [rollout.routing_freely() for rollout in rollouts]
         own, reference = (
-            [output.logprobs for output in self._learner.forward(rollouts, reference)] for reference in (False, True)
+            [output.logprobs for output in self._learner.forward(freely, reference)] for reference in (False, True)
         )
         kls = [
             estimate_kl(config.reward_kl_estimator, x.double(), y.double()) for x, y in zip(own, reference, strict=True)

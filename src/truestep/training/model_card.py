@@ -10,6 +10,7 @@ import yaml
 
 from truestep.messages import plain
 from truestep.models.loading import auto_class
+from truestep.models.sizes import expert_count
 from truestep.training.history import Example, History, public_name
 
 _NF4 = "transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')"
@@ -49,6 +50,12 @@ class ModelCard:
     @property
     def _sees(self) -> bool:
         return "Image" in auto_class(self.architecture).__name__
+
+    @property
+    def _in_4_bits(self) -> str:
+        if self._sees or expert_count(self.architecture):
+            return "not quite as it was trained; for that model, use `truestep export --merge`"
+        return "as it was trained"
 
     @property
     def _example(self) -> Example:
@@ -104,7 +111,7 @@ class ModelCard:
         if self.adapter_base:
             loading = [
                 "config = peft.PeftConfig.from_pretrained(path)",
-                *[f"in_4_bits = {_NF4}  # as it was trained"] * bool(self.history.quantize),
+                *[f"in_4_bits = {_NF4}  # {self._in_4_bits}"] * bool(self.history.quantize),
                 f"base = {load}(config.base_model_name_or_path, revision=config.revision{trust}{packed})",
                 "model = peft.PeftModel.from_pretrained(base, path)",
             ]

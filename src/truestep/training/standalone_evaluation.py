@@ -64,7 +64,7 @@ def evaluate_alone(
     from truestep.data.load import load_data
     from truestep.training.scoring import open_environment, open_scorer
 
-    recipe = given.model_copy(update={"steps": 1, "epochs": None})
+    recipe = given.model_copy(update={"steps": 1, "epochs": None, "critic": None})
     if completions:
         _check_is_new(completions)
         recipe = recipe.model_copy(update={"log": recipe.log.model_copy(update={"max_samples": sys.maxsize})})

@@ -70,7 +70,7 @@ class LoadedTeachers:
         teachers: list[Teacher] = []
         for index, config in enumerate(recipe.teachers):
             if isinstance(config, SelfTeacherConfig):
-                contexts = Contexts(config, renderers.student, recipe.data.max_prompt_tokens, context_of(recipe.model))
+                contexts = Contexts(config, renderers.student, context_of(recipe.model))
                 teachers.append(SelfTeacher(self.local[index], contexts, config, ranks))
                 continue
             renderer, vocabulary, spellings = (

@@ -60,7 +60,8 @@ _INTERNALS = {
     "critic": """
         use_dynamic_bsz *micro_batch_size* *max_token_len_per_gpu checkpoint profiler nccl_timeout rollout_n
         data_loader_seed optim.total_training_steps model.use_* model.enable_* model.fused_kernel_options
-        model.override_config.*attn_implementation
+        model.override_config.*attn_implementation optim.override_optimizer_config.*offload*
+        optim.override_optimizer_config.overlap_* optim.override_optimizer_config.use_precision_aware_optimizer
     """,
     "trainer": """
         balance_batch device esi_redundant_time del_local_ckpt_after_load ray_wait_register_center_timeout use_v1

@@ -248,13 +248,23 @@ KEYS: dict[str, Key] = {
 
 SHARED_WITH_THE_CRITIC = {
     **{f"critic.{name}": f"{ACTOR}.{name}" for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode")},
-    **{f"critic.optim.{name}": f"{OPTIM}.{name}" for name in ("betas", "weight_decay", "clip_grad")},
+    **{
+        f"critic.optim.{name}": f"{OPTIM}.{name}"
+        for name in ("betas", "weight_decay", "clip_grad", "optimizer", "optimizer_impl")
+    },
 }
 """Its keys for what it has in common with the actor here, each with the actor's."""
 KEYS |= {own: KEYS[actors] for own, actors in SHARED_WITH_THE_CRITIC.items()}
 CRITICS_SCHEDULE = [
     f"critic.optim.{name}"
-    for name in ("lr_warmup_steps", "lr_warmup_steps_ratio", "lr_scheduler_type", "lr_decay_style")
+    for name in (
+        "lr_warmup_steps",
+        "lr_warmup_steps_ratio",
+        "lr_scheduler_type",
+        "lr_decay_style",
+        "min_lr_ratio",
+        "min_lr",
+    )
 ]
 KEYS |= {own: KEYS[own.replace("critic.optim", OPTIM)] for own in CRITICS_SCHEDULE}
 

@@ -122,6 +122,9 @@ def _advantage(verl: Arguments) -> RecipeKeys:
     if advantage != "reward" and verl[f"{ROLLOUT}.n"] == 1 and estimator != "rloo_vectorized":
         advantage = "reward"
         verl.notice(f"{ROLLOUT}.n", "as in verl, a lone sample has no baseline, so its advantage is its reward")
+        if _kl_in_reward(verl):
+            difference = "a token bears the penalties from itself on, where verl gives each the sample's sum"
+            verl.notice("algorithm.use_kl_in_reward", difference)
     if estimator == "reinforce_plus_plus" and verl["algorithm.gamma"] != 1:
         verl.refuse("algorithm.gamma", "rewards are not discounted over tokens. Set it to 1")
     return {"advantage": advantage, "whiten": whiten}

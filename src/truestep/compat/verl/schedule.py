@@ -44,15 +44,19 @@ def optimizer(verl: Arguments, backend: str, run: Length) -> RecipeKeys:
 
 
 def _name(verl: Arguments) -> str:
-    name, library = verl[key := f"{OPTIM}.optimizer"], verl[other := f"{OPTIM}.optimizer_impl"]
-    if name.lower() not in ("adamw", "adam", "adamw8bit"):
+    name, library = verl[key := f"{OPTIM}.optimizer"].lower(), verl[other := f"{OPTIM}.optimizer_impl"]
+    if name not in ("adamw", "adam", "adamw8bit"):
         verl.refuse(key, OPTIMIZER)
-    elif name.lower() != "adamw8bit" and library != KEYS[other].default:
+    elif library not in (("bitsandbytes.optim", "torchao.optim") if name == "adamw8bit" else (KEYS[other].default,)):
         verl.refuse(other, OPTIMIZER)
-    elif name.lower() == "adamw8bit" and verl["trainer.n_gpus_per_node"] * verl["trainer.nnodes"] == 1:
+    if name != "adamw8bit":
+        return "adamw"
+    if (
+        verl["trainer.n_gpus_per_node"] * verl["trainer.nnodes"] == 1
+        and not verl[f"{ACTOR}.fsdp_config.offload_policy"]
+    ):
         return "adamw_8bit"
-    elif name.lower() == "adamw8bit":
-        verl.notice(key, "on several devices the moments stay in fp32, and the ranks share them")
+    verl.notice(key, "on several devices or with offloading, the moments stay in fp32")
     return "adamw"
 
 

@@ -50,8 +50,8 @@ def sizes_of(
     by_holder = Counter[str]()
     for site in matrices:
         by_holder[site.place] += site.weight.numel()
-    # A layer's matrices are unpacked while it runs.
-    packed = int(by_holder.total() * BYTES_PER_WEIGHT) + max(by_holder.values(), default=0) * dtype.itemsize
+    # One holder's matrices are unpacked at a time, and packing or adapting them takes as much again, and a half.
+    packed = int(by_holder.total() * BYTES_PER_WEIGHT + 2.5 * max(by_holder.values(), default=0) * dtype.itemsize)
     trained = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
     in_8_bits = sum(
         weight.numel() for name, weight in trained if optimizer and has_small_moments(name, weight, optimizer)

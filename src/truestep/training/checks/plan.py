@@ -175,7 +175,9 @@ def plan_training(
     for message in missing_trackers(recipe.log.trackers if here else ()):
         logger.warning(message)
     resources = ranks.locally(lambda: estimate_resources(recipe, plan.longest, resumes) + describe_servers(recipe))
-    return replace(plan, findings=plan.findings + describe_critic(recipe) + describe_weights(recipe) + resources)
+    return replace(
+        plan, findings=plan.findings + describe_critic(recipe, plan.total_steps) + describe_weights(recipe) + resources
+    )
 
 
 def with_plain_models(recipe: Recipe, cleanup: ExitStack, resumes: bool = False) -> Recipe:

@@ -146,7 +146,7 @@ def _check_memory(
         )
 
     def on_a_gpu() -> str:
-        return on_one_gpu(recipe, longest, total_memory(device) if count_accelerators(device) else None)
+        return on_one_gpu(recipe, longest, device if count_accelerators(device) else None)
 
     if held > total_memory(device):
         raise UserError(

@@ -29,8 +29,6 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         logger.warning("optimizer.warmup_steps is more than steps, so the run ends before it reaches optimizer.lr.")
     if recipe.critic and recipe.critic.lr == 0:
         logger.warning("critic.lr is 0, so the critic's values will not change.")
-    if recipe.critic and recipe.steps and recipe.critic.warmup_steps >= recipe.steps:
-        logger.warning("critic.warmup_steps takes all of the steps, so only the critic is trained.")
     if not recipe.environment.plays and recipe.environment.max_turns != EnvironmentConfig().max_turns:
         logger.warning(
             "environment has no tools, factory or respond, so each sample is one turn, whatever max_turns is."

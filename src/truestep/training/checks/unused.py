@@ -31,7 +31,7 @@ def check_replies_are_meant(recipe: Recipe, rows: RowSet) -> None:
 def warn_of_unused(recipe: Recipe, renderers: Renderers, tried: Sequence[Row]) -> None:
     """Once the student has rendered every row. `tried` are some of them."""
     corrections, kind = Corrections(recipe.data.reading_version), recipe.algorithm.row_kind
-    if not _has_own_reward(recipe):
+    if not has_own_reward(recipe):
         usage.warn_of_left_out(tried, recipe.data, kind, _read_elsewhere(recipe), corrections)
     corrections.report()
     for key in renderers.student.unused_keys if tried else ():
@@ -47,13 +47,13 @@ def warn_of_unused(recipe: Recipe, renderers: Renderers, tried: Sequence[Row]) -
 
 def check_mapped_are_used(recipe: Recipe, sets: Sequence[RowSet]) -> None:
     """Only for `train`: a loop of one's own may read any column, and `eval` takes recipes written to train."""
-    if not _has_own_reward(recipe):
+    if not has_own_reward(recipe):
         corrections = Corrections(recipe.data.reading_version)
         usage.check_mapped(chain(*sets), recipe.data, recipe.algorithm.row_kind, _read_elsewhere(recipe), corrections)
         corrections.report()
 
 
-def _has_own_reward(recipe: Recipe) -> bool:
+def has_own_reward(recipe: Recipe) -> bool:
     """It may read any column, as may an environment."""
     return recipe.environment.plays or any(
         reward.fn not in [*BUILT_IN, *BUILT_IN.values()] for reward in recipe.reward_functions.values()
