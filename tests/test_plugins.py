@@ -16,6 +16,7 @@ import toy
 from truestep import UserError, plugins
 from truestep.engines.config import EngineConfig
 from truestep.engines.setup import check_supported
+from truestep.models.config import ModelConfig
 from truestep.recipes.load import load_recipe
 from truestep.rewards.config import RewardConfig
 from truestep.rewards.conventions import resolve
@@ -117,7 +118,7 @@ def test_two_folders_neighbours_of_one_name_are_never_mixed_up(load):
         load("two/r.py", {"two/r.py": "from .absent import N"})
 
 
-def test_mistakes_about_what_a_package_offers_are_named(monkeypatch):
+def test_mistakes_about_what_a_package_offers_are_named(monkeypatch, tmp_path):
     offered = [
         ("brevity", "toy:json.dumps", "truestep.rewards"),
         ("gsm8k", "os:getpid", "truestep.rewards"),
@@ -134,4 +135,4 @@ def test_mistakes_about_what_a_package_offers_are_named(monkeypatch):
     with pytest.raises(UserError, match=r"sampler\.options.*'fast'"):
         SamplerConfig.model_construct(name="plain", options={"fast": True}).load_factory()
     with pytest.raises(UserError, match="importing not_there raised"):
-        check_supported(None, EngineConfig.model_construct(name="mine"), None)
+        check_supported(ModelConfig(path=str(tmp_path)), EngineConfig.model_construct(name="mine"), None)

@@ -95,7 +95,7 @@ def test_a_model_too_large_for_the_machine_is_refused_from_its_config_alone(run,
         (["export", "absent", "out"], "not a run"),
         (["report", "absent"], "absent"),
         (["train", "quickstart", "model.branch=v2"], "give it as revision"),
-        (["train", "quickstart", "optimizer.name=sgd"], "always AdamW"),
+        (["train", "quickstart", "optimizer.name=sgd"], "one of adamw, adamw_8bit"),
         (["recipes", "absent"], "quickstart"),
     ],
 )

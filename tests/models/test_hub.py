@@ -93,7 +93,7 @@ def test_a_whole_copy_starts_after_one_request(hub, tiny_llama, failure, caplog,
     commit = cached(hub, tiny_llama)
     fail(hub, failure, monkeypatch)
     recipe = with_commits(load_recipe(both({"path": NAME})))
-    assert [model.revision for model in recipe.models] == [commit, commit]
+    assert [model.revision for model in recipe.models.values()] == [commit, commit]
     assert Renderer.load(recipe.model, DataConfig()).tokenizer.name_or_path == NAME
     assert load_module(recipe.model, torch.float32).name_or_path == NAME
     assert hub.requests == [f"HEAD /{NAME}/resolve/main/config.json"]
@@ -227,7 +227,9 @@ def test_a_revision_of_a_folder_is_named(tiny_llama, caplog):
 
 
 def test_other_ranks_take_the_first_ones_commit(hub, monkeypatch):
-    monkeypatch.setattr(Ranks, "gather", lambda _, mine: [mine if isinstance(mine, tuple) else ["a" * 40], mine])
+    monkeypatch.setattr(
+        Ranks, "gather", lambda _, mine: [mine if isinstance(mine, tuple) else {"model": "a" * 40}, mine]
+    )
     assert with_commits(load_recipe({"model": {"path": NAME}}), Ranks(rank=1, size=2)).model.revision == "a" * 40
     assert hub.requests == []
 
@@ -289,7 +291,7 @@ def test_a_resume_compares_commits_where_it_has_two_of_one_model(old, new, chang
 def test_a_revision_goes_with_its_path(words, revisions):
     model = {"path": NAME, "revision": "a"}
     recipe = load_recipe(both(model), words.split())
-    assert [model.revision for model in recipe.models] == revisions
+    assert [model.revision for model in recipe.models.values()] == revisions
 
 
 @pytest.fixture

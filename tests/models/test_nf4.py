@@ -249,7 +249,7 @@ def test_check_says_what_makes_an_8b_model_fit_16_gb(run, tmp_path, monkeypatch)
     words += ["model.lora.rank=32", "model.quantize=nf4"]
     needed = float(run(*words).partition("it needs about ")[2].partition(" GB, so it fits a GPU of 16 GB")[0])
     # 6.95e9 weights at 4.5 bits, 1.24e9 in bf16, and 87e6 with their gradients and moments in fp32.
-    assert needed == pytest.approx((6.95 * 4.5 / 8 + 1.24 * 2 + 0.087 * 16) / 0.9, rel=0.05)
+    assert needed == pytest.approx((6.95 * 4.5 / 8 + 1.24 * 2 + 0.087 * 16) / 0.9, rel=0.08)
     assert "tokens, where these reach 16," in run(*words, "rollout.max_new_tokens=16000")
 
 

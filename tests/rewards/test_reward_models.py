@@ -93,13 +93,13 @@ def test_a_call_is_read_and_cannot_forge_one_either(tmp_path, template):
 
 
 def test_a_text_over_the_limit_is_unscored_or_loses_its_beginning(three_labels):
-    reward, samples = {"model": three_labels, "label": 0}, replies("Well?", ["a" * 30 + "b" * 50, *TEXTS])
+    reward, samples = {"model": three_labels, "label": 0}, replies("Well?", ["x" * 30 + "y" * 50, *TEXTS])
     result = scored(reward, samples)
     assert result.totals[0] is None and None not in result.totals[1:]
-    assert result.extras[0] == {"reward_model/error": "would read 84 tokens, and takes 64"}
+    assert result.extras[0] == {"reward_model/error": "would read 85 tokens, and takes 64"}
     with pytest.raises(truestep.RunFailed, match="truncate"):
         scored(reward, samples[:2])
-    assert scored(reward | {"truncate": True}, samples[:1]).totals == own_logits(three_labels, [["a" * 14 + "b" * 50]])
+    assert scored(reward | {"truncate": True}, samples[:1]).totals == own_logits(three_labels, [["x" * 14 + "y" * 50]])
 
 
 def test_a_model_without_a_trained_head_is_refused(tiny_llama, tmp_path):

@@ -37,7 +37,7 @@ def check(tokenizer, row, data, sections):
     rows, renderer = load_data(recipe.data, 0, [row]).train, Renderer(tokenizer, recipe.data, "it takes no images")
     renderer.measure(list(rows), recipe.algorithm.row_kind)
     check_replies_are_meant(recipe, rows)
-    warn_of_unused(recipe, Renderers(renderer, []), list(rows))
+    warn_of_unused(recipe, Renderers(renderer, {}, {}, None), list(rows))
     check_mapped_are_used(recipe, [rows])
 
 

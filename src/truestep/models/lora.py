@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ def add_lora(module: Any, config: LoraConfig, frozen: list[torch.nn.Module], see
         use_dora=config.dora,
         use_rslora=config.rslora,
     )
-    with torch.random.fork_rng(devices=[]):
+    # Else peft would fill factors in memory for a model that has no weights.
+    with torch.random.fork_rng(devices=[]), module.device if module.device.type == "meta" else nullcontext():
         torch.manual_seed(seed)
         try:
             adapter = peft.get_peft_model(module, settings)

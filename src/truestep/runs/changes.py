@@ -141,7 +141,7 @@ def check_allowed_keys(allow_change: Collection[str]) -> None:
         if not forms_at(Recipe, key.split(".")):
             known = [".".join(parts) for parts in all_keys(Recipe)]
             same_name = [name for name in known if name.endswith(f".{key}")]
-            hint = did_you_mean(same_name[0] if same_name else key, known)
+            hint = did_you_mean(same_name[-1] if same_name else key, known)
             raise UserError(
                 f"--allow-change (allow_change=): '{key}' is not a recipe key.{hint} Name a key or a section."
             )

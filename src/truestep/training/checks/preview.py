@@ -35,12 +35,9 @@ def preview_gpu(plan: Plan) -> list[str]:
     """For a recipe of one device, on a machine with no accelerator to measure it against."""
     recipe = plan.recipe
     is_alone = recipe.engine.data_parallel in (1, "auto") and not needs_group(recipe, recipe.engine.rank_multiple)
-    is_here = count_accelerators(pick_device(recipe.model.device))
-    return (
-        [on_one_gpu(recipe, plan.longest)]
-        if is_alone and not (is_here or recipe.servers or recipe.cluster.address)
-        else []
-    )
+    if not is_alone or recipe.servers or recipe.cluster.address or count_accelerators(pick_device(recipe.model.device)):
+        return []
+    return [on_one_gpu(recipe, plan.longest)]
 
 
 def preview_episode(plan: Plan) -> Iterator[str]:
