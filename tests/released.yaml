@@ -176,7 +176,7 @@ defaults:
       rewards:
         - {label: null, reads: conversation, truncate: false, name: null, weight: 1.0, revision: null, device: auto,
           dtype: auto, trust_remote_code: false}
-        - {columns: [], api_key_env: OPENAI_API_KEY, concurrency: 8, name: null, weight: 1.0, kwargs: {}, timeout: 60.0}
+        - {scale: null, columns: [], api_key_env: OPENAI_API_KEY, concurrency: 8, name: null, weight: 1.0, kwargs: {}, timeout: 60.0}
   - given: {algorithm: {name: distill}, teacher: [{path: a/g}, {name: self, context: hint}]} # later
     gives: {teacher: [{align: ids, quantize: null}, {weights: start, ema_rate: 0.05, success_reward: null, top_k: 64}]}
 

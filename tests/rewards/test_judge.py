@@ -127,6 +127,11 @@ def test_a_reply_that_cannot_be_read_leaves_its_sample_unscored(judge):
     ]
 
 
+def test_a_number_outside_the_scale_is_no_score(judge):
+    assert scored(judge(by_length) | {"scale": [1, 2]}, ["", "a", "aa", "aaa"]).totals == [None, 1, 2, None]
+    assert "from 1 to 2." in judge.seen[0]["body"]["messages"][0]["content"]
+
+
 @pytest.mark.parametrize(
     ("reply", "score"),
     [

@@ -69,7 +69,9 @@ class JudgeConfig(Section):
     """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     model: str = Field(min_length=1)
     rubric: str = Field(min_length=1)
-    """What the judge is to score, and on which scale."""
+    """What the judge is to score."""
+    scale: tuple[float, float] | None = None
+    """`[low, high]`, which the judge is told, and outside which a number is no score."""
     columns: list[str] = Field(default_factory=list)
     """Of the row, which the judge is shown too, such as `[answer]`."""
     api_key_env: str = "OPENAI_API_KEY"
@@ -90,6 +92,13 @@ class JudgeConfig(Section):
         if parts.username or parts.password or any(_SECRET.search(name) for name, _ in parse_qsl(parts.query)):
             raise ValueError(f"the URL holds a secret; {KEY_REMEDY}")
         return url
+
+    @field_validator("scale")
+    @classmethod
+    def _check_order(cls, scale: tuple[float, float] | None) -> tuple[float, float] | None:
+        if scale and scale[0] >= scale[1]:
+            raise ValueError("give [low, high], with the lowest score first")
+        return scale
 
     @field_validator("api_key_env")
     @classmethod

@@ -133,6 +133,8 @@ class Judge:
             return Failure("unreadable", "got a reply that was cut off. Raise max_tokens under its kwargs")
         if (score := read_score(text)) is None:
             return Failure("unreadable", f"found no score in the reply {text[-_SHOWN_CHARACTERS:]!r}")
+        if (scale := self._config.scale) and not scale[0] <= score <= scale[1]:
+            return Failure("unreadable", f"got the score {score:g}, which is outside its scale")
         return Answer([score], [{"feedback": text[-_KEPT_CHARACTERS:]}], [])
 
     def _status(self, reply: httpx.Response) -> str:

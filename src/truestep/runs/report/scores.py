@@ -10,7 +10,7 @@ from truestep.metrics.measures import Measure
 from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
-_DECIDE_A_REWARD = ("fn", "weight", "kwargs", "model", "label", "reads", "rubric", "columns")
+_DECIDE_A_REWARD = ("fn", "weight", "kwargs", "model", "label", "reads", "rubric", "scale", "columns")
 _ENVIRONMENT_SOURCES = ("tools", "factory", "respond")
 
 
