@@ -159,6 +159,8 @@ def test_a_sample_with_no_context_teaches_nothing_and_the_run_says_so(tiny_llama
 
 def test_untaught_samples_add_no_gradient_to_a_group(build, tiny_llama):
     parts = build(tiny_llama, **itself("success"))
+    for _, weight in parts.engine.weights():  # or the student would agree with a teacher that sees nothing more
+        weight.mul_(1.1)
     (group,) = naive.sample(parts, ["Hi"], samples=2, max_new_tokens=4)
     scored = [replace(rollout, reward=reward, text="Yes") for rollout, reward in zip(group, (1, 0), strict=True)]
     (examples,) = parts.algorithm.advantages(parts.teacher.score([scored]))
