@@ -37,7 +37,7 @@ def measure(overrides: list[str]) -> str:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    groups = parts.rollouts.generate(parts.data.take(2), 1)
+    groups = parts.rollouts.generate(parts.data.take(1), 1)
     sampled = time.perf_counter()
     metrics = parts.update(parts.algorithm.examples(groups, [range(len(group)) for group in groups]), 1)
     is_over.set()
@@ -50,7 +50,7 @@ def measure(overrides: list[str]) -> str:
 def main() -> None:
     words = [word if "=" in word else f"model.path={word}" for word in sys.argv[1:]]
     common = ["model.lora.rank=32", "model.dtype=bf16", "rollout.samples_per_prompt=4", "rollout.max_new_tokens=8"]
-    for variant in ([], ["model.quantize=nf4"], ["model.quantize=nf4", "optimizer.name=adamw_8bit"]):
+    for variant in ([], ["model.quantize=nf4"]):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             line = pool.apply(measure, [[*common, "scoring.in_process=true", *variant, *words]])
         print(f"{' '.join(variant) or 'unquantised'}: {line}", flush=True)

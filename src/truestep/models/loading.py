@@ -29,7 +29,7 @@ from truestep.models.values import add_value_head
 from truestep.models.vision import tower_modules
 from truestep.plugins import import_bitsandbytes
 from truestep.system.devices import is_cuda, pick_device, pick_dtype
-from truestep.system.memory import keep_freed_memory
+from truestep.system.memory import keep_freed_memory, release_freed_memory
 
 _FEWEST_LAYERS = 4
 
@@ -227,7 +227,11 @@ def _load_on_device(config: PretrainedConfig, key: str, seed: int | None = None)
         pack(mapped, config, device, dtype)
         mapped.fill(module)
         cast_weights(module, dtype)
+        for parameter in module.parameters():  # copies, as one that stayed mapped would keep its whole file so
+            parameter.data = parameter.data.to(device, copy=True)
         module.to(device)
+        del mapped
+        release_freed_memory()
     if adapter:
         start_dora(module)
     return module, adapter
