@@ -75,6 +75,7 @@ def test_check_warns_of_rows_that_are_both_trained_and_evaluated(run, tiny_llama
     assert "8 evaluation rows are also trained on" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_the_machine_is_refused_from_its_config_alone(run, tmp_path):
     path = Path(tiny.save_model(tmp_path / "huge"))
     (path / "model.safetensors").write_bytes(b"")

@@ -90,6 +90,7 @@ def test_a_run_may_move_between_ranks_and_engines_and_stays_the_same_run(tiny_ll
     assert_same_run(moved.path, toy.train(tiny_llama, tmp_path / "single", **settings, steps=5).path)
 
 
+@pytest.mark.slow
 def test_demonstrations_and_teachers_give_the_same_run_on_two_ranks(models, tmp_path):
     pairs = [{"prompt": row["question"], "chosen": "yes" * n, "rejected": "no"} for n, row in enumerate(toy.ROWS, 1)]
     runs = {
@@ -125,6 +126,7 @@ def train_noting_what_is_held(path, runs):
     return train_each(path, runs), max(held)
 
 
+@pytest.mark.slow
 def test_ranks_hold_only_their_shares_even_empty_ones_and_the_run_stays_the_same(models, tmp_path):
     few = SETTINGS | {"rollout": SETTINGS["rollout"] | {"prompts_per_step": 2}, "eval_rows": toy.ROWS[:2], "steps": 2}
     rewards = [sometimes_equal, {"fn": place_in_batch, "whole_batch": True, "weight": 0}]

@@ -55,6 +55,7 @@ def test_a_run_computes_what_peft_does_with_its_export(run, tied, tmp_path, opti
     naive.assert_same_gradients(naive.backward(parts, examples)[1], naive.gradients(adapted.base_model.model))
 
 
+@pytest.mark.slow
 def test_all_of_them_resume_exactly_in_half_precision(tied, tmp_path):
     lora = {"rank": 2} | OPTIONS["dora"] | OPTIONS["rslora"] | OPTIONS["saved"]
     run = toy.assert_resumes_exactly(tied, tmp_path, model={"lora": lora, "dtype": "bf16"}, optimizer={"lr": 1e-3})

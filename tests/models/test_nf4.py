@@ -72,6 +72,7 @@ def test_gradients_are_those_on_plain_rounded_weights_and_no_matrix_waits_for_th
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_a_resume_with_8_bit_moments_is_exact(tmp_path, dtype):
     path = tiny.save_model(tmp_path / "base", intermediate_size=512)
     model = {"quantize": "nf4", "lora": {"rank": 8}, "dtype": dtype}
@@ -99,6 +100,7 @@ def test_8_bit_moments_take_nearly_adamws_steps():
     assert size / whole == pytest.approx(5 / 8, abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_adapter_keeps_its_effect_when_it_is_evaluated_or_trained_further(run, tiny_llama, tmp_path):
     small = {"optimizer": {"lr": 1e-3}, "model": NF4, "checkpoint": {"every": 1}}
     first = toy.train(tiny_llama, tmp_path / "first", **LOGGED, **small, steps=1)
@@ -238,6 +240,7 @@ def test_what_does_not_go_together_is_refused_by_check(run, tiny_llama, sections
     assert message in run("check", "recipe.yaml", status=2)
 
 
+@pytest.mark.slow
 def test_check_says_what_makes_an_8b_model_fit_16_gb(run, tmp_path, monkeypatch):
     monkeypatch.setattr("truestep.training.checks.resources.total_memory", lambda _: 64 * 10**9)
     path = tiny.save_model(tmp_path / "base", "qwen3")

@@ -134,6 +134,7 @@ def test_torchs_flex_attention_gives_the_models_own_logprobs_and_gradients(tmp_p
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_compiled_kernel_of_a_cpu_obeys_the_block_lists(tmp_path, flex_on_the_cpu, monkeypatch):
     """The plain one builds every score, and ignores them."""
     monkeypatch.setattr(compiling, "BACKEND", "inductor")

@@ -68,6 +68,7 @@ def test_a_run_starts_what_check_prints_restarts_it_and_ends_it(
     assert not (tmp_path / "run/vllm/sampler/weights").exists()
 
 
+@pytest.mark.slow
 def test_a_server_ends_when_its_trainer_is_killed(serve, tiny_llama, tmp_path):
     server = serve(tiny_llama)
     script = f"""if True:

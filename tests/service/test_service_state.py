@@ -202,6 +202,7 @@ def test_a_kill_at_any_rename_of_an_overwrite_leaves_the_old_or_the_new(tiny_lla
     assert found == ["old", "new", "new", "new"]
 
 
+@pytest.mark.slow
 def test_the_command_makes_a_key_and_what_it_acknowledged_survives_a_kill(tiny_llama, tmp_path):
     command = [sys.executable, "-m", "truestep", "serve", tiny_llama, "--port", "0", "--state", str(tmp_path)]
     environment = {name: value for name, value in os.environ.items() if name != "TRUESTEP_API_KEYS"}

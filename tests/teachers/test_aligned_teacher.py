@@ -126,6 +126,7 @@ def test_with_equal_tokenizers_nothing_changes(tiny_llama, tmp_path, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", [K1, {"name": "distill"}])
+@pytest.mark.slow
 def test_a_run_counts_what_is_passed_over_and_resumes(tiny_llama, other, tmp_path, algorithm):
     run = toy.assert_resumes_exactly(
         tiny_llama, tmp_path, teacher={"path": other, "align": "bytes"}, algorithm=algorithm

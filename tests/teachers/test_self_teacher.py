@@ -61,6 +61,7 @@ def test_the_average_takes_in_a_share_of_each_steps_weights(run, tiny_llama, tmp
 @pytest.mark.parametrize(
     "model", [{"dtype": "bf16"}, {"lora": {"rank": 2, "dora": True}, "quantize": "nf4"}], ids=["bf16", "nf4"]
 )
+@pytest.mark.slow
 def test_a_resume_has_the_average(tiny_llama, tmp_path, model):
     toy.assert_resumes_exactly(tiny_llama, tmp_path, rows=ROWS, **itself(weights="ema", ema_rate=0.5), model=model)
 

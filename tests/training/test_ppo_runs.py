@@ -109,6 +109,7 @@ def test_the_policy_waits_for_the_critics_warm_up(tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("model", [{"dtype": "fp16"}, {"lora": {"rank": 2}, "dtype": "bf16"}], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_resume_has_the_critic_and_the_adapted_coefficient(tmp_path, model):
     path = tiny.save_model(tmp_path / "tied", "qwen2")
     run = toy.assert_resumes_exactly(path, tmp_path, algorithm=ADAPTIVE, critic={"lr": 1e-2}, model=model)
