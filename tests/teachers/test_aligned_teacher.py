@@ -2,9 +2,11 @@
 
 import math
 import re
+from contextlib import closing
 from itertools import accumulate, pairwise
 
 import naive
+import playground
 import pytest
 import tiny
 import torch
@@ -198,3 +200,15 @@ def test_real_tokenizers_give_the_log_ratio_of_the_two_spellings(build, publishe
 def test_real_tokenizers_that_alter_text_are_refused(published, name):
     with pytest.raises(truestep.UserError, match=re.escape("alters text")):
         Spelling(transformers.AutoTokenizer.from_pretrained(*published(name)))
+
+
+@pytest.mark.parametrize("align", [{}, {"align": "bytes"}])
+def test_a_student_without_a_template_plays_in_that_of_a_teacher_with_its_tokenizer(tmp_path, align):
+    student = tiny.save_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(chat_template=None))
+    teacher = tiny.save_model(tmp_path / "chat", tokenizer=tiny.make_tokenizer())
+    recipe = {"model": {"path": student}, "teacher": {"path": teacher} | align, "algorithm": {"name": "distill"}}
+    recipe |= {"environment": {"respond": playground.chat}, "rollout": {"max_new_tokens": 4}}
+    with closing(truestep.build(recipe, train_rows=[{"prompt": "a", "question": "a"}])) as parts:
+        rollout = parts.rollouts.generate(parts.data.take(1), 1)[0][0]
+    chat = tiny.make_tokenizer().apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True)
+    assert rollout.prompt.ids.tolist() == chat["input_ids"] and len(rollout.turn_lengths) > 1

@@ -241,6 +241,10 @@ def _about(row: Row, function: Callable[..., T], *arguments: Any) -> T:
         raise UserError(f"{row.origin}: {error}") from error
 
 
+def tokens_of(model: PretrainedConfig) -> dict[str, int]:
+    return dict(_load_config_and_tokenizer(model)[1].get_vocab())
+
+
 def _load_config_and_tokenizer(model: PretrainedConfig) -> tuple[Any, Any]:
     trust = {"trust_remote_code": model.trust_remote_code}
     folder = local_copy(model)

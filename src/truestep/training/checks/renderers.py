@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from truestep.data.render import Renderer
+from truestep.data.render import Renderer, tokens_of
 from truestep.environments.environment import Environment, tool_prompt
 from truestep.errors import UserError
 from truestep.recipes.recipe import Recipe
@@ -34,23 +34,19 @@ class Renderers:
     def load(cls, recipe: Recipe, environment: Environment | None = None) -> "Renderers":
         """A model without a chat template borrows that of one with its tokenizer."""
         tools, configs = tool_prompt(recipe.environment, environment), recipe.teacher_models
-        # A template in the recipe is the student's, and a teacher that has one keeps that.
-        is_given = isinstance(recipe.data.chat_template, str)
-        data = recipe.data.model_copy(update={"chat_template": True}) if is_given else recipe.data
-        student = Renderer.load(recipe.model, recipe.data, tools=tools)
-        teachers = {index: Renderer.load(config, data) for index, config in configs.items()}
+        others = [i for i, one in configs.items() if one.align == "bytes" and tokens_of(one) != tokens_of(recipe.model)]
+        alike, data = [index for index in configs if index not in others], recipe.data
+        if isinstance(data.chat_template, str):  # it is the student's, and a teacher that has one keeps that
+            student = Renderer.load(recipe.model, data, tools=tools)
+            data = data.model_copy(update={"chat_template": True})
+            teachers = {i: Renderer.load(one, data, student if i in alike else None) for i, one in configs.items()}
+        else:
+            teachers = {index: Renderer.load(config, data) for index, config in configs.items()}
+            student = Renderer.load(recipe.model, data, teachers[alike[0]] if alike else None, tools)
         vocabulary = student.tokenizer.get_vocab() if teachers or recipe.rollout.stop_ids or recipe.critic else {}
-        others = [
-            i for i, one in teachers.items() if configs[i].align == "bytes" and one.tokenizer.get_vocab() != vocabulary
-        ]
-        alike = [index for index in teachers if index not in others]
         for index in alike:
             remedy = "Choose a teacher of the student's family, or set teacher.align=bytes."
             check_same_tokens(vocabulary, teachers[index].tokenizer.get_vocab(), "teacher", configs[index].path, remedy)
-            if is_given and not teachers[index].tokenizer.chat_template:
-                teachers[index] = Renderer.load(configs[index], data, template_from=student)
-        if alike and not student.tokenizer.chat_template:
-            student = Renderer.load(recipe.model, recipe.data, template_from=teachers[alike[0]], tools=tools)
         for index in others:
             _check_can_align(recipe, configs[index], teachers[index])
             if not teachers[index].tokenizer.chat_template and student.tokenizer.chat_template and data.chat_template:
