@@ -111,7 +111,7 @@ def test_a_mapped_model_fuses_one_layers_experts_and_the_others_when_asked(model
         ("qwen3_moe", {"expert_parallel": 3}, None, "3 ranks cannot share 4 experts"),
         ("qwen3_moe", {"expert_parallel": 2}, ["experts.down_proj"], "reaches fused experts"),
         ("qwen3_moe", MEGATRON, ["experts.down_proj"], "reaches model.layers.0.mlp.experts"),
-        ("llama", MEGATRON, ["lm_head"], "reaches lm_head"),
+        ("llama", MEGATRON, ["embed_tokens"], "reaches model.embed_tokens"),
         ("qwen3_moe", MEGATRON | {"tensor_parallel": 2, "sequence_parallel": False}, None, "experts beside tensor"),
         ("qwen3_5_text", {"context_parallel": 2}, None, "has linear_attention layers"),
         ("llama", MEGATRON | {"context_parallel": 4, "tensor_parallel": 2}, None, "cannot share the 2 attention heads"),

@@ -184,8 +184,8 @@ def test_a_broken_off_broadcast_is_closed(serve, build, tiny_llama, monkeypatch,
     with monkeypatch.context() as breaking:
         breaking.setattr(weights, "_BYTES_AT_ONCE", 1)
         breaking.setattr(server, "takes_parts", True)
-        chunks = iter([first_chunk_only, parts.sampler._transfer._chunks])
-        breaking.setattr(parts.sampler._transfer, "_chunks", lambda trained: next(chunks)(trained))
+        chunks = iter([first_chunk_only, parts.sampler.transfer._chunks])
+        breaking.setattr(parts.sampler.transfer, "_chunks", lambda trained: next(chunks)(trained))
         with contextlib.suppress(KeyboardInterrupt):
             parts.sampler.load_weights(parts.engine.weights(), 1)
         if end == "killed":
@@ -204,7 +204,7 @@ def test_a_broken_off_broadcast_is_closed(serve, build, tiny_llama, monkeypatch,
 def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):
     server = serve(tiny_llama)
     parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
-    parts.sampler._pool.client._timeout = 0.2  # only now, so that a slow machine still gets through the probe
+    parts.sampler.pool.client._timeout = 0.2  # only now, so that a slow machine still gets through the probe
     server.before = lambda route, _: route not in ("/health", "/metrics") and server.hang()
     with pytest.raises(truestep.RunFailed, match=r"answered nothing for 0\.2 s"):
         naive.sample(parts, ["hi"])
@@ -213,7 +213,7 @@ def test_a_hung_server_is_given_up_on(serve, build, tiny_llama):
 def test_a_server_that_computes_tokens_may_take_longer_than_the_time_out(serve, build, tiny_llama):
     server = serve(tiny_llama)
     parts = build(tiny_llama, rollout=TRUNCATED, sampler=at(server))
-    parts.sampler._pool.client._timeout, server.tokens = 2, count().__next__
+    parts.sampler.pool.client._timeout, server.tokens = 2, count().__next__
     server.before = lambda route, _: route == GENERATE and time.sleep(3)
     assert naive.sample(parts, ["hi"], 1)
 

@@ -97,8 +97,8 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(model, state_folder, *overrides, keys=(ANN, BOB)):
-    settings = load_settings(str(model), ["model.device=cpu", *overrides])
+def serving(model, state_folder, *overrides, keys=(ANN, BOB), aliases=(), device="cpu"):
+    settings = load_settings(str(model), [f"model.device={device}", *overrides], aliases)
     with contextlib.closing(State(state_folder)) as state, bind("127.0.0.1", 0) as listener:
         state.open_for(settings.recipe.model.path)
         service = Service(settings, list(keys), state)
@@ -112,6 +112,7 @@ def serving(model, state_folder, *overrides, keys=(ANN, BOB)):
         finally:
             server.should_exit = True
             thread.join(WAIT)
+            service.close()
 
 
 def text(seed, length=12):

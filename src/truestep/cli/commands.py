@@ -110,11 +110,14 @@ def serve(
     ] = None,
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0: any free one.")] = 8000,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="By default only this machine.")] = "127.0.0.1",
+    alias: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=TEACHER]", help="Another name for MODEL, or for a teacher.")
+    ] = None,
 ) -> None:
     """Serve LoRA training to Tinker clients. TRUESTEP_API_KEYS holds the keys, one per tenant, with commas between."""
     from truestep.service.settings import KEYS_VARIABLE, load_settings, read_keys
 
-    settings, keys = load_settings(model, overrides or ()), read_keys(os.environ.get(KEYS_VARIABLE, ""))
+    settings, keys = load_settings(model, overrides or (), alias or ()), read_keys(os.environ.get(KEYS_VARIABLE, ""))
     if missing := [name for name in ("fastapi", "tinker", "uvicorn") if not find_spec(name)]:
         raise UserError(f"The service needs {', '.join(missing)}. In a clone, run: pip install '.[serve]'")
     from truestep.service.server import serve

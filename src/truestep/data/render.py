@@ -63,6 +63,10 @@ class Renderer:
             tokenizer.chat_template = lent_template(template_from.tokenizer, tokenizer)
         return cls(tokenizer, data, vision, tools)
 
+    @property
+    def vision(self) -> Vision | str:
+        return self._vision
+
     def prompt(self, row: Row) -> Prompt:
         return self._prompt(self._chats(row, "prompt")[0], row)
 

@@ -38,6 +38,9 @@ class Shard:
     def chunk(self) -> dcp.ChunkStorageMetadata:
         return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.block.shape)
 
+    def region(self, whole: Tensor) -> Tensor:
+        return whole[tuple(slice(at, at + size) for at, size in zip(self.offsets, self.block.shape, strict=True))]
+
 
 def save_tensors(tensors: Mapping[str, Tensor | Shard], folder: Path, rank: int | None = None) -> None:
     """No collective. Ranks that write to one folder give their `rank`, and between them each block once."""

@@ -76,6 +76,12 @@ class ImageEncoder:
         self._frozen = not any(p.requires_grad for part in tower_modules(module) for p in part.parameters())
         self._cache: OrderedDict[bytes, list[Level]] = OrderedDict()
 
+    def beside(self, module: Any) -> "ImageEncoder":
+        """For a module with the same frozen tower. They remember together."""
+        other = ImageEncoder(module)
+        other._cache = self._cache
+        return other
+
     def encode(self, prompts: Sequence[Prompt]) -> ImageFeatures | None:
         """These prompts' images, in order."""
         levels = {prompt: self._levels(prompt) for prompt in dict.fromkeys(prompts) if prompt.vision}

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,8 @@ class _Sequence:
     """A completion being drawn."""
 
     request: Request
+    sampling: Sampling
+    is_stop: np.ndarray  # [V] bool
     max_new_tokens: int
     random: np.random.Generator  # gives one number per position
     uniforms: np.ndarray = field(default_factory=lambda: np.empty(0))  # those given so far
@@ -54,10 +57,12 @@ class Batch:
         self._support_ids = 0
 
     def queue(self, request: Request) -> list[Future[Rollout]]:
-        limit = request.max_new_tokens if isinstance(request, Turn) else self._sampling.max_new_tokens
-        seqs = [_Sequence(request, limit, _generator(request.seed, sample)) for sample in range(request.samples)]
-        for start in range(0, len(seqs), self._max_rows):
-            some = seqs[start : start + self._max_rows]
+        sampling, is_stop, at_once = self._terms(request)
+        limit = request.max_new_tokens if isinstance(request, Turn) else sampling.max_new_tokens
+        randoms = (_generator(request.seed, sample) for sample in range(request.samples))
+        seqs = [_Sequence(request, sampling, is_stop, limit, random) for random in randoms]
+        for start in range(0, len(seqs), at_once):
+            some = seqs[start : start + at_once]
             self._waiting.append((replace(request, samples=len(some)), some))
         return [seq.rollout for seq in seqs]
 
@@ -74,11 +79,11 @@ class Batch:
             return False
         states = [self._decoder.advance(_last_ids(self._seqs))] if self._seqs else []
         # A prefill reads all weights however few prompts it has, so wait until it is worth that.
-        if len(self._seqs) <= self._max_rows * 3 // 4 and (admitted := _admit(self._decoder, self._waiting)):
-            states.append(self._decoder.admit([request for request, _ in admitted]))
+        if len(self._seqs) <= self._max_rows * 3 // 4 and (admitted := _admit(self._has_room, self._waiting)):
+            states.append(self._prefill([request for request, _ in admitted]))
             self._seqs += [seq for _, group in admitted for seq in group]
 
-        self._extend(draw(self._logits(torch.cat(states)), _uniforms(self._seqs, 1)[0], self._sampling))
+        self._extend(self._draw(torch.cat(states), _uniforms(self._seqs, 1)[0]))
         if self._ahead and self._seqs:
             tokens = min(self._ahead.tokens, *(seq.max_new_tokens - len(seq.ids) for seq in self._seqs))
             self._extend(self._ahead.draw(_last_ids(self._seqs), _uniforms(self._seqs, tokens)))
@@ -90,13 +95,26 @@ class Batch:
     def recover(self) -> bool:
         return False
 
+    def _terms(self, request: Request) -> tuple[Sampling, np.ndarray, int]:
+        """How it is drawn, which ids end it, and how many of its samples begin together."""
+        return self._sampling, self._is_stop, self._max_rows
+
+    def _has_room(self, requests: list[Request]) -> bool:
+        return self._decoder.has_room(requests)
+
+    def _prefill(self, requests: list[Request]) -> Tensor:
+        return self._decoder.admit(requests)
+
+    def _draw(self, states: Tensor, uniforms: Tensor) -> list[Draws]:
+        return draw(self._logits(states), uniforms, self._sampling)
+
     def _extend(self, drawn: list[Draws]) -> None:
         """Gives each sequence its tokens, up to its end. The decoder then holds those that go on."""
         ended: dict[int, FinishReason] = {}
         for row, (seq, draws) in enumerate(zip(self._seqs, drawn, strict=True)):
-            before, stops = len(seq.ids), self._is_stop[draws.ids].nonzero()[0]
+            before, stops = len(seq.ids), seq.is_stop[draws.ids].nonzero()[0]
             seq.ids += draws.ids[: stops[0] + 1 if len(stops) else None].tolist()
-            end = self._end_of_stop_string(seq.ids, before) or (len(seq.ids) if len(stops) else None)
+            end = self._end_of_stop_string(seq, before) or (len(seq.ids) if len(stops) else None)
             seq.draws.append(draws.first(end - before) if end else draws)
             self._support_ids += len(seq.draws[-1].supports)
             if end or len(seq.ids) == seq.max_new_tokens:
@@ -109,9 +127,10 @@ class Batch:
             self._decoder.keep(going_on)
         self._seqs = [self._seqs[row] for row in going_on]
 
-    def _end_of_stop_string(self, ids: list[int], before: int) -> int | None:
+    def _end_of_stop_string(self, seq: _Sequence, before: int) -> int | None:
         """The length at which a token from `before` on first completes one of the strings."""
-        if not (strings := self._sampling.stop):
+        ids, strings = seq.ids, seq.sampling.stop
+        if not strings:
             return None
         # Every token has at least one byte; one more keeps a leading space that decoding would strip.
         reach = max(len(string.encode()) for string in strings) + 1
@@ -132,7 +151,7 @@ class Batch:
         for seq, reason, its_routes in zip(seqs, reasons.values(), routes, strict=True):
             fields = zip(*((one.ids, one.logprobs, one.sizes, one.supports) for one in seq.draws), strict=True)
             ids, logprobs, sizes, supports = (torch.from_numpy(np.concatenate(parts)) for parts in fields)
-            support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if self._sampling.truncates else None
+            support = Support(supports, F.pad(sizes.cumsum(0), (1, 0))) if seq.sampling.truncates else None
             seq.rollout.set_result(
                 Rollout(seq.request.prompt, ids, logprobs.double(), support, reason, self._version, routes=its_routes)
             )
@@ -155,9 +174,11 @@ def _uniforms(seqs: list[_Sequence], tokens: int) -> Tensor:
     return torch.from_numpy(np.stack([seq.uniforms[len(seq.ids) : len(seq.ids) + tokens] for seq in seqs], axis=1))
 
 
-def _admit(decoder: Decoder, waiting: deque[tuple[Request, list[_Sequence]]]) -> list[tuple[Request, list[_Sequence]]]:
+def _admit(
+    has_room: Callable[[list[Request]], bool], waiting: deque[tuple[Request, list[_Sequence]]]
+) -> list[tuple[Request, list[_Sequence]]]:
     admitted: list[tuple[Request, list[_Sequence]]] = []
-    while waiting and decoder.has_room([request for request, _ in (*admitted, waiting[0])]):
+    while waiting and has_room([request for request, _ in (*admitted, waiting[0])]):
         admitted.append(waiting.popleft())
     return admitted
 

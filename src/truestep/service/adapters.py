@@ -1,45 +1,38 @@
-"""Adapters on one base model. Each gets a copy of the model's modules that shares their frozen tensors.
+"""Adapters on one base model, and which of them are on its device.
 
-So to the engine and the sampler, an adapter is an ordinary LoRA model that knows of no other.
+One in training gets a copy of the model's modules that shares their frozen tensors. So to the engine, it is an ordinary
+LoRA model that knows of no other. Those that are sampled from share a bank.
 """
 
 import contextlib
 import copy
-import re
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from truestep.data.render import Renderer
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.memory import spare_memory
 from truestep.engines.offloading import offloaded
 from truestep.engines.torch.engine import TorchEngine
 from truestep.errors import Unsavable, UserError
-from truestep.models.config import LoraConfig
+from truestep.models.adapter_bank import AdapterBank, can_have_bank
 from truestep.models.language_model import LanguageModel
-from truestep.models.loading import load_frozen, prepare_for_training
-from truestep.models.probes.cuda import FOR_DECODING
+from truestep.models.loading import prepare_for_training
 from truestep.models.sizes import Sizes
-from truestep.models.vision import tower_modules
-from truestep.models.weight_files import peft_name
-from truestep.samplers.builtin import BuiltinSampler
-from truestep.samplers.config import SamplerConfig
+from truestep.service import targets
+from truestep.service.catalog import Catalog
 from truestep.service.settings import Settings
+from truestep.service.shards import EngineOnShards, Shards
 from truestep.service.store import LoraSpec
-from truestep.system.devices import keep_fp32_exact
 
-_IN_LAYER = re.compile(r".*?\.\d+\.(.+)")
-_ATTENTION = re.compile(r"attn|attention|mixer")
-_FUSED_EXPERTS = r"\w+\.experts\.(gate_proj|up_proj|down_proj|w1|w2|w3)"  # the names that peft knows them by
+_BANK = "bank"
+_COPIES_IN_TRAINING = 4  # of each weight: itself, its gradient and two moments
 
 
 @dataclass(eq=False)
@@ -51,6 +44,7 @@ class Trainer:
     engine: TorchEngine
     away: contextlib.ExitStack | None = None  # while it is off the device
     lost: bool = False
+    gaps: list[dict[str, float]] = field(default_factory=list)  # the metrics of the RL requests since its last step
 
     def offload(self) -> None:
         optimizer, away = self.engine.optimizer, contextlib.ExitStack()  # the base model stays
@@ -68,32 +62,53 @@ class Trainer:
 
 
 @dataclass(eq=False)
-class AdapterSlot:
-    """Where snapshots with one `LoraSpec` take turns to be sampled from."""
+class Slot:
+    """Where snapshots take turns to be sampled from."""
+
+    owner: object = None
+    holds: weakref.ref[Any] | None = None  # the snapshot whose weights are in it
+
+
+@dataclass(eq=False)
+class Slots:
+    """Those of the bank. Or for a `LoraSpec` that the bank cannot take, the one of a model with such an adapter."""
 
     model: LanguageModel
-    sampler: BuiltinSampler
-    holds: object = None  # the snapshot whose weights are in it
+    bank: AdapterBank | None
+    most: int = 1
+    slots: list[Slot] = field(default_factory=list)
+
+    def find(self, snapshot: object, owner: object, busy: Collection[int]) -> int | None:
+        """The slot that holds it, or else one that may. An owner's new snapshot takes the place of its last."""
+        places, wanted = range(len(self.slots)), weakref.ref(snapshot)
+        free = [at for at in places if at not in busy]
+        new = [len(places)] if len(places) < self.most else []
+        found = [at for at in places if self.slots[at].holds == wanted]
+        found += [at for at in free if self.slots[at].owner is owner] + new + free
+        if found[:1] == [len(places)]:
+            self.slots.append(Slot())
+        return found[0] if found else None
 
 
 class SharedBase:
-    """The frozen model, and which adapters are on its device."""
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, shards: Shards | None) -> None:
         self._recipe, self._limits = settings.recipe, settings.service
-        tokenizer = Renderer.load(self._recipe.model, self._recipe.data).tokenizer
-        # Without compiled layers, for which each new rank or choice of layers would keep all tenants waiting.
-        self.model = load_frozen(self._recipe.model, tokenizer, cuda_paths=("flex_attention", *FOR_DECODING))
-        keep_fp32_exact(self.model.device, self.model.module.dtype)
-        self._base_slot = self._slot_for(self.model)
-        self._slots: dict[LoraSpec, AdapterSlot] = {}
-        self._last_used: dict[Trainer | LoraSpec, float] = {}  # of all that is on the device, the oldest first
+        self.model, self._held, self._shards = catalog.base.model, catalog.held, shards
+        self._has_experts = targets.has_experts(self.model.module)
+        layers = targets.adapted_layers(self.model.module, targets.widest(1))
+        self._bank_layers = {place: layer for place, layer in layers.items() if ".experts." not in place}
+        self._has_bank = catalog.base.is_whole and can_have_bank(self.model, self._bank_layers.values())
+        self._images = self.model.images.beside(self.model.module)
+        self._slots: dict[LoraSpec | str, Slots] = {}
+        self._last_used: dict[Trainer | LoraSpec | str, float] = {}  # of all that is on the device, the oldest first
 
     def new_trainer(self, spec: LoraSpec, seed: int) -> Trainer:
         self._make_room()
         model = self._adapted(spec, seed)
-        engine = TorchEngine(model, self._recipe.engine, OptimizerConfig(), self._spare_memory(model))
-        return self.use(Trainer(spec, model, engine))
+        if self._shards:
+            return self.use(Trainer(spec, model, EngineOnShards(model, spec, self._shards)))
+        spare = self._spare_beside(model, Sizes.of(model.module, model.dtype, lora=True).saved_weights)
+        return self.use(Trainer(spec, model, TorchEngine(model, self._recipe.engine, OptimizerConfig(), spare)))
 
     def use(self, trainer: Trainer) -> Trainer:
         with self._on_device(trainer):
@@ -103,14 +118,26 @@ class SharedBase:
     def drop(self, trainer: Trainer) -> None:
         self._last_used.pop(trainer, None)
 
-    def slot(self, spec: LoraSpec | None) -> AdapterSlot:
-        """None: the base model's own."""
-        if spec is None:
-            return self._base_slot
-        with self._on_device(spec):
-            if spec not in self._slots:
-                self._slots[spec] = self._slot_for(self._adapted(spec, seed=0))
-        return self._slots[spec]
+    def is_for_bank(self, spec: LoraSpec | None) -> bool:
+        """An expert gets only some of the rows, and so cannot tell whose they are."""
+        return self._has_bank and not (spec and spec.mlp and self._has_experts)
+
+    def slots(self, spec: LoraSpec | None) -> Slots | None:
+        """None: the base model is sampled from as it is."""
+        if (key := _BANK if self.is_for_bank(spec) else spec) is None:
+            return None
+        with self._on_device(key):
+            if key not in self._slots and isinstance(key, LoraSpec):
+                self._slots[key] = Slots(self._adapted(key, seed=0), None)
+            elif key not in self._slots:
+                bank = AdapterBank(self.model, self._bank_layers)
+                self._slots[key] = Slots(self.model, bank, self._limits.adapters_on_device)
+        return self._slots[key]
+
+    def spare_for_sampling(self, model: LanguageModel, spec: LoraSpec | None) -> int:
+        shapes = targets.weight_shapes(self.model.module, spec).values() if spec else ()
+        own = Sizes.of(model.module, model.dtype, lora=True).saved_weights if model.adapter else 0
+        return self._spare_beside(model, own or 4 * sum(rows * columns for rows, columns in shapes))
 
     def offload_idle_adapters(self) -> None:
         for resident, used in list(self._last_used.items()):
@@ -118,7 +145,7 @@ class SharedBase:
                 self._evict(resident)
 
     @contextlib.contextmanager
-    def _on_device(self, resident: Trainer | LoraSpec) -> Iterator[None]:
+    def _on_device(self, resident: Trainer | LoraSpec | str) -> Iterator[None]:
         self._last_used.pop(resident, None)
         self._make_room()
         yield
@@ -128,57 +155,33 @@ class SharedBase:
         while len(self._last_used) >= self._limits.adapters_on_device:
             self._evict(next(iter(self._last_used)))
 
-    def _evict(self, resident: Trainer | LoraSpec) -> None:
+    def _evict(self, resident: Trainer | LoraSpec | str) -> None:
         del self._last_used[resident]
         if isinstance(resident, Trainer):
             resident.offload()
         else:
             del self._slots[resident]  # its snapshots are on disk
 
-    def _slot_for(self, model: LanguageModel) -> AdapterSlot:
-        config = self._recipe.sampler
-        assert isinstance(config, SamplerConfig)  # the service has no key that picks another
-        return AdapterSlot(model, BuiltinSampler(model, config, self._spare_memory(model)))
-
-    def _spare_memory(self, model: LanguageModel) -> int:
+    def _spare_beside(self, model: LanguageModel, adapter_bytes: int) -> int:
         """As if the device were full of adapters like this one. Who is really there must not change its rounding."""
-        sizes = Sizes.of(model.module, model.dtype, lora=True)
-        others = (self._limits.adapters_on_device - 1) * (sizes.saved_weights + sizes.training_state)
-        return spare_memory(model.device, sizes.weights + sizes.training_state + others)
+        adapters = self._limits.adapters_on_device * _COPIES_IN_TRAINING * adapter_bytes
+        return spare_memory(model.device, self._held[model.device] + adapters)
 
     def _adapted(self, spec: LoraSpec, seed: int) -> LanguageModel:
         base = self.model.module
         module = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
-        lora = LoraConfig(rank=spec.rank, alpha=spec.alpha, targets=_targets(base, spec))
+        lora = targets.lora_config(base, spec, fused_experts=not (self._shards or self._recipe.vllm_sampler))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # about merging, which is not done here
             adapter = prepare_for_training(module, self._recipe.model.model_copy(update={"lora": lora}), seed)
         model = LanguageModel(module, self.model.tokenizer, adapter)
         model.use(self.model.features)  # the copy has the base model's attention, so its probe holds
+        model.images = self._images.beside(module)
         return model
 
 
 @torch.no_grad()
-def read_weights(model: LanguageModel, file: Path) -> None:
-    stored, weights = load_file(file), {peft_name(n): w for n, w in model.module.named_parameters() if w.requires_grad}
-    if {name: x.shape for name, x in stored.items()} != {name: x.shape for name, x in weights.items()}:
-        raise ValueError("its tensors are not those of this model's adapter")
-    for name, weight in weights.items():
-        weight.copy_(stored[name])
-
-
-def _targets(module: Any, spec: LoraSpec) -> str:
-    """A regular expression for the layers that Tinker's three switches mean."""
-    in_towers = {part for tower in tower_modules(module) for part in tower.modules()}
-    names = {part: name for name, part in module.named_modules() if part not in in_towers}
-    linear = [_IN_LAYER.fullmatch(name) for part, name in names.items() if isinstance(part, nn.Linear | Conv1D)]
-    inner = sorted({match[1] for match in linear if match})
-    chosen = [re.escape(name) for name in inner if (spec.attention if _ATTENTION.search(name) else spec.mlp)]
-    if spec.mlp and any(name.endswith(".experts") for name in names.values()):
-        chosen.append(_FUSED_EXPERTS)
-    patterns = [rf".*\.\d+\.({'|'.join(chosen)})"] if chosen else []
-    if spec.unembedding:
-        patterns.append(re.escape(names[module.get_output_embeddings()]))
-    if not patterns:
-        raise UserError("This model has none of the layers that were asked for. Set train_attn and train_mlp.")
-    return "|".join(patterns)
+def load_weights(model: LanguageModel, file: Path) -> None:
+    weights = {name: weight for name, weight in model.module.named_parameters() if weight.requires_grad}
+    for name, stored in targets.read_weights(file, {name: x.shape for name, x in weights.items()}).items():
+        weights[name].copy_(stored)

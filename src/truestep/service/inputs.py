@@ -15,13 +15,18 @@ from torch import Tensor
 from truestep.engines.config import OptimizerConfig
 from truestep.errors import UserError
 from truestep.messages import shown
+from truestep.models.config import PretrainedConfig
 from truestep.models.language_model import LanguageModel
 from truestep.models.sizes import context_length
+from truestep.records import Prompt
+from truestep.service.images import ImageReader, Picture, Pictured
 from truestep.service.losses import TinkerLoss
 from truestep.service.refusals import TooLarge
 from truestep.service.settings import MAX_CANDIDATES, MAX_SEQUENCES, MEGABYTE, ServiceConfig
 
-TEXT_ONLY = "the service takes only text. Send chunks of token ids."
+UNKNOWN_CHUNK = "the service takes chunks of token ids, and images that are sent whole. Send no other kind."
+Chunk = np.ndarray | Picture
+Read = dict[tuple[bytes | Picture, ...], Pictured]  # by their chunks, so that a group's images are read once
 
 _DTYPES: dict[int, Any] = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32: np.int32}
 _MASKS = ("weights", "mask")
@@ -35,21 +40,41 @@ class Bounds:
 
     limits: ServiceConfig
     context: int
+    sampled: int  # tokens in a prompt and its sample, whose last one is never read
     known: np.ndarray  # [V] bool
+    end_ids: tuple[int, ...]
+    images: ImageReader
 
     @classmethod
-    def of(cls, model: LanguageModel, limits: ServiceConfig) -> "Bounds":
+    def of(cls, model: LanguageModel, config: PretrainedConfig, limits: ServiceConfig) -> "Bounds":
         own = context_length(model.module.config) or limits.max_sequence_tokens
         known = np.ones(model.vocabulary.size, dtype=bool)
         known[list(model.vocabulary.banned)] = False
-        return cls(limits, min(own, limits.max_sequence_tokens), known)
+        context = min(own, limits.max_sequence_tokens)
+        images = ImageReader(config, model.module.config.model_type, context, limits.max_request_bytes)
+        return cls(limits, context, context + 1, known, model.vocabulary.end_ids, images)
 
-    def sequence(self, ids: np.ndarray, name: str) -> Tensor:
-        if not len(ids):
+    def sequence(self, chunks: Sequence[Chunk], name: str, read: Read) -> tuple[Prompt, Pictured | None]:
+        """Also its beginning, up to the end of its last image."""
+        end = max((place + 1 for place, chunk in enumerate(chunks) if isinstance(chunk, Picture)), default=0)
+        pictured = self._pictured(chunks[:end], name, read) if end else None
+        ids = np.concatenate([np.zeros(0, np.int64), *chunks[end:]])
+        if not (length := len(ids) + (len(pictured.ids) if pictured else 0)):
             raise UserError(f"{name} is empty. Give at least one token.")
-        if len(ids) > self.context:
-            raise TooLarge(f"{name} has {len(ids):,} tokens, and the limit is {self.context:,}. Shorten it.")
-        return self.ids(ids, name)
+        if length > self.context:
+            raise TooLarge(f"{name} has {length:,} tokens, and the limit is {self.context:,}. Shorten it.")
+        text = self.ids(ids, name)
+        return pictured.followed_by(text) if pictured else Prompt(text), pictured
+
+    def _pictured(self, chunks: Sequence[Chunk], name: str, read: Read) -> Pictured:
+        checked = [chunk if isinstance(chunk, Picture) else self.ids(chunk, name) for chunk in chunks]
+        key = tuple(chunk if isinstance(chunk, Picture) else chunk.numpy().tobytes() for chunk in checked)
+        if key not in read:
+            try:
+                read[key] = self.images.read(checked)
+            except UserError as error:
+                raise type(error)(f"{name}: {error}") from None
+        return read[key]
 
     def ids(self, ids: np.ndarray, name: str) -> Tensor:
         inside = (ids >= 0) & (ids < len(self.known))
@@ -78,11 +103,28 @@ class Datum:
     targets: Tensor  # [N, K]
     coefficients: Tensor  # [N, K] the weights, or the advantages
     sampler_logprobs: Tensor | None  # [N, 1] under an RL loss
+    trained: Tensor  # [N] bool
     flat: bool  # the targets came as [N]
+    pictured: Pictured | None = None  # its inputs up to the end of their last image
+
+    @property
+    def marked(self) -> Tensor:
+        """Its inputs, as `Pictured` marks them."""
+        if not self.pictured:
+            return self.inputs
+        return torch.cat([self.pictured.marked, self.inputs[len(self.pictured.ids) :]])
+
+    def prompt(self, length: int) -> Prompt:
+        """Its first inputs, and as many more as it takes to hold all images."""
+        if not self.pictured:
+            return Prompt(self.inputs[:length])
+        rest = self.inputs[len(self.pictured.ids) : length]
+        return self.pictured.followed_by(rest) if len(rest) else self.pictured
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in vars(self).values() if isinstance(tensor, Tensor))
+        arrays = (self.inputs, self.targets, self.coefficients, self.sampler_logprobs, self.pictured)
+        return sum(array.nbytes for array in arrays if array is not None)
 
 
 @dataclass(frozen=True)
@@ -107,10 +149,10 @@ def read_batch(body: bytes, bounds: Bounds) -> Batch:
         raise UserError("The request has no data. Give at least one datum.")
     tokens, sizes = zip(*(_unpacked_size(sent, loss) for sent in message.data[: MAX_SEQUENCES + 1]), strict=True)
     bounds.check_totals(len(message.data), sum(tokens), sum(sizes))
-    data = []
+    data, read = [], Read()
     for index, sent in enumerate(message.data):
         try:
-            data.append(_read_datum(sent, loss, bounds))
+            data.append(_read_datum(sent, loss, bounds, read))
         except UserError as error:
             raise type(error)(f"Datum {index}: {error}") from None
     return Batch(message.model_id, message.seq_id, loss, data, message.forward_only)
@@ -144,15 +186,23 @@ def described(failure: ValidationError, subject: str, names: dict[str, str] | No
 def _unpacked_size(sent: pb.Datum, loss: TinkerLoss) -> tuple[int, int]:
     """Its tokens, and its `Datum.nbytes`. A sparse array may be far larger than what was sent."""
     tokens = sum(len(chunk.encoded_text.tokens) for chunk in sent.model_input) // 4
-    widths = sent.loss_fn_inputs.get("target_tokens", pb.Tensor()).shape[1:2]
-    return tokens, tokens * (8 + 12 * min(max([1, *widths]), MAX_CANDIDATES) + 4 * loss.is_rl)
+    targets = sent.loss_fn_inputs.get("target_tokens", pb.Tensor())
+    if files := sum(len(chunk.image.data) for chunk in sent.model_input):  # a datum with other targets is refused
+        tokens = max(tokens, targets.shape[0] if targets.shape else len(targets.dense) // 4)
+    return tokens, files + tokens * (8 + 12 * min(max([1, *targets.shape[1:2]]), MAX_CANDIDATES) + 4 * loss.is_rl)
 
 
-def _read_datum(sent: pb.Datum, loss: TinkerLoss, bounds: Bounds) -> Datum:
-    if any(not chunk.HasField("encoded_text") for chunk in sent.model_input):
-        raise UserError(TEXT_ONLY)
-    tokens = _array(b"".join(chunk.encoded_text.tokens for chunk in sent.model_input), np.int32, "model_input")
-    inputs = bounds.sequence(tokens, "model_input")
+def _read_chunk(chunk: pb.Chunk) -> Chunk:
+    if chunk.HasField("encoded_text"):
+        return _array(chunk.encoded_text.tokens, np.int32, "model_input")
+    if not chunk.HasField("image"):
+        raise UserError(UNKNOWN_CHUNK)
+    return Picture(chunk.image.data, chunk.image.expected_tokens if chunk.image.HasField("expected_tokens") else None)
+
+
+def _read_datum(sent: pb.Datum, loss: TinkerLoss, bounds: Bounds, read: Read) -> Datum:
+    whole, pictured = bounds.sequence(list(map(_read_chunk, sent.model_input)), "model_input", read)
+    inputs = whole.ids
     needed = ["target_tokens", *(["logprobs", "advantages"] if loss.is_rl else ["weights"])]
     if missing := [name for name in needed if name not in sent.loss_fn_inputs]:
         raise UserError(f"{loss.name} needs {', '.join(needed)} in loss_fn_inputs. Add {missing[0]}.")
@@ -161,7 +211,7 @@ def _read_datum(sent: pb.Datum, loss: TinkerLoss, bounds: Bounds) -> Datum:
 
     used = [*needed, *(name for name in _MASKS if name in sent.loss_fn_inputs)]
     arrays = {name: _dense(sent.loss_fn_inputs[name], name, len(inputs)) for name in dict.fromkeys(used)}
-    targets, coefficients = arrays["target_tokens"], arrays[needed[-1]]
+    targets = arrays["target_tokens"]
     if targets.dtype.kind != "i":
         raise UserError("target_tokens holds floats. Give integers.")
     if loss.is_rl and targets.size != len(inputs):
@@ -169,19 +219,17 @@ def _read_datum(sent: pb.Datum, loss: TinkerLoss, bounds: Bounds) -> Datum:
     for name, array in arrays.items():
         if array.shape != targets.shape:
             raise UserError(f"{name} has the shape {list(array.shape)}. Give it that of target_tokens.")
-        if name not in needed and (coefficients * array != coefficients).any():
-            raise UserError(f"{loss.name} would ignore {name}. Multiply it into the {needed[-1]}, and remove it.")
 
     def columns(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.float32)).view(len(inputs), -1)
 
-    return Datum(
-        inputs=inputs,
-        targets=bounds.ids(targets.ravel(), "target_tokens").view(len(inputs), -1),
-        coefficients=columns(coefficients),
-        sampler_logprobs=columns(arrays["logprobs"]) if loss.is_rl else None,
-        flat=targets.ndim == 1,
-    )
+    coefficients, logprobs = columns(arrays[needed[-1]]), columns(arrays["logprobs"]) if loss.is_rl else None
+    trained = loss.reaches(coefficients, logprobs)
+    for name in (name for name in arrays if name not in needed and (columns(arrays[name])[trained] != 1).any()):
+        also = ", and put 0 in logprobs where it is 0" if loss.beta else ""
+        raise UserError(f"{loss.name} would ignore {name}. Multiply it into the {needed[-1]}{also}, and remove it.")
+    ids = bounds.ids(targets.ravel(), "target_tokens").view(len(inputs), -1)
+    return Datum(inputs, ids, coefficients, logprobs, trained.any(1), targets.ndim == 1, pictured)
 
 
 def _dense(tensor: pb.Tensor, name: str, length: int) -> np.ndarray:

@@ -17,6 +17,7 @@ _DEFAULTS: dict[str, dict[str, float]] = {
     "importance_sampling": {},
     "ppo": {_LOW: 0.8, _HIGH: 1.2},
     "cispo": {_LOW: 0.0, _HIGH: 4.0},
+    "dro": {"beta": 0.05},
 }
 
 
@@ -24,6 +25,7 @@ _DEFAULTS: dict[str, dict[str, float]] = {
 class TinkerLoss:
     name: str
     clipping: PolicyConfig
+    beta: float = 0  # of the squared distance from the sampler's log-prob
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, float | str]) -> "TinkerLoss":
@@ -42,11 +44,19 @@ class TinkerLoss:
         low, high = bounds[_LOW], bounds[_HIGH]
         if not 0 <= low <= high:
             raise UserError(f"loss_fn_config: {_LOW} is {low:g} and {_HIGH} is {high:g}. Keep 0 <= low <= high.")
-        return cls(name, PolicyConfig.model_construct(clip_low=1 - low, clip_high=high - 1, dual_clip=None))
+        if not 0 <= (beta := bounds.get("beta", 0)) < math.inf:
+            raise UserError(f"loss_fn_config: beta is {beta:g}. Give a finite number of at least 0.")
+        return cls(name, PolicyConfig.model_construct(clip_low=1 - low, clip_high=high - 1, dual_clip=None), beta)
 
     @property
     def is_rl(self) -> bool:
         return self.name != "cross_entropy"
+
+    def reaches(self, coefficients: Tensor, sampler_logprobs: Tensor | None) -> Tensor:
+        """[N, K] each -> [N, K]: where it has a gradient. A prompt's tokens come with 0 in both."""
+        if self.beta and sampler_logprobs is not None:
+            return (coefficients != 0) | (sampler_logprobs != 0)
+        return coefficients != 0
 
     def total(self, logprobs: Tensor, coefficients: Tensor, sampler_logprobs: Tensor | None) -> Tensor:
         """All [N, K]. The coefficients are the weights, or the advantages."""
@@ -55,4 +65,7 @@ class TinkerLoss:
         tokens = Tokens(logprobs.double(), sampler_logprobs.double(), coefficients.double())
         if self.name == "importance_sampling":
             return -(tokens.ratio * tokens.advantages).sum()
+        if self.name == "dro":
+            distance = (tokens.logprobs - sampler_logprobs) * self.reaches(coefficients, sampler_logprobs)
+            return (self.beta / 2 * distance**2 - tokens.logprobs * tokens.advantages).sum()
         return (ppo if self.name == "ppo" else cispo)(tokens, self.clipping).sum()

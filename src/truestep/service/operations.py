@@ -3,48 +3,82 @@
 import contextlib
 import secrets
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from tinker import types
 
 from truestep.engines.storage import load_tensors, save_tensors
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.models.weight_files import write_adapter_weights
-from truestep.service import sampling, training
-from truestep.service.adapters import AdapterSlot, SharedBase, Trainer, read_weights
+from truestep.service import training
+from truestep.service.adapters import SharedBase, Trainer, load_weights
+from truestep.service.catalog import Catalog, ServedModel
 from truestep.service.inputs import Batch, Bounds, read_adam
+from truestep.service.links import Links
+from truestep.service.orders import Order
+from truestep.service.rounds import LocalSampling
+from truestep.service.sampling import SampleRequest
 from truestep.service.scheduler import Job, Result, Scheduler
 from truestep.service.settings import Settings
-from truestep.service.store import WEIGHTS, CheckpointPath, LoraSpec, Manifest, State, disk_errors_reported, tenant_name
+from truestep.service.shards import Shards
+from truestep.service.store import (
+    WEIGHTS,
+    CheckpointPath,
+    LoraSpec,
+    Manifest,
+    State,
+    disk_errors_reported,
+    readable,
+    tenant_name,
+)
 from truestep.service.tenants import Run, Snapshot, Tenant
+from truestep.service.through_vllm import VllmSampling
 from truestep.system import disk
-from truestep.system.devices import device_limits
+from truestep.system.devices import keeping_device
 
 Reply = dict[str, Any]
-Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest
+Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest | types.SaveWeightsExternalRequest
 
 _HOUR, _TEN_YEARS = 3600, 3653 * 86400
 
 
 class Service:
-    def __init__(self, settings: Settings, keys: list[str], state: State) -> None:
+    def __init__(self, settings: Settings, keys: list[str], state: State, shards: Shards | None = None) -> None:
         self.settings, self._scratch = settings, state.scratch
-        self.base = SharedBase(settings)
-        self.bounds = Bounds.of(self.base.model, settings.service)
-        self.scheduler = Scheduler(tidy=self.base.offload_idle_adapters)
+        self.catalog = Catalog(settings, shards)
+        self.base = SharedBase(settings, self.catalog, shards)
+        self.scheduler = Scheduler(self.base.offload_idle_adapters, setup=keeping_device(settings.recipe.model.device))
+        self._local, self._vllm = LocalSampling(settings, self.base), None
         replay = settings.recipe.rollout.replay
         self.tenants = {
             tenant_name(k): Tenant(state.store_for(k), settings.service, replay, self._release) for k in keys
         }
+        self.links = Links(tenant.store for tenant in self.tenants.values())
+        with contextlib.ExitStack() as starting:
+            if settings.recipe.vllm_sampler:
+                parts = self.catalog.base, self.base, shards, self.scheduler
+                self._vllm = VllmSampling(settings, *parts, state.servers, starting)
+            self.close = starting.pop_all().close
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.catalog.base.bounds
+
+    @property
+    def name(self) -> str:
+        """The base model's, as replies give it."""
+        return self.catalog.base.names[0]
+
+    @property
+    def schedulers(self) -> list[Scheduler]:
+        return [self.scheduler, *([self._vllm.scheduler] if self._vllm else [])]
 
     def create_model(self, tenant: Tenant, sent: types.CreateModelRequest) -> Reply:
-        self.check_base_model(sent.base_model)
+        self.catalog.check_is_base(sent.base_model)
         _check_optimizer(sent.optimizer_config)
         lora, own, most = sent.lora_config, self.settings.recipe.model.lora, self.settings.service.max_rank
         if lora is None:
@@ -58,7 +92,7 @@ class Service:
         return self._open_run(tenant, sent, lambda: self.base.new_trainer(spec, seed))
 
     def load_weights(self, tenant: Tenant, sent: types.LoadWeightsRequest) -> Reply:
-        self.check_base_model(sent.base_model)
+        self.catalog.check_is_base(sent.base_model)
         _check_optimizer(sent.optimizer_config)
         address = CheckpointPath.parse(sent.path)
         if sent.optimizer and address.kind != "weights":
@@ -68,8 +102,8 @@ class Service:
             with tenant.store.reading(address) as (folder, manifest):
                 trainer = self.base.new_trainer(manifest.shape, seed=0)
                 try:
-                    with _readable(address):
-                        read_weights(trainer.model, folder / WEIGHTS)
+                    with readable(address):
+                        load_weights(trainer.model, folder / WEIGHTS)
                         if sent.optimizer:
                             load_tensors(trainer.engine.optimizer.state(), folder / "optimizer")
                 except Exception:
@@ -80,8 +114,8 @@ class Service:
         return self._open_run(tenant, sent, load)
 
     def get_info(self, tenant: Tenant, sent: types.GetInfoRequest) -> Reply:
-        name, rank = self.settings.name, _created(tenant.run(sent.model_id)).spec.rank
-        data = {"model_name": self.settings.source, "tokenizer_id": self.settings.recipe.model.path}
+        base, name, rank = self.catalog.base, self.name, _created(tenant.run(sent.model_id)).spec.rank
+        data = {"model_name": name if base.names[1:] else base.source, "tokenizer_id": base.config.path}
         return {"model_id": sent.model_id, "model_data": data, "model_name": name, "is_lora": True, "lora_rank": rank}
 
     def forward_backward(self, tenant: Tenant, batch: Batch) -> Reply:
@@ -94,6 +128,11 @@ class Service:
 
     def save_weights(self, tenant: Tenant, sent: types.SaveWeightsRequest) -> Reply:
         return self._save(tenant, sent, "weights", sent.overwrite)
+
+    def save_weights_external(self, tenant: Tenant, sent: types.SaveWeightsExternalRequest) -> Reply:
+        if sent.age_encryption_recipients:
+            raise UserError("Encrypting weights is not supported. Remove age_encryption_recipients.")
+        return self._save(tenant, sent, "external_weights", overwrite=False)
 
     def save_weights_for_sampler(self, tenant: Tenant, sent: types.SaveWeightsForSamplerRequest) -> Reply:
         if sent.kind != "snapshot":
@@ -120,41 +159,35 @@ class Service:
     def create_sampling_session(
         self, tenant: Tenant, sent: types.CreateSamplingSessionRequest, saved: tuple[CheckpointPath, Manifest] | None
     ) -> Reply:
-        self.check_base_model(sent.base_model)
+        if saved:
+            self.catalog.check_is_base(sent.base_model)
+        teacher = None if (served := self.catalog.find(sent.base_model)) is self.catalog.base else served
         tenant.hear_from(sent.session_id)
-        sampler_id = f"{sent.session_id}:sample:{sent.sampling_session_seq_id}"
-        tenant.add_snapshot(sampler_id, Snapshot(sent.session_id, saved[1].shape if saved else None, saved))
+        sampler_id, spec = f"{sent.session_id}:sample:{sent.sampling_session_seq_id}", saved[1].shape if saved else None
+        tenant.add_snapshot(sampler_id, Snapshot(sent.session_id, spec, saved, teacher=teacher))
         return {"sampling_session_id": sampler_id}
 
-    def sample(self, tenant: Tenant, sent: types.SampleRequest, request: sampling.SampleRequest) -> Reply:
-        if sent.sampling_session_id is None:
+    def sampled_from(self, tenant: Tenant, sampler_id: str | None) -> tuple[Snapshot, ServedModel]:
+        if sampler_id is None:
             raise UserError("Sampling needs a sampling_session_id. Use create_sampling_client.")
-        snapshot = tenant.snapshot(sent.sampling_session_id)
+        snapshot = tenant.snapshot(sampler_id)
+        return snapshot, snapshot.teacher or self.catalog.base
 
-        def run(requests: list[sampling.SampleRequest]) -> list[Result]:
-            if not tenant.is_open(snapshot.session):
-                raise UserError("Its session ended before this request's turn came. Make a new ServiceClient.")
-            return [*sampling.sample(self._loaded_slot(tenant, snapshot), requests, tenant.memory)]
-
-        # Rounding depends on what is decoded together, and that on timing. So whoever gives a seed is served alone.
-        seeded = sent.sampling_params.seed is not None
-        batch = None if seeded else (snapshot, request.sampling.model_dump_json(), request.ignores_ends)
-        rows = device_limits(self.base.model.device).decoding_rows
-        limits, tokens = self.settings.service, len(request.rollouts.prompt.ids) + request.new_tokens
-        share = max(
-            request.rollouts.samples / rows,
-            tokens / limits.max_request_tokens,
-            request.new_tokens / limits.max_sampled_tokens,
-        )
-        request_id = _request_id(sent.sampling_session_id, sent.seq_id)
+    def sample(self, tenant: Tenant, sent: types.SampleRequest, request: SampleRequest) -> Reply:
+        order = Order(tenant, *self.sampled_from(tenant, sent.sampling_session_id), request)
+        request_id = _request_id(str(sent.sampling_session_id), sent.seq_id)
         if request_id not in tenant.futures:
-            self._submit(tenant, request_id, Job(run, request, batch, share), request.nbytes, for_sampling=True)
+            job, scheduler = self._sampling_job(order)
+            self._submit(tenant, request_id, job, request.nbytes, scheduler)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{i}" for i in range(sent.num_samples)]}
 
-    def check_base_model(self, name: str | None) -> None:
-        path = self.settings.recipe.model.path
-        if name is not None and name not in (self.settings.name, self.settings.source, path, Path(path).name):
-            raise UserError(f"The base model {shown(name)} is not served here. Use {self.settings.name}.")
+    def _sampling_job(self, order: Order) -> tuple[Job, Scheduler]:
+        if self._vllm and not order.snapshot.teacher:
+            if not (lacking := self._vllm.lacks(order)):
+                return self._vllm.job(order), self._vllm.scheduler
+            if not order.served.is_whole:
+                raise UserError(lacking)
+        return self._local.job(order), self.scheduler
 
     def _open_run(
         self, tenant: Tenant, sent: types.CreateModelRequest | types.LoadWeightsRequest, create: Callable[[], Trainer]
@@ -193,10 +226,12 @@ class Service:
             run.last_seq_id = seq_id
         return {"request_id": request_id, "model_id": model_id}
 
-    def _submit(self, tenant: Tenant, request_id: str, job: Job, size: int = 0, for_sampling: bool = False) -> None:
-        tenant.futures.check_room(size, for_sampling)
+    def _submit(
+        self, tenant: Tenant, request_id: str, job: Job, size: int = 0, scheduler: Scheduler | None = None
+    ) -> None:
+        tenant.futures.check_room(size, for_sampling=isinstance(job.request, Order))
         tenant.futures.add(request_id, job.future, size)
-        self.scheduler.submit(tenant, job)
+        (scheduler or self.scheduler).submit(tenant, job)
 
     def _release(self, tenant: Tenant, run: Run) -> None:
         def work() -> Result:
@@ -209,6 +244,7 @@ class Service:
     def _save(self, tenant: Tenant, sent: Save, kind: str, overwrite: bool) -> Reply:
         run = tenant.run(sent.model_id)
         address, ttl = CheckpointPath.named(sent.model_id, kind, sent.path), sent.ttl_seconds
+        metadata = getattr(sent, "user_metadata", None)
         if ttl is not None and not _HOUR <= ttl <= _TEN_YEARS:
             raise UserError(f"ttl_seconds is {ttl}. Keep it between an hour and ten years, or leave it out.")
 
@@ -219,7 +255,7 @@ class Service:
                 shape=trainer.spec,
                 time=now,
                 expires_at=expiry,
-                user_metadata=sent.user_metadata,
+                user_metadata=metadata,
                 run_metadata=run.metadata,
             )
             with tenant.store.writing(address, manifest, overwrite) as folder:
@@ -229,40 +265,7 @@ class Service:
                     save_tensors(trainer.engine.optimizer.state(), folder / "optimizer")
             return {"path": str(address)}
 
-        return self._in_order(tenant, sent.model_id, sent.seq_id, save, len(str(sent.user_metadata)))
-
-    def _loaded_slot(self, tenant: Tenant, snapshot: Snapshot) -> AdapterSlot:
-        slot = self.base.slot(snapshot.spec)
-        if snapshot.spec:
-            with _weights_of(tenant, snapshot) as file:
-                if slot.holds != weakref.ref(snapshot):
-                    slot.holds = None
-                    read_weights(slot.model, file)
-                    slot.holds = weakref.ref(snapshot)
-        return slot
-
-
-@contextlib.contextmanager
-def _weights_of(tenant: Tenant, snapshot: Snapshot) -> Iterator[Path]:
-    if snapshot.checkpoint is None:
-        assert snapshot.file is not None
-        with _readable("This snapshot"):
-            yield snapshot.file
-        return
-    address, as_opened = snapshot.checkpoint
-    with tenant.store.reading(address) as (folder, manifest):
-        if manifest != as_opened:
-            raise UserError(f"{address} was replaced after this sampling client was made. Make a new one.")
-        with _readable(address):
-            yield folder / WEIGHTS
-
-
-@contextlib.contextmanager
-def _readable(subject: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError, UserError) as error:
-        raise UserError(f"{subject} is damaged, or does not fit this model. Use another checkpoint.") from error
+        return self._in_order(tenant, sent.model_id, sent.seq_id, save, len(str(metadata)))
 
 
 def _created(run: Run) -> Trainer:

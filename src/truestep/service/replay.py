@@ -1,5 +1,6 @@
 """Remembers the distribution that each token was drawn from, since Tinker's protocol cannot carry it."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from truestep.records import Rollout, SampledFrom
+from truestep.service.images import marked_ids
 
 BYTES_PER_TOKEN = 300  # of the key, the record and the table, beside the support's ids
 
@@ -19,24 +21,27 @@ class ReplayMemory:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._tokens: OrderedDict[bytes, SampledFrom] = OrderedDict()
+        self._lock = threading.Lock()  # vLLM's samples come on a thread of their own
         self.bytes = 0
 
     def remember(self, rollout: Rollout, temperature: float) -> None:
-        inputs = torch.cat([rollout.prompt.ids, rollout.ids[:-1]])
-        for key, support in zip(_keys(inputs, rollout.ids, rollout.logprobs), _supports_of(rollout), strict=True):
-            self._forget(key)
-            self._tokens[key] = SampledFrom(temperature, support)
-            self.bytes += BYTES_PER_TOKEN + len(support)
-            while self.bytes > self._max_bytes:
-                self._forget(next(iter(self._tokens)))
+        inputs = torch.cat([marked_ids(rollout.prompt), rollout.ids[:-1]])
+        with self._lock:
+            for key, support in zip(_keys(inputs, rollout.ids, rollout.logprobs), _supports_of(rollout), strict=True):
+                self._forget(key)
+                self._tokens[key] = SampledFrom(temperature, support)
+                self.bytes += BYTES_PER_TOKEN + len(support)
+                while self.bytes > self._max_bytes:
+                    self._forget(next(iter(self._tokens)))
 
     def recall(self, inputs: Tensor, targets: Tensor, logprobs: Tensor) -> list[SampledFrom | None]:
         """All [N]. A position matches if its target was sampled after the same tokens, with that very log-prob."""
         found = []
-        for key in _keys(inputs, targets, logprobs):
-            found.append(drawn := self._tokens.get(key))
-            if drawn:
-                self._tokens.move_to_end(key)
+        with self._lock:
+            for key in _keys(inputs, targets, logprobs):
+                found.append(drawn := self._tokens.get(key))
+                if drawn:
+                    self._tokens.move_to_end(key)
         return found
 
     def _forget(self, key: bytes) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
@@ -20,7 +21,7 @@ from truestep.service.operations import Reply, Service
 from truestep.service.refusals import Gone, NotFound, Unauthorized
 from truestep.service.sampling import read_sample_request
 from truestep.service.settings import MAX_SEQUENCES
-from truestep.service.store import PEFT_FILES, CheckpointPath, StoredCheckpoint, tenant_name
+from truestep.service.store import KINDS, PEFT_FILES, CheckpointPath, CheckpointStore, StoredCheckpoint, tenant_name
 from truestep.service.tenants import Tenant
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -29,6 +30,7 @@ _POLL_SECONDS = 20  # the client gives a poll 45, and polls again at once
 _SWEEP_SECONDS = 30
 _NO_LIMIT = 2**62
 _CHECKPOINT = "/training_runs/{run}/checkpoints/{kind}/{name}"
+_LAST = {"weights": "last_checkpoint", "sampler_weights": "last_sampler_checkpoint"}
 
 
 class _WeightsInfoRequest(BaseModel):
@@ -62,6 +64,7 @@ async def _body(request: Request, service: Served, _: Caller) -> bytes:
 
 
 Body = Annotated[bytes, Depends(_body)]
+Count = Annotated[int, Query(ge=0)]
 router = APIRouter(prefix="/api/v1", dependencies=[Depends(_tenant)])
 
 
@@ -71,6 +74,7 @@ def build_app(service: Service) -> FastAPI:
     for kind in (UserError, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     app.get("/api/v1/healthz")(_health)
+    app.get("/api/v1/links/{token}/{run}/{kind}/{name}/{file}")(_linked_file)
     app.include_router(router)
     app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unsupported)
     return app
@@ -87,11 +91,12 @@ async def _running(app: FastAPI) -> AsyncIterator[None]:
                 tenant.end_silent_sessions(service.settings.service.session_minutes * 60)
                 tenant.futures.file_results()
 
-    service.scheduler.start()
+    for scheduler in service.schedulers:
+        scheduler.start()
     sweeper = asyncio.create_task(sweep())
     yield
     sweeper.cancel()
-    await run_in_threadpool(service.scheduler.stop)
+    await asyncio.gather(*(run_in_threadpool(scheduler.stop) for scheduler in service.schedulers))
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
@@ -103,6 +108,11 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 async def _health() -> Reply:
     return {"status": "ok"}
+
+
+def _linked_file(token: str, run: str, kind: str, name: str, file: str, service: Served) -> Response:
+    address = CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")
+    return _file(service.links.store_of(token, address), address, file)
 
 
 async def _unsupported(request: Request, path: str, _: Caller) -> None:
@@ -130,6 +140,7 @@ _add_plain_route(Service.load_weights, types.LoadWeightsRequest)
 _add_plain_route(Service.get_info, types.GetInfoRequest)
 _add_plain_route(Service.optim_step, types.OptimStepRequest)
 _add_plain_route(Service.save_weights, types.SaveWeightsRequest)
+_add_plain_route(Service.save_weights_external, types.SaveWeightsExternalRequest)
 _add_plain_route(Service.save_weights_for_sampler, types.SaveWeightsForSamplerRequest)
 
 
@@ -158,8 +169,12 @@ async def telemetry() -> Reply:
 
 @router.get("/get_server_capabilities")
 async def capabilities(service: Served) -> Reply:
-    model = {"model_name": service.settings.name, "max_context_length": service.bounds.context}
-    return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+    models = [
+        {"model_name": name, "max_context_length": one.bounds.context, "trainable": one is service.catalog.base}
+        for one in service.catalog.models
+        for name in one.names
+    ]
+    return {"supported_models": [model | {"sampleable": True} for model in models]}
 
 
 @router.post("/create_session")
@@ -197,18 +212,19 @@ async def create_sampling_session(service: Served, tenant: Caller, body: Body) -
 
 @router.get("/samplers/{sampler_id}")
 async def get_sampler(sampler_id: str, service: Served, tenant: Caller) -> Reply:
-    checkpoint = tenant.snapshot(sampler_id).checkpoint
+    snapshot, served = service.sampled_from(tenant, sampler_id)
     return {
         "sampler_id": sampler_id,
-        "base_model": service.settings.source,
-        "model_path": checkpoint and str(checkpoint[0]),
+        "base_model": served.source,
+        "model_path": snapshot.checkpoint and str(snapshot.checkpoint[0]),
     }
 
 
 @router.post("/asample")
 async def sample(service: Served, tenant: Caller, body: Body) -> Reply:
     sent = _parsed(types.SampleRequest, body)
-    return service.sample(tenant, sent, await run_in_threadpool(read_sample_request, sent, service.bounds))
+    bounds = service.sampled_from(tenant, sent.sampling_session_id)[1].bounds
+    return service.sample(tenant, sent, await run_in_threadpool(read_sample_request, sent, bounds))
 
 
 @router.post("/retrieve_future")
@@ -225,38 +241,21 @@ async def retrieve_future(tenant: Caller, body: Body) -> Response:
 
 
 @router.get("/checkpoints")
-def list_checkpoints(
-    service: Served, tenant: Caller, limit: Annotated[int, Query(ge=0)] = 100, offset: Annotated[int, Query(ge=0)] = 0
-) -> Reply:
-    found = tenant.store.checkpoints()
-    return {
-        "checkpoints": [_checkpoint(service, listed) for listed in found[offset : offset + limit]],
-        "cursor": {"offset": offset, "limit": limit, "total_count": len(found)},
-    }
+def list_checkpoints(service: Served, tenant: Caller, limit: Count = 100, offset: Count = 0) -> Reply:
+    return _page("checkpoints", [_checkpoint(service, one) for one in tenant.store.checkpoints()], limit, offset)
+
+
+@router.get("/training_runs")
+def list_training_runs(service: Served, tenant: Caller, limit: Count = 20, offset: Count = 0) -> Reply:
+    runs = sorted(_training_runs(service, tenant).values(), key=lambda run: run["last_request_time"], reverse=True)
+    return _page("training_runs", runs, limit, offset)
 
 
 @router.get("/training_runs/{run}")
 def get_training_run(run: str, service: Served, tenant: Caller) -> Reply:
-    """Once its session has ended, a run is known by its checkpoints."""
-    saved = [one for one in tenant.store.checkpoints() if one.address.run == run]
-    if (live := tenant.runs.get(run)) and live.trainer:
-        spec, time, metadata = live.trainer.spec, live.last_request, live.metadata
-    elif saved:
-        spec, time, metadata = saved[0].manifest.shape, saved[0].manifest.time, saved[0].manifest.run_metadata
-    else:
-        raise _no_run(run)
-    newest = {one.address.kind: _checkpoint(service, one) for one in reversed(saved)}
-    return {
-        "training_run_id": run,
-        "base_model": service.settings.name,
-        "model_owner": tenant.store.owner,
-        "is_lora": True,
-        "lora_rank": spec.rank,
-        "last_request_time": time,
-        "last_checkpoint": newest.get("weights"),
-        "last_sampler_checkpoint": newest.get("sampler_weights"),
-        "user_metadata": metadata,
-    }
+    if found := _training_runs(service, tenant).get(run):
+        return found
+    raise _no_run(run)
 
 
 @router.get("/training_runs/{run}/checkpoints")
@@ -276,19 +275,58 @@ def delete_checkpoint_of_no_kind(name: str) -> None:
     raise UserError(f"{shown(name)} is no checkpoint_id. Put weights/ or sampler_weights/ before the name.")
 
 
+@router.get(_CHECKPOINT + "/external_weights_urls")
+def links(run: str, kind: str, name: str, request: Request, service: Served, tenant: Caller) -> Reply:
+    tenant.store.manifest(address := CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"))
+    token, expiry = service.links.token(tenant.store, address)
+    folder = f"{request.base_url}api/v1/links/{token}/{run}/{kind}/{name}"
+    return {"urls": {file: f"{folder}/{file}" for file in PEFT_FILES}, "expires": datetime.fromtimestamp(expiry, UTC)}
+
+
 @router.get(_CHECKPOINT + "/{file}")
 def download(run: str, kind: str, name: str, file: str, tenant: Caller) -> Response:
-    if file not in PEFT_FILES:
-        raise NotFound(f"Fetching {shown(file)} is not supported. A checkpoint has {' and '.join(PEFT_FILES)}.")
-    with tenant.store.reading(CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")) as (folder, _):
-        return FileResponse(folder / file)
+    return _file(tenant.store, CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"), file)
 
 
 @router.post("/weights_info")
 def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
     shape = tenant.store.manifest(CheckpointPath.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
     switches = {"train_attn": shape.attention, "train_mlp": shape.mlp, "train_unembed": shape.unembedding}
-    return {"base_model": service.settings.name, "is_lora": True, "lora_rank": shape.rank} | switches
+    return {"base_model": service.name, "is_lora": True, "lora_rank": shape.rank} | switches
+
+
+def _file(store: CheckpointStore, address: CheckpointPath, file: str) -> Response:
+    if file not in PEFT_FILES:
+        raise NotFound(f"Fetching {shown(file)} is not supported. A checkpoint has {' and '.join(PEFT_FILES)}.")
+    with store.reading(address) as (folder, _):
+        return FileResponse(folder / file)
+
+
+def _training_runs(service: Service, tenant: Tenant) -> dict[str, Reply]:
+    """Once its session has ended, a run is known by its checkpoints."""
+    runs: dict[str, Reply] = {}
+
+    def note(run: str, rank: int, time: datetime, metadata: dict[str, str] | None) -> Reply:
+        fixed = {"training_run_id": run, "base_model": service.name, "model_owner": tenant.store.owner, "is_lora": True}
+        known = runs.setdefault(run, fixed | dict.fromkeys(_LAST.values()))
+        known.update(lora_rank=rank, last_request_time=time, user_metadata=metadata)
+        return known
+
+    for saved in reversed(tenant.store.checkpoints()):
+        known = note(saved.address.run, saved.manifest.shape.rank, saved.manifest.time, saved.manifest.run_metadata)
+        if saved.address.kind in _LAST:
+            known[_LAST[saved.address.kind]] = _checkpoint(service, saved)
+    for run, live in list(tenant.runs.items()):
+        if live.trainer:
+            note(run, live.trainer.spec.rank, live.last_request, live.metadata)
+    return runs
+
+
+def _page(name: str, found: list[Reply], limit: int, offset: int) -> Reply:
+    return {
+        name: found[offset : offset + limit],
+        "cursor": {"offset": offset, "limit": limit, "total_count": len(found)},
+    }
 
 
 def _no_run(run: str) -> NotFound:
@@ -299,8 +337,8 @@ def _checkpoint(service: Service, listed: StoredCheckpoint) -> dict[str, Any]:
     address = listed.address
     return listed.manifest.model_dump(mode="json", include={"time", "expires_at", "user_metadata"}) | {
         "checkpoint_id": f"{address.kind}/{address.name}",
-        "checkpoint_type": "training" if address.kind == "weights" else "sampler",
+        "checkpoint_type": KINDS[address.kind],
         "tinker_path": str(address),
         "size_bytes": listed.size,
-        "base_model": service.settings.name,
+        "base_model": service.name,
     }

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import AwareDatetime, PositiveFloat, PositiveInt
+from safetensors import SafetensorError
 
 from truestep.config import Section
 from truestep.errors import RunFailed, UserError
@@ -30,9 +31,10 @@ FORMAT = 1
 MANIFEST = "truestep-checkpoint.json"
 WEIGHTS = "adapter_model.safetensors"
 PEFT_FILES = ("adapter_config.json", WEIGHTS)
+KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}  # and the client's words
 
 _NAME = re.compile(r"\w[\w.=+-]{0,127}", re.ASCII)
-_PATH = re.compile(rf"tinker://([0-9a-f]+:train:\d{{1,20}})/(weights|sampler_weights)/({_NAME.pattern})", re.ASCII)
+_PATH = re.compile(rf"tinker://([0-9a-f]+:train:\d{{1,20}})/({'|'.join(KINDS)})/({_NAME.pattern})", re.ASCII)
 
 
 class LoraSpec(Section):
@@ -172,6 +174,7 @@ class State:
         self._folder = folder = folder.expanduser().resolve()
         self._record = folder / "service.json"
         self.scratch = folder / "snapshots"  # the unnamed ones, which end with their session
+        self.servers = folder / "vllm"  # their logs, and adapters on their way to them
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not (folder / "tenants").is_dir() and any(path.name[0] != "." for path in folder.iterdir()):
@@ -208,6 +211,7 @@ class State:
                 disk.finish_replacing(kind)
                 disk.remove_leftovers(kind)
             shutil.rmtree(self.scratch, ignore_errors=True)
+            shutil.rmtree(self.servers / "weights", ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
         disk.write_durably(self._record, json.dumps(record, indent=2) + "\n")
 
@@ -251,6 +255,14 @@ def disk_errors_reported() -> Iterator[None]:
         raise UserError(
             "The service's disk is full or failing. Earlier checkpoints are intact. Delete some, and try again."
         ) from error
+
+
+@contextlib.contextmanager
+def readable(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError, UserError) as error:
+        raise UserError(f"{subject} is damaged, or does not fit this model. Use another checkpoint.") from error
 
 
 def _missing(address: CheckpointPath) -> NotFound:

@@ -11,6 +11,7 @@ from time import monotonic
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.service.adapters import Trainer
+from truestep.service.catalog import ServedModel
 from truestep.service.refusals import Busy, NotFound
 from truestep.service.replay import ReplayMemory
 from truestep.service.scheduler import Result
@@ -38,12 +39,13 @@ class Run:
 
 @dataclass(eq=False)
 class Snapshot:
-    """A sampling client: on the base model, on a checkpoint, or on an unnamed file."""
+    """A sampling client: on the base model, on a checkpoint, on an unnamed file, or on a teacher."""
 
     session: str
     spec: LoraSpec | None = None
     checkpoint: tuple[CheckpointPath, Manifest] | None = None
     file: Path | None = None
+    teacher: ServedModel | None = None
 
 
 class Futures:

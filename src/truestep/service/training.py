@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ from truestep.interfaces import Loss
 from truestep.metrics.gap import gap_metrics
 from truestep.records import ForwardOptions, ForwardOutput, Prompt, Rollout, SampledFrom, Targets
 from truestep.service.adapters import Trainer
+from truestep.service.images import Within
 from truestep.service.inputs import Batch, Datum
+from truestep.service.losses import TinkerLoss
 from truestep.service.replay import ReplayMemory
 
 _PLAIN = SampledFrom()
@@ -35,6 +38,8 @@ _GAP_REDUCTIONS = {
     "logp_diff_abs_max": "max",
     "logp_diff_tokens": "sum",
 }
+_REDUCTIONS = {"replayed_share": "mean"} | _GAP_REDUCTIONS
+_COMPARED = "logp_diff_tokens:sum"
 
 Recalled = Sequence[SampledFrom | None]  # for each position of a datum
 
@@ -44,19 +49,19 @@ class _Overflow(Exception):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Span(Rollout):
+class _Span(Within):
     """Consecutive positions of a datum. Its `ids` are only what the model reads."""
 
     datum: Datum
     rows: slice
 
     @classmethod
-    def cut(cls, datum: Datum, recalled: Recalled, prompt: Prompt, stop: int, group: int) -> "_Span":
-        rows = slice(len(prompt.ids) - 1, stop)
+    def cut(cls, datum: Datum, recalled: Recalled, prompt: Prompt, rows: slice, group: int) -> "_Span":
         ids = F.pad(datum.inputs[rows][1:], (0, 1))  # the last one is never read
         targets = Targets(datum.targets[rows], [one or _PLAIN for one in recalled[rows]])
+        trained = datum.trained[rows]
         return cls(
-            prompt, ids, group=group, trained=datum.coefficients[rows].any(1), targets=targets, datum=datum, rows=rows
+            prompt, ids, group=group, trained=trained, targets=targets, first=rows.start + 1, datum=datum, rows=rows
         )
 
 
@@ -66,28 +71,41 @@ def forward_backward(trainer: Trainer, batch: Batch, memory: ReplayMemory | None
     spans = _cut(batch.data, recalled, trainer.model.features.shared_prompts)
     unique = list(dict.fromkeys(span for own in spans for span in own))
     while True:
-        with contextlib.suppress(_Overflow), _all_or_nothing(engine):
-            outputs = within_memory(engine, lambda: _run(engine, batch, unique))
-            logprobs = [torch.cat([outputs[span] for span in own]) for own in spans]
-            return _output(batch, logprobs, _metrics(batch, logprobs, recalled))
+        with contextlib.suppress(_Overflow):
+            with _all_or_nothing(engine):
+                outputs = within_memory(engine, lambda: _run(engine, batch, unique))
+                logprobs = [torch.cat([outputs[span] for span in own]) for own in spans]
+                output = _output(batch, logprobs, metrics := _metrics(batch, logprobs, recalled))
+            trainer.gaps += [metrics] if _COMPARED in metrics and not batch.forward_only else []
+            return output
 
 
 def optimizer_step(trainer: Trainer, config: OptimizerConfig) -> dict[str, Any]:
     trainer.engine.optimizer.reconfigure(config)
+    gaps, trainer.gaps = trainer.gaps, []
     if not math.isfinite(norm := trainer.engine.optimizer.step(config.lr)):  # each request has undone its loss scale
         raise UserError("The gradient overflowed, so it was dropped and nothing changed. Scale the loss down.")
-    return {"metrics": {"grad_norm": norm}}
+    return {"metrics": {"grad_norm": norm} | _pooled(gaps)}
+
+
+def _pooled(gaps: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Of a step's requests. tinker-cookbook logs the metrics of a step, and not those of its requests."""
+    if not gaps:
+        return {}
+    tokens = [one[_COMPARED] for one in gaps]
+    reduce: dict[str, Any] = {"mean": partial(fmean, weights=tokens), "max": max, "sum": sum}
+    return {name: reduce[how]([one[f"{name}:{how}"] for one in gaps]) for name, how in _REDUCTIONS.items()}
 
 
 def _recall(datum: Datum, memory: ReplayMemory | None) -> Recalled:
     if memory is None or datum.sampler_logprobs is None:
         return [None] * len(datum.inputs)
-    return memory.recall(datum.inputs, datum.targets[:, 0], datum.sampler_logprobs[:, 0])
+    return memory.recall(datum.marked, datum.targets[:, 0], datum.sampler_logprobs[:, 0])
 
 
 def _counted(datum: Datum, recalled: Recalled) -> Tensor:
     """[N]: the positions that are trained, or are known to have been sampled."""
-    return datum.coefficients.any(1) | torch.tensor([drawn is not None for drawn in recalled])
+    return datum.trained | torch.tensor([drawn is not None for drawn in recalled])
 
 
 def _cut(data: Sequence[Datum], recalled: Sequence[Recalled], shares_prompts: bool) -> list[list[_Span]]:
@@ -97,25 +115,22 @@ def _cut(data: Sequence[Datum], recalled: Sequence[Recalled], shares_prompts: bo
     """
     starts = [int(_counted(*pair).int().argmax()) for pair in zip(data, recalled, strict=True)]
     keys = [
-        (datum.inputs[: start + 1].numpy().tobytes(), datum.targets[:start].numpy().tobytes())
+        (datum.marked[: start + 1].numpy().tobytes(), datum.targets[:start].numpy().tobytes())
         for datum, start in zip(data, starts, strict=True)
     ]
     sizes, groups, spans = Counter(keys), {}, []
     for number, (datum, drawn, start, key) in enumerate(zip(data, recalled, starts, keys, strict=True)):
-        cut, prompt, before = partial(_Span.cut, datum, drawn), Prompt(datum.inputs[:1]), list[_Span]()
-        if shares_prompts and start and sizes[key] > 1:
+        cut, prompt, before = partial(_Span.cut, datum, drawn), datum.prompt(1), list[_Span]()
+        if shares_prompts and start and sizes[key] > 1 and len(prompt.ids) <= start + 1:
             if key not in groups:  # the client is owed the prompt's own log-probs too, which need no gradient
-                groups[key] = [cut(prompt, start, len(data) + number)], Prompt(datum.inputs[: start + 1]), number
+                groups[key] = [cut(prompt, slice(0, start), len(data) + number)], datum.prompt(start + 1), number
             before, prompt, number = groups[key]
-        spans.append([*before, cut(prompt, len(datum.inputs), number)])
+        spans.append([*before, cut(prompt, slice(start if before else 0, len(datum.inputs)), number)])
     return spans
 
 
 def _run(engine: TorchEngine, batch: Batch, spans: list[_Span]) -> dict[_Span, Tensor]:
-    def total(some: Sequence[Any], outputs: Sequence[ForwardOutput]) -> Tensor:
-        losses = (_loss(batch, span.datum, span.rows, s.logprobs) for span, s in zip(some, outputs, strict=True))
-        return sum(losses, start=torch.zeros(()))
-
+    total = partial(_total, batch.loss)  # no closure, as it may travel to other ranks
     options = ForwardOptions(targets=True)
     trained = [span for span in spans if not batch.forward_only and span.trained.any()]
     others = [span for span in spans if batch.forward_only or not span.trained.any()]
@@ -123,9 +138,14 @@ def _run(engine: TorchEngine, batch: Batch, spans: list[_Span]) -> dict[_Span, T
     return {span: one.logprobs for span, one in zip([*trained, *others], outputs, strict=True)}
 
 
-def _loss(batch: Batch, datum: Datum, rows: slice, logprobs: Tensor) -> Tensor:
+def _total(loss: TinkerLoss, spans: Sequence[Any], outputs: Sequence[ForwardOutput]) -> Tensor:
+    losses = (_loss(loss, span.datum, span.rows, one.logprobs) for span, one in zip(spans, outputs, strict=True))
+    return sum(losses, start=torch.zeros(()))
+
+
+def _loss(loss: TinkerLoss, datum: Datum, rows: slice, logprobs: Tensor) -> Tensor:
     sampled = None if datum.sampler_logprobs is None else datum.sampler_logprobs[rows]
-    return batch.loss.total(logprobs, datum.coefficients[rows], sampled)
+    return loss.total(logprobs, datum.coefficients[rows], sampled)
 
 
 @contextlib.contextmanager
@@ -161,7 +181,7 @@ def _not_finite(what: str) -> UserError:
 
 
 def _metrics(batch: Batch, logprobs: Sequence[Tensor], recalled: Sequence[Recalled]) -> dict[str, float]:
-    loss = sum(_loss(batch, datum, slice(None), own).item() for datum, own in zip(batch.data, logprobs, strict=True))
+    loss = sum(_loss(batch.loss, one, slice(None), own).item() for one, own in zip(batch.data, logprobs, strict=True))
     if not math.isfinite(loss):
         raise _not_finite("loss")
     metrics = {"loss:sum": loss}

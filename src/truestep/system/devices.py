@@ -3,8 +3,9 @@
 import contextlib
 import os
 import platform
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -73,6 +74,13 @@ def claim_device(device: torch.device, index: int) -> str:
         return "gloo"
     torch.get_device_module(device.type).set_device(index)
     return f"cpu:gloo,{device.type}:{_FOR_RANKS[device.type].backend}"
+
+
+def keeping_device(name: str) -> Callable[[], object]:
+    """For a new thread to call. It would else take `auto` for the first accelerator, whichever this one has claimed."""
+    if not count_accelerators(device := pick_device(name)):
+        return tuple
+    return partial(claim_device, device, torch.empty(0, device=device).device.index)
 
 
 def collective_defaults(device: torch.device) -> dict[str, str]:

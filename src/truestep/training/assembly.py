@@ -66,7 +66,7 @@ def assemble(
     if recipe.vllm_sampler:
         free_shared_devices(recipe.vllm_sampler, ranks)
     if ranks.group is None:
-        _leave_reserved_accelerators(recipe)
+        leave_reserved_accelerators(recipe)
     device = pick_device(recipe.model.device)
     dtype = pick_dtype(recipe.model.dtype, device)
     keep_fp32_exact(device, dtype)
@@ -76,7 +76,7 @@ def assemble(
     if trains and recipe.model.lora:
         report_coverage(as_trained(model, recipe.model), recipe.model.lora, recipe.engine.adapts_experts)
     spare = _spare_memory(recipe, ranks, trains)
-    engine = _build_engine(recipe, recipe.model, model, ranks, spare, trains)
+    engine = build_engine(recipe, recipe.model, model, ranks, spare, trains)
     critic = _build_critic(recipe, renderers, ranks, spare) if trains else None
 
     with ExitStack() as starting:
@@ -173,7 +173,7 @@ def _local_sampler(config: AnySamplerConfig, model: LanguageModel, spare: int, r
     return SpreadSampler(sampler, ranks, partial(as_loaded, model))  # so that it can call the model's own forward
 
 
-def _leave_reserved_accelerators(recipe: Recipe) -> None:
+def leave_reserved_accelerators(recipe: Recipe) -> None:
     device = pick_device(recipe.model.device)
     free = trainer_accelerators(recipe, count_accelerators(device))
     if recipe.reserved_accelerators and free and device.index is None:
@@ -185,7 +185,7 @@ def _spare_memory(recipe: Recipe, ranks: Ranks, trains: bool) -> int:
     return min(ranks.gather(plan_footprint(recipe, layout, ranks.group is not None, trains, uses_reference).spare))
 
 
-def _build_engine(
+def build_engine(
     recipe: Recipe, config: ModelConfig, model: LanguageModel, ranks: Ranks, spare: int, trains: bool
 ) -> Engine:
     """For the policy or its critic, which `config` describes."""
@@ -215,7 +215,7 @@ def _build_critic(recipe: Recipe, renderers: Renderers, ranks: Ranks, spare: int
         model = load_trainable(config, tokenizer, recipe.seed, FOR_TRAINING)
     else:
         model = ranks.locally(lambda: load_description(config, tokenizer, FOR_TRAINING))
-    return Critic(_build_engine(recipe, config, model, ranks, spare, trains=True), renderers.critic, recipe, ranks)
+    return Critic(build_engine(recipe, config, model, ranks, spare, trains=True), renderers.critic, recipe, ranks)
 
 
 def _load_student(recipe: Recipe, tokenizer: Any, trains: bool, is_sharded: bool) -> LanguageModel:

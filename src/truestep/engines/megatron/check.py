@@ -102,11 +102,13 @@ def _check_deepseek(config: Any) -> None:
 def _check_adapter(model: ModelConfig, engine: EngineConfig) -> None:
     prepare_for_training(module := build_without_weights(model), model, seed=0)
     inside = {part for holder in (*decoder_layers(module), *tower_modules(module)) for part in holder.modules()}
+    inside |= set() if model.has_value_head else {module.get_output_embeddings()}
     for place, weight, layer in lora_layers(module):
         if weight or layer not in inside:
             raise UserError(
-                f"model.lora.targets reaches {place}, and the megatron engine adapts only linear layers inside the "
-                f"decoder's layers and the vision tower. Set {linear_targets(module)}, or engine.name=torch."
+                f"model.lora.targets reaches {place}, and the megatron engine adapts only the head, and linear "
+                f"layers inside the decoder's layers and the vision tower. Set {linear_targets(module)}, or "
+                "engine.name=torch."
             )
     if engine.pipeline_parallel > 1 and not all(any(lora_layers(layer)) for layer in decoder_layers(module)):
         raise UserError(

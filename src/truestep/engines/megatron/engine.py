@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,12 @@ class MegatronEngine:
         stages = [self._stage, *([self._reference] if self._reference else [])]
         return offloaded([*(p for stage in stages for p in stage.gpt.parameters()), *self._optimizer.tensors()])
 
+    def set_masters(self, read: Callable[[str], Tensor]) -> None:
+        """Collective. Replaces the trained weights. `read` gives each one whole."""
+        fill(self._optimizer.shards(lambda part: part.master, copies=True), read)
+        with self._computing():
+            self._optimizer.copy_master_to_model()
+
     def save_weights(self, folder: Path) -> None:
         saving.save_masters(self._optimizer, folder, self._setup.ranks)
 
@@ -117,7 +123,7 @@ class MegatronEngine:
 
         def finish(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
             own, hidden = batch.for_head(hidden, stage.split, options.whole_groups)
-            head = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary)
+            head = VocabParallelHead(stage.head_weight, self._setup.like.vocabulary, stage.head_factors())
             outputs = head.forward(hidden, own.rollouts, options) if own.rollouts else []
             value = loss.total(own.rollouts, outputs) if loss and outputs else torch.zeros(())
             results.add(own.indices, outputs, value)

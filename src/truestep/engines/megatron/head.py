@@ -4,6 +4,7 @@ All ranks build the same graph whichever ids they hold, so that their collective
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -24,19 +25,23 @@ from truestep.system.devices import device_limits
 class VocabParallelHead(LogprobHead):
     """This rank's columns of the logits, and one more, impossible, that stands for every id held elsewhere."""
 
-    def __init__(self, weight: Tensor, vocabulary: Vocabulary) -> None:
+    def __init__(self, weight: Tensor, vocabulary: Vocabulary, factors: tuple[Tensor, Tensor] | None = None) -> None:
+        """`factors` are an adapter's, whole."""
         first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
         self._vocabulary, self._held, self._weight = vocabulary, slice(first, first + len(weight)), weight
         self._elsewhere = len(range(vocabulary.size)[self._held])
         rows = torch.arange(vocabulary.size, device=weight.device) - first
         self._columns = rows.masked_fill((rows < 0) | (rows >= self._elsewhere), self._elsewhere)  # [V]
-        self._special = vocabulary.on(weight.device)
+        self._special, self._factors = vocabulary.on(weight.device), factors
+        if factors:
+            own = factors[1][self._held]
+            self._factors = factors[0], F.pad(own, (0, 0, 0, len(weight) - len(own)))
 
     def sizes(self, picked_row: int) -> HeadSizes:
         return HeadSizes(device_limits(self._weight.device).logits_per_chunk, len(self._weight), picked_row)
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        logits = wide_product(hidden, self._weight)[:, : self._elsewhere]
+        logits = self._sum_of_parts(hidden, wide_product)[:, : self._elsewhere]
         logits = F.pad(logits if temperature == 1 else logits / temperature, (0, 1), value=IMPOSSIBLE)
         return logits.index_fill_(1, self._columns[self._special.banned], IMPOSSIBLE)
 
@@ -46,7 +51,8 @@ class VocabParallelHead(LogprobHead):
         def rows(of: Tensor) -> Tensor:
             return (of - self._held.start).clamp(0, len(self._weight) - 1)
 
-        logits = picked_product(hidden, self._weight, rows(ids), None if among is None else rows(among))
+        product = partial(picked_product, ids=rows(ids), among=None if among is None else rows(among))
+        logits = self._sum_of_parts(hidden, product)
         return summed(logits.masked_fill(self._columns[ids] == self._elsewhere, 0))
 
     def values(self, hidden: Tensor) -> Tensor:
@@ -83,6 +89,12 @@ class VocabParallelHead(LogprobHead):
     def divergence(self, function: Callable[[Tensor, Tensor], Tensor], student: Tensor, teacher: Tensor) -> Tensor:
         """It is a sum over ids, so the ranks' parts add up."""
         return summed(function(student[:, :-1], teacher[:, self._held]))
+
+    def _sum_of_parts(self, hidden: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        if not self._factors:
+            return product(hidden, self._weight)
+        down, up = self._factors
+        return product(hidden, self._weight) + product(F.linear(hidden.to(down.dtype), down), up)
 
 
 def _largest(values: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from truestep.engines.megatron.gpt import RepeatedLinear
 from truestep.engines.megatron.placement import Placement, TensorSlice
 from truestep.models.lora import lora_layers
 
+_HEAD = "lm_head.weight"
+
 
 class Adapters(nn.Module):
     def __init__(self, gpt: Any, placements: Sequence[Placement], module: Any, device: torch.device) -> None:
@@ -29,8 +31,13 @@ class Adapters(nn.Module):
             if adapted := {one.name: layers[one.name] for one in own if one.name in layers}:
                 self._layers |= adapted
                 linear.register_forward_hook(partial(self._add, own))
+        if gpt.post_process and _HEAD in layers:
+            self._layers[_HEAD] = layers[_HEAD]
         factors = [(layer.lora_A["default"], layer.lora_B["default"]) for layer in self._layers.values()]
         self.factors = nn.ModuleList(factor for pair in factors for factor in pair).to(device)
+
+    def of_head(self) -> tuple[Tensor, Tensor] | None:
+        return self._factors(_HEAD) if self.is_on and _HEAD in self._layers else None
 
     def _add(self, slices: list[TensorSlice], linear: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
         if not self.is_on:

@@ -154,7 +154,7 @@ def fill(shards: Shards, read: Callable[[str], Tensor]) -> None:
     for name, blocks in by_name(shards).items():
         whole = read(name)
         for shard in blocks:
-            shard.block.copy_(_region(whole, shard))
+            shard.block.copy_(shard.region(whole))
 
 
 def assemble(
@@ -165,7 +165,7 @@ def assemble(
     for name, tensor in like.items():
         whole = torch.zeros_like(tensor, device=device)
         for shard in own.get(name, ()):
-            _region(whole, shard).copy_(shard.block)
+            shard.region(whole).copy_(shard.block)
         dist.all_reduce(whole, group=group_of(name))
         yield name, whole
 
@@ -175,10 +175,6 @@ def by_name(shards: Shards) -> dict[str, list[Shard]]:
     for name, shard in shards:
         grouped[name].append(shard)
     return dict(grouped)
-
-
-def _region(whole: Tensor, shard: Shard) -> Tensor:
-    return whole[tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.block.shape, strict=True))]
 
 
 def _blocks(flat: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[tuple[Tensor, tuple[int, ...]]]:

@@ -78,6 +78,9 @@ class Stage:
         tied = self.gpt.share_embeddings_and_output_weights
         return self.gpt.shared_embedding_or_output_weight() if tied else self.gpt.output_layer.weight
 
+    def head_factors(self) -> tuple[Tensor, Tensor] | None:
+        return self.gpt.adapters.of_head() if self._peft else None
+
     @contextlib.contextmanager
     def without_adapter(self) -> Iterator[None]:
         if not self._peft:

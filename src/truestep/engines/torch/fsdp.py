@@ -81,6 +81,12 @@ class FsdpEngine(MicroBatchLoop):
         models = [self._sharded, *([self._frozen] if self._frozen else [])]
         return offloaded([*(p.to_local() for model in models for p in model.parameters()), *self._optimizer.tensors()])
 
+    @torch.no_grad()
+    def set_masters(self, read: Callable[[str], Tensor]) -> None:
+        """Replaces the trained weights. `read` gives each one whole."""
+        for name, shard in self._weight_blocks().items():
+            shard.block.copy_(shard.region(read(name)))
+
     def save_weights(self, folder: Path) -> None:
         weights = {name: block for name, block in self._weight_blocks().items() if self._owns(name)}
         save_tensors(weights, folder, self._ranks.rank)

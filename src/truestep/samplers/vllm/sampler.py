@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class _Held:
     version: int = 0
     label: str | None = None  # None: those that they started with
     request_keys: dict[str, str] = field(default_factory=dict)
+    salt: str | None = None  # of the servers' caches, where there is no label
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,8 @@ class VllmSampler:
         run_label: str,
         colocation: Colocation | None,
     ) -> None:
-        self._pool, self._transfer, self._codec, self._tokenizer = pool, transfer, codec, tokenizer
-        self._server, self._colocation = server, colocation
+        self.pool, self.transfer, self._codec, self._tokenizer = pool, transfer, codec, tokenizer
+        self.server, self._colocation = server, colocation
         self._labels = (f"{run_label}-{serial}" for serial in count())
         self._held = _Held()
         self._tickets = count()
@@ -72,18 +74,34 @@ class VllmSampler:
 
     @property
     def has_routes(self) -> bool:
-        return self._server.has_routes
+        return self.server.has_routes
+
+    @property
+    def label(self) -> str | None:
+        return self._held.label
+
+    def new_label(self) -> str:
+        return next(self._labels)
+
+    def with_adapter(self, label: str | None, end_ids: Sequence[int], salt: str) -> "VllmSampler":
+        """Its `calls` ask for that adapter, which the servers must have, or else for the base model."""
+        other = copy.copy(self)
+        other._held, other._codec = (
+            _Held(0, label, {"model": label} if label else {}, salt),
+            self._codec.ending_at(end_ids),
+        )
+        return other
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> int:
         calls = [call for request in requests for call in self.calls(request, sampling)]
         ticket = next(self._tickets)
-        self._submitted[ticket] = _Submitted(requests, calls, None if self._colocation else self._pool.post(calls))
+        self._submitted[ticket] = _Submitted(requests, calls, None if self._colocation else self.pool.post(calls))
         return ticket
 
     def collect(self, ticket: int) -> list[list[Rollout]]:
         submitted = self._submitted.pop(ticket)
         with self.awake():
-            results = self._pool.results(submitted.pending or self._pool.post(submitted.calls), self._sync_weights)
+            results = self.pool.results(submitted.pending or self.pool.post(submitted.calls), self._sync_weights)
         drawn = (one for result in results for one in result)
         return answering(submitted.requests, [list(islice(drawn, r.samples)) for r in submitted.requests])
 
@@ -92,19 +110,19 @@ class VllmSampler:
         def call(turn: Turn) -> ServerCall:
             return self.calls(turn, sampling.model_copy(update={"max_new_tokens": turn.max_new_tokens}))[0]
 
-        stream = VllmStream(self._pool, call, self._sync_weights, self._server.context)
+        stream = VllmStream(self.pool, call, self._sync_weights, self.server.context)
         with self.awake(), contextlib.closing(stream):
             yield stream
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Requests that are under way end on the weights that they began with."""
-        label = next(self._labels)
-        self._transfer.stage(weights, label)
-        self._pool.settle()
-        self._held = _Held(version, label, self._transfer.request_keys(label))
+        label = self.new_label()
+        self.transfer.stage(weights, label)
+        self.pool.settle()
+        self._held = _Held(version, label, self.transfer.request_keys(label))
         if not self._colocation:
-            self._pool.renew(self._sync_weights)
-        self._transfer.keep_only(label)
+            self.pool.renew(self._sync_weights)
+        self.transfer.keep_only(label)
 
     def calls(self, request: Request, sampling: Sampling) -> list[ServerCall]:
         """Each gives some of the request's samples."""
@@ -122,10 +140,10 @@ class VllmSampler:
             return
         with self._colocation.offload_engine():
             try:
-                self._pool.renew(self._sync_weights)
+                self.pool.renew(self._sync_weights)
                 yield
             except BaseException as error:
-                if self._pool.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
+                if self.pool.ranks.all_raised(error):  # the engine needs its memory back, to save a checkpoint
                     self.sleep(_SECONDS_TO_SLEEP_AT_A_STOP)
                 raise
             self.sleep()
@@ -135,11 +153,11 @@ class VllmSampler:
 
         async def put_to_sleep(url: str) -> None:
             try:
-                await asyncio.wait_for(self._pool.client.post(url, f"/sleep?level={level}"), seconds)
+                await asyncio.wait_for(self.pool.client.post(url, f"/sleep?level={level}"), seconds)
             except TimeoutError:
                 raise ServerFault(f"did not go to sleep within {seconds:g} s") from None
 
-        self._pool.stop_own(self._pool.control(put_to_sleep, interruptible=False))
+        self.pool.stop_own(self.pool.control(put_to_sleep, interruptible=False))
 
     def _sync_weights(self) -> list[Fault]:
         """Both pausing and sleeping clear the caches of prefixes and of images, which loading weights does not."""
@@ -149,23 +167,24 @@ class VllmSampler:
             before, after = "/pause?mode=abort&clear_cache=true", "/resume"
         else:
             return []
-        post = self._pool.client.post
-        faults = self._pool.control(partial(post, route=before))
+        post = self.pool.client.post
+        faults = self.pool.control(partial(post, route=before))
         if not faults and self._held.label:
-            faults = self._transfer.deliver(self._held.label)
-        return faults or self._pool.control(partial(post, route=after))
+            faults = self.transfer.deliver(self._held.label)
+        return faults or self.pool.control(partial(post, route=after))
 
     async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Rollout]:
         held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
-        if tokens > self._server.context:  # the server would stop early, and call that `length`
+        if tokens > self.server.context:  # the server would stop early, and call that `length`
             raise UserError(
                 f"A prompt and its completion may reach {tokens} tokens, and the vLLM server takes "
-                f"{self._server.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
+                f"{self.server.context}. Raise its --max-model-len, or lower rollout.max_new_tokens."
             )
-        parameters = self._codec.parameters(sampling, self._server.has_masks) | {"n": samples, "seed": seed}
-        body = await context.body() | held.request_keys | {"sampling_params": parameters, "cache_salt": held.label}
+        parameters = self._codec.parameters(sampling, self.server.has_masks) | {"n": samples, "seed": seed}
+        body = await context.body() | held.request_keys | {"sampling_params": parameters}
+        body["cache_salt"] = held.label or held.salt
         try:
-            reply = await self._pool.client.generate(url, body)
+            reply = await self.pool.client.generate(url, body)
         except Refused as refusal:
             if refusal.status == 404 and held.request_keys:
                 raise ServerFault("has lost the adapter, as after a restart") from refusal
@@ -175,7 +194,7 @@ class VllmSampler:
         labels = {span["version"] for choice in reply["choices"] for span in choice.get("weight_versions") or ()}
         if held.label and not held.request_keys and labels - {held.label}:
             raise ServerFault("sampled with other weights than it was sent, as after a restart")
-        if self._server.has_masks and sampling.truncates and any(one.support is None for one in drawn):
+        if self.server.has_masks and sampling.truncates and any(one.support is None for one in drawn):
             raise ServerFault("no longer sends sampling masks")
         if self.has_routes and sampling.records_routes:
             return self._codec.with_routes(drawn, reply, len(context.expanded))

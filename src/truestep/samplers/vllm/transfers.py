@@ -35,12 +35,12 @@ class Transfer(Protocol):
 
 class _ThroughFolder(Transfer):
     def __init__(self, pool: ServerPool, folder: Path, write: Write) -> None:
-        self._pool, self._folder, self._write = pool, folder, write
+        self._pool, self.folder, self._write = pool, folder, write
 
     def stage(self, weights: Weights, label: str) -> None:
         def write(stream: Weights) -> None:
-            with disk.writing(self._folder):
-                (folder := self._folder / label).mkdir(parents=True)
+            with disk.writing(self.folder):
+                (folder := self.folder / label).mkdir(parents=True)
                 self._write(stream, folder)
                 for file in folder.glob("*.safetensors"):  # written for their owner, and a server may be another's
                     file.chmod(folder.stat().st_mode & 0o666)
@@ -48,14 +48,14 @@ class _ThroughFolder(Transfer):
         consume(weights, write, self._pool, self._pool.ranks.is_main)
 
     def keep_only(self, label: str) -> None:
-        for old in self._folder.glob("truestep-*") if self._pool.ranks.is_main else ():
+        for old in self.folder.glob("truestep-*") if self._pool.ranks.is_main else ():
             if old.name != label:
                 shutil.rmtree(old, ignore_errors=True)
 
 
 class FolderTransfer(_ThroughFolder):
     def deliver(self, label: str) -> list[Fault]:
-        client, path = self._pool.client, self._folder / label
+        client, path = self._pool.client, self.folder / label
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
 
         async def reload(url: str) -> None:
@@ -73,12 +73,12 @@ class AdapterTransfer(_ThroughFolder):
     """Each version has a name and a path of its own, since those are what vLLM's caches go by."""
 
     def deliver(self, label: str) -> list[Fault]:
-        client, path = self._pool.client, self._folder / label
+        client, path = self._pool.client, self.folder / label
 
         async def load(url: str) -> None:
             loaded = await our_adapters(client, url, label)
             if label not in loaded:
-                await client.post(url, "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path)})
+                await load_adapter(client, url, path)
             await unload(client, url, [name for name in loaded if name != label])
 
         return self._pool.control(load)
@@ -110,6 +110,11 @@ async def our_adapters(client: Client, url: str, label: str) -> list[str]:
     """Those of the run that `label` belongs to."""
     names = [card["id"] for card in (await client.get(url, "/v1/models"))["data"]]
     return [name for name in names if name.rpartition("-")[0] == label.rpartition("-")[0]]
+
+
+async def load_adapter(client: Client, url: str, folder: Path) -> None:
+    """The folder's name is its label."""
+    await client.post(url, "/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
 
 async def unload(client: Client, url: str, names: list[str]) -> None:

@@ -1,7 +1,9 @@
 """What is sent to `/inference/v1/generate`, and what is made of its replies. The server ignores keys that it lacks."""
 
 import base64
+import copy
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -30,6 +32,11 @@ class VllmCodec:
         self._biases = dict.fromkeys(map(str, banned[:_MOST_BIASES]), _BAN)
         self._allowed = np.ones(head_rows, dtype=bool)
         self._allowed[banned] = False
+
+    def ending_at(self, end_ids: Sequence[int]) -> "VllmCodec":
+        other = copy.copy(self)
+        other._end_ids = tuple(end_ids)
+        return other
 
     def parameters(self, sampling: Sampling, has_masks: bool) -> dict[str, Any]:
         """All that a server's defaults could otherwise decide. With masks, it needs a temperature and a top-k."""
