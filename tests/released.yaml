@@ -58,7 +58,7 @@ commands:
   export: --merge --bf16
   recipes: ""
   verl: --print --allow-change
-  serve: --state --port --host
+  serve: --state --port --host --alias # later: --alias
   selftest: --device --dtype --out # later
 
 bundled_recipes: >

@@ -55,7 +55,8 @@ def test_an_unsupported_combination_is_refused_by_name(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("targets", "message"), [(["embed_tokens"], "reaches model.embed_tokens"), (["layers.1.self_attn.q_proj"], "nothing to train")]
+    ("targets", "message"),
+    [(["embed_tokens"], "reaches model.embed_tokens"), (["layers.1.self_attn.q_proj"], "nothing to train")],
 )
 def test_an_adapter_that_megatron_cannot_hold_is_refused_with_targets_that_it_can(tiny_llama, targets, message):
     with pytest.raises(UserError, match=rf"{message}.*targets=\[q_proj, k_proj, v_proj, o_proj\]"):

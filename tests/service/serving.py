@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,11 +98,11 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(model, state_folder, *overrides, keys=(ANN, BOB), aliases=(), device="cpu"):
-    settings = load_settings(str(model), [f"model.device={device}", *overrides], aliases)
+def serving(model, state_folder, *overrides, keys=(ANN, BOB), aliases=(), shards=None):
+    settings = load_settings(str(model), ["model.device=cpu", *overrides], aliases)
     with contextlib.closing(State(state_folder)) as state, bind("127.0.0.1", 0) as listener:
         state.open_for(settings.recipe.model.path)
-        service = Service(settings, list(keys), state)
+        service = Service(settings, list(keys), state, shards)
         server, url = server_for(service), f"http://127.0.0.1:{listener.getsockname()[1]}"
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -188,3 +189,44 @@ def assert_close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(
         torch.as_tensor(actual).double(), torch.as_tensor(expected).double(), atol=tolerance, rtol=tolerance
     )
+
+
+def trained(served, key=ANN, rank=4, seed=0, **switches):
+    """A trainer whose adapter differs from the base model, and the same as `peft` loads it."""
+    trainer = served.trainer(key, rank, seed, **switches)
+    step(trainer, supervised(seed))
+    return trainer, with_peft(served.model, served.saved(trainer, "trained", key))
+
+
+def drawn_logprobs(module, prompt, tokens, temperature=1.0, top_k=-1, **_):
+    """Of these tokens after the prompt, as they should have been drawn."""
+    rows = distributions(module, prompt + tokens[:-1], temperature or 1.0)[len(prompt) - 1 :]
+    if (top_k := top_k if temperature else 1) > 0:
+        rows = rows.masked_fill(rows < rows.topk(top_k).values[:, -1:], -torch.inf).log_softmax(1)
+    return rows[range(len(tokens)), tokens]
+
+
+def ask(sampler, prompt, samples=2, **params):
+    settings = tinker.SamplingParams(**({"max_tokens": 6, "stop": []} | params))
+    return sampler.sample(tinker.ModelInput.from_ints(prompt), samples, settings)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + WAIT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def gradient_through(served, trainer, name, key=ANN):
+    """By peft's names. With a large eps and no momentum, Adam's step is the gradient."""
+    before = served.weights(trainer, f"{name}-before", key)
+    trainer.optim_step(tinker.AdamParams(learning_rate=1e6, beta1=0, beta2=0, eps=1e6)).result(WAIT)
+    return {name: before[name] - weight for name, weight in served.weights(trainer, f"{name}-after", key).items()}
+
+
+def assert_is_gradient(found, module, loss, tolerance=2e-4):
+    weights = {name.replace(".default", ""): x for name, x in module.named_parameters() if x.requires_grad}
+    assert found.keys() == weights.keys()
+    for name, expected in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
+        assert (found[name] - expected).norm() <= tolerance * expected.norm() + 1e-6, name

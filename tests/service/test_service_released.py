@@ -15,10 +15,12 @@ CHECKPOINT = "training_runs/RUN/checkpoints/weights/NAME"
 ROUTES = {
     "GET": f"""healthz get_server_capabilities samplers/ID checkpoints training_runs/RUN/checkpoints
         {CHECKPOINT}/adapter_config.json {CHECKPOINT}/adapter_model.safetensors
-        training_runs/RUN""",  # that one came later
+        training_runs/RUN training_runs {CHECKPOINT}/external_weights_urls links/ID/RUN/weights/NAME/FILE""",  # later
     "POST": """client/config client/dynamic_config telemetry create_session session_heartbeat sessions/ID/finish
         create_model load_weights get_info forward_backward optim_step save_weights save_weights_for_sampler
-        create_sampling_session asample retrieve_future weights_info""",
+        create_sampling_session asample retrieve_future weights_info
+        save_weights_external""",  # later
+    "PUT": f"{CHECKPOINT}/ttl",  # later
     "DELETE": f"{CHECKPOINT} training_runs/RUN/checkpoints/NAME",
 }
 DEFAULTS = {
@@ -37,6 +39,14 @@ DEFAULTS = {
 }
 RECIPE_KEYS = """model.device=cpu model.dtype=bf16 model.trust_remote_code=true model.lora.alpha=8 rollout.replay=false
     engine.tokens_per_pass=64 engine.gradient_checkpointing=true sampler.max_rows=2 model.compile=false"""
+LATER = """service.batch_seeded=true model.processor_kwargs.max_pixels=64 cluster.timeout_minutes=5
+    engine.data_parallel=2 engine.tensor_parallel=2 engine.context_parallel=2 engine.expert_parallel=2
+    engine.offload=true engine.name=megatron
+    engine.pipeline_parallel=2 engine.sequence_parallel=true engine.options.apply_rope_fusion=true teacher.path=c/d
+    teacher.revision=main teacher.device=cpu teacher.dtype=bf16 teacher.quantize=nf4 teacher.compile=false
+    teacher.trust_remote_code=true teacher.processor_kwargs.max_pixels=64 sampler.name=vllm sampler.devices=[0,1]
+    sampler.tensor_parallel=2 sampler.memory_share=0.5 sampler.install=a sampler.args=[--a] sampler.timeout=9
+    sampler.folder=a"""
 METRICS = """loss:sum replayed_share:mean importance_ratio_mean:mean logp_diff_mean:mean logp_diff_abs_mean:mean
     logp_diff_abs_max:max logp_diff_tokens:sum"""
 
@@ -63,14 +73,19 @@ def test_settings_keep_their_keys_and_defaults():
     assert changed.model_dump(include=set(DEFAULTS)) == dict.fromkeys(DEFAULTS, 3)
     default = load_settings("a/b").recipe
     assert [word for word in RECIPE_KEYS.split() if load_settings("a/b", [word]).recipe == default] == []
+    before = default
+    for count in range(2, len(later := LATER.split()) + 1):
+        assert before != (before := load_settings("a/b", later[:count]).recipe), later[count - 1]
+    assert load_settings("a/b", later).service.batch_seeded and not load_settings("a/b").service.batch_seeded
 
 
 def test_losses_and_metrics_keep_their_names(served):
     trainer, prompt = served.trainer(KEY), text(0)
     data = [rl_datum(prompt, sequence, 1.0) for sequence in draw(snapshot(trainer), prompt, 1)]
-    for loss in ("importance_sampling", "ppo", "cispo"):
+    for loss in ("importance_sampling", "ppo", "cispo", "dro"):
         assert set(METRICS.split()) <= trainer.forward_backward(data, loss).result(WAIT).metrics.keys()
-    assert "grad_norm" in trainer.optim_step(tinker.AdamParams()).result(WAIT).metrics
+    later = {name.partition(":")[0] for name in METRICS.split()[1:]}
+    assert {"grad_norm", *later} <= trainer.optim_step(tinker.AdamParams()).result(WAIT).metrics.keys()
 
 
 def test_saving_writes_every_file_and_key_of_the_stored_state_folder(served):

@@ -268,6 +268,12 @@ def test_mistakes_in_the_command_are_named_and_change_nothing(served, tmp_path, 
     assert "model.dtype" in refusal("model.dtype=fp7")
     assert "Give another --host or --port" in refusal(port=served.http.base_url.port)
     assert "export --merge" in refusal(model=STORED / "format-1/run")
+    assert "teacher.path: " in refusal(f"teacher.path={STORED / 'format-1/run'}")
+    assert "served already" in refusal(f"teacher.path={served.model}")
+    assert "teacher.top_k does not apply" in refusal("teacher={path: a/b, top_k: 3}")
+    assert "teacher.name does not apply" in refusal("teacher={path: a/b, name: vllm}")
+    assert "a/c is not served" in refusal("teacher.path=a/b", "--alias", "big=a/c")
+    assert "it is taken" in refusal("teacher.path=a/b", "--alias", "big=a/b", "--alias", "big")
     assert not (tmp_path / "new").exists()
     assert "no model folder" in refusal(model=tmp_path / "absent")
     assert "in use" in refusal(state=served.state)
@@ -287,4 +293,4 @@ def test_mistakes_in_the_command_are_named_and_change_nothing(served, tmp_path, 
 def test_the_manual_gives_every_setting_with_its_default():
     manual = (Path(__file__).parents[2] / "docs" / "service.md").read_text()
     for name, field in ServiceConfig.model_fields.items():
-        assert f"| `service.{name}` | {field.default} |" in manual
+        assert f"| `service.{name}` | {str(field.default).lower()} |" in manual

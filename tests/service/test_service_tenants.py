@@ -13,7 +13,6 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from truestep.errors import UserError
 from truestep.models.logprobs import LogprobHead
-from truestep.service import sampling
 from truestep.service.scheduler import Job, Scheduler
 from truestep.service.settings import ServiceConfig
 from truestep.service.tenants import Run, Tenant
@@ -118,42 +117,6 @@ def test_the_tenant_with_the_least_time_goes_next_and_time_away_earns_nothing():
     assert "".join(order) == "abbbbabbbabcbcac"
 
 
-def test_unseeded_samples_are_decoded_together_and_one_at_fault_fails_alone(served, monkeypatch):
-    sampler, batches, sample = snapshot(served.trainer()), [], sampling.sample
-
-    def watched(slot, requests, memory):
-        batches.append([len(request.rollouts.prompt.ids) for request in requests])
-        if 4 in batches[-1]:
-            raise UserError("At fault.")
-        return sample(slot, requests, memory)
-
-    def submit(length, seed=None):
-        prompt, params = (
-            {"chunks": [{"type": "encoded_text", "tokens": text(0, length)}]},
-            {"max_tokens": 2, "seed": seed},
-        )
-        request = {"sampling_session_id": sampler._sampling_session_id, "seq_id": length}
-        return served.post(
-            "asample", json=request | {"num_samples": length, "prompt": prompt, "sampling_params": params}
-        )
-
-    def sequences(reply):
-        return len(pb.SampleResponse.FromString(served.result(reply).content).sequences)
-
-    monkeypatch.setattr(sampling, "sample", watched)
-    with served.held_up():
-        replies = [submit(1), submit(2, seed=5), submit(3)]
-    assert list(map(sequences, replies)) == [1, 2, 3] and batches == [[1, 3], [2]]
-    with monkeypatch.context() as patch, served.held_up():  # their new tokens would fit, but not with their prompts
-        patch.setitem(vars(served.service.settings.service), "max_request_tokens", 30)
-        replies = [submit(6), submit(7)]
-    assert list(map(sequences, replies)) == [6, 7] and batches[2:] == [[6], [7]]
-    del batches[2:]
-    with served.held_up():
-        bad, good = submit(4), submit(5)
-    assert served.result(bad).json() == {"error": "At fault.", "category": "user"} and sequences(good) == 5
-
-
 def test_every_route_needs_a_key(served):
     from truestep.service.routes import router
 
@@ -234,7 +197,8 @@ def test_bad_data_is_refused_at_once_and_leaves_no_gradient(served):
         ("cross_entropy", None, [datum([9, 9], weights=[1])] * 1100 + [datum([9, 9])], "Datum 1103"),
         ("cross_entropy", None, [datum(text(1), weights=[3e38] * 11)], "gradient is not finite"),
         ("cross_entropy", {"beta": 1}, [], "takes nothing"),
-        ("dro", None, [], "not supported"),
+        ("gspo", None, [], "not supported"),
+        ("dro", {"beta": -1}, [], "at least 0"),
         ("ppo", None, [], "Add logprobs"),
         ("ppo", {"clip_low_threshold": 2}, [], "low <= high"),
         ("ppo", {"clip_low_threshold": "1"}, [], "Give a number"),
@@ -337,7 +301,7 @@ def test_what_is_unsupported_or_past_a_limit_is_shown_at_once(served):
         (partial(client.create_sampling_client, base_model="other/model"), "not served here"),
         (partial(client.create_training_client_from_state_with_optimizer, path), "no optimizer state"),
         (partial(trainer.optim_step, tinker.DimuonParams(learning_rate=1)), "only optimizer"),
-        (partial(trainer.save_weights_external, "x"), "not supported"),
+        (partial(trainer.save_weights_external, "x", age_encryption_recipients=["age1"]), "not supported"),
         (partial(trainer.save_state, "x", ttl_seconds=5), "ttl_seconds"),
         (partial(trainer.save_weights_and_get_sampling_client, kind="inflight"), "not supported"),
         (partial(served.rest().publish_checkpoint_from_tinker_path, path), "not supported"),

@@ -2,8 +2,8 @@
 
 import hmac
 import secrets
-import time
 from collections.abc import Iterable
+from time import time
 
 from truestep.service.refusals import Unauthorized
 from truestep.service.store import CheckpointPath, CheckpointStore
@@ -17,14 +17,14 @@ class Links:
 
     def token(self, store: CheckpointStore, address: CheckpointPath) -> tuple[str, int]:
         """And the second in which it expires."""
-        expiry = int(time.time()) + _SECONDS
+        expiry = int(time()) + _SECONDS
         return f"{expiry}-{self._signature(store, address, str(expiry))}", expiry
 
     def store_of(self, token: str, address: CheckpointPath) -> CheckpointStore:
         expiry, _, signature = token.partition("-")
         for store in self._stores:
             is_signed = hmac.compare_digest(signature.encode(), self._signature(store, address, expiry).encode())
-            if is_signed and time.time() < int(expiry):
+            if is_signed and time() < int(expiry):
                 return store
         raise Unauthorized("This link has expired, or is not the service's. Ask for a new one.")
 

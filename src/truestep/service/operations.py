@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import weakref
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ from truestep.service.store import (
     Manifest,
     State,
     disk_errors_reported,
+    lifetime,
     readable,
     tenant_name,
 )
@@ -42,8 +43,6 @@ from truestep.system.devices import keeping_device
 
 Reply = dict[str, Any]
 Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest | types.SaveWeightsExternalRequest
-
-_HOUR, _TEN_YEARS = 3600, 3653 * 86400
 
 
 class Service:
@@ -243,18 +242,15 @@ class Service:
 
     def _save(self, tenant: Tenant, sent: Save, kind: str, overwrite: bool) -> Reply:
         run = tenant.run(sent.model_id)
-        address, ttl = CheckpointPath.named(sent.model_id, kind, sent.path), sent.ttl_seconds
+        address, ttl = CheckpointPath.named(sent.model_id, kind, sent.path), lifetime(sent.ttl_seconds)
         metadata = getattr(sent, "user_metadata", None)
-        if ttl is not None and not _HOUR <= ttl <= _TEN_YEARS:
-            raise UserError(f"ttl_seconds is {ttl}. Keep it between an hour and ten years, or leave it out.")
 
         def save(trainer: Trainer) -> Result:
             now = datetime.now(UTC)
-            expiry = None if ttl is None else now + timedelta(seconds=ttl)
             manifest = Manifest(
                 shape=trainer.spec,
                 time=now,
-                expires_at=expiry,
+                expires_at=now + ttl if ttl else None,
                 user_metadata=metadata,
                 run_metadata=run.metadata,
             )

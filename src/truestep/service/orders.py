@@ -33,7 +33,7 @@ class Order:
             return
         address, as_opened = self.snapshot.checkpoint
         with self.tenant.store.reading(address) as (folder, manifest):
-            if manifest != as_opened:
+            if manifest.time != as_opened.time:
                 raise UserError(f"{address} was replaced after this sampling client was made. Make a new one.")
             with readable(address):
                 yield folder / WEIGHTS

@@ -21,7 +21,15 @@ from truestep.service.operations import Reply, Service
 from truestep.service.refusals import Gone, NotFound, Unauthorized
 from truestep.service.sampling import read_sample_request
 from truestep.service.settings import MAX_SEQUENCES
-from truestep.service.store import KINDS, PEFT_FILES, CheckpointPath, CheckpointStore, StoredCheckpoint, tenant_name
+from truestep.service.store import (
+    KINDS,
+    PEFT_FILES,
+    CheckpointPath,
+    CheckpointStore,
+    StoredCheckpoint,
+    lifetime,
+    tenant_name,
+)
 from truestep.service.tenants import Tenant
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -35,6 +43,10 @@ _LAST = {"weights": "last_checkpoint", "sampler_weights": "last_sampler_checkpoi
 
 class _WeightsInfoRequest(BaseModel):
     tinker_path: str
+
+
+class _TtlRequest(BaseModel):
+    ttl_seconds: int | None
 
 
 async def _service(request: Request) -> Service:
@@ -111,7 +123,7 @@ async def _health() -> Reply:
 
 
 def _linked_file(token: str, run: str, kind: str, name: str, file: str, service: Served) -> Response:
-    address = CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")
+    address = _address(run, kind, name)
     return _file(service.links.store_of(token, address), address, file)
 
 
@@ -267,7 +279,7 @@ def list_checkpoints_of_run(run: str, service: Served, tenant: Caller) -> Reply:
 
 @router.delete(_CHECKPOINT, status_code=204)
 def delete_checkpoint(run: str, kind: str, name: str, tenant: Caller) -> None:
-    tenant.store.delete(CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"))
+    tenant.store.delete(_address(run, kind, name))
 
 
 @router.delete("/training_runs/{run}/checkpoints/{name}")
@@ -275,9 +287,15 @@ def delete_checkpoint_of_no_kind(name: str) -> None:
     raise UserError(f"{shown(name)} is no checkpoint_id. Put weights/ or sampler_weights/ before the name.")
 
 
+@router.put(_CHECKPOINT + "/ttl", status_code=204)
+def set_ttl(run: str, kind: str, name: str, tenant: Caller, body: Body) -> None:
+    ttl = lifetime(_parsed(_TtlRequest, body).ttl_seconds)
+    tenant.store.set_expiry(_address(run, kind, name), datetime.now(UTC) + ttl if ttl else None)
+
+
 @router.get(_CHECKPOINT + "/external_weights_urls")
 def links(run: str, kind: str, name: str, request: Request, service: Served, tenant: Caller) -> Reply:
-    tenant.store.manifest(address := CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"))
+    tenant.store.manifest(address := _address(run, kind, name))
     token, expiry = service.links.token(tenant.store, address)
     folder = f"{request.base_url}api/v1/links/{token}/{run}/{kind}/{name}"
     return {"urls": {file: f"{folder}/{file}" for file in PEFT_FILES}, "expires": datetime.fromtimestamp(expiry, UTC)}
@@ -285,7 +303,7 @@ def links(run: str, kind: str, name: str, request: Request, service: Served, ten
 
 @router.get(_CHECKPOINT + "/{file}")
 def download(run: str, kind: str, name: str, file: str, tenant: Caller) -> Response:
-    return _file(tenant.store, CheckpointPath.parse(f"tinker://{run}/{kind}/{name}"), file)
+    return _file(tenant.store, _address(run, kind, name), file)
 
 
 @router.post("/weights_info")
@@ -293,6 +311,10 @@ def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
     shape = tenant.store.manifest(CheckpointPath.parse(_parsed(_WeightsInfoRequest, body).tinker_path)).shape
     switches = {"train_attn": shape.attention, "train_mlp": shape.mlp, "train_unembed": shape.unembedding}
     return {"base_model": service.name, "is_lora": True, "lora_rank": shape.rank} | switches
+
+
+def _address(run: str, kind: str, name: str) -> CheckpointPath:
+    return CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")
 
 
 def _file(store: CheckpointStore, address: CheckpointPath, file: str) -> Response:

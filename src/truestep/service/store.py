@@ -10,7 +10,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ WEIGHTS = "adapter_model.safetensors"
 PEFT_FILES = ("adapter_config.json", WEIGHTS)
 KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}  # and the client's words
 
+_HOUR, _TEN_YEARS = 3600, 3653 * 86400
 _NAME = re.compile(r"\w[\w.=+-]{0,127}", re.ASCII)
 _PATH = re.compile(rf"tinker://([0-9a-f]+:train:\d{{1,20}})/({'|'.join(KINDS)})/({_NAME.pattern})", re.ASCII)
 
@@ -115,7 +116,7 @@ class CheckpointStore:
                 folder.parent.mkdir(parents=True, exist_ok=True)
             with disk.staged_folder(folder) as staging:
                 yield staging
-                (staging / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+                (staging / MANIFEST).write_text(_text_of(manifest), encoding="utf-8")
             for parent in folder.parents[:5]:  # up to the state folder, as any of them may be new
                 disk.sync(parent)
 
@@ -150,6 +151,10 @@ class CheckpointStore:
                 raise _missing(address)
             disk.discard(folder)
             disk.sync(folder.parent)
+
+    def set_expiry(self, address: CheckpointPath, expiry: datetime | None) -> None:
+        with self.reading(address) as (folder, manifest), disk_errors_reported():
+            disk.write_durably(folder / MANIFEST, _text_of(manifest.model_copy(update={"expires_at": expiry})))
 
     def delete_expired(self) -> None:
         with self._lock:
@@ -242,6 +247,12 @@ class State:
             raise UserError(f"{self._record} is damaged ({error!r}). Delete it; the checkpoints stay.") from error
 
 
+def lifetime(ttl_seconds: int | None) -> timedelta | None:
+    if ttl_seconds is not None and not _HOUR <= ttl_seconds <= _TEN_YEARS:
+        raise UserError(f"ttl_seconds is {ttl_seconds}. Keep it between an hour and ten years, or leave it out.")
+    return None if ttl_seconds is None else timedelta(seconds=ttl_seconds)
+
+
 def tenant_name(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -267,6 +278,10 @@ def readable(subject: object) -> Iterator[None]:
 
 def _missing(address: CheckpointPath) -> NotFound:
     return NotFound(f"There is no checkpoint {address}. `list_user_checkpoints` shows those of this key.")
+
+
+def _text_of(manifest: Manifest) -> str:
+    return manifest.model_dump_json(indent=2) + "\n"
 
 
 def _read_manifest(folder: Path, address: CheckpointPath) -> Manifest:

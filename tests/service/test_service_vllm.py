@@ -1,0 +1,90 @@
+"""Sampling through vLLM: on a stand-in, and on a real server that the service starts."""
+
+import naive
+import pytest
+import tinker
+import tiny
+from fake_vllm import GENERATE, Answer
+from serving import (
+    ANN,
+    BOB,
+    WAIT,
+    ask,
+    assert_close,
+    drawn_logprobs,
+    rl_datum,
+    serving,
+    snapshot,
+    text,
+    trained,
+    wait_until,
+)
+from vllm_releases import INSTALL, needs_install
+
+from truestep.errors import UserError
+
+PROMPT = text(0, 7)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+
+def assert_tenants_sample_exactly(served, **params):
+    made = [trained(served, ANN, 2, 1), trained(served, BOB, 8, 2, train_mlp=False)]
+    samplers = [snapshot(trainer) for trainer, _ in made]
+    samplers.append(served.client().create_sampling_client(base_model=served.model).result(WAIT))
+    with served.held_up():  # so neither the built-in sampler nor the engine has a part in it
+        groups = [future.result(WAIT).sequences for future in [ask(one, PROMPT, 9, **params) for one in samplers]]
+    for group, module in zip(groups, [*(module for _, module in made), naive.load(served.model)], strict=True):
+        for one in group[::4]:
+            assert_close(one.logprobs, drawn_logprobs(module, PROMPT, one.tokens, **params), 1e-4)
+    data = [rl_datum(PROMPT, one, 1.0) for one in groups[0]]
+    metrics = made[0][0].forward_backward(data, "ppo").result(WAIT).metrics
+    assert metrics["replayed_share:mean"] == 1 and metrics["logp_diff_abs_max:max"] < 1e-4
+    return samplers, made[0][1]
+
+
+def test_tenants_sample_on_a_server_which_may_restart_and_leave_it_as_they_found_it(tiny_llama, tmp_path, serve):
+    server, short = serve(tiny_llama, masks=False), {"samples": 1, "max_tokens": 2}
+    overrides = ["sampler.name=vllm", f"sampler.url={server.url}", "service.max_rank=8"]
+    with serving(tiny_llama, tmp_path, *overrides) as served:
+        (sampler, bobs, _), module = assert_tenants_sample_exactly(served, temperature=0.8, max_tokens=2)
+        assert len(server.adapters) == 2
+        server.restart()
+        (one,) = ask(sampler, PROMPT, **short).result(WAIT).sequences
+        assert_close(one.logprobs, drawn_logprobs(module, PROMPT, one.tokens))
+
+        asked = len(server.samples_asked())
+        for params in ({"top_k": 3}, {"temperature": 3}):  # the built-in sampler does what this server cannot
+            (one,) = ask(sampler, PROMPT, **short, **params).result(WAIT).sequences
+            assert_close(one.logprobs, drawn_logprobs(module, PROMPT, one.tokens, **params))
+        assert len(server.samples_asked()) == asked
+        served.client().close("success").result(WAIT)
+        wait_until(lambda: not server.adapters and len(list(tmp_path.glob("vllm/weights/*"))) == 1)
+
+        def refuse(route, _):
+            if route == GENERATE:
+                raise Answer(400, "in /a/private/place")
+
+        server.before = refuse
+        with pytest.raises(tinker.RequestFailedError, match="Its log has the details"):
+            ask(bobs, PROMPT).result(WAIT)
+    assert not list(tmp_path.glob("vllm/weights/*"))
+
+
+def test_a_server_that_drops_the_heads_adapter_is_refused_at_start(tiny_llama, tmp_path, serve):
+    overrides = ["sampler.name=vllm", f"sampler.url={serve(tiny_llama, drops=['lm_head']).url}", "service.max_rank=2"]
+    with pytest.raises(UserError, match="--enable-lora-embedding-modules"), serving(tiny_llama, tmp_path, *overrides):
+        pass
+
+
+@pytest.mark.vllm
+@needs_install
+def test_tenants_sample_and_replay_on_a_real_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # so that it starts sooner
+    model = tiny.save_model(
+        tmp_path / "model", hidden_size=64, head_dim=32, intermediate_size=64, initializer_range=0.1
+    )
+    overrides = ["sampler.name=vllm", f"sampler.install={INSTALL}", "service.max_rank=8"]
+    words = "sampler.args=[--return-sampling-mask, --max-num-seqs=32]"
+    with serving(model, tmp_path / "state", *overrides, words, "service.max_sequence_tokens=256") as served:
+        assert_tenants_sample_exactly(served, temperature=0.8, top_k=7)
