@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,8 @@ def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
 
     for command, *words in commands(page):
         if command == "serve":
-            load_settings(words[0], [word for word in words if "=" in word])
+            aliases = [word for flag, word in pairwise(words) if flag == "--alias"]
+            load_settings(words[0], [word for word in words if "=" in word and word not in aliases], aliases)
         elif command == "selftest":  # it has tests of its own
             assert "--device" in run(command, *words, "--help")
         elif command == "verl":

@@ -67,7 +67,7 @@ CASES = {
 }
 ROUTER_LOSSES = {"router_aux_coef": 0.1, "router_z_coef": 0.01}
 LATENT_LORA = {
-    "lora": LORA["lora"] | {"targets": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]}
+    "lora": LORA["lora"] | {"targets": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "lm_head"]}
 }
 RECOMPUTED = {"gradient_checkpointing": True}
 EXPERT_CASES = {

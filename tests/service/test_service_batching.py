@@ -138,7 +138,12 @@ def test_a_seed_is_decoded_alone_unless_that_is_waived_and_a_keys_limits_bound_i
 
 @pytest.mark.parametrize(
     ("family", "dtype", "tolerance", "rows"),
-    [("gpt2", "fp32", 2e-5, 4), ("llama", "bf16", 0.1, 4), ("qwen3_moe", "fp32", 2e-5, 2)],
+    [
+        ("gpt2", "fp32", 2e-5, 4),
+        ("qwen3_5_text", "fp32", 1e-4, 4),
+        ("llama", "bf16", 0.1, 4),
+        ("qwen3_moe", "fp32", 2e-5, 2),
+    ],
 )
 def test_other_models_share_a_batch_unless_their_experts_are_adapted(tmp_path, steps, family, dtype, tolerance, rows):
     with serving(tiny.save_model(tmp_path / "model", family), tmp_path / "state", f"model.dtype={dtype}") as served:

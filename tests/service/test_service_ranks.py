@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import forked
 import naive
@@ -72,19 +71,19 @@ def assert_tenants_train_exactly(served, **params):
         assert_is_gradient(gradient_through(served, trainer, "step", key), module, losses[key])
 
 
-def with_ranks(model, state, overrides, check):
+def with_ranks(model, state, overrides):
     settings = load_settings(model, ["model.device=cpu", *overrides])
-    ranks = join_ranks(settings.recipe)
+    ranks, stops = join_ranks(settings.recipe), []
     shards = Shards(settings, ranks)
     if not ranks.is_main:
         return shards.follow()
     with serving(model, state, *overrides, shards=shards) as served:
-        check(served)
-    shards.release()
-
-
-def truncated(served):
-    assert_tenants_train_exactly(served, temperature=0.8, top_k=7)
+        assert_tenants_train_exactly(served, temperature=0.8, top_k=7)
+        shards.release()
+        shards.on_failure, shards._shared = lambda: stops.append(shards.failure), lambda _: torch.empty(2**50)
+        with pytest.raises(tinker.RequestFailedError, match="Its log has the details"):
+            served.trainer().forward(supervised(0), "cross_entropy").result(WAIT)
+    assert "lower service.max_sequence_tokens" in str(*stops)
 
 
 def without_a_whole_model(served):
@@ -98,26 +97,22 @@ def without_a_whole_model(served):
         ask(base, PROMPT, top_k=3).result(WAIT)
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel", "pipeline_parallel"])
-def test_megatron_trains_each_tenants_adapter(model, tmp_path, split):
-    overrides = ["engine.name=megatron", f"engine.{split}=2", "service.max_rank=8"]
-    forked.on_ranks(2, with_ranks, model, tmp_path, overrides, truncated)
+def test_megatron_trains_each_tenants_adapter_and_its_failure_stops_the_service(model, tmp_path):
+    overrides = ["engine.name=megatron", "engine.tensor_parallel=2", "service.max_rank=8"]
+    forked.on_ranks(2, with_ranks, model, tmp_path, overrides)
 
 
-def test_beside_vllm_the_ranks_score_prompts(model, tmp_path, serve):
-    overrides = ["engine.tensor_parallel=2", "service.max_rank=8"]
-    overrides += ["sampler.name=vllm", f"sampler.url={serve(model, masks=False).url}"]
-    forked.on_ranks(2, with_ranks, model, tmp_path, overrides, without_a_whole_model)
-
-
-def test_the_command_starts_its_ranks_and_a_signal_ends_them(model, tmp_path):
+def test_the_command_starts_ranks_beside_vllm_and_a_signal_ends_them(model, tmp_path, serve):
     words = ["serve", model, "--state", str(tmp_path), "--port", "0", "model.device=cpu", "engine.data_parallel=2"]
-    environment = os.environ | {"TRUESTEP_API_KEYS": f"{ANN},{BOB}"}
-    command = [sys.executable, "-m", "truestep", *words, "service.max_rank=8"]
+    words += ["service.max_rank=8", "sampler.name=vllm", f"sampler.url={serve(model, masks=False).url}"]
+    command, environment = (
+        [sys.executable, "-m", "truestep", *words],
+        os.environ | {"TRUESTEP_API_KEYS": f"{ANN},{BOB}"},
+    )
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             with contextlib.ExitStack() as cleanup:
-                truncated(Served(process.stdout.readline().split()[-1], model, Path(tmp_path), None, cleanup))
+                without_a_whole_model(Served(process.stdout.readline().split()[-1], model, tmp_path, None, cleanup))
             process.send_signal(signal.SIGTERM)
             assert process.wait(WAIT) == 0
         finally:

@@ -15,7 +15,8 @@ CHECKPOINT = "training_runs/RUN/checkpoints/weights/NAME"
 ROUTES = {
     "GET": f"""healthz get_server_capabilities samplers/ID checkpoints training_runs/RUN/checkpoints
         {CHECKPOINT}/adapter_config.json {CHECKPOINT}/adapter_model.safetensors
-        training_runs/RUN training_runs {CHECKPOINT}/external_weights_urls links/ID/RUN/weights/NAME/FILE""",  # later
+        training_runs/RUN training_runs {CHECKPOINT}/external_weights_urls {CHECKPOINT}/archive
+        links/ID/RUN/weights/NAME/FILE""",  # later
     "POST": """client/config client/dynamic_config telemetry create_session session_heartbeat sessions/ID/finish
         create_model load_weights get_info forward_backward optim_step save_weights save_weights_for_sampler
         create_sampling_session asample retrieve_future weights_info

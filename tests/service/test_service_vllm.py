@@ -1,10 +1,13 @@
 """Sampling through vLLM: on a stand-in, and on a real server that the service starts."""
 
+import io
+
 import naive
 import pytest
 import tinker
 import tiny
 from fake_vllm import GENERATE, Answer
+from PIL import Image
 from serving import (
     ANN,
     BOB,
@@ -15,6 +18,8 @@ from serving import (
     rl_datum,
     serving,
     snapshot,
+    step,
+    supervised,
     text,
     trained,
     wait_until,
@@ -78,6 +83,7 @@ def test_a_server_that_drops_the_heads_adapter_is_refused_at_start(tiny_llama, t
 
 
 @pytest.mark.vllm
+@pytest.mark.real_model  # for the time that its server takes to start
 @needs_install
 def test_tenants_sample_and_replay_on_a_real_server(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # so that it starts sooner
@@ -88,3 +94,32 @@ def test_tenants_sample_and_replay_on_a_real_server(tmp_path, monkeypatch):
     words = "sampler.args=[--return-sampling-mask, --max-num-seqs=32]"
     with serving(model, tmp_path / "state", *overrides, words, "service.max_sequence_tokens=256") as served:
         assert_tenants_sample_exactly(served, temperature=0.8, top_k=7)
+
+
+@pytest.mark.vllm
+@pytest.mark.real_model
+@needs_install
+def test_an_image_is_sampled_from_on_a_real_server_and_replayed(tmp_path):
+    overrides = ["sampler.name=vllm", f"sampler.install={INSTALL}", "sampler.args=[--max-num-seqs=32]"]
+    overrides += [
+        "service.max_rank=8",
+        "service.max_sequence_tokens=256",
+        "model.processor_kwargs.do_image_splitting=false",
+    ]
+    with serving("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path, *overrides) as served:
+        step(trainer := served.trainer(), supervised(0), learning_rate=1e-3)
+        tokenizer, file = trainer.get_tokenizer(), io.BytesIO()
+        Image.new("RGB", (90, 60), "red").save(file, "PNG")
+        before, after = map(
+            tokenizer.encode, ["<|im_start|>User:", "Which colour is it?<end_of_utterance>\nAssistant:"]
+        )
+        image = tinker.types.ImageChunk(data=file.getvalue(), format="png", expected_tokens=67)
+        prompt = tinker.ModelInput.from_ints(before).append(image).append(tinker.types.EncodedTextChunk(tokens=after))
+        params = tinker.SamplingParams(max_tokens=6, temperature=0.3, seed=0)
+        (one,) = snapshot(trainer).sample(prompt, 1, params).result(WAIT).sequences
+        inputs = {"target_tokens": one.tokens, "logprobs": one.logprobs, "advantages": [1.0] * len(one.tokens)}
+        whole = prompt.append(tinker.types.EncodedTextChunk(tokens=one.tokens[:-1]))
+        datum = tinker.Datum(whole, {name: [0] * (prompt.length - 1) + values for name, values in inputs.items()})
+        metrics = trainer.forward_backward([datum], "ppo").result(WAIT).metrics
+    assert "red" in tokenizer.decode(one.tokens).lower()
+    assert metrics["replayed_share:mean"] == 1 and metrics["logp_diff_abs_max:max"] < 2e-3

@@ -6,7 +6,8 @@ slots, and two batched products serve them all.
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class AdapterBank:
         self._base, self._head = base, _Head(**vars(base.head), change=partial(self._changed, head))
         self._look_through(_Window())
         self._slots: list[int] = []  # of each row
+        self._sequences: dict[int, Tensor] = {}  # by slot
         self._sources = self._places = torch.empty(0)  # each place's row, and each row's place
 
     @torch.no_grad()
@@ -99,9 +101,19 @@ class AdapterBank:
         finally:
             self._look_through(before)
 
-    def assign(self, slots: Sequence[int]) -> None:
+    @contextlib.contextmanager
+    def by_sequence(self, slots: list[int]) -> Iterator[None]:
+        """For a call on padded sequences, each with that adapter. No graph records it."""
+        places = {slot: torch.tensor(slots).eq(slot).nonzero()[:, 0] for slot in set(slots)}
+        self._sequences = {slot: send(its, self._base.device) for slot, its in places.items()}
+        try:
+            yield
+        finally:
+            self._sequences = {}
+
+    def assign(self, slots: list[int]) -> None:
         """Each row's, for the calls that follow. Graphs read them from tensors that stay in place."""
-        if not slots or (slots := list(slots)) == self._slots:
+        if not slots or slots == self._slots:
             return
         window = self._window_for(slots)
         if window != self._window:
@@ -134,6 +146,8 @@ class AdapterBank:
 
     def _changed(self, place: str, inputs: Tensor, outputs: Tensor) -> Tensor:
         first, end, rank, _ = self._window
+        if self._sequences and place in self._stacks:
+            return self._changed_by_sequence(self._stacks[place], inputs, outputs)
         if not rank or place not in self._stacks:
             return outputs
         if place not in self._views:
@@ -147,6 +161,14 @@ class AdapterBank:
             in_slots = rows.index_select(0, self._sources).view(len(down), -1, rows.shape[1])
             change = in_slots.bmm(down).bmm(up).flatten(0, 1).index_select(0, self._places[: len(rows)])
         return outputs.add_(change.view(outputs.shape))
+
+    def _changed_by_sequence(self, stacks: Factors, inputs: Tensor, outputs: Tensor) -> Tensor:
+        count = sum(map(len, self._sequences.values()))
+        inputs, changed = (x.reshape(count, -1, x.shape[-1]) for x in (inputs, outputs))
+        for slot, places in self._sequences.items():
+            down, up = (stack[slot, : self._ranks[slot]] for stack in stacks)
+            changed[places] = (changed[places] + inputs[places].to(self._dtype) @ down.T @ up).to(changed.dtype)
+        return changed.view(outputs.shape)
 
     def _graphed(self, function: Callable[..., Any]) -> Graphed:
         self._graphs.append(graphed := self._base.graphed(function))
@@ -172,19 +194,20 @@ class AdapterBank:
 
 @torch.no_grad()
 def can_have_bank(model: LanguageModel, layers: Iterable[nn.Module]) -> bool:
-    """Whether rows are decoded on our cache and head, and each of these layers takes just one input for a token."""
-    if not (model.features.shared_prompts and model.head):
+    """Whether it decodes with a cache and our head, and each of these layers takes its tokens' inputs in order."""
+    if not (model.head and (model.features.shared_prompts or model.features.cached_decoding)):
         return False
+    shape, layout = ((1, 1), OneToken()) if model.features.shared_prompts else ((2, 3), None)
     fitting = []
 
     def watched(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = forward(*args, **kwargs)
         is_plain = len(args) == 1 and not kwargs and isinstance(outputs, Tensor)
-        fitting.append(is_plain and args[0].numel() == args[0].shape[-1])
+        fitting.append(is_plain and args[0].shape[:-1] in (shape, (math.prod(shape),)))
         return outputs
 
     with wrapped_forwards([layer for layer in layers if layer is not model.head.layer], watched):
-        model.forward(torch.zeros(1, 1, dtype=torch.long), layout=OneToken())
+        model.forward(torch.zeros(shape, dtype=torch.long), layout=layout)
     return all(fitting)
 
 

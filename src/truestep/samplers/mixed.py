@@ -68,8 +68,10 @@ class MixedBatch(Batch):
         return fits and bool(self._paged or self._decoder.has_room(requests))
 
     def _prefill(self, requests: list[Any]) -> Tensor:
-        """Adapter by adapter, since prompts that begin alike share those tokens' keys and values."""
-        states = []
+        if self._bank and not self._paged:
+            with self._bank.by_sequence([request.slot for request in requests]):
+                return self._decoder.admit(requests)
+        states = []  # adapter by adapter, since prompts that begin alike share those tokens' keys and values
         for slot, some in groupby(requests, key=lambda request: request.slot):
             with self.only(slot):
                 states.append(self._decoder.admit(list(some)))

@@ -1,14 +1,21 @@
 """Links to a checkpoint's files that need no key, as the client's downloads send none. They end with the process."""
 
 import hmac
+import os
 import secrets
-from collections.abc import Iterable
+import tarfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from time import time
+from typing import BinaryIO
 
 from truestep.service.refusals import Unauthorized
 from truestep.service.store import CheckpointPath, CheckpointStore
 
+ARCHIVE = "adapter.tar"
+
 _SECONDS = 3600
+_BYTES_AT_ONCE = 2**20
 
 
 class Links:
@@ -30,3 +37,15 @@ class Links:
 
     def _signature(self, store: CheckpointStore, address: CheckpointPath, expiry: str) -> str:
         return hmac.new(self._secret, f"{store.owner} {address} {expiry}".encode(), "sha256").hexdigest()
+
+
+def archive(files: Sequence[BinaryIO]) -> Iterator[bytes]:
+    """A tar file of these, which it closes. `tarfile` would hold each one in memory, or need a copy on disk."""
+    for file in files:
+        with file:
+            header = tarfile.TarInfo(os.path.basename(file.name))
+            header.size = os.fstat(file.fileno()).st_size
+            yield header.tobuf()
+            yield from iter(partial(file.read, _BYTES_AT_ONCE), b"")
+            yield bytes(-header.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 from tinker import types
@@ -17,6 +17,7 @@ from tinker import types
 from truestep.errors import UserError
 from truestep.messages import shown
 from truestep.service.inputs import described, read_batch
+from truestep.service.links import ARCHIVE, archive
 from truestep.service.operations import Reply, Service
 from truestep.service.refusals import Gone, NotFound, Unauthorized
 from truestep.service.sampling import read_sample_request
@@ -124,7 +125,13 @@ async def _health() -> Reply:
 
 def _linked_file(token: str, run: str, kind: str, name: str, file: str, service: Served) -> Response:
     address = _address(run, kind, name)
-    return _file(service.links.store_of(token, address), address, file)
+    store = service.links.store_of(token, address)
+    if file != ARCHIVE:
+        return _file(store, address, file)
+    with store.reading(address) as (folder, _):
+        return StreamingResponse(
+            archive([(folder / one).open("rb") for one in PEFT_FILES]), media_type="application/x-tar"
+        )
 
 
 async def _unsupported(request: Request, path: str, _: Caller) -> None:
@@ -294,11 +301,16 @@ def set_ttl(run: str, kind: str, name: str, tenant: Caller, body: Body) -> None:
 
 
 @router.get(_CHECKPOINT + "/external_weights_urls")
-def links(run: str, kind: str, name: str, request: Request, service: Served, tenant: Caller) -> Reply:
-    tenant.store.manifest(address := _address(run, kind, name))
-    token, expiry = service.links.token(tenant.store, address)
-    folder = f"{request.base_url}api/v1/links/{token}/{run}/{kind}/{name}"
-    return {"urls": {file: f"{folder}/{file}" for file in PEFT_FILES}, "expires": datetime.fromtimestamp(expiry, UTC)}
+def links_to_files(run: str, kind: str, name: str, request: Request, service: Served, tenant: Caller) -> Reply:
+    folder, expiry = _link(request, service, tenant, _address(run, kind, name))
+    return {"urls": {file: f"{folder}/{file}" for file in PEFT_FILES}, "expires": expiry}
+
+
+@router.get(_CHECKPOINT + "/archive")
+def link_to_archive(run: str, kind: str, name: str, request: Request, service: Served, tenant: Caller) -> Reply:
+    """For tinker-cookbook's `weights.download`, which needs a client older than ours."""
+    folder, expiry = _link(request, service, tenant, _address(run, kind, name))
+    return {"url": f"{folder}/{ARCHIVE}", "expires": expiry}
 
 
 @router.get(_CHECKPOINT + "/{file}")
@@ -315,6 +327,13 @@ def weights_info(service: Served, tenant: Caller, body: Body) -> Reply:
 
 def _address(run: str, kind: str, name: str) -> CheckpointPath:
     return CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")
+
+
+def _link(request: Request, service: Service, tenant: Tenant, address: CheckpointPath) -> tuple[str, datetime]:
+    tenant.store.manifest(address)  # which refuses one that this key does not have
+    token, expiry = service.links.token(tenant.store, address)
+    folder = f"{request.base_url}api/v1/links/{token}/{address.run}/{address.kind}/{address.name}"
+    return folder, datetime.fromtimestamp(expiry, UTC)
 
 
 def _file(store: CheckpointStore, address: CheckpointPath, file: str) -> Response:
