@@ -26,8 +26,6 @@ from serving import (
 )
 from vllm_releases import INSTALL, needs_install
 
-from truestep.errors import UserError
-
 PROMPT = text(0, 7)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
@@ -76,10 +74,17 @@ def test_tenants_sample_on_a_server_which_may_restart_and_leave_it_as_they_found
     assert not list(tmp_path.glob("vllm/weights/*"))
 
 
-def test_a_server_that_drops_the_heads_adapter_is_refused_at_start(tiny_llama, tmp_path, serve):
-    overrides = ["sampler.name=vllm", f"sampler.url={serve(tiny_llama, drops=['lm_head']).url}", "service.max_rank=2"]
-    with pytest.raises(UserError, match="--enable-lora-embedding-modules"), serving(tiny_llama, tmp_path, *overrides):
-        pass
+def test_an_adapter_on_the_head_is_kept_from_a_server_that_would_drop_it(tiny_llama, tmp_path, serve, caplog):
+    server = serve(tiny_llama, drops=["lm_head"])
+    with serving(
+        tiny_llama, tmp_path, "sampler.name=vllm", f"sampler.url={server.url}", "service.max_rank=4"
+    ) as served:
+        for on_head in (True, False):
+            (trainer, module), asked = trained(served, train_unembed=on_head), len(server.samples_asked())
+            (one,) = ask(snapshot(trainer), PROMPT, 1, max_tokens=2).result(WAIT).sequences
+            assert_close(one.logprobs, drawn_logprobs(module, PROMPT, one.tokens))
+            assert len(server.samples_asked()) - asked == (not on_head)
+    assert "train_unembed=False" in caplog.text
 
 
 @pytest.mark.vllm
@@ -107,7 +112,7 @@ def test_an_image_is_sampled_from_on_a_real_server_and_replayed(tmp_path):
         "model.processor_kwargs.do_image_splitting=false",
     ]
     with serving("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path, *overrides) as served:
-        step(trainer := served.trainer(), supervised(0), learning_rate=1e-3)
+        step(trainer := served.trainer(train_unembed=False), supervised(0), learning_rate=1e-3)
         tokenizer, file = trainer.get_tokenizer(), io.BytesIO()
         Image.new("RGB", (90, 60), "red").save(file, "PNG")
         before, after = map(
@@ -116,7 +121,9 @@ def test_an_image_is_sampled_from_on_a_real_server_and_replayed(tmp_path):
         image = tinker.types.ImageChunk(data=file.getvalue(), format="png", expected_tokens=67)
         prompt = tinker.ModelInput.from_ints(before).append(image).append(tinker.types.EncodedTextChunk(tokens=after))
         params = tinker.SamplingParams(max_tokens=6, temperature=0.3, seed=0)
-        (one,) = snapshot(trainer).sample(prompt, 1, params).result(WAIT).sequences
+        sampler = snapshot(trainer)
+        with served.held_up():
+            (one,) = sampler.sample(prompt, 1, params).result(WAIT).sequences
         inputs = {"target_tokens": one.tokens, "logprobs": one.logprobs, "advantages": [1.0] * len(one.tokens)}
         whole = prompt.append(tinker.types.EncodedTextChunk(tokens=one.tokens[:-1]))
         datum = tinker.Datum(whole, {name: [0] * (prompt.length - 1) + values for name, values in inputs.items()})

@@ -87,6 +87,8 @@ class Service:
         assert own is not None
         switches = {"attention": lora.train_attn, "mlp": lora.train_mlp, "unembedding": lora.train_unembed}
         spec = LoraSpec(rank=lora.rank, alpha=own.alpha, **switches)
+        if self._vllm:
+            self._vllm.check_can_sample(spec)
         seed = secrets.randbits(64) if lora.seed is None else lora.seed % 2**64
         return self._open_run(tenant, sent, lambda: self.base.new_trainer(spec, seed))
 

@@ -1,6 +1,7 @@
 """Samples on vLLM's servers, which batch all tenants' adapters themselves. It has a thread, so training goes on."""
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -8,15 +9,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from truestep.config import RolloutConfig
+from truestep.config import RolloutConfig, Sampling
 from truestep.errors import RunFailed, UserError
-from truestep.records import ForwardOptions, Group, flat
+from truestep.models.language_model import LanguageModel
+from truestep.records import ForwardOptions, Group, Request, flat
 from truestep.samplers.config import Served
 from truestep.samplers.vllm.adapters import ManyAdapters
 from truestep.samplers.vllm.start import Student, start_sampler
-from truestep.servers.pool import PendingCalls
+from truestep.servers.pool import Fault, PendingCalls
+from truestep.servers.survey import text_prompt
 from truestep.service import targets
 from truestep.service.adapters import SharedBase
 from truestep.service.catalog import ServedModel
@@ -24,13 +28,20 @@ from truestep.service.orders import Order
 from truestep.service.scheduler import Job, Result, Scheduler, Turn
 from truestep.service.settings import Settings
 from truestep.service.shards import Shards, with_widest_adapter
+from truestep.service.store import LoraSpec
 from truestep.service.tenants import Snapshot
 from truestep.system.devices import pick_device, pick_dtype
 from truestep.system.ranks import ONE_RANK
 
+logger = logging.getLogger(__name__)
+
 _ROWS = 2048  # that the servers are given at once. The rest wait here, where tenants take turns
 _SECONDS_BETWEEN_LOOKS = 0.01  # for new jobs
 _COLDEST, _HOTTEST = 0.01, 2  # vLLM raises a lower temperature to the first, and refuses one above the second
+_NO_HEAD = (
+    "vLLM does not adapt this model's head, or was started without --enable-lora-embedding-modules. Create training "
+    "clients with train_unembed=False."
+)
 
 
 class VllmSampling:
@@ -48,14 +59,25 @@ class VllmSampling:
         self._served, self._shards, self._engine_jobs = served, shards, engine_jobs
         self._limits, self._replays = settings.service, settings.recipe.rollout.replay
         self._adapters = _start(settings, served, base, folder, closing)
+        self._adapts_head = _adapts_head(self._adapters, served.model)
+        if not self._adapts_head:
+            logger.warning(
+                f"{_NO_HEAD} Other adapters are {'sampled from without vLLM' if served.is_whole else 'refused'}."
+            )
         self._labels: dict[weakref.ref[Snapshot], str] = {}  # the one that has gone unused longest first
         self.scheduler = Scheduler(tidy=partial(self._keep_few, {}))
         served.bounds = replace(served.bounds, sampled=min(served.bounds.sampled, self._adapters.server.context))
+
+    def check_can_sample(self, spec: LoraSpec) -> None:
+        if spec.unembedding and not (self._adapts_head or self._served.is_whole):
+            raise UserError(_NO_HEAD)
 
     def lacks(self, order: Order) -> str | None:
         """Why the servers cannot answer it, with the remedy. The built-in sampler then does, where there is one."""
         request, server = order.request, self._adapters.server
         sampling, is_greedy = request.own.sampling, not request.own.sampling.temperature
+        if order.snapshot.spec and order.snapshot.spec.unembedding and not self._adapts_head:
+            return _NO_HEAD
         if request.prompt_top_k or request.sample_top_k:
             return "Top-k log-probs need the whole model on one device. Remove them."
         if request.prompt_logprobs is not None and self._served.is_whole:
@@ -150,10 +172,29 @@ def _failing_alone(turn: Turn, job: Job) -> Iterator[None]:
         turn.fail(job, error)
 
 
+def _adapts_head(adapters: ManyAdapters, model: LanguageModel) -> bool:
+    """With an adapter that makes one of two ids by far the likeliest, whichever sign its input has."""
+    spec = LoraSpec(rank=1, alpha=1, attention=False, mlp=False, unembedding=True)
+    random, shapes = torch.Generator().manual_seed(0), targets.weight_shapes(model.module, spec)
+    down, up = (torch.zeros(shape) for shape in shapes.values())
+    down.normal_(std=down.numel() ** -0.5, generator=random)
+    chosen = sorted(set(range(model.vocabulary.size)) - set(model.vocabulary.banned))[-2:]
+    up[chosen, 0] = torch.tensor([1e3, -1e3])
+    label = adapters.add(zip(shapes, (down, up), strict=True), targets.lora_config(model.module, spec))
+    request, greedy = Request(text_prompt(model.tokenizer), 1, (0,)), Sampling(max_new_tokens=7, temperature=0)
+    try:
+        answers = [adapters.post(label, request, greedy, (), label).futures[0].result() for _ in adapters.urls]
+    except UserError:  # it may refuse the adapter, fail on it, or drop it
+        return False
+    finally:
+        adapters.remove(label)
+    return all(not isinstance(one, Fault) and sum(id_ in chosen for id_ in one[0].ids.tolist()) > 3 for one in answers)
+
+
 def _start(
     settings: Settings, served: ServedModel, base: SharedBase, folder: Path, closing: contextlib.ExitStack
 ) -> ManyAdapters:
-    """As `train` does for the widest adapter, which finds a server that has another model or drops some layers."""
+    """As `train` does for the widest adapter, but for the head. That finds a server with another model."""
     recipe, limits, config = with_widest_adapter(settings), settings.service, settings.recipe.vllm_sampler
     assert config
     if not config.urls:
@@ -162,7 +203,8 @@ def _start(
     needs = Served(
         recipe.model, RolloutConfig(replay_routes=False), served.bounds.sampled, recipe.reserved_accelerators
     )
-    device, trainer = pick_device(recipe.model.device), base.new_trainer(targets.widest(limits.max_rank), seed=0)
+    in_layers = targets.widest(limits.max_rank).model_copy(update={"unembedding": False})
+    device, trainer = pick_device(recipe.model.device), base.new_trainer(in_layers, seed=0)
     dtype = pick_dtype(recipe.model.dtype, device)
     student = Student(needs, served.model, served.renderer, trainer.engine, device, dtype, trains=True)
     sampler = start_sampler(config, student, ONE_RANK, folder, closing)

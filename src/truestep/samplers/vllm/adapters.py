@@ -30,6 +30,11 @@ class ManyAdapters:
         self._loads: dict[tuple[str, str], asyncio.Future[None]] = {}  # by label and server
         self.remove(sampler.label)
 
+    @property
+    def urls(self) -> list[str]:
+        """Of the servers in use, which take turns."""
+        return self._pool.urls
+
     def add(self, weights: Weights, lora: LoraConfig) -> str:
         """Returns its label. A server loads it when it is first asked for it."""
         transfer = AdapterTransfer(self._pool, self._folder, lambda tensors, path: write_adapter(tensors, lora, path))
