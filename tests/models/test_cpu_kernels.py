@@ -171,3 +171,18 @@ def test_without_a_working_compiler_there_are_no_kernels_and_the_log_says_so(mon
     with caplog.at_level(logging.INFO, logger=cpu_kernels.logger.name):
         assert build_kernels.__wrapped__() is None
     assert "C compiler" in caplog.text
+
+
+@pytest.mark.parametrize(("width", "outputs"), [(16, 16), (48, 80), (144, 32)])
+def test_each_row_takes_its_own_adapter_at_its_own_rank(kernels, three_threads, width, outputs):
+    torch.manual_seed(0)
+    ranks, slots = [7, 0, 1, 8], [3] * 14 + [0, 1, 1, 2, 0, 0, 0, 0] + [2] * 5
+    down, up = torch.randn(4, 9, width), torch.randn(4, 9, outputs)
+    inputs, before = torch.randn(len(slots), 1, width), torch.randn(len(slots), 1, outputs)
+    changes = [
+        x.double() @ down[s, : ranks[s]].double().T @ up[s, : ranks[s]].double()
+        for x, s in zip(inputs, slots, strict=True)
+    ]
+    adapters = torch.tensor([(slot, ranks[slot]) for slot in slots])
+    found = kernels.adapt(before.clone(), inputs, down, up, adapters)
+    assert torch.allclose(found.double(), before + torch.stack(changes), atol=1e-4)

@@ -1,7 +1,7 @@
 """Several LoRA adapters on one frozen model, so that each row of a batch can take its own.
 
 An adapter has a slot in stacked factors, padded with zeros to the largest rank. A layer's rows are sorted into their
-slots, and two batched products serve them all.
+slots, and two batched products serve them all. On a CPU, a kernel does that.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from truestep.models.attention import OneToken
 from truestep.models.cuda_graphs import Graphed
+from truestep.models.decoding.cpu_kernels import kernels_for
 from truestep.models.head import LinearHead
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import wrapped_forwards
@@ -55,6 +56,7 @@ class AdapterBank:
         self._base, self._head = base, _Head(**vars(base.head), change=partial(self._changed, head))
         self._look_through(_Window())
         self._slots: list[int] = []  # of each row
+        self._adapters = torch.empty(0)  # [R, 2]: each row's slot and rank, on the CPU
         self._sequences: dict[int, Tensor] = {}  # by slot
         self._sources = self._places = torch.empty(0)  # each place's row, and each row's place
 
@@ -127,7 +129,7 @@ class AdapterBank:
         sources[places[: len(own)]] = np.arange(len(own))
         for fixed, values in ((self._places, places), (self._sources, sources)):
             fixed.copy_(send(torch.from_numpy(values), fixed.device))
-        self._slots = slots
+        self._slots, self._adapters = slots, torch.tensor([(slot, self._ranks[slot]) for slot in slots])
 
     def _window_for(self, slots: list[int]) -> _Window:
         rank, rows = max(self._ranks[slot] for slot in slots), int(np.bincount(slots).max())
@@ -145,13 +147,16 @@ class AdapterBank:
         return self._changed(place, inputs, forward(inputs))
 
     def _changed(self, place: str, inputs: Tensor, outputs: Tensor) -> Tensor:
-        first, end, rank, _ = self._window
+        first, end, rank, is_by_row = self._window
         if self._sequences and place in self._stacks:
             return self._changed_by_sequence(self._stacks[place], inputs, outputs)
         if not rank or place not in self._stacks:
             return outputs
+        stacks = self._stacks[place]
+        if is_by_row and inputs.dtype == self._dtype and (kernels := kernels_for(outputs, *stacks)):
+            return kernels.adapt(outputs, inputs, *stacks, self._adapters)
         if place not in self._views:
-            down, up = (stack[first:end, :rank] for stack in self._stacks[place])
+            down, up = (stack[first:end, :rank] for stack in stacks)
             self._views[place] = down.mT, up
         down, up = self._views[place]
         rows = inputs.reshape(-1, inputs.shape[-1]).to(self._dtype)

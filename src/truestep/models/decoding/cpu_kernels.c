@@ -23,6 +23,7 @@
 #define ROWS 3
 #define COLUMNS 4
 #define LANE_COLUMNS 8 /* more rows of a weight that is 1,024 wide would evict each other from an 8-way cache */
+#define ADAPTED_AT_ONCE 12 /* neighbouring rows of one adapter, that a thread takes */
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -155,6 +156,29 @@ void linear(float *result, const float *inputs, const float *weight, long rows, 
     for (long output = 0; output < outputs; output += COLUMNS)
         dot_products(result + output, outputs, inputs, rows, weight + output * width, COLUMNS, width,
                      (uintptr_t)weight + sizeof(float) * ((output + COLUMNS) * width + 1024));
+}
+
+/* result [rows, outputs] += inputs [rows, width] x down [rank, width]^T x up [rank, outputs], by each row's adapter.
+ * `adapters` has a slot and a rank for each row. `down` and `up` hold `most_rank` lines for each slot. */
+void adapt(
+    float *result, const float *inputs, const float *down, const float *up, const int64_t *adapters, long rows,
+    long outputs, long width, long most_rank, long threads
+) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long first = 0; first < rows; first++) {
+        long slot = adapters[2 * first], rank = adapters[2 * first + 1], count = 1;
+        if (!rank || (first % ADAPTED_AT_ONCE && adapters[2 * first - 2] == slot)) continue;
+        for (long at = first + 1; at < rows && at % ADAPTED_AT_ONCE && adapters[2 * at] == slot; at++) count++;
+        const float *own_down = down + slot * most_rank * width, *own_up = up + slot * most_rank * outputs;
+        float narrow[count * rank];
+        for (long line = 0; line < rank; line += COLUMNS)
+            dot_products(narrow + line, rank, inputs + first * width, count, own_down + line * width,
+                         MIN(COLUMNS, rank - line), width,
+                         (uintptr_t)own_down + sizeof(float) * (line + COLUMNS) * width);
+        for (long row = 0; row < count; row += ROWS)
+            add_weighted(result + (first + row) * outputs, narrow + row * rank, rank, MIN(ROWS, count - row), own_up,
+                         rank, outputs, (uintptr_t)own_up + 2 * COLUMNS * sizeof(vector));
+    }
 }
 
 /* For x <= 0. It is 2^n e^r with |r| <= ln(2) / 2, where eight terms of the series reach fp32's precision. */

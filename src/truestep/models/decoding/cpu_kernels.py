@@ -30,7 +30,8 @@ class Kernels:
         self._library = library
         library.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4]
         library.attend.argtypes = [*[c_void_p] * 9, c_float, *[c_long] * 10]
-        library.linear.restype = library.attend.restype = None
+        library.adapt.argtypes = [*[c_void_p] * 5, *[c_long] * 5]
+        library.linear.restype = library.attend.restype = library.adapt.restype = None
 
     def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         (outputs, width), shape = weight.shape, inputs.shape
@@ -41,6 +42,18 @@ class Kernels:
         pointers = result.data_ptr(), inputs.data_ptr(), weight.data_ptr()
         self._library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
         return result if bias is None else result.add_(bias)
+
+    def adapt(self, outputs: Tensor, inputs: Tensor, down: Tensor, up: Tensor, adapters: Tensor) -> Tensor:
+        """Adds each row's own adapter to the outputs, which are contiguous.
+
+        down: [slots, rank, inputs]. up: [slots, rank, outputs]. adapters: [R, 2] int64, each row's slot and rank.
+        """
+        rows, (_, rank, width) = len(adapters), down.shape
+        assert inputs.numel() == rows * width and outputs.numel() == rows * up.shape[2]
+        inputs = inputs.contiguous()
+        pointers = (x.data_ptr() for x in (outputs, inputs, down, up, adapters))
+        self._library.adapt(*pointers, rows, up.shape[2], width, rank, torch.get_num_threads())
+        return outputs
 
     def attend(
         self,
