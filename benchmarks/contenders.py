@@ -2,6 +2,7 @@
 
 import time
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -72,12 +73,14 @@ def call_tool_each_turn(model: str) -> dict[str, Any]:
 
 
 def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_batch: str, mode: str = "") -> Steps:
+    """The mode `truestep` changes only the import."""
     import datasets
     import peft
     import torch
     import transformers
     import trl
 
+    grpo: Any = import_module("truestep.trl") if mode == "truestep" else trl
     seconds: list[float] = []
 
     class Stopwatch(transformers.TrainerCallback):
@@ -90,7 +93,13 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
             seconds.append(time.perf_counter() - self.start)
 
     completions = work.prompts * work.samples
-    if completions % int(micro_batch) or mode not in ("", "checkpointing", *([] if work.distills else ["continuous"])):
+    if mode == "truestep" and work.turns > 1:
+        raise ValueError("this workload replaces a part of TRL, which the other import does not have")
+    if completions % int(micro_batch) or mode not in (
+        "",
+        "checkpointing",
+        *([] if work.distills else ["continuous", "truestep"]),
+    ):
         raise ValueError(f"use a micro-batch that divides {completions}, and a mode that this trainer has")
     settings = {
         "output_dir": str(output),
@@ -126,13 +135,13 @@ def run_trl(args: Namespace, work: Workload, rows: Rows, output: Path, micro_bat
             settings["max_tool_calling_iterations"] = work.turns - 1
             settings["generation_kwargs"] = {"max_new_tokens": work.new_tokens}
             settings["max_completion_length"] = 2048  # of a whole episode, and never reached
-        config = trl.GRPOConfig(
+        config = grpo.GRPOConfig(
             num_generations=work.samples,
             use_transformers_continuous_batching=mode == "continuous",
             transformers_continuous_batching_config=small_cache if args.device == "cpu" else None,
             **settings,
         )
-        trainer = trl.GRPOTrainer(args.model, distinct_reward, args=config, **common)
+        trainer = grpo.GRPOTrainer(args.model, distinct_reward, args=config, **common)
     trainer.train()
     lines = trainer.state.log_history[: args.steps]
     assert all(line.get("tools/call_frequency", 0) == work.turns - 1 for line in lines), "an episode ended early"

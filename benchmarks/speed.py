@@ -6,7 +6,8 @@
 The second needs no download: its prompts are random letters, and its model has random weights in a known shape.
 
 `trl:N` is TRL at micro-batch N, to which `:continuous` adds continuous batching, and `:checkpointing` gradient
-checkpointing. `truestep:KEY=VALUE:KEY=VALUE` overrides recipe keys. Each contender runs in a process of its own,
+checkpointing. `trl:N:truestep` is that same script with `truestep.trl` as its import.
+`truestep:KEY=VALUE:KEY=VALUE` overrides recipe keys. Each contender runs in a process of its own,
 so that its peak memory is its own. Run it on a quiet machine, and compare only figures from one run. The steps of a
 contender that is named twice are pooled, which evens out a machine whose speed drifts.
 """
@@ -119,7 +120,7 @@ def compare(args: argparse.Namespace) -> None:
     if not pooled:
         sys.exit("Every contender failed.")
     medians = {name: median(seconds) for name, seconds in pooled.items()}
-    if peers := [name for name in medians if name.startswith("trl")]:
+    if peers := [name for name in medians if "truestep" not in name]:
         best = min(peers, key=medians.__getitem__)
         for name in (name for name in medians if name not in peers):
             print(f"{name} is {medians[best] / medians[name]:.2f} times as fast as {best}, TRL's best of these")

@@ -26,14 +26,12 @@ def command(
     allow_change: AllowChange = None,
 ) -> None:
     """Train with verl's own arguments, in place of `python -m verl.trainer.main_ppo`."""
+    from truestep.compat.ledger import announce
     from truestep.recipes.load import dump_recipe, recipe_values
     from truestep.training.api import train
 
     translation = _fitted(_translated(words or [], only_print), only_print)
-    for reason, keys in translation.ignored.items():
-        logger.info(f"Ignored, because {reason}: {', '.join(keys)}.")
-    for notice in translation.notices:
-        logger.warning(notice)
+    announce(translation.ignored, translation.notices)
     if only_print:
         _name_what_to_export(translation)
         print(dump_recipe(translation.recipe), end="")

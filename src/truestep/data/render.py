@@ -143,6 +143,11 @@ class Renderer:
         """Which of `data.system` and `data.instruction` are set, and have reached no row yet."""
         return [f"data.{key}" for key in sorted(self.template.unused)]
 
+    @property
+    def processor(self) -> Any:
+        """Of a model that takes no images, the tokenizer."""
+        return self._vision.processor if isinstance(self._vision, Vision) else self.tokenizer
+
     def save(self, folder: Path) -> None:
         if isinstance(self._vision, Vision):
             self._vision.save(Path(folder))

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -28,8 +29,9 @@ _ROUTING_COLUMN = "environment"
 
 
 class Environment:
-    def __init__(self, config: EnvironmentConfig) -> None:
-        self.config = config
+    def __init__(self, config: EnvironmentConfig, follows_trl: bool = False) -> None:
+        """As in TRL, a malformed call or the last turn's gets no answer, and instances wait for `take_back`."""
+        self.config, self.follows_trl = config, follows_trl
         loaded = {key: _load(spec, key) for key, spec in config.functions.items()}
         tools = [(key, loaded[key]) for key in loaded if key.startswith("environment.tools")]
         plain = [_outline(key, spec, tool) for spec, (key, tool) in zip(config.tools, tools, strict=True)]
@@ -55,6 +57,17 @@ class Environment:
 
     def close(self) -> None:
         self.workers.close()
+
+    @property
+    def loop(self) -> AbstractEventLoop:
+        """That its async functions run on, in this process."""
+        assert isinstance(self.workers, InProcess)
+        return self.workers.loop
+
+    def take_back(self, episodes: Sequence[int]) -> list[Any]:
+        """Their instances, if there is a factory."""
+        assert isinstance(self.workers, InProcess)
+        return self.workers.host.take_back(episodes if self.config.factory else ())
 
     @property
     def rewards(self) -> list[RewardConfig]:

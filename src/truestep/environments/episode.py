@@ -102,6 +102,8 @@ class EpisodePlay:
         return table.opening(self._needed("reset", outcome))
 
     def _answer(self, said: Said) -> Play[list[Reply]]:
+        if self._table.environment.follows_trl and (said.problem or len(self._turns) == self._config.max_turns):
+            return []
         if said.problem:
             return [self._mistake(None, f"The call is malformed: {said.problem.rstrip('.')}.")]
         if not said.calls and self._config.respond:

@@ -126,6 +126,13 @@ class Host:
             (spent if episode in failed else self._free[kind]).append(instance)
         return Work(partial(self._close, spent), bool)
 
+    def take_back(self, episodes: Sequence[int]) -> list[Any]:
+        """In place of `release`, for a caller that reads their instances before it plays again."""
+        taken = [self._in_use.pop(episode) for episode in episodes]
+        for kind, instance in reversed(taken):
+            self._free[kind].append(instance)
+        return [instance for _, instance in taken]
+
     def close(self) -> Work:
         return Work(partial(self._close, list(self._built)), bool)
 

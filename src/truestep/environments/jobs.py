@@ -50,9 +50,9 @@ class _TimedOut(BaseException):
 class JobRunner:
     def __init__(self, host: Host, has_deadlines: bool) -> None:
         self._host, self._has_deadlines = host, has_deadlines
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._waiting: set[Future[Any]] = set()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="truestep-tools", daemon=True)
+        self._thread = threading.Thread(target=self.loop.run_forever, name="truestep-tools", daemon=True)
         self._thread.start()
 
     def run(self, job: Job) -> Future[Any]:
@@ -63,7 +63,7 @@ class JobRunner:
             with ending_forks(), _deadline(seconds):
                 work = job.method(self._host, *job.arguments)
                 if inspect.isawaitable(result := work.call()):
-                    done = asyncio.run_coroutine_threadsafe(_finish(result, work, seconds), self._loop)
+                    done = asyncio.run_coroutine_threadsafe(_finish(result, work, seconds), self.loop)
                     self._waiting.add(done)
                     done.add_done_callback(self._waiting.discard)
                     return done
@@ -77,16 +77,16 @@ class JobRunner:
 
     def let_loop_catch_up(self) -> None:
         """An async call that never awaits then holds its worker as a sync one does, and the next goes to another."""
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self.loop).result()
 
     def close(self) -> None:
         if self._thread.is_alive():
             for waiting in self._waiting.copy():
                 waiting.cancel()
             result_of(self.run(Job(Host.close, (), SECONDS_TO_CLOSE)))
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self.loop.call_soon_threadsafe(self.loop.stop)
             self._thread.join()
-            self._loop.close()
+            self.loop.close()
 
 
 def serve(channel: Connection) -> None:

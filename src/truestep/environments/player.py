@@ -32,6 +32,7 @@ LiveCalls = Callable[[Group], list[LiveCall]]
 class Played:
     rollout: Rollout | None  # None: it failed before its first turn
     attempts: list[Attempt]
+    serial: int = 0
 
 
 class Player:
@@ -86,14 +87,14 @@ class Player:
         for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:
             if rollout := (yield ending):
                 rollouts[play.serial] = rollout
-        if seat := table.seat:
+        if (seat := table.seat) and not self._environment.follows_trl:
             whole = {serial: r for serial, r in rollouts.items() if r.episode and not r.episode.error}
             rollouts |= yield from self._scored(whole, seat, live)
             serials = [play.serial for play in plays]
             job = Job(Host.release, (serials, {*serials} - {*whole}), self._config.timeout)
             yield self._environment.workers.submit(job, seat)
             seat.groups -= 1
-        return [Played(rollouts.get(play.serial), play.attempts) for play in plays]
+        return [Played(rollouts.get(play.serial), play.attempts, play.serial) for play in plays]
 
     def _scored(self, rollouts: dict[int, Rollout], seat: Seat, live: LiveCalls) -> Play[dict[int, Rollout]]:
         """By the rewards that read the instances, before those are used again."""

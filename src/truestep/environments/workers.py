@@ -53,7 +53,8 @@ class Seat:
 
 class InProcess:
     def __init__(self, host: Host) -> None:
-        self._runner = JobRunner(host, has_deadlines=False)
+        self.host, self._runner = host, JobRunner(host, has_deadlines=False)
+        self.loop = self._runner.loop
 
     def take_seat(self) -> Seat:
         return Seat()

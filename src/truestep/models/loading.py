@@ -39,7 +39,7 @@ def load_frozen(
 ) -> LanguageModel:
     model = LanguageModel(_load_on_device(config, key)[0], tokenizer)
     enable_fast_paths(model)
-    return _tuned_to_device(model, config, cuda_paths)
+    return tuned_to_device(model, config, cuda_paths)
 
 
 def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: Collection[str]) -> LanguageModel:
@@ -47,7 +47,7 @@ def load_trainable(config: ModelConfig, tokenizer: Any, seed: int, cuda_paths: C
     model = LanguageModel(module, tokenizer, adapter)
     enable_fast_paths(model)
     enable_route_replay(model)
-    return _tuned_to_device(model, config, cuda_paths)
+    return tuned_to_device(model, config, cuda_paths)
 
 
 def load_mapped(config: PretrainedConfig, to_run: bool = False, key: str = "model") -> Mapped:
@@ -100,7 +100,7 @@ def load_description(config: ModelConfig, tokenizer: Any, cuda_paths: Collection
         stand_in = LanguageModel(module.to(device), tokenizer, prepare_for_training(module, config, seed=0))
         stand_in.use(model.features)
         stand_in.routers = model.routers and model.routers.among_first(len(decoder_layers(module)))
-        model.features = _tuned_to_device(stand_in, config, cuda_paths).features
+        model.features = tuned_to_device(stand_in, config, cuda_paths).features
     return model
 
 
@@ -237,7 +237,7 @@ def _load_on_device(config: PretrainedConfig, key: str, seed: int | None = None)
     return module, adapter
 
 
-def _tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths: Collection[str]) -> LanguageModel:
+def tuned_to_device(model: LanguageModel, config: PretrainedConfig, cuda_paths: Collection[str]) -> LanguageModel:
     enable_fp32_residual(model)
     if is_cuda(model.device) and config.compile:
         enable_cuda_paths(model, cuda_paths)

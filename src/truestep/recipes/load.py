@@ -39,8 +39,9 @@ def load_recipe(
     return recipe
 
 
-def dump_recipe(recipe: Recipe) -> str:
-    return yaml.dump(recipe_values(recipe), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+def dump_recipe(recipe: Recipe, only: Sequence[str] = ()) -> str:
+    values = {key: value for key, value in recipe_values(recipe).items() if key in only or not only}
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def dump_compactly(recipe: Recipe) -> str:

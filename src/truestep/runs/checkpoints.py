@@ -22,6 +22,7 @@ STAMP = {"format": FORMAT, "format_version": FORMAT_VERSION}
 MODEL_RECORD = "truestep.json"
 MANIFEST = "manifest.json"
 COMPANIONS = "companions"
+OF_TRL = "grpo_config"  # in the `run.json` of `truestep.trl`, whose checkpoints are those of transformers
 
 _FOLDER_NAME = re.compile(r"(step|best)-([0-9]{6,})")
 
@@ -79,6 +80,10 @@ def is_run(folder: Path) -> bool:
         return False
     manifests = (checkpoint.folder / MANIFEST for checkpoint in list_checkpoints(folder, "step"))
     return bool(read_record(folder / "run.json")) or any(map(read_record, manifests))
+
+
+def is_of_trl(run: Path) -> bool:
+    return OF_TRL in (read_record(run / "run.json") or {})
 
 
 def write_checkpoint(
@@ -164,6 +169,10 @@ def candidates_for(spec: str) -> list[Checkpoint] | None:
         run, pick = (Path(place), pick) if at and not os.path.exists(path) else (path, "last")
         if not is_run(run):
             return None
+        if is_of_trl(run):
+            if run == path and (is_adapter(str(run)) or (run / "config.json").is_file()):  # by `save_model`
+                return None
+            raise UserError(f"{run} is a run of truestep.trl, which saves plain models. Name {run}/checkpoint-STEP.")
         full, best = list_checkpoints(run, "step"), list(best_ranks(run))
         by_step = [saved for saved in full + best if pick.isdecimal() and saved.step == int(pick)]
         found = {"last": full, "best": best}.get(pick, by_step)

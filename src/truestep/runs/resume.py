@@ -24,6 +24,7 @@ from truestep.runs.checkpoints import (
     MANIFEST,
     Checkpoint,
     first_intact,
+    is_of_trl,
     is_run,
     list_checkpoints,
     read_manifest,
@@ -106,6 +107,8 @@ def check_place(run: Path, recipe: Recipe) -> None:
             f"output: {run} holds something other than a run ({', '.join(foreign[:3])}), and is left as it is. "
             "Use a new or empty folder."
         )
+    if is_of_trl(run):
+        raise UserError(f"output: {run} holds a run of truestep.trl, which only that resumes. Use a new output.")
     for key, path in model_paths(recipe).items():
         if os.path.isabs(path) and f"{os.path.realpath(path)}/".startswith((f"{run.resolve()}/", f"{run.resolve()}@")):
             raise UserError(f"{key}: {path} is part of this run's output, which training changes. Use a new output.")

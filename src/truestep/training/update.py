@@ -37,13 +37,27 @@ class Update:
     grad_norm: float
 
 
+class BadUpdates:
+    def __init__(self, rate_key: str) -> None:
+        self._rate_key, self._in_a_row = rate_key, 0
+
+    def watch(self, norm: float) -> None:
+        self._in_a_row = 0 if math.isfinite(norm) else self._in_a_row + 1
+        if self._in_a_row == MAX_BAD_UPDATES_IN_A_ROW:
+            raise Diverged(
+                f"{MAX_BAD_UPDATES_IN_A_ROW} gradients in a row were not finite; none reached the weights. "
+                f"Lower {self._rate_key}, try model.dtype=fp32, or check a loss of your own."
+            )
+        if self._in_a_row:
+            logger.warning(f"A gradient's norm was {norm}, so its update was skipped.")
+
+
 class Learner:
     def __init__(self, engine: Engine, algorithm: Algorithm, config: UpdateConfig, ranks: Ranks) -> None:
         self._engine, self._algorithm, self._config, self._ranks = engine, algorithm, config, ranks
         options = algorithm.options
         self._logprobs_only = ForwardOptions(options.temperature, options.replay, values=options.values)
-        self._rate_key = "critic.lr" if options.values else "optimizer.lr"
-        self._bad_in_a_row = 0
+        self._watch = BadUpdates("critic.lr" if options.values else "optimizer.lr").watch
 
     def update(
         self, groups: Sequence[Group], lr: float, before_update: Callable[[], object], only_measures: bool = False
@@ -153,16 +167,6 @@ class Learner:
             "skipped_updates": len(updates) - len(finite),
             **({"loss_scale": scale.value} if (scale := self._engine.loss_scale).adapts else {}),
         }
-
-    def _watch(self, norm: float) -> None:
-        self._bad_in_a_row = 0 if math.isfinite(norm) else self._bad_in_a_row + 1
-        if self._bad_in_a_row == MAX_BAD_UPDATES_IN_A_ROW:
-            raise Diverged(
-                f"{MAX_BAD_UPDATES_IN_A_ROW} gradients in a row were not finite; none reached the weights. "
-                f"Lower {self._rate_key}, try model.dtype=fp32, or check a loss of your own."
-            )
-        if self._bad_in_a_row:
-            logger.warning(f"A gradient's norm was {norm}, so its update was skipped.")
 
 
 def _with_old_logprobs(rollout: Rollout, at_start: dict[Rollout, ForwardOutput]) -> Rollout:

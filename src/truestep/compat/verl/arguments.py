@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from truestep.compat.ledger import Ledger
 from truestep.compat.verl.hydra import read_words
 from truestep.compat.verl.ignored import NO_EFFECT, reason_to_ignore
 from truestep.compat.verl.keys import ANY_TEACHER, KEYS, MAPPINGS, RENAMED, TEACHERS
@@ -17,32 +17,24 @@ from truestep.compat.verl.lacking import lack_of
 from truestep.errors import UserError
 from truestep.recipes.tree import MAX_DEPTH
 
-RecipeKeys = dict[str, Any]  # of one section
-
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
 _KNOWN = (*KEYS, *MAPPINGS)
 _VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars."
 _VALUES = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-class Arguments:
+class Arguments(Ledger):
     """Indexing gives a key's value, or verl's default, and counts the key as translated."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.notices: list[str] = []
-        """Where the run differs from verl's."""
-        self._refusals: dict[str, list[str]] = defaultdict(list)
-        self._read: set[str] = set()
         written = read_words(words)
         old_keys = [key for key, value in written.items() if _renamed(key) != key and value is not None]
         self._as_written = {_renamed(key): key for key in old_keys}
-        self._given = {key: value for key, value in written.items() if _renamed(key) == key}
-        self._given |= {_renamed(key): written[key] for key in old_keys}  # as in verl, the old key wins
+        given = {key: value for key, value in written.items() if _renamed(key) == key}
+        given |= {_renamed(key): written[key] for key in old_keys}  # as in verl, the old key wins
+        super().__init__("arguments of verl", given)
         if old_keys:
             self.notices.append(f"{', '.join(old_keys)}: applied as in earlier releases of verl, which had these keys.")
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._given
 
     def __getitem__(self, key: str) -> Any:
         kind, default = KEYS[_generic(key)]
@@ -91,27 +83,10 @@ class Arguments:
         values = {key.removeprefix(_VARIABLES): self._resolved(self._given[key], key) for key in keys}
         return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
 
-    def notice(self, key: str, difference: str) -> None:
-        self.notices.append(f"{self._spelt(key)}: {difference}.")
-
-    def refuse(self, key: str, reason: str) -> None:
-        """Translation goes on, so that one message names all that has to change."""
-        self._read.add(key)
-        self._refusals[reason].append(self._spelt(key))
-
-    def settle(self) -> dict[str, list[str]]:
-        """Returns the ignored keys by reason. Raises if any key is refused or unknown."""
-        ignored: dict[str, list[str]] = defaultdict(list)
-        for key in [key for key in self._given if key not in self._read]:
-            if reason := self._reason_to_ignore(key):
-                ignored[reason].append(self._as_written.get(key, key))
-        if self._refusals:
-            lines = [f"  {', '.join(settings)}: {reason}." for reason, settings in self._refusals.items()]
-            raise UserError("\n".join(["These arguments of verl cannot be translated:", *lines]))
-        return dict(ignored)
+    def _name(self, key: str) -> str:
+        return self._as_written.get(key, key)
 
     def _reason_to_ignore(self, key: str) -> str | None:
-        """Refuses the key if there is none."""
         generic, value = _generic(key), self._given[key]
         reason = reason_to_ignore(generic)
         if lack := lack_of(generic):
@@ -128,7 +103,7 @@ class Arguments:
     def _spelt(self, key: str) -> str:
         value = self._given[key] if key in self._given else KEYS[_generic(key)].default
         text = value if isinstance(value, str) else json.dumps(value)
-        return f"{self._as_written.get(key, key)}={text[:200]}{'' if key in self._given else ' (the default)'}"
+        return f"{self._name(key)}={text[:200]}{'' if key in self._given else ' (the default)'}"
 
     def _resolved(self, value: Any, key: str, depth: int = 0) -> Any:
         """With OmegaConf's `${other.key}` and `${oc.env:NAME}` filled in."""

@@ -1,6 +1,7 @@
 """verl's keys for PPO's critic: the `critic` section."""
 
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.ledger import RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.ignored import NO_EFFECT, reason_to_ignore
 from truestep.compat.verl.inputs import lora
 from truestep.compat.verl.keys import CRITICS_SCHEDULE, KEYS, MODEL, SHARED_WITH_THE_CRITIC

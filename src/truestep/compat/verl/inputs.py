@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.ledger import RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.keys import ACTOR, KEYS, MODEL, REWARD_MODEL, ROLLOUT
 from truestep.compat.verl.objective import max_new_tokens, uses_rewards
 

@@ -4,7 +4,8 @@ import json
 import math
 from pathlib import PurePath
 
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.ledger import RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.inputs import trusts_remote_code
 from truestep.compat.verl.keys import ACTOR, ANY_TEACHER, DISTILL, MEGATRON_OPTIONS, OPTIM, ROLLOUT, TEACHERS
 

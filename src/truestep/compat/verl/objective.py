@@ -3,7 +3,8 @@
 import math
 
 from truestep.algorithms.config import KL_ALIASES
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.ledger import RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.keys import ACTOR, CORRECTION, DISTILL, OVERLONG, REPLAY_MODES, REWARD_MODEL, ROLLOUT
 
 RESAMPLE_ATTEMPTS = 20

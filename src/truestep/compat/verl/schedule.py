@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.ledger import RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.keys import ACTOR, KEYS, OPTIM
 from truestep.compat.verl.lacking import OPTIMIZER
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from truestep.compat.ledger import RecipeKeys
 from truestep.compat.verl import inputs, layout, objective, schedule
-from truestep.compat.verl.arguments import Arguments, RecipeKeys
+from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.critic import critic
 from truestep.compat.verl.keys import ROLLOUT
 from truestep.errors import UserError

@@ -1,0 +1,329 @@
+"""TRL's `GRPOTrainer`. transformers' Trainer counts the steps, runs the optimizer and the callbacks, logs and saves."""
+
+import contextlib
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainerState, set_seed
+from transformers.trainer_utils import TrainOutput, speed_metrics
+
+from truestep.compat.ledger import announce
+from truestep.compat.trl import live
+from truestep.compat.trl.config import GRPOConfig
+from truestep.compat.trl.hub import from_outbox, write_card
+from truestep.compat.trl.journal import Journal, check_output, last_checkpoint
+from truestep.compat.trl.order import Order, is_stream
+from truestep.compat.trl.replica import Replica, dtype_of, own_processing_class, renderer_of
+from truestep.compat.trl.rewards import Rewards
+from truestep.compat.trl.steps import Steps
+from truestep.compat.trl.subclasses import check_overrides
+from truestep.compat.trl.tables import log_completions
+from truestep.compat.trl.translate import translate
+from truestep.engines.storage import load_tensors, save_tensors
+from truestep.environments.environment import Environment
+from truestep.errors import UserError
+from truestep.messages import show_logs
+from truestep.recipes.recipe import Recipe
+from truestep.rollouts.reporting import Report
+from truestep.runs.checkpoints import OF_TRL
+from truestep.system.devices import dtype_name
+from truestep.system.memory import outside_update
+from truestep.system.ranks import ONE_RANK, Ranks
+from truestep.training.loop import Timer
+
+logger = logging.getLogger(__name__)
+
+_REFERENCE = "reference"  # in a checkpoint, where it moves
+_GAP = ("logp_diff_abs_mean", "logp_diff_abs_max")
+
+
+class GRPOTrainer(Trainer):
+    args: GRPOConfig
+    model: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_overrides(cls, GRPOTrainer)
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "model")
+        self.args = args = args or GRPOConfig(f"{Path(name).name}-GRPO")
+        if not isinstance(args, GRPOConfig):
+            raise UserError(f"args is of {type(args).__module__}. Import GRPOConfig from truestep.trl too.")
+        if rollout_func:
+            raise UserError("rollout_func: truestep trains on what it has sampled itself. Give environment_factory.")
+        self._ranks, self._announced = _ranks(args), set[str]()
+        self._tools, self._factory = list(tools or ()), environment_factory
+        with self._logging():
+            recipe = self._translated()
+            check_output(Path(recipe.output))
+            self._environment = Environment(recipe.environment, follows_trl=True)
+            weakref.finalize(self, self._environment.close)
+            set_seed(args.seed)
+            self._rewards = Rewards(reward_funcs, reward_processing_classes, self._environment, args)
+            self.reward_funcs, self.reward_func_names = self._rewards.functions, self._rewards.names
+            train_dataset = _rows_of_environment(recipe, args) if train_dataset is None else train_dataset
+            Order(train_dataset, args, recipe.rollout.prompts_per_step)
+            model, self._adapter_is_new = self._prepared(model, quantization_config, peft_config), bool(peft_config)
+            options = live.loading_options(args) if model is not name else {}
+            processing_class = processing_class or tokenizer or own_processing_class(model, options, recipe)
+            _give_pad_token(renderer_of(processing_class, recipe, self._environment).processor)
+        self._steps: Steps | None = None
+        self._journal: Journal | None = None
+        self._reference: dict[str, Tensor] | None = None
+        self._places, self._is_open = list[int](), False
+        super().__init__(
+            model, args, None, train_dataset, eval_dataset, processing_class, callbacks=callbacks, optimizers=optimizers
+        )
+        self.callback_handler.callbacks.insert(0, _AfterUpdate(weakref.WeakMethod(self._after_update)))
+        model.add_model_tags(["truestep", "grpo"])
+
+    def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> TrainOutput:  # type: ignore[override]
+        """The live model holds the new weights from each update on."""
+        with self._opened() as recipe, live.widened(self.model), contextlib.ExitStack() as journal:
+            self._order, self._places = Order(self.train_dataset, self.args, recipe.rollout.prompts_per_step), []
+            checkpoint = self._to_resume(resume_from_checkpoint, Path(recipe.output))
+            if checkpoint and self._reference and (checkpoint / _REFERENCE).is_dir():
+                load_tensors(self._reference, checkpoint / _REFERENCE)
+            if self.is_world_process_zero():
+                done = (
+                    TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step if checkpoint else 0
+                )
+                steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
+                model = recipe.model.model_copy(update={"path": self.model.name_or_path})
+                self._journal = Journal(recipe.model_copy(update={"steps": steps, "model": model}))
+                weights = dict(zip(self._rewards.names, self._rewards.weights.tolist(), strict=True))
+                journal.enter_context(
+                    self._journal.opened(done, {OF_TRL: self.args.to_dict(), "reward_weights": weights})
+                )
+            output = super().train(str(checkpoint) if checkpoint else None, **kwargs)
+            if self._journal:
+                self._journal.point_at_model(self.state, self.args.load_best_model_at_end)
+            return output
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """It only counts the micro-steps of an epoch."""
+        places: Any = range(self._order.micro_steps_per_epoch)
+        return DataLoader(places, collate_fn=lambda batch: {"place": batch[0]})
+
+    def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        rows: Any = self.train_dataset
+        return len(dataloader if is_stream(rows) else rows)
+
+    def training_step(self, model: Any, inputs: Mapping[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """The last micro-step before an update does the work of all of them."""
+        self._places.append(inputs["place"])
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        steps, places, self._places, self._timer = self._started(), self._places, [], Timer()
+        self._report = steps.train(self._order, places, self.state, self._timer)
+        self._report.metrics["lr"] = float(self.optimizer.param_groups[0]["lr"])
+        return torch.tensor(self._report.metrics["loss"], device=self.args.device)
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given  # type: ignore[index]
+        if given is None:
+            raise UserError("There is nothing to evaluate on. Give eval_dataset.")
+        sets = {f"_{name}": rows for name, rows in given.items()} if isinstance(given, Mapping) else {"": given}
+        with contextlib.nullcontext() if self._is_open else self._opened():
+            each = [self._evaluated(rows, metric_key_prefix, suffix) for suffix, rows in sets.items()]
+        return {name: value for metrics in each for name, value in metrics.items()}
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self._steps and ("loss" in logs or "train_loss" in logs) and (means := self._steps.means.take()):
+            logs.update({"num_tokens": self.state.num_input_tokens_seen} | means)
+        super().log(logs, start_time)
+        if self._steps and self.args.log_completions and any(parts := self._ranks.gather(self._steps.table)):
+            self._steps.table = {}
+            if self.is_world_process_zero():
+                log_completions(parts, self.state.global_step, self.args)
+
+    def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:  # type: ignore[override]
+        if self.is_world_process_zero():
+            write_card(self.model, self.state.global_step, Path(str(self.args.output_dir)), dataset_name, tags)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        self.save_model(_internal_call=True)
+        with from_outbox(self.args):
+            return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        with from_outbox(self.args):
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.sync_ref_model and self._reference and self.args.should_save:
+            save_tensors(self._reference, Path(output_dir, _REFERENCE))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Recipe]:
+        """For a call of `train` or `evaluate`. The settings are read now, and the twin's memory is freed after it."""
+        with self._logging(), outside_update():
+            self._recipe = self._translated()
+            self._dtype = dtype_of(self.args, self._recipe, self.model)
+            self._environment.config = self._recipe.environment
+            live.check_trainable(self.model)
+            if self.args.beta and self._reference is None and (self.args.sync_ref_model or not self._adapter_is_new):
+                dtype = None if live.is_peft(self.model) else torch.float32 if self.args.sync_ref_model else self._dtype
+                weights = live.trained_weights(self.model).items()
+                self._reference = {name: weight.detach().to(dtype=dtype, copy=True) for name, weight in weights}
+            self._is_open = True
+            try:
+                yield self._recipe
+            finally:
+                self._is_open, self._steps, self._journal = False, None, None
+
+    def _started(self) -> Steps:
+        """Only now, when a checkpoint has been loaded and the processes have the same weights."""
+        if not self._steps:
+            recipe, args, ranks = self._recipe, self.args, self._ranks
+            renderer = renderer_of(self.processing_class, recipe, self._environment)
+            replica = Replica(self.model, renderer, recipe, args.device, self._dtype, self._reference, ranks)
+            self._steps = Steps(replica, self._rewards, self._environment, recipe, args, ranks)
+            features, dtype = vars(replica.model.features), dtype_name(self._dtype)
+            active = ", ".join(name.replace("_", " ") for name, on in features.items() if on)
+            logger.info(f"Computing on {args.device} in {dtype}, with {active}.")
+            if self._journal:
+                self._journal.describe(features=features, device=str(args.device), dtype=dtype)
+        return self._steps
+
+    def _after_update(self) -> None:
+        args, step, steps = self.args, self.state.global_step, self._started()
+        if args.sync_ref_model and self._reference and step % args.ref_model_sync_steps == 0:
+            for name, weight in live.trained_weights(self.model).items():
+                self._reference[name].lerp_(weight.detach().to(self._reference[name]), args.ref_model_mixup_alpha)
+            steps.replica.set_reference(self._reference)
+        line = {"epoch": self.state.epoch} | self._report.metrics | self._timer.stop()
+        steps.means.add({"step_time": line["step_seconds"]} | {name: line[name] for name in _GAP if name in line})
+        if self._journal:
+            self._journal.write_samples(step, self._report.samples)
+            self._journal.write(step, line)
+
+    def _evaluated(self, dataset: Any, prefix: str, suffix: str) -> dict[str, Any]:
+        start = time.time()
+        means, report = self._started().evaluate(f"eval_dataset{suffix}", dataset, self.state)
+        if not (rows := report.metrics["rows"]):
+            raise UserError(f"eval_dataset{suffix} has no rows. Give at least one.")
+        means["num_tokens"] = self.state.num_input_tokens_seen
+        metrics = {f"{prefix}{suffix}_{name}": value for name, value in means.items()}
+        metrics |= {f"eval_{name}": value for name, value in means.items() if name != "loss"}  # TRL's only names
+        metrics |= speed_metrics(prefix + suffix, start, int(rows))
+        self._record_evaluation(report, suffix[1:])
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _record_evaluation(self, report: Report, name: str) -> None:
+        if self._journal:
+            step, suffix = self.state.global_step, f"/set/{name}" if name else ""
+            self._journal.write_samples(step, report.samples, name or "eval")
+            self._journal.write(step, {f"eval_{key}{suffix}": value for key, value in report.metrics.items()})
+
+    def _translated(self) -> Recipe:
+        """Says what it has not said before."""
+        translation = translate(self.args, self._tools, self._factory)
+        if self.args.n_gpu > 1:
+            self.args._n_gpu = 1
+            translation.notices.append("One process trains on one device. For all of them, use `accelerate launch`.")
+        ignored = {why: new for why, keys in translation.ignored.items() if (new := self._new(keys))}
+        announce(ignored, self._new(translation.notices))
+        return translation.recipe
+
+    def _new(self, things: Sequence[str]) -> list[str]:
+        new = [thing for thing in things if thing not in self._announced]
+        self._announced.update(new)
+        return new
+
+    def _prepared(self, model: Any, quantization: Any, peft_config: Any) -> Any:
+        if isinstance(model, str | os.PathLike):
+            model = live.load_model(os.fspath(model), self.args, quantization)
+        elif quantization or self.args.model_init_kwargs:
+            logger.warning("quantization_config and model_init_kwargs are ignored, as the model is loaded already.")
+        model = live.with_adapter(model, peft_config) if peft_config else model
+        live.check_trainable(model)
+        if live.has_dropout(model) and not self.args.disable_dropout:
+            logger.warning("Dropout stays off, or the trainer would not compute the distribution that was sampled.")
+        return model
+
+    def _to_resume(self, asked: Any, run: Path) -> Path | None:
+        asked = self.args.resume_from_checkpoint if asked is None else asked
+        if not asked or str(asked).lower() == "false":
+            return None
+        checkpoint = last_checkpoint(run) if str(asked).lower() == "true" else Path(asked)
+        if not (checkpoint and (checkpoint / "trainer_state.json").is_file()):
+            raise UserError(
+                f"resume_from_checkpoint: there is no whole checkpoint in {checkpoint or run}. Name a folder such as "
+                "OUTPUT_DIR/checkpoint-500, or leave it out to start anew."
+            )
+        return checkpoint
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        if not self._ranks.is_main:
+            logging.getLogger("truestep").setLevel(logging.ERROR)
+        with show_logs():
+            yield
+
+
+class _AfterUpdate(TrainerCallback):
+    def __init__(self, method: "weakref.WeakMethod[Callable[[], None]]") -> None:
+        self._method = method
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if method := self._method():
+            method()
+
+
+def _ranks(config: GRPOConfig) -> Ranks:
+    if config.world_size == 1:
+        return ONE_RANK
+    local = config.local_process_index, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Ranks(config.process_index, config.world_size, *local, _group(dist.group.WORLD), holds_all=False)
+
+
+@cache
+def _group(_world: object) -> object:
+    return dist.new_group(backend="gloo")
+
+
+def _rows_of_environment(recipe: Recipe, config: GRPOConfig) -> list[dict[str, Any]]:
+    if not callable(recipe.environment.factory) or config.max_steps <= 0:
+        raise UserError(
+            "train_dataset is missing. Give it, or one environment_factory that gives prompts and max_steps."
+        )
+    return [{}] * recipe.rollout.prompts_per_step
+
+
+def _give_pad_token(processing_class: Any) -> None:
+    """For the script's own `generate`."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
