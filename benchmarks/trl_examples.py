@@ -43,7 +43,8 @@ TRAINED = {  # with the arguments that its own usage names
     "grpo_2048.py": "",
     "grpo_trl_lora_qlora.ipynb": "",
 }
-REQUIRED = {"carla_vlm_gemma.py": "--env-urls first second"}
+# One for each completion of a group. With the default of one, TRL refuses them too.
+REQUIRED = {f"carla{kind}.py": "--env-urls first second" for kind in ("", "_vlm", "_vlm_gemma")}
 SIZES = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 HUB_MODEL = re.compile(r"""(?<=["'])(Qwen|google|mistralai|EssentialAI|meta-llama)/[\w.-]+(?=["'])""")
@@ -63,11 +64,13 @@ def code_of(example: Path) -> str:
     return re.sub(r"(?m)^\s*[!%].*$", "", "\n".join(cells))
 
 
-def load_dataset(name: str, *_: Any, split: Any = None, **__: Any) -> Any:
+def load_dataset(path: str, *_: Any, split: Any = None, **__: Any) -> Any:
     """Sums, under the column names of all the examples' data sets."""
     rows = [{"problem": f"What is {n} + 2?", "solution": f"${n + 2}$", "answer": f"#### {n + 2}"} for n in range(120)]
-    rows = [row | {"question": f"Does the gene {row['problem']}", "messages": "", "prompt": "Hi"} for row in rows]
-    if "multimodal" in name:
+    rows = [row | {"question": f"Does the gene {row['problem']}", "messages": ""} for row in rows]
+    if path == "prompts":
+        rows = [row | {"prompt": [{"role": "user", "content": row["problem"]}]} for row in rows]
+    if "multimodal" in path:
         picture = {"image": Image.new("RGB", (40, 40), "red"), "original_question": "", "original_answer": ""}
         rows = [row | picture for row in rows]
     data = datasets.Dataset.from_list(rows)
@@ -78,7 +81,7 @@ class Tasks:
     """In place of a hosted suite of tasks, which gives the rows, the environment and the rewards."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self.train_dataset, self.environment_factory = load_dataset("", split="train"), Tasks
+        self.train_dataset, self.environment_factory = load_dataset("prompts", split="train"), Tasks
         self.reward_funcs = [lambda prompts, **_: [0.0] * len(prompts)]
 
     def reset(self, **_: Any) -> None: ...
@@ -127,7 +130,7 @@ def run(example: Path, text_model: str, vision_model: str, trains: bool) -> str:
     words = REQUIRED.get(example.name, "")
     if "TrlParser" in code:
         words = f"--model_name_or_path {model} --output_dir out {TRAINED.get(example.name, '')}"
-        words += " --dataset_name rows --reward_funcs accuracy_reward" * (example.name == "grpo.py")
+        words += " --dataset_name prompts --reward_funcs accuracy_reward" * (example.name == "grpo.py")
     logs: list[dict[str, float]] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -149,7 +152,7 @@ def run(example: Path, text_model: str, vision_model: str, trains: bool) -> str:
         else:
             if not logs:
                 return "refused: it never called train()"
-    steps = [f"gradient {x['grad_norm']:.2g}, reward {x['reward']:.2g}" for x in logs if "grad_norm" in x]
+    steps = [f"loss {x['loss']:.2g}, gradient {x['grad_norm']:.2g}" for x in logs if "grad_norm" in x]
     return f"trained: {'; '.join(steps)}" if trains else "accepted"
 
 

@@ -8,6 +8,12 @@ functions:
   truestep.build: recipe, overrides=(), *, rewards=None, train_rows=None, allow_change=()
   truestep.Request: prompt, samples, seed
   truestep.Observation: content=None, reward=None, done=False # later
+  # Later. Their fields and arguments are TRL's, which compat/test_trl_config.py compares.
+  truestep.trl.GRPOConfig: output_dir=None
+  truestep.trl.GRPOTrainer: >-
+    model, reward_funcs=None, args=None, train_dataset=None, eval_dataset=None, processing_class=None,
+    reward_processing_classes=None, callbacks=None, optimizers=(None, None), quantization_config=None, peft_config=None,
+    tools=None, rollout_func=None, environment_factory=None, tokenizer=None
   truestep.rewards.boxed_format: completions, **columns
   truestep.rewards.by_data_source: completions, data_source, **columns
   truestep.rewards.exact_match: completions, **columns

@@ -24,9 +24,9 @@ class GRPOConfig(TrainingArguments):
 
     learning_rate: float = 1e-6
     logging_steps: float = 10
-    bf16: bool | None = field(default=None, metadata=_A_FLAG)  # type: ignore[assignment]
+    bf16: bool | None = field(default=None, metadata=_A_FLAG)
     gradient_checkpointing: bool | None = field(default=None, metadata=_A_FLAG)
-    remove_unused_columns: bool | None = False  # type: ignore[assignment]
+    remove_unused_columns: bool | None = False
 
     model_init_kwargs: dict[str, Any] | str | None = None
     trust_remote_code: bool = False
@@ -143,12 +143,14 @@ class GRPOConfig(TrainingArguments):
             if os.environ.get(variable, "").lower() == "true":  # by `accelerate launch`
                 self._given[name], os.environ[variable] = True, "false"
         self.set_aside()
-        self.eval_strategy = self.evaluation_strategy or self.eval_strategy
+        if self.evaluation_strategy:
+            self.eval_strategy = self.evaluation_strategy
         is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1  # on CPUs, accelerate joins them only if told
-        self.use_cpu = self.use_cpu or self.no_cuda or (is_one_of_several and best_device_type() == "cpu")
+        if self.no_cuda or (is_one_of_several and best_device_type() == "cpu"):
+            self.use_cpu = True
 
         # The live model computes nothing in training, so transformers must neither demand a GPU for it, nor wrap it.
-        bf16, fp16, self.bf16, self.fp16 = self.bf16, self.fp16, False, False
+        bf16, fp16, self.bf16, self.fp16 = self.bf16, bool(vars(self)["fp16"]), False, False
         super().__post_init__()
         self.bf16, self.fp16, self.mixed_precision = not fp16 if bf16 is None else bf16, fp16, "no"
         self.gradient_checkpointing = self.gradient_checkpointing or "gradient_checkpointing" not in self._given
@@ -173,7 +175,7 @@ class GRPOConfig(TrainingArguments):
 
     def settle(self, **values: Any) -> None:
         """Sets fields that follow from others, which does not count as the script's doing."""
-        vars(self).update(values)
+        self.__dict__.update(values)
         vars(self).get("_known", {}).update(values)
 
     def set_aside(self) -> None:

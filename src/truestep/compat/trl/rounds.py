@@ -169,7 +169,7 @@ class Rounds:
 
     def _reward_metrics(self, values: torch.Tensor, scores: Scores) -> dict[str, float]:
         totals = objective.weighted_sum(values, self._rewards.weights)
-        metrics, logged = {}, defaultdict(list)
+        metrics, logged = dict[str, torch.Tensor](), defaultdict[str, list[float]](list)
         for name, column in zip(self._rewards.names, values.T, strict=True):
             metrics |= {f"rewards/{name}/mean": column.nanmean(), f"rewards/{name}/std": objective.spread(column, 0)}
         metrics |= {"reward": totals.nanmean(), "reward_std": objective.spread(totals, 0)}

@@ -22,7 +22,7 @@ from truestep.metrics.warning_signs import GapAlarm, WarningSigns
 from truestep.models.packing import by_group
 from truestep.recipes.recipe import Recipe
 from truestep.records import Group, Rollout
-from truestep.rollouts.reporting import Report, Reporter, episode_metrics, outcome_means, summarise
+from truestep.rollouts.reporting import Report, Reporter, SampleLine, episode_metrics, outcome_means, summarise
 from truestep.system.devices import dtype_name
 from truestep.system.ranks import Ranks
 from truestep.training.loop import Timer
@@ -104,7 +104,7 @@ class Steps:
 
     def evaluate(self, name: str, dataset: Iterable[Example], state: TrainerState) -> tuple[dict[str, Any], Report]:
         """TRL's metrics, and truestep's. Rounds are as large as training's, and weigh by their rows."""
-        config, means, own_means, lines, rows = self._config, Means(), Means(), [], 0
+        config, means, own_means, lines, rows = self._config, Means(), Means(), list[SampleLine](), 0
         samples = config.num_generations_eval or config.num_generations
         size = max(config.generation_batch_size or 1, config.per_device_eval_batch_size * self._ranks.size) // samples
         self.replica.refresh(state.global_step)

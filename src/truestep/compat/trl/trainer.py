@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainerState, set_seed
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from truestep.compat.ledger import announce
@@ -50,6 +50,7 @@ _GAP = ("logp_diff_abs_mean", "logp_diff_abs_max")
 class GRPOTrainer(Trainer):
     args: GRPOConfig
     model: Any
+    control: TrainerControl
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -105,7 +106,7 @@ class GRPOTrainer(Trainer):
         self.callback_handler.callbacks.insert(0, _AfterUpdate(weakref.WeakMethod(self._after_update)))
         model.add_model_tags(["truestep", "grpo"])
 
-    def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> TrainOutput:  # type: ignore[override]
+    def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> TrainOutput:
         """The live model holds the new weights from each update on."""
         with self._opened() as recipe, live.widened(self.model), contextlib.ExitStack() as journal:
             self._order, self._places = Order(self.train_dataset, self.args, recipe.rollout.prompts_per_step), []
@@ -149,7 +150,7 @@ class GRPOTrainer(Trainer):
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
-        given = self.eval_dataset[given] if isinstance(given, str) else given  # type: ignore[index]
+        given = self.eval_dataset[given] if isinstance(given, str) else given
         if given is None:
             raise UserError("There is nothing to evaluate on. Give eval_dataset.")
         sets = {f"_{name}": rows for name, rows in given.items()} if isinstance(given, Mapping) else {"": given}
@@ -166,7 +167,7 @@ class GRPOTrainer(Trainer):
             if self.is_world_process_zero():
                 log_completions(parts, self.state.global_step, self.args)
 
-    def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:  # type: ignore[override]
+    def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
         if self.is_world_process_zero():
             write_card(self.model, self.state.global_step, Path(str(self.args.output_dir)), dataset_name, tags)
 
