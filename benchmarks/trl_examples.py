@@ -2,7 +2,7 @@
 
     python benchmarks/trl_examples.py TRL_CHECKOUT [--train] [--model PATH --vision-model PATH]
 
-Each script or notebook is run as it is, in an empty folder, with another import, model and data. It is accepted if it
+Each script or notebook is run as it is, in an empty folder, with another import, model and data (give local folders). It is accepted if it
 reaches `trainer.train()`. Environments' servers are stand-ins, and trackers and uploads are turned off. The examples
 run with your rights, so use a checkout that you trust. Without the options, the models are small and random.
 """
@@ -35,11 +35,12 @@ from truestep.data.render import Renderer
 from truestep.models.config import PretrainedConfig
 from truestep.selftest.models import save_text_model, save_vision_model
 
-SMALL = "--per_device_train_batch_size 4 --num_generations 4 --max_completion_length 48"
+SMALL = "--max_completion_length 32"
 TRAINED = {  # with the arguments that its own usage names
-    "gspo.py": f"{SMALL} --use_peft --importance_sampling_level sequence --loss_type grpo --steps_per_generation 2",
+    "gspo.py": f"{SMALL} --use_peft --importance_sampling_level sequence --loss_type grpo",
     "grpo_vlm.py": f"{SMALL} --use_peft --lora_target_modules q_proj v_proj",
     "grpo_agent.py": SMALL,
+    "grpo_continuous_batching.py": SMALL,
     "grpo_2048.py": "",
     "grpo_trl_lora_qlora.ipynb": "",
 }
@@ -65,9 +66,11 @@ def code_of(example: Path) -> str:
 
 
 def load_dataset(path: str, *_: Any, split: Any = None, **__: Any) -> Any:
-    """Sums, under the column names of all the examples' data sets."""
-    rows = [{"problem": f"What is {n} + 2?", "solution": f"${n + 2}$", "answer": f"#### {n + 2}"} for n in range(120)]
-    rows = [row | {"question": f"Does the gene {row['problem']}", "messages": ""} for row in rows]
+    """Under the column names of all the examples' data sets. A small model earns their rewards only by copying."""
+    answer = "#### 4" if "gsm8k" in path else "*yes*" if "biogrid" in path else r"<think>Add.</think> \boxed{4}"
+    task = f"Repeat this line exactly, and write nothing else: {answer}"
+    row = {"problem": task, "solution": "$4$", "question": f"Does the gene bind? {task}", "messages": ""}
+    rows: list[dict[str, Any]] = [row | {"answer": "yes" if "biogrid" in path else "#### 4"}] * 120
     if path == "prompts":
         rows = [row | {"prompt": [{"role": "user", "content": row["problem"]}]} for row in rows]
     if "multimodal" in path:

@@ -154,3 +154,9 @@ def test_every_public_name_is_in_the_manual():
 def test_the_manuals_table_of_keys_is_current():
     writer = runpy.run_path(str(ROOT / "docs/write_keys.py"))
     assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_keys.py"
+
+
+def test_the_page_of_trls_scripts_trains(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("trl.md", "python")[0].replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_llama), {})
+    assert len(toy.lines(Path("runs/brief/metrics.jsonl"))) == 2 and Path("runs/brief/model.safetensors").is_file()

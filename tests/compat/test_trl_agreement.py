@@ -79,8 +79,8 @@ def assert_agree(tmp_path, model, others=(), turns=None, args=(), **arguments):
         expected = {key: value for key, value in expected.items() if not key.endswith((*TIMES, *UNLOGGED))}
         if line.get("frac_reward_zero_std"):  # such groups are not computed, so their entropy is an estimate
             assert line["entropy"] == pytest.approx(expected.pop("entropy"), abs=0.7)
-        assert expected.keys() <= line.keys()
-        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=2e-3, abs=1e-5)
+        for key, value in expected.items():
+            assert line[key] == (None if value is None else pytest.approx(value, rel=2e-3, abs=1e-5)), key
     for name in ("step", "prompts", "completions", "completion_ids", "number"):
         assert own.each(name) == other.each(name)
     assert own.calls[0].keys() == other.calls[0].keys()

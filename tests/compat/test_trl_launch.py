@@ -63,4 +63,4 @@ def test_two_processes_share_a_group_and_update_as_trls_do(tmp_path):
     assert first["ours"] == second["ours"] and first["ours"] == pytest.approx(first["theirs"], rel=1e-3, abs=1e-5)
     assert (first["samples"], second["samples"]) == ([2, 2], [2, 2, 3]) and first["held_out"] == second["held_out"]
     assert len(toy.lines(tmp_path / "ours/samples/step-000002.jsonl")) == 4
-    assert (tmp_path / "ours/model/adapter_model.safetensors").is_file()
+    assert (tmp_path / "ours/checkpoint-2/adapter_model.safetensors").is_file()

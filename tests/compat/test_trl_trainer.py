@@ -127,6 +127,8 @@ def test_images_reach_the_model_and_the_rewards(tmp_path):
     done.train()
     done.save_model(tmp_path / "saved")
     assert not torch.equal(tower, weights(done.model.model.visual)) and rewards.calls[0]["image"][0].size == (32, 32)
+    image, text = rewards.calls[0]["prompts"][0][0]["content"]
+    assert (image["image"].size, text) == ((32, 32), {"type": "text", "text": "Go"})
     assert logged(done, "logp_diff_abs_max")[0] < 1e-4
     assert truestep.build({"model": {"path": str(tmp_path / "saved")}}).prompts(rows[:1])[0].vision
 
@@ -150,20 +152,22 @@ def test_experts_keep_their_routes_and_trls_balancing_loss_acts_without_a_signal
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
-def test_a_resumed_run_repeats_an_unbroken_one(tiny_llama, tmp_path, has_adapter):
+def test_a_resumed_run_repeats_an_unbroken_one(tmp_path, has_adapter):
+    path = tiny.save_model(tmp_path / "model", "llama" if has_adapter else "qwen3_moe")  # experts are saved one by one
+
     class Stops(TrainerCallback):
         def on_save(self, args, state, control, **_):
             control.should_training_stop = True
 
     def start(output, **arguments):
-        model = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.bfloat16)
-        args = {"max_steps": 5, "save_strategy": "steps", "save_steps": 2, "beta": 0.5, "ref_model_sync_steps": 1}
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+        args = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "beta": 0.5, "ref_model_sync_steps": 1}
         arguments |= {"peft_config": peft.LoraConfig()} if has_adapter else {}
         return trainer(model, tmp_path / output, args=args | {"sync_ref_model": not has_adapter}, **arguments)
 
     (whole := start("whole")).train()
     assert start("broken", callbacks=[Stops()]).train().global_step == 2
-    (tmp_path / "broken/checkpoint-4").mkdir()  # as a kill leaves it
+    (tmp_path / "broken/checkpoint-3").mkdir()  # as a kill leaves it
     (resumed := start("broken")).train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), weights(whole.model))
     assert logged(resumed, "loss") == logged(whole, "loss")
@@ -192,12 +196,37 @@ def test_a_repeated_cell_trains_again_and_output_dir_is_a_run_folder(tiny_llama,
     events = EventAccumulator(str(max((output / "runs").glob("*/events*"), key=lambda file: file.stat().st_mtime)))
     assert events.Reload().Scalars("train/reward")[-1].value == pytest.approx(lines[1]["reward_mean"])
 
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(output / "model")), logits(done.model))
-    assert "checkpoint-STEP" in run("export", output, "copy", status=2)
+    run("export", output, "copy")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("copy")), logits(done.model))
+    assert not {"optimizer.pt", "trainer_state.json"} & {file.name for file in Path("copy").iterdir()}
+    assert torch.equal(weights(truestep.build({"model": {"path": f"{output}@2"}}).model.module), weights(done.model))
+    done.args.save_strategy = "no"
+    done.train()
+    assert "There is no checkpoint" in run("export", output, "stale", status=2)
     with pytest.raises(UserError, match=r"a run of truestep\.trl"):
         toy.train(tiny_llama, output)
     done.save_model()
     assert torch.equal(weights(truestep.build({"model": {"path": str(output)}}).model.module), weights(done.model))
+
+
+def test_late_changes_hold_or_are_warned_of_and_the_users_files_stay(tiny_llama, tmp_path, caplog):
+    class Anneals(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            done.temperature, done.reward_weights = 0.5, torch.tensor([0.0, 1.0])
+
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    done = trainer(tiny_llama, tmp_path, callbacks=[Anneals()], args={"log_completions": True})
+    done.reward_funcs = [lambda prompts, **_: [1] * 4, lambda log_extra, **_: log_extra("step", [7] * 4) or [2] * 4]
+    done.args.report_to, done.args.scale_rewards = ["tensorboard"], False
+    done.train()
+    assert logged(done, "reward") == [3, 2] and [
+        logged(done, f"rewards/{n}/mean")[0] for n in done.reward_func_names
+    ] == [1, 2]
+    assert all(said in caplog.text for said in ("report_to is read when", "temperature is read when", "own metrics"))
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
+    done.args.reward_weights = [1]
+    with pytest.raises(UserError, match="reward_weights has 1 entries"):
+        done.train()
 
 
 def test_a_recipes_run_is_left_alone(tiny_llama, tmp_path):
@@ -218,7 +247,9 @@ def test_evaluate_alone_changes_nothing_and_the_best_checkpoint_is_loaded_at_the
     assert torch.equal(start, weights(done.model))
     done.train()
     assert torch.equal(logits(done.model), logits(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1")))
-    assert (tmp_path / "model").resolve().name == "checkpoint-1"
+    assert torch.equal(
+        weights(truestep.build({"model": {"path": f"{tmp_path}@best"}}).model.module), weights(done.model)
+    )
 
 
 def test_only_the_model_and_its_card_go_to_the_hub(tiny_llama, tmp_path, monkeypatch):
@@ -294,7 +325,6 @@ def test_a_gradient_that_is_not_finite_reaches_no_weight(tiny_llama, tmp_path, m
     [
         ({"rollout_func": print}, "Give environment_factory"),
         ({"rewards": None}, "There is no reward"),
-        ({"args": {"reward_weights": [1, 2]}}, "reward_weights has 2 entries"),
         ({"rows": ROWS[:1]}, "fewer rows than the 2"),
         ({"rows": None}, "train_dataset is missing"),
         ({"rows": iter(ROWS), "args": {"max_steps": -1}}, "Set max_steps"),

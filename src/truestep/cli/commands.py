@@ -74,8 +74,12 @@ def export(
 ) -> None:
     """Write a checkpoint as a plain Hugging Face model, or with LoRA as an adapter."""
     from truestep.runs.checkpoints import find_checkpoint, is_adapter
+    from truestep.runs.of_trl import saved_model
     from truestep.system.disk import staged_in_new_folder
 
+    if (saved := saved_model(run)) and not (merge and is_adapter(str(saved))):
+        return _export_of_trl(saved, destination, bf16)
+    run = str(saved or run)
     if not (checkpoint := find_checkpoint(run)) and not (merge and is_adapter(run)):
         raise UserError(f"{run} is not a run. Give a folder that `truestep train` wrote, or an adapter and --merge.")
     with staged_in_new_folder(destination) as staging:
@@ -89,6 +93,17 @@ def export(
             commit = commit_of(PretrainedConfig(path=run), weights=True)
             merge_adapter(PretrainedConfig(path=run, revision=commit), staging, bf16)
     print(f"{f'Step {checkpoint.step}' if checkpoint else 'The merged model'} is in {destination}.")
+
+
+def _export_of_trl(saved: Path, destination: Path, bf16: bool) -> None:
+    from truestep.runs.of_trl import copy_model
+    from truestep.system.disk import staged_in_new_folder
+
+    if bf16:
+        raise UserError(f"--bf16: {saved} is copied as it was saved. Leave the option out.")
+    with staged_in_new_folder(destination) as staging:
+        copy_model(saved, staging)
+    print(f"The model of {saved} is in {destination}.")
 
 
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:

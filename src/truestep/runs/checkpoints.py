@@ -159,6 +159,10 @@ def is_adapter(spec: str) -> bool:
     return Path(spec, "adapter_config.json").is_file()
 
 
+def holds_model(folder: Path) -> bool:
+    return is_adapter(str(folder)) or (folder / "config.json").is_file()
+
+
 def candidates_for(spec: str) -> list[Checkpoint] | None:
     """What `spec` may mean, the first choice first, not yet verified."""
     path = Path(os.path.abspath(os.path.expanduser(spec)))
@@ -170,7 +174,7 @@ def candidates_for(spec: str) -> list[Checkpoint] | None:
         if not is_run(run):
             return None
         if is_of_trl(run):
-            if run == path and (is_adapter(str(run)) or (run / "config.json").is_file()):  # by `save_model`
+            if run == path and holds_model(run):
                 return None
             raise UserError(f"{run} is a run of truestep.trl, which saves plain models. Name {run}/checkpoint-STEP.")
         full, best = list_checkpoints(run, "step"), list(best_ranks(run))

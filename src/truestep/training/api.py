@@ -20,6 +20,7 @@ from truestep.messages import show_logs
 from truestep.recipes.load import dump_compactly, load_recipe
 from truestep.recipes.recipe import Recipe
 from truestep.runs.logs import read_lines
+from truestep.runs.of_trl import saved_model
 from truestep.runs.resume import with_commits_of_run, with_reading_of_run
 from truestep.system.ranks import ONE_RANK, Ranks
 from truestep.system.signals import StopSignals
@@ -150,7 +151,10 @@ def _listed(keys: Collection[str]) -> list[str]:
 
 
 def _load(recipe: RecipeSource | Recipe, overrides: Overrides, rewards: Rewards | None) -> Recipe:
-    settings = with_commits_of_run(with_reading_of_run(load_recipe(recipe, overrides)))
+    settings = load_recipe(recipe, overrides)
+    if saved := saved_model(settings.model.path):
+        settings = load_recipe(settings, {"model.path": saved})
+    settings = with_commits_of_run(with_reading_of_run(settings))
     return settings if rewards is None else load_recipe(settings, {"rewards": rewards})
 
 

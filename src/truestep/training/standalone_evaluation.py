@@ -22,6 +22,7 @@ from truestep.runs.checkpoints import (
     read_record,
 )
 from truestep.runs.logs import json_line
+from truestep.runs.of_trl import saved_model
 from truestep.runs.resume import with_reading_of_run
 from truestep.system import disk
 from truestep.training.revisions import with_commits
@@ -34,6 +35,8 @@ def recipe_of_run(source: object) -> Recipe | None:
     if not isinstance(source, str | os.PathLike) or source in bundled_names():
         return None
     path = Path(os.path.abspath(os.path.expanduser(source)))
+    if saved_model(str(path)):
+        raise UserError(f"{source} had its rows from a script. Run: truestep eval RECIPE model.path={source}")
     if is_run(path) and not list_checkpoints(path, "step") and (path / "model").is_dir():
         path /= "model"  # its checkpoints were deleted
     if candidates := candidates_for(str(path)):

@@ -134,7 +134,7 @@ class GRPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         defaults = {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields(self)}
-        self._given = {
+        self._given: dict[str, Any] = {
             name: value
             for name, value in vars(self).items()
             if value != defaults[name] and not (value in _UNSET and defaults[name] in _UNSET and name in SET_ASIDE)
@@ -155,23 +155,31 @@ class GRPOConfig(TrainingArguments):
         self.bf16, self.fp16, self.mixed_precision = not fp16 if bf16 is None else bf16, fp16, "no"
         self.gradient_checkpointing = self.gradient_checkpointing or "gradient_checkpointing" not in self._given
 
-        if isinstance(self.scale_rewards, bool):
-            self.scale_rewards = "group" if self.scale_rewards else "none"
-        if self.loss_type == "cispo" and self.epsilon_high is None:
-            self.epsilon_high = 5.0
+        self.fill_in()
         at_once = self.per_device_train_batch_size * self.world_size
         self.steps_per_generation = self.steps_per_generation or (
             (self.generation_batch_size or 0) // max(1, at_once) or self.gradient_accumulation_steps
         )
         self.generation_batch_size = self.generation_batch_size or at_once * self.steps_per_generation
-        self._known = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        self._known: dict[str, Any] = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def fill_in(self) -> None:
+        if isinstance(self.scale_rewards, bool):
+            self.settle(scale_rewards="group" if self.scale_rewards else "none")
+        if self.loss_type == "cispo" and self.epsilon_high is None:
+            self.settle(epsilon_high=5.0)
 
     def given(self) -> dict[str, Any]:
         """What the script has set, in the constructor or since."""
-        now = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        self._given |= {name: value for name, value in now.items() if self._known.get(name, MISSING) != value}
-        self._known = now
+        self.changed()
         return dict(self._given)
+
+    def changed(self) -> list[str]:
+        """The fields that the script has set since the last call."""
+        now, known = {name: value for name, value in vars(self).items() if not name.startswith("_")}, self._known
+        new = {name: value for name, value in now.items() if known.get(name, MISSING) is not value}
+        self._given, self._known = self._given | new, now
+        return list(new)
 
     def settle(self, **values: Any) -> None:
         """Sets fields that follow from others, which does not count as the script's doing."""

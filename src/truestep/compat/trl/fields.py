@@ -79,3 +79,10 @@ REFUSED: dict[str, tuple[Any, str]] = {
     "log_completions_hub_repo": (None, "samples are not uploaded. Remove it, and upload OUTPUT_DIR/completions"),
 }
 """With the value that is accepted, and the reason."""
+
+READ_AT_CONSTRUCTION = {"model_init_kwargs", "trust_remote_code", "report_to", "disable_tqdm", "use_cpu", "no_cuda"}
+_OF_A_ROUND = """
+    temperature top_k top_p min_p max_completion_length generation_kwargs vllm_sampling_params chat_template_kwargs
+    max_tool_calling_iterations router_aux_loss_coef learning_rate bf16 fp16 truestep_overrides
+"""
+READ_AT_START = {*_OF_A_ROUND.split()}

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from truestep.compat.trl.config import GRPOConfig
 from truestep.errors import UserError
-from truestep.models.loading import auto_class
+from truestep.models.loading import auto_class, without_progress_bars
 from truestep.models.nf4 import Packed, Site, put
 from truestep.models.probes.fast_paths import TOLERANCE, relative_error
 from truestep.plugins import import_peft
@@ -75,6 +75,20 @@ def has_dropout(model: Any) -> bool:
 
 def trained_weights(model: Any) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in base_of(model).named_parameters() if weight.requires_grad}
+
+
+def load_weights(model: Any, checkpoint: str) -> None:
+    """Trainer would pass over those that are saved under other names or shapes, as experts are."""
+    with without_progress_bars():
+        saved, report = type(model).from_pretrained(
+            checkpoint, dtype=torch.promote_types(model.dtype, torch.float32), output_loading_info=True
+        )
+    values, weights = saved.state_dict(), trained_weights(model)
+    for name, weight in weights.items():
+        if name in report["missing_keys"] or name not in values or values[name].shape != weight.shape:
+            raise UserError(f"{checkpoint} was saved from another model: it differs in {name}. Name another.")
+    for name, weight in weights.items():
+        weight.data.copy_(values[name])
 
 
 @contextlib.contextmanager

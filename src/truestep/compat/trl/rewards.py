@@ -18,6 +18,7 @@ from truestep.compat.trl.live import loading_options
 from truestep.compat.trl.order import Example
 from truestep.environments.environment import Environment
 from truestep.errors import UserError
+from truestep.rewards.conventions import unused_name
 from truestep.rewards.factories import without_partial
 from truestep.system.signals import result_of
 
@@ -45,24 +46,40 @@ class Scores:
 
 class Rewards:
     def __init__(self, given: Any, tokenizers: Any, environment: Environment, config: GRPOConfig) -> None:
+        self._config, self._environment = config, environment
+        self._own = {partial(_own_reward, own.fn, own.kwargs): str(own.name) for own in environment.rewards}
+        self.take(given, tokenizers)
+
+    def take(self, given: Any, tokenizers: Any = None) -> None:
+        """Those of the environment follow them."""
         given = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
         tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] if tokenizers else [None] * len(given)
         if len(tokenizers) != len(given):
             raise UserError(f"reward_processing_classes: give one, or None, for each of the {len(given)} reward_funcs.")
-        self._config, self._environment, self._count = config, environment, len(given)
-        self.functions = [_function(*pair, config) for pair in zip(given, tokenizers, strict=True)]
-        self.names = list(map(_name, self.functions)) + [str(own.name) for own in environment.rewards]
-        self.functions += [partial(_own_reward, own.fn, own.kwargs) for own in environment.rewards]
+        self.functions = [_function(*pair, self._config) for pair in zip(given, tokenizers, strict=True)]
+        self.functions += [own for own in self._own if own not in self.functions]
         if not self.functions:
             raise UserError("There is no reward. Give reward_funcs, or an environment that has `get_reward`.")
-        _ = self.weights
+
+    @property
+    def names(self) -> list[str]:
+        names: list[str] = []
+        for function in self.functions:
+            own = self._own.get(function) if isinstance(function, partial) else None
+            names.append(unused_name(own or _name(function), names))
+        return names
 
     @property
     def weights(self) -> Tensor:
-        given = [1.0] * self._count if self._config.reward_weights is None else list(self._config.reward_weights)
-        if len(given) != self._count:
-            raise UserError(f"reward_weights has {len(given)} entries. Give one for each of {self._count} rewards.")
-        return torch.tensor(given + [1.0] * (len(self.functions) - self._count), dtype=torch.float64)
+        count, given = len(self.functions) - len(self._own), self._config.reward_weights
+        if given is not None and len(given) not in (count, len(self.functions)):
+            raise UserError(f"reward_weights has {len(given)} entries. Give one for each of {count} rewards.")
+        weights = [*map(float, () if given is None else given), *[1.0] * len(self.functions)]
+        return torch.tensor(weights[: len(self.functions)], dtype=torch.float64)
+
+    @property
+    def weight_by_name(self) -> dict[str, float]:
+        return dict(zip(self.names, self.weights.tolist(), strict=True))
 
     def score(self, samples: Sequence[Completion], state: Any) -> Scores:
         scores = Scores(torch.empty(len(samples), len(self.names)).double(), defaultdict(list), defaultdict(list))

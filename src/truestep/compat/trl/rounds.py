@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,18 +20,21 @@ from truestep.compat.trl.order import Example
 from truestep.compat.trl.replica import Replica
 from truestep.compat.trl.rewards import Completion, Rewards, Scores
 from truestep.data.columns import Columns
+from truestep.data.images import open_image
+from truestep.data.messages import IMAGE_MARKER, text_of
 from truestep.environments.dialect import Dialect
 from truestep.environments.environment import Environment
 from truestep.environments.player import Played, Player
 from truestep.errors import RunFailed, UserError
 from truestep.models.sizes import context_length
 from truestep.recipes.recipe import Recipe
-from truestep.records import Prompt, Request, Rollout, Row, flat
+from truestep.records import Message, Prompt, Request, Rollout, Row, flat
 from truestep.system.ranks import ONE_RANK, Ranks
 
 logger = logging.getLogger(__name__)
 
 _MAKE_THE_PROMPT = ("prompt", "image", "images")
+Table = dict[str, list[Any]]  # of completions, by column
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Round:
     rollouts: list[Rollout]  # this process's
     played: list[Played]
     metrics: dict[str, float]  # of all processes' rollouts, under TRL's names
-    table: dict[str, list[Any]]  # of this process's, by column
+    table: Table  # of this process's
     tokens: int  # of all prompts and completions
 
 
@@ -56,7 +60,7 @@ class Rounds:
         self._sampling, self._config, self._tokenizer = recipe.rollout, config, replica.renderer.tokenizer
         self._columns = Columns(recipe.data, need_prompts=not recipe.environment.factory)
         self._context = context_length(replica.model.module.config) or math.inf
-        self._player, self._has_warned = None, False
+        self._player, self._warn_once = None, cache(logger.warning)
         if recipe.environment.plays:
             dialect = Dialect(replica.renderer, replica.model.vocabulary.end_ids)
             if environment.tool_names:
@@ -122,6 +126,8 @@ class Rounds:
 
     def _prompt(self, row: Row) -> Prompt:
         prompt, most = self._replica.renderer.prompt(row), self._config.max_prompt_length
+        if isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant":
+            self._warn_once("A prompt ends in the assistant's message, which is continued. TRL 1.20 begins a new one.")
         if most and len(prompt.ids) > most and not row.images:
             prompt = replace(prompt, ids=prompt.ids[-most:], text=self._tokenizer.decode(prompt.ids[-most:]))
         if len(prompt.ids) >= self._context:
@@ -138,9 +144,8 @@ class Rounds:
             if (not one.rollout or one.rollout.error) and (failure := one.attempts[-1].failure):
                 raise RunFailed(f"{one.attempts[-1]}\n{failure.traceback}".rstrip())
         calls = sum(attempt.kind == "tool" for one in played for attempt in one.attempts)
-        if len(failures) == calls > 0 and not self._has_warned:
-            logger.warning(f"All {calls} calls of tools in a round failed, and the model was told so. {failures[0]}")
-            self._has_warned = True
+        if len(failures) == calls > 0 and (failure := failures[0].failure):
+            self._warn_once(f"All calls of tools in a round failed. {failures[0].label} {failure.summary}.")
         return played
 
     def _shown(self, rollout: Rollout, example: Example, instance: Any) -> Completion:
@@ -151,12 +156,25 @@ class Rounds:
         text, prompt = self._tokenizer.decode(ids, skip_special_tokens=True), copy.deepcopy(example["prompt"])
         if isinstance(prompt, str):
             return Completion(example, prompt, text, ids)
+        if rollout.prompt.row.images:
+            prompt = self._with_images(rollout.prompt.row)
         message = {"role": "assistant", "content": text}
         if getattr(self._tokenizer, "response_template", None):
             with suppress(ValueError, TypeError, AttributeError):  # a reply that breaks the format stays plain text
                 parsed = self._tokenizer.parse_response(ids, prefix=rollout.prompt.ids.tolist())
                 message = parsed | {"content": (parsed.get("content") or "").removesuffix(self._tokenizer.eos_token)}
         return Completion(example, prompt, [message], ids)
+
+    def _with_images(self, row: Row) -> list[Message]:
+        """Each message's content is a list of parts, and each image stands in its own."""
+        images, messages = map(open_image, row.images), []
+        for message in self._replica.renderer.template.messages(row):
+            first, *later = text_of(message).split(IMAGE_MARKER)
+            parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
+            for text in later:
+                parts += [{"type": "image", "image": next(images)}, {"type": "text", "text": text}]
+            messages.append(message | {"content": [part for part in parts if part.get("text") != ""]})
+        return messages
 
     def _with_advantage(self, rollout: Rollout, advantage: float) -> Rollout:
         is_masked = self._config.mask_truncated_completions and rollout.finish_reason == "length"

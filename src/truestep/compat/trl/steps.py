@@ -14,7 +14,7 @@ from truestep.compat.trl.config import GRPOConfig
 from truestep.compat.trl.order import Example, Order, micro_batches
 from truestep.compat.trl.replica import Replica
 from truestep.compat.trl.rewards import Rewards
-from truestep.compat.trl.rounds import Round, Rounds
+from truestep.compat.trl.rounds import Round, Rounds, Table
 from truestep.compat.trl.update import MicroBatch, Outputs, Updater
 from truestep.environments.environment import Environment
 from truestep.metrics.gap import gap_metrics
@@ -28,7 +28,7 @@ from truestep.system.ranks import Ranks
 from truestep.training.loop import Timer
 from truestep.training.update import BadUpdates
 
-_TRAINING, _EVALUATION = 1, 0  # in seeds
+_EVALUATION = 0  # in seeds, where training counts from 1
 
 
 class Means:
@@ -64,11 +64,11 @@ class Steps:
         self._reporter = Reporter(recipe.log, replica.renderer.tokenizer, drawable, sampling.truncates, ranks)
         ignores_supports = sampling.truncates and not sampling.replay
         alarm = GapAlarm(dtype_name(replica.model.dtype), sampling.temperature, ignores_supports)
-        self._watchers = alarm, WarningSigns(dict(zip(rewards.names, rewards.weights.tolist(), strict=True)))
+        self._watchers = alarm, WarningSigns(rewards.weight_by_name)
         self._batches: list[MicroBatch] = []  # of the round that is being trained on
-        self.means, self.table = Means(), dict[str, list[Any]]()
+        self.means, self.table = Means(), Table()
 
-    def train(self, order: Order, places: Sequence[int], state: TrainerState, timer: Timer) -> Report:
+    def train(self, order: Order, places: Sequence[int], state: TrainerState, timer: Timer, attempt: int) -> Report:
         """Leaves one optimizer step's gradient on the live weights. `places` are its micro-steps within the epoch."""
         config, per_round, epoch = self._config, order.micro_steps_per_round, int(state.epoch or 0)
         needs_old = config.gradient_accumulation_steps % per_round != 0
@@ -77,7 +77,7 @@ class Steps:
         for place in places:
             if place % per_round == 0 or not self._batches:  # also after a resume in the middle of a round
                 timer.begin("sampling")
-                rows, seed = order.rows(epoch, place // per_round), (config.seed, _TRAINING, state.global_step, place)
+                rows, seed = order.rows(epoch, place // per_round), (config.seed, 1 + attempt, state.global_step, place)
                 played = self._rounds.play(rows, config.num_generations, seed, state, timer.begin)
                 timer.begin("updating")
                 rollouts = [replace(one, group=one.group + len(rounds) * len(rows)) for one in played.rollouts]
@@ -102,9 +102,12 @@ class Steps:
         timer.begin("updating")  # the optimizer's turn
         return report
 
-    def evaluate(self, name: str, dataset: Iterable[Example], state: TrainerState) -> tuple[dict[str, Any], Report]:
-        """TRL's metrics, and truestep's. Rounds are as large as training's, and weigh by their rows."""
+    def evaluate(
+        self, name: str, dataset: Iterable[Example], state: TrainerState
+    ) -> tuple[dict[str, Any], Table, Report]:
+        """TRL's metrics, its last table, and truestep's report. A round weighs by its rows."""
         config, means, own_means, lines, rows = self._config, Means(), Means(), list[SampleLine](), 0
+        table: Table = {}
         samples = config.num_generations_eval or config.num_generations
         size = max(config.generation_batch_size or 1, config.per_device_eval_batch_size * self._ranks.size) // samples
         self.replica.refresh(state.global_step)
@@ -117,8 +120,8 @@ class Steps:
             means.add({"loss": update.loss} | played.metrics | measures, len(examples))
             own_means.add(outcome_means(self._ranks.pooled(summarise(rollouts))), len(examples))
             lines = lines or self._reporter.sample_lines(_groups(rollouts))
-            rows, self.table = rows + len(examples), played.table
-        return means.take(), Report(own_means.take() | {"rows": rows}, lines)
+            rows, table = rows + len(examples), played.table
+        return means.take(), table, Report(own_means.take() | {"rows": rows}, lines)
 
     def _cut(self, rollouts: list[Rollout], first: int) -> list[MicroBatch]:
         tokens = max(1, self._ranks.total(sum(int(rollout.trained.sum()) for rollout in rollouts)))

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from truestep.compat.ledger import announce
 from truestep.compat.trl import live
 from truestep.compat.trl.config import GRPOConfig
+from truestep.compat.trl.fields import READ_AT_CONSTRUCTION, READ_AT_START
 from truestep.compat.trl.hub import from_outbox, write_card
-from truestep.compat.trl.journal import Journal, check_output, last_checkpoint
+from truestep.compat.trl.journal import Journal, can_be_run_folder, check_output
 from truestep.compat.trl.order import Order, is_stream
 from truestep.compat.trl.replica import Replica, dtype_of, own_processing_class, renderer_of
 from truestep.compat.trl.rewards import Rewards
@@ -35,7 +36,7 @@ from truestep.errors import UserError
 from truestep.messages import show_logs
 from truestep.recipes.recipe import Recipe
 from truestep.rollouts.reporting import Report
-from truestep.runs.checkpoints import OF_TRL
+from truestep.runs.of_trl import STATE, last_checkpoint
 from truestep.system.devices import dtype_name
 from truestep.system.memory import outside_update
 from truestep.system.ranks import ONE_RANK, Ranks
@@ -45,6 +46,11 @@ logger = logging.getLogger(__name__)
 
 _REFERENCE = "reference"  # in a checkpoint, where it moves
 _GAP = ("logp_diff_abs_mean", "logp_diff_abs_max")
+
+
+def _field(name: str) -> property:
+    """TRL's trainer has a copy of it, which callbacks read and set."""
+    return property(lambda self: getattr(self.args, name), lambda self, value: setattr(self.args, name, value))
 
 
 class GRPOTrainer(Trainer):
@@ -89,22 +95,49 @@ class GRPOTrainer(Trainer):
             weakref.finalize(self, self._environment.close)
             set_seed(args.seed)
             self._rewards = Rewards(reward_funcs, reward_processing_classes, self._environment, args)
-            self.reward_funcs, self.reward_func_names = self._rewards.functions, self._rewards.names
             train_dataset = _rows_of_environment(recipe, args) if train_dataset is None else train_dataset
-            Order(train_dataset, args, recipe.rollout.prompts_per_step)
+            self._order = Order(train_dataset, args, recipe.rollout.prompts_per_step)
             model, self._adapter_is_new = self._prepared(model, quantization_config, peft_config), bool(peft_config)
-            options = live.loading_options(args) if model is not name else {}
+            options = live.loading_options(args)
             processing_class = processing_class or tokenizer or own_processing_class(model, options, recipe)
             _give_pad_token(renderer_of(processing_class, recipe, self._environment).processor)
         self._steps: Steps | None = None
         self._journal: Journal | None = None
         self._reference: dict[str, Tensor] | None = None
         self._places, self._is_open = list[int](), False
+        self._trainings = -1  # before this one, so that a repeated call draws other random numbers
         super().__init__(
             model, args, None, train_dataset, eval_dataset, processing_class, callbacks=callbacks, optimizers=optimizers
         )
         self.callback_handler.callbacks.insert(0, _AfterUpdate(weakref.WeakMethod(self._after_update)))
         model.add_model_tags(["truestep", "grpo"])
+        args.changed()
+
+    beta, delta, temperature, top_k, top_p, min_p = map(
+        _field, ("beta", "delta", "temperature", "top_k", "top_p", "min_p")
+    )
+    epsilon_low, epsilon_high, loss_type = map(_field, ("epsilon", "epsilon_high", "loss_type"))
+    num_generations, max_completion_length = map(_field, ("num_generations", "max_completion_length"))
+
+    @property
+    def reward_funcs(self) -> list[Callable[..., Any]]:
+        return self._rewards.functions
+
+    @reward_funcs.setter
+    def reward_funcs(self, functions: Any) -> None:
+        self._rewards.take(functions)
+
+    @property
+    def reward_func_names(self) -> list[str]:
+        return self._rewards.names
+
+    @property
+    def reward_weights(self) -> Tensor:
+        return self._rewards.weights
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Any) -> None:
+        self.args.reward_weights = list(map(float, weights))
 
     def train(self, resume_from_checkpoint: Any = None, **kwargs: Any) -> TrainOutput:
         """The live model holds the new weights from each update on."""
@@ -113,21 +146,14 @@ class GRPOTrainer(Trainer):
             checkpoint = self._to_resume(resume_from_checkpoint, Path(recipe.output))
             if checkpoint and self._reference and (checkpoint / _REFERENCE).is_dir():
                 load_tensors(self._reference, checkpoint / _REFERENCE)
-            if self.is_world_process_zero():
-                done = (
-                    TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step if checkpoint else 0
-                )
+            self._trainings = 0 if checkpoint else self._trainings + 1
+            if self.is_world_process_zero() and can_be_run_folder(Path(recipe.output)):
                 steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
                 model = recipe.model.model_copy(update={"path": self.model.name_or_path})
                 self._journal = Journal(recipe.model_copy(update={"steps": steps, "model": model}))
-                weights = dict(zip(self._rewards.names, self._rewards.weights.tolist(), strict=True))
-                journal.enter_context(
-                    self._journal.opened(done, {OF_TRL: self.args.to_dict(), "reward_weights": weights})
-                )
-            output = super().train(str(checkpoint) if checkpoint else None, **kwargs)
-            if self._journal:
-                self._journal.point_at_model(self.state, self.args.load_best_model_at_end)
-            return output
+                done = TrainerState.load_from_json(str(checkpoint / STATE)).global_step if checkpoint else 0
+                journal.enter_context(self._journal.opened(done, self.args, self._rewards.weight_by_name))
+            return super().train(str(checkpoint) if checkpoint else None, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """It only counts the micro-steps of an epoch."""
@@ -143,8 +169,11 @@ class GRPOTrainer(Trainer):
         self._places.append(inputs["place"])
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
+        self._warn_of_changes(READ_AT_START.intersection(self.args.changed()), "training starts")
+        if self.args.beta and not (self._reference or self._adapter_is_new):
+            raise UserError("beta was 0 when training started, so no reference was kept. Start it just above 0.")
         steps, places, self._places, self._timer = self._started(), self._places, [], Timer()
-        self._report = steps.train(self._order, places, self.state, self._timer)
+        self._report = steps.train(self._order, places, self.state, self._timer, self._trainings)
         self._report.metrics["lr"] = float(self.optimizer.param_groups[0]["lr"])
         return torch.tensor(self._report.metrics["loss"], device=self.args.device)
 
@@ -162,10 +191,13 @@ class GRPOTrainer(Trainer):
         if self._steps and ("loss" in logs or "train_loss" in logs) and (means := self._steps.means.take()):
             logs.update({"num_tokens": self.state.num_input_tokens_seen} | means)
         super().log(logs, start_time)
-        if self._steps and self.args.log_completions and any(parts := self._ranks.gather(self._steps.table)):
+        if self._steps and ("loss" in logs or "train_loss" in logs):
+            self._log_completions(self._steps.table, "completions")
             self._steps.table = {}
-            if self.is_world_process_zero():
-                log_completions(parts, self.state.global_step, self.args)
+
+    def _log_completions(self, table: Mapping[str, list[Any]], name: str) -> None:
+        if self.args.log_completions and any(parts := self._ranks.gather(table)) and self.is_world_process_zero():
+            log_completions(parts, name, self.state.global_step, self.args)
 
     def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
         if self.is_world_process_zero():
@@ -180,6 +212,20 @@ class GRPOTrainer(Trainer):
         with from_outbox(self.args):
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if live.is_peft(self.model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            live.load_weights(self.model, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        if self._journal:
+            self._journal.describe(saved_step=self.state.global_step, best_step=self.state.best_global_step)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.sync_ref_model and self._reference and self.args.should_save:
@@ -189,14 +235,15 @@ class GRPOTrainer(Trainer):
     def _opened(self) -> Iterator[Recipe]:
         """For a call of `train` or `evaluate`. The settings are read now, and the twin's memory is freed after it."""
         with self._logging(), outside_update():
+            self._warn_of_changes(READ_AT_CONSTRUCTION.intersection(self.args.changed()), "the trainer is built")
             self._recipe = self._translated()
             self._dtype = dtype_of(self.args, self._recipe, self.model)
             self._environment.config = self._recipe.environment
             live.check_trainable(self.model)
             if self.args.beta and self._reference is None and (self.args.sync_ref_model or not self._adapter_is_new):
-                dtype = None if live.is_peft(self.model) else torch.float32 if self.args.sync_ref_model else self._dtype
+                dtype = torch.float32 if live.is_peft(self.model) or self.args.sync_ref_model else self._dtype
                 weights = live.trained_weights(self.model).items()
-                self._reference = {name: weight.detach().to(dtype=dtype, copy=True) for name, weight in weights}
+                self._reference = {name: weight.detach().to(dtype, copy=True) for name, weight in weights}
             self._is_open = True
             try:
                 yield self._recipe
@@ -231,7 +278,7 @@ class GRPOTrainer(Trainer):
 
     def _evaluated(self, dataset: Any, prefix: str, suffix: str) -> dict[str, Any]:
         start = time.time()
-        means, report = self._started().evaluate(f"eval_dataset{suffix}", dataset, self.state)
+        means, table, report = self._started().evaluate(f"eval_dataset{suffix}", dataset, self.state)
         if not (rows := report.metrics["rows"]):
             raise UserError(f"eval_dataset{suffix} has no rows. Give at least one.")
         means["num_tokens"] = self.state.num_input_tokens_seen
@@ -240,6 +287,7 @@ class GRPOTrainer(Trainer):
         metrics |= speed_metrics(prefix + suffix, start, int(rows))
         self._record_evaluation(report, suffix[1:])
         self.log(metrics)
+        self._log_completions(table, "eval_completions")
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
@@ -258,6 +306,9 @@ class GRPOTrainer(Trainer):
         ignored = {why: new for why, keys in translation.ignored.items() if (new := self._new(keys))}
         announce(ignored, self._new(translation.notices))
         return translation.recipe
+
+    def _warn_of_changes(self, fields: Iterable[str], moment: str) -> None:
+        announce({}, self._new([f"{name} is read when {moment}, so its change is ignored." for name in sorted(fields)]))
 
     def _new(self, things: Sequence[str]) -> list[str]:
         new = [thing for thing in things if thing not in self._announced]
@@ -280,7 +331,7 @@ class GRPOTrainer(Trainer):
         if not asked or str(asked).lower() == "false":
             return None
         checkpoint = last_checkpoint(run) if str(asked).lower() == "true" else Path(asked)
-        if not (checkpoint and (checkpoint / "trainer_state.json").is_file()):
+        if not (checkpoint and (checkpoint / STATE).is_file()):
             raise UserError(
                 f"resume_from_checkpoint: there is no whole checkpoint in {checkpoint or run}. Name a folder such as "
                 "OUTPUT_DIR/checkpoint-500, or leave it out to start anew."

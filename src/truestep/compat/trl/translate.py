@@ -76,6 +76,9 @@ class Translation:
 def translate(config: GRPOConfig, tools: Sequence[Callable[..., Any]], factory: Any) -> Translation:
     """Raises a `UserError` that names every field which asks for what truestep lacks."""
     trl = Fields(config)
+    config.fill_in()
+    if config.evaluation_strategy not in (None, config.eval_strategy):
+        trl.refuse("evaluation_strategy", "only the constructor reads this name. Set eval_strategy")
     for key, choices in _CHOICES.items():
         if trl[key] not in choices:
             trl.refuse(key, f"use one of {', '.join(choices)}")
@@ -147,7 +150,7 @@ def _sampling(trl: Fields) -> RecipeKeys:
 def _dtype(trl: Fields) -> str:
     """`auto` is settled once the model is known."""
     if trl["bf16"] and trl["fp16"] and "bf16" in trl:
-        trl.refuse("fp16", "bf16 is set too. Keep one of the two")
+        trl.notice("bf16", "fp16 is set too, and holds")
     return "fp16" if trl["fp16"] else "auto"
 
 
