@@ -2,9 +2,10 @@
 
     python benchmarks/trl_examples.py TRL_CHECKOUT [--train] [--model PATH --vision-model PATH]
 
-Each script or notebook is run as it is, in an empty folder, with another import, model and data (give local folders). It is accepted if it
+Each script or notebook is run as it is, in an empty folder, with another import, model and data. It is accepted if it
 reaches `trainer.train()`. Environments' servers are stand-ins, and trackers and uploads are turned off. The examples
-run with your rights, so use a checkout that you trust. Without the options, the models are small and random.
+run with your rights, so use a checkout that you trust. The models are small and random, or those that you name
+and have downloaded.
 """
 
 import argparse
