@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -52,7 +51,7 @@ def test_two_processes_share_a_group_and_update_as_trls_do(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", port]
-    variables = {"PYTHONPATH": str(Path(tiny.__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *launch, "--main_process_ip", "127.0.0.1", "script.py", path]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, timeout=300
