@@ -7,7 +7,8 @@ QUICK_TESTS = tests/training/test_own_loop.py tests/engines/test_gradients.py te
 	tests/test_released.py tests/service/test_service_released.py
 BARE_TESTS = tests/selftest tests/cli/test_bare_install.py tests/engines/test_gradients.py tests/samplers/test_sampling.py \
 	tests/algorithms/test_distillation.py $(patsubst %,tests/models/test_%.py,fast_paths vision half_precision compiled_layers)
-OLDEST_TESTS = $(filter-out $(BARE_TESTS),$(QUICK_TESTS)) tests/data/test_data_files.py tests/runs/test_trackers.py tests/environments
+OLDEST_TESTS = $(filter-out $(BARE_TESTS),$(QUICK_TESTS)) tests/data/test_data_files.py tests/runs/test_trackers.py tests/environments \
+	tests/compat/test_trl_trainer.py
 
 # OLDEST_TORCH names a version to take in place of torch's floor, whose Linux wheel brings several GB of CUDA.
 FLOORS = .venv/bin/python tests/floors.py --torch=$(OLDEST_TORCH)
@@ -15,7 +16,7 @@ OLDEST_INSTALL = .venv/bin/uv pip install --quiet --python .venv-oldest
 # Only the modules that the tests import are compiled, and once.
 OLDEST_PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: demo lint quick test test-slow test-cuda test-oldest test-installs test-ranks test-vllm test-real test-cluster
+.PHONY: demo lint quick test test-slow test-cuda test-oldest test-installs test-ranks test-vllm test-heavy test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -55,6 +56,11 @@ test-ranks: .venv/installed
 
 test-vllm: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "vllm and not real_model and not ranks" --numprocesses=2 --dist=loadfile
+
+# test-slow, test-cuda, test-ranks and test-vllm in one queue, so that no core waits for the last file of each.
+test-heavy: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses=2 --dist=loadfile --durations=15 \
+		-m "slow or ((cuda or vllm) and not real_model) or (ranks and not cluster)"
 
 test-real: .venv/installed
 	.venv/bin/pytest -m real_model
