@@ -56,7 +56,8 @@ class Journal:
         with contextlib.ExitStack() as stack:
             stack.callback(lock.acquire(self._run).release)
             self._facts = STAMP | {"versions": package_versions()} | Settings(self._recipe, {}).to_json()
-            self.describe(**{OF_TRL: config.to_dict()}, reward_weights=reward_weights, saved_step=done_steps)
+            settings = config.to_dict() | {"model_init_kwargs": None}  # those may hold a token
+            self.describe(**{OF_TRL: settings}, reward_weights=reward_weights, saved_step=done_steps)
             disk.write_durably(self._run / "recipe.yaml", dump_recipe(self._recipe, _SECTIONS))
             self._logs.cut(done_steps + 1 if done_steps else -1)
             if not done_steps and (earlier := last_checkpoint(self._run)):

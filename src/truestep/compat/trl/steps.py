@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -13,10 +13,8 @@ from transformers import TrainerState
 from truestep.compat.trl.config import GRPOConfig
 from truestep.compat.trl.order import Example, Order, micro_batches
 from truestep.compat.trl.replica import Replica
-from truestep.compat.trl.rewards import Rewards
 from truestep.compat.trl.rounds import Round, Rounds, Table
 from truestep.compat.trl.update import MicroBatch, Outputs, Updater
-from truestep.environments.environment import Environment
 from truestep.metrics.gap import gap_metrics
 from truestep.metrics.warning_signs import GapAlarm, WarningSigns
 from truestep.models.packing import by_group
@@ -50,21 +48,21 @@ class Steps:
     def __init__(
         self,
         replica: Replica,
-        rewards: Rewards,
-        environment: Environment,
+        rounds: Rounds,
+        reward_weights: Mapping[str, float],
         recipe: Recipe,
         config: GRPOConfig,
         ranks: Ranks,
     ) -> None:
         self.replica, self._config, self._ranks, sampling = replica, config, ranks, recipe.rollout
-        self._rounds = Rounds(replica, rewards, environment, recipe, config, ranks)
+        self._rounds = rounds
         self._updater, self._bad_updates = Updater(replica, recipe, config, ranks), BadUpdates("learning_rate")
         vocabulary = replica.model.vocabulary
         drawable = vocabulary.size - len(vocabulary.banned)
         self._reporter = Reporter(recipe.log, replica.renderer.tokenizer, drawable, sampling.truncates, ranks)
         ignores_supports = sampling.truncates and not sampling.replay
         alarm = GapAlarm(dtype_name(replica.model.dtype), sampling.temperature, ignores_supports)
-        self._watchers = alarm, WarningSigns(rewards.weight_by_name)
+        self._watchers = alarm, WarningSigns(reward_weights)
         self._batches: list[MicroBatch] = []  # of the round that is being trained on
         self.means, self.table = Means(), Table()
 

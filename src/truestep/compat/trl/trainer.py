@@ -14,29 +14,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, set_seed
+from transformers import TrainerCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from truestep.compat.ledger import announce
 from truestep.compat.trl import live
 from truestep.compat.trl.config import GRPOConfig
 from truestep.compat.trl.fields import READ_AT_CONSTRUCTION, READ_AT_START
-from truestep.compat.trl.hub import from_outbox, write_card
 from truestep.compat.trl.journal import Journal, can_be_run_folder, check_output
 from truestep.compat.trl.order import Order, is_stream
 from truestep.compat.trl.replica import Replica, dtype_of, own_processing_class, renderer_of
 from truestep.compat.trl.rewards import Rewards
+from truestep.compat.trl.rounds import Rounds
+from truestep.compat.trl.saving import SavingTrainer
 from truestep.compat.trl.steps import Steps
 from truestep.compat.trl.subclasses import check_overrides
 from truestep.compat.trl.tables import log_completions
 from truestep.compat.trl.translate import translate
-from truestep.engines.storage import load_tensors, save_tensors
 from truestep.environments.environment import Environment
 from truestep.errors import UserError
 from truestep.messages import show_logs
 from truestep.recipes.recipe import Recipe
 from truestep.rollouts.reporting import Report
-from truestep.runs.of_trl import STATE, last_checkpoint
+from truestep.runs.of_trl import STATE
 from truestep.system.devices import dtype_name
 from truestep.system.memory import outside_update
 from truestep.system.ranks import ONE_RANK, Ranks
@@ -44,7 +44,6 @@ from truestep.training.loop import Timer
 
 logger = logging.getLogger(__name__)
 
-_REFERENCE = "reference"  # in a checkpoint, where it moves
 _GAP = ("logp_diff_abs_mean", "logp_diff_abs_max")
 
 
@@ -53,9 +52,7 @@ def _field(name: str) -> property:
     return property(lambda self: getattr(self.args, name), lambda self, value: setattr(self.args, name, value))
 
 
-class GRPOTrainer(Trainer):
-    args: GRPOConfig
-    model: Any
+class GRPOTrainer(SavingTrainer):
     control: TrainerControl
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -102,8 +99,6 @@ class GRPOTrainer(Trainer):
             processing_class = processing_class or tokenizer or own_processing_class(model, options, recipe)
             _give_pad_token(renderer_of(processing_class, recipe, self._environment).processor)
         self._steps: Steps | None = None
-        self._journal: Journal | None = None
-        self._reference: dict[str, Tensor] | None = None
         self._places, self._is_open = list[int](), False
         self._trainings = -1  # before this one, so that a repeated call draws other random numbers
         super().__init__(
@@ -143,9 +138,7 @@ class GRPOTrainer(Trainer):
         """The live model holds the new weights from each update on."""
         with self._opened() as recipe, live.widened(self.model), contextlib.ExitStack() as journal:
             self._order, self._places = Order(self.train_dataset, self.args, recipe.rollout.prompts_per_step), []
-            checkpoint = self._to_resume(resume_from_checkpoint, Path(recipe.output))
-            if checkpoint and self._reference and (checkpoint / _REFERENCE).is_dir():
-                load_tensors(self._reference, checkpoint / _REFERENCE)
+            checkpoint = self._resumed(resume_from_checkpoint, Path(recipe.output))
             self._trainings = 0 if checkpoint else self._trainings + 1
             if self.is_world_process_zero() and can_be_run_folder(Path(recipe.output)):
                 steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
@@ -199,38 +192,6 @@ class GRPOTrainer(Trainer):
         if self.args.log_completions and any(parts := self._ranks.gather(table)) and self.is_world_process_zero():
             log_completions(parts, name, self.state.global_step, self.args)
 
-    def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
-        if self.is_world_process_zero():
-            write_card(self.model, self.state.global_step, Path(str(self.args.output_dir)), dataset_name, tags)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        self.save_model(_internal_call=True)
-        with from_outbox(self.args):
-            return super().push_to_hub(*args, **kwargs)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with from_outbox(self.args):
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if live.is_peft(self.model):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            live.load_weights(self.model, resume_from_checkpoint)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
-        if self._journal:
-            self._journal.describe(saved_step=self.state.global_step, best_step=self.state.best_global_step)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.sync_ref_model and self._reference and self.args.should_save:
-            save_tensors(self._reference, Path(output_dir, _REFERENCE))
-
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Recipe]:
         """For a call of `train` or `evaluate`. The settings are read now, and the twin's memory is freed after it."""
@@ -256,7 +217,8 @@ class GRPOTrainer(Trainer):
             recipe, args, ranks = self._recipe, self.args, self._ranks
             renderer = renderer_of(self.processing_class, recipe, self._environment)
             replica = Replica(self.model, renderer, recipe, args.device, self._dtype, self._reference, ranks)
-            self._steps = Steps(replica, self._rewards, self._environment, recipe, args, ranks)
+            rounds = Rounds(replica, self._rewards, self._environment, recipe, args, ranks)
+            self._steps = Steps(replica, rounds, self._rewards.weight_by_name, recipe, args, ranks)
             features, dtype = vars(replica.model.features), dtype_name(self._dtype)
             active = ", ".join(name.replace("_", " ") for name, on in features.items() if on)
             logger.info(f"Computing on {args.device} in {dtype}, with {active}.")
@@ -325,18 +287,6 @@ class GRPOTrainer(Trainer):
         if live.has_dropout(model) and not self.args.disable_dropout:
             logger.warning("Dropout stays off, or the trainer would not compute the distribution that was sampled.")
         return model
-
-    def _to_resume(self, asked: Any, run: Path) -> Path | None:
-        asked = self.args.resume_from_checkpoint if asked is None else asked
-        if not asked or str(asked).lower() == "false":
-            return None
-        checkpoint = last_checkpoint(run) if str(asked).lower() == "true" else Path(asked)
-        if not (checkpoint and (checkpoint / STATE).is_file()):
-            raise UserError(
-                f"resume_from_checkpoint: there is no whole checkpoint in {checkpoint or run}. Name a folder such as "
-                "OUTPUT_DIR/checkpoint-500, or leave it out to start anew."
-            )
-        return checkpoint
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
