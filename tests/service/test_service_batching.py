@@ -185,3 +185,35 @@ def test_a_batch_that_is_kept_full_lets_another_kind_of_job_in_and_its_tenants_s
     wait_until(lambda: len(log) >= 12)
     scheduler.stop()
     assert log[:7] == ["ab", "b", "C", "ab", "ba", "a", "C"] and set(log[7:12]) == {"ab", "ba"}
+
+
+def test_a_request_that_waits_for_a_slot_is_not_passed_by_later_ones(served, tenants, steps, monkeypatch):
+    work, later = MixedBatch.work, []
+
+    def asking_again(batch):
+        if not later:
+            later.append(ask(tenants[0][0], SHARED, 3, max_tokens=2))
+            wait_until(lambda: served.service.scheduler._queues)
+        return work(batch)
+
+    monkeypatch.setattr(MixedBatch, "work", asking_again)
+    for future in at_once(served, [lambda one=one: ask(one, SHARED, 1, max_tokens=4) for one, _ in tenants]):
+        future.result(WAIT)
+    later[0].result(WAIT)
+    assert list(map(len, steps[:4])) == [4] * 4
+
+
+def test_a_keys_large_sample_is_not_passed_by_its_later_small_ones():
+    scheduler, turns = Scheduler(tidy=lambda: None), []
+
+    def decode(turn):
+        turns.append([job.request for job in turn.jobs])
+        for job in turn.jobs:
+            turn.finish(job, {})
+
+    for name, share in [("small", 0.1), ("large", 1), ("later", 0.1)]:
+        scheduler.submit("a", last := Job(decode, name, batch="samples", share=share, rows=0.1))
+    scheduler.start()
+    last.future.result(WAIT)
+    scheduler.stop()
+    assert turns == [["small"], ["large"], ["later"]]

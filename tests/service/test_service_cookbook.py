@@ -121,10 +121,12 @@ def test_the_clients_own_download_gives_an_adapter_and_its_links_open_nothing_el
     assert_close(scored(trainer), torch.cat([expected_logprobs(module, one) for one in supervised(9)]))
 
     route = f"training_runs/{trainer.model_id}/checkpoints/weights/last/archive"
-    packed = served.http.get(served.http.get(route, headers={"X-API-Key": ANN}).json()["url"]).content
+    packed = served.http.get(url := served.http.get(route, headers={"X-API-Key": ANN}).json()["url"]).content
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         unpacked = {member.name: archive.extractfile(member).read() for member in archive}
     assert unpacked == {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    trainer.save_state("last", overwrite=True).result(WAIT)
+    assert served.http.get(url).status_code == 401
 
     path, _ = (trainer.save_weights_external(name).result(WAIT).path for name in ("shared", "secret"))
     link = rest.get_external_weights_urls(path).result(WAIT).urls["adapter_config.json"]

@@ -8,6 +8,7 @@ import pytest
 import tinker
 import tiny_vision
 import torch
+from PIL import Image
 from serving import (
     WAIT,
     assert_close,
@@ -138,6 +139,10 @@ def test_images_keep_to_the_limits_and_wait_as_files(served):
     noise = [Conversation(served, tiny_vision.picture(300, 300, seed)) for seed in range(4)]
     data = [tinker.Datum(x.given, {"target_tokens": [9] * len(x.ids), "weights": [1.0] * len(x.ids)}) for x in noise]
     with pytest.raises(tinker.APIStatusError, match="max_request_megabytes=2"):
+        trainer.forward(data, "cross_entropy").result(WAIT)
+    flat = [tinker.ModelInput(chunks=[image(png(Image.new("1", (570, 570 - n))), 1)]) for n in range(19)]
+    with pytest.raises(tinker.APIStatusError, match="images come to more than 16 MB"):
+        data = [tinker.Datum(one, {"target_tokens": [9], "weights": [1.0]}) for one in flat]
         trainer.forward(data, "cross_entropy").result(WAIT)
     pixels = served.service.bounds.images.read(
         [Picture(file := png(tiny_vision.picture(4, 4).resize((32, 32), 0)), None)]

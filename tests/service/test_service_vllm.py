@@ -64,6 +64,16 @@ def test_tenants_sample_on_a_server_which_may_restart_and_leave_it_as_they_found
         served.client().close("success").result(WAIT)
         wait_until(lambda: not server.adapters and len(list(tmp_path.glob("vllm/weights/*"))) == 1)
 
+        def refuse_to_load(route, _):
+            if route == "/v1/load_lora_adapter":
+                server.before = before
+                raise Answer(400, "busy")
+
+        before, server.before = server.before, refuse_to_load
+        with pytest.raises(tinker.RequestFailedError):  # the restart has made it forget
+            ask(bobs, PROMPT, **short).result(WAIT)
+        assert ask(bobs, PROMPT, **short).result(WAIT).sequences
+
         def refuse(route, _):
             if route == GENERATE:
                 raise Answer(400, "in /a/private/place")

@@ -16,6 +16,7 @@ from truestep.models.adapter_bank import AdapterBank
 from truestep.models.decoding.cpu_kernels import linear_kernels
 from truestep.models.decoding.decoders import Decoder, open_decoder
 from truestep.models.decoding.distribution import Draws, draw
+from truestep.models.decoding.paged_decoder import PAGES_AT_ONCE
 from truestep.models.language_model import LanguageModel
 from truestep.models.sizes import Sizes
 from truestep.models.vocabulary import IMPOSSIBLE
@@ -24,7 +25,6 @@ from truestep.samplers.batch import Batch
 from truestep.samplers.look_ahead import LookAhead
 from truestep.system.devices import device_limits, send
 
-_PAGES_AT_ONCE = 256  # that the decoder gives a sequence
 _MOST_LOOK_AHEADS = 8  # each keeps its graphs until the batch ends
 _SHAPING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -159,4 +159,4 @@ class _Computed:
 
 def _tokens(request: Any) -> int:
     """The most that one of its rows takes in the cache."""
-    return len(request.prompt.ids) + -(-request.sampling.max_new_tokens // _PAGES_AT_ONCE) * _PAGES_AT_ONCE
+    return len(request.prompt.ids) + -(-request.sampling.max_new_tokens // PAGES_AT_ONCE) * PAGES_AT_ONCE

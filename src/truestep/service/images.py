@@ -1,7 +1,8 @@
 """Prompts with images. They wait as the files that were sent, and become pixels only while they are computed."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from truestep.records import ImageRef, Prompt, Rollout, Row, Transcript, Unexpan
 from truestep.service.refusals import TooLarge
 from truestep.service.settings import MEGABYTE
 
+_SEQUENCES_IN_A_REQUEST = 16  # with as many pixels as one may have
 _PROCESSING = threading.RLock()  # a tokenizer is not for several threads, and one sequence's pixels are large enough
 
 
@@ -89,6 +91,18 @@ class ImageReader:
             raise UserError("two images touch, and the model would take them for one. Put its markers around each.")
         pixels = _Pixels(self._model, tuple(images), {k: None if "pixel" in k else v for k, v in inputs.items()})
         return Pictured(ids, "", pixels, Row("", images=tuple(images)), Unexpanded(short, each_width), marked=marked)
+
+    def check_request(self, files: Collection[bytes]) -> None:
+        """From their headers. A few kilobytes can hold an image that takes seconds to decode."""
+        size, most = 0, _SEQUENCES_IN_A_REQUEST * self._max_bytes
+        for file in files:
+            with suppress(UserError):  # `read` names the datum
+                size += 3 * int(np.prod(image_size(to_image_ref(file, Path()))))
+            if size > most:
+                raise TooLarge(
+                    f"The request's images come to more than {most / MEGABYTE:g} MB once they are decoded. Scale them "
+                    "down, split it into several calls, or raise service.max_request_megabytes."
+                )
 
     def _widths(self, vision: Vision, chunks: Sequence[Tensor | Picture], images: list[ImageRef]) -> list[int]:
         """How many tokens each image becomes. No image after the first that passes a limit is looked at."""

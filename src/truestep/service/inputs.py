@@ -149,6 +149,7 @@ def read_batch(body: bytes, bounds: Bounds) -> Batch:
         raise UserError("The request has no data. Give at least one datum.")
     tokens, sizes = zip(*(_unpacked_size(sent, loss) for sent in message.data[: MAX_SEQUENCES + 1]), strict=True)
     bounds.check_totals(len(message.data), sum(tokens), sum(sizes))
+    bounds.images.check_request({chunk.image.data for sent in message.data for chunk in sent.model_input} - {b""})
     data, read = [], Read()
     for index, sent in enumerate(message.data):
         try:

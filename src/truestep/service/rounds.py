@@ -74,7 +74,7 @@ class _Round:
                 if all(sample.done() for sample in samples):
                     del self._running[job]
                     self._answer(job, slot, [sample.result() for sample in samples])
-            waiting += self._turn.more()
+            waiting = waiting or self._turn.more()  # or newcomers would keep every slot busy
 
     def _start(self, job: Job) -> bool:
         """False while no slot is free for it."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
@@ -26,7 +27,6 @@ from truestep.service.store import (
     KINDS,
     PEFT_FILES,
     CheckpointPath,
-    CheckpointStore,
     StoredCheckpoint,
     lifetime,
     tenant_name,
@@ -124,14 +124,11 @@ async def _health() -> Reply:
 
 
 def _linked_file(token: str, run: str, kind: str, name: str, file: str, service: Served) -> Response:
-    address = _address(run, kind, name)
-    store = service.links.store_of(token, address)
-    if file != ARCHIVE:
-        return _file(store, address, file)
-    with store.reading(address) as (folder, _):
-        return StreamingResponse(
-            archive([(folder / one).open("rb") for one in PEFT_FILES]), media_type="application/x-tar"
-        )
+    with service.links.reading(token, _address(run, kind, name)) as folder:
+        if file != ARCHIVE:
+            return _file(folder, file)
+        files = [(folder / one).open("rb") for one in PEFT_FILES]
+        return StreamingResponse(archive(files), media_type="application/x-tar")
 
 
 async def _unsupported(request: Request, path: str, _: Caller) -> None:
@@ -217,7 +214,8 @@ async def finish_session(session: str, tenant: Caller) -> None:
 
 @router.post("/forward_backward")
 async def forward_backward(service: Served, tenant: Caller, body: Body) -> Reply:
-    return service.forward_backward(tenant, await run_in_threadpool(read_batch, body, service.bounds))
+    async with tenant.reading:
+        return service.forward_backward(tenant, await run_in_threadpool(read_batch, body, service.bounds))
 
 
 @router.post("/create_sampling_session")
@@ -243,7 +241,8 @@ async def get_sampler(sampler_id: str, service: Served, tenant: Caller) -> Reply
 async def sample(service: Served, tenant: Caller, body: Body) -> Reply:
     sent = _parsed(types.SampleRequest, body)
     bounds = service.sampled_from(tenant, sent.sampling_session_id)[1].bounds
-    return service.sample(tenant, sent, await run_in_threadpool(read_sample_request, sent, bounds))
+    async with tenant.reading:
+        return service.sample(tenant, sent, await run_in_threadpool(read_sample_request, sent, bounds))
 
 
 @router.post("/retrieve_future")
@@ -291,7 +290,9 @@ def delete_checkpoint(run: str, kind: str, name: str, tenant: Caller) -> None:
 
 @router.delete("/training_runs/{run}/checkpoints/{name}")
 def delete_checkpoint_of_no_kind(name: str) -> None:
-    raise UserError(f"{shown(name)} is no checkpoint_id. Put weights/ or sampler_weights/ before the name.")
+    raise UserError(
+        f"{shown(name)} is no checkpoint_id. Put weights/, sampler_weights/ or external_weights/ before it."
+    )
 
 
 @router.put(_CHECKPOINT + "/ttl", status_code=204)
@@ -315,7 +316,8 @@ def link_to_archive(run: str, kind: str, name: str, request: Request, service: S
 
 @router.get(_CHECKPOINT + "/{file}")
 def download(run: str, kind: str, name: str, file: str, tenant: Caller) -> Response:
-    return _file(tenant.store, _address(run, kind, name), file)
+    with tenant.store.reading(_address(run, kind, name)) as (folder, _):
+        return _file(folder, file)
 
 
 @router.post("/weights_info")
@@ -330,17 +332,15 @@ def _address(run: str, kind: str, name: str) -> CheckpointPath:
 
 
 def _link(request: Request, service: Service, tenant: Tenant, address: CheckpointPath) -> tuple[str, datetime]:
-    tenant.store.manifest(address)  # which refuses one that this key does not have
     token, expiry = service.links.token(tenant.store, address)
     folder = f"{request.base_url}api/v1/links/{token}/{address.run}/{address.kind}/{address.name}"
     return folder, datetime.fromtimestamp(expiry, UTC)
 
 
-def _file(store: CheckpointStore, address: CheckpointPath, file: str) -> Response:
+def _file(folder: Path, file: str) -> Response:
     if file not in PEFT_FILES:
         raise NotFound(f"Fetching {shown(file)} is not supported. A checkpoint has {' and '.join(PEFT_FILES)}.")
-    with store.reading(address) as (folder, _):
-        return FileResponse(folder / file)
+    return FileResponse(folder / file)
 
 
 def _training_runs(service: Service, tenant: Tenant) -> dict[str, Reply]:

@@ -143,10 +143,11 @@ class Scheduler:
             if job.batch != batch or rows + job.rows > 1 + _ROUNDING:
                 if not overtaking:
                     break
-            elif shares[job.tenant] + job.share <= 1 + _ROUNDING:
+                continue
+            shares[job.tenant] += job.share  # also of one that must wait, so that later ones do not pass it
+            if shares[job.tenant] <= 1 + _ROUNDING:
                 taken.append(job)
                 rows += job.rows
-                shares[job.tenant] += job.share
         self._dequeue(taken)
         return taken
 

@@ -1,5 +1,6 @@
 """What one key owns. Only the event loop changes these tables; jobs fill in the records that they are handed."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -94,6 +95,7 @@ class Tenant:
         self, store: CheckpointStore, limits: ServiceConfig, replay: bool, release: Callable[["Tenant", Run], None]
     ) -> None:
         """`release` frees a run's adapter, after the jobs that still wait for it."""
+        self.reading = asyncio.Lock()  # one request at a time, or a key's images could keep every thread busy
         self.store, self.futures = store, Futures(limits)
         self.memory = ReplayMemory(int(limits.replay_megabytes * MEGABYTE)) if replay else None
         self.runs: dict[str, Run] = {}

@@ -31,7 +31,7 @@ from truestep.records import Prompt, Request, Routes, Turn
 from truestep.system.devices import device_limits, fetch, send
 from truestep.system.memory import is_out_of_memory
 
-_PAGES_AT_ONCE = 256  # that a sequence is given, as most stop far short of a large limit
+PAGES_AT_ONCE = 256  # that a sequence is given, as most stop far short of a large limit
 
 
 class PagedDecoder:
@@ -66,7 +66,7 @@ class PagedDecoder:
         return rows <= self._max_rows and (rows == 1 or prompts + rows * self._max_new_tokens <= self._capacity)
 
     def admit(self, requests: Sequence[Request]) -> Tensor:
-        own, new = min(self._max_new_tokens, _PAGES_AT_ONCE), self._new_tokens(requests)
+        own, new = min(self._max_new_tokens, PAGES_AT_ONCE), self._new_tokens(requests)
         pages = sum(new) + own * sum(request.samples for request in requests)
         self.prefixes.evict_down_to(self._capacity - pages)
         self._cache.find_free(pages)  # so that it grows only once
@@ -135,7 +135,7 @@ class PagedDecoder:
         """For one more token in each sequence."""
         seqs = self._seqs
         if len(full := np.flatnonzero(seqs[:, LENGTH] == seqs[:, ROOM])):
-            more = np.minimum(seqs[full, PROMPT_LENGTH] + self._max_new_tokens - seqs[full, ROOM], _PAGES_AT_ONCE)
+            more = np.minimum(seqs[full, PROMPT_LENGTH] + self._max_new_tokens - seqs[full, ROOM], PAGES_AT_ONCE)
             if not more.all():
                 raise ValueError(f"a row was advanced by more than the {self._max_new_tokens} tokens that it may have")
             self._cache.extend_lines(seqs[full, LINE], more)

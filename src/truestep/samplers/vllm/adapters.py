@@ -70,7 +70,13 @@ class ManyAdapters:
     async def _after_loading(self, label: str, call: ServerCall, url: str) -> Any:
         if (label, url) not in self._loads:
             self._loads[label, url] = asyncio.ensure_future(self._load(label, url))
-        await asyncio.shield(self._loads[label, url])
+        loading = self._loads[label, url]
+        try:
+            await asyncio.shield(loading)
+        except Exception:
+            if self._loads.get((label, url)) is loading:  # so that the next request tries again
+                del self._loads[label, url]
+            raise
         return await call(url)
 
     async def _load(self, label: str, url: str) -> None:
