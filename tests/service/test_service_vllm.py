@@ -84,6 +84,16 @@ def test_tenants_sample_on_a_server_which_may_restart_and_leave_it_as_they_found
     assert not list(tmp_path.glob("vllm/weights/*"))
 
 
+def test_a_stored_adapter_of_a_rank_above_a_lowered_limit_is_refused(tiny_llama, tmp_path, serve):
+    with serving(tiny_llama, tmp_path) as served:
+        path = trained(served, ANN, 8, 1)[0].save_weights_for_sampler("wide").result(WAIT).path
+    overrides = ["sampler.name=vllm", f"sampler.url={serve(tiny_llama, masks=False).url}", "service.max_rank=4"]
+    with serving(tiny_llama, tmp_path, *overrides) as served:
+        sampler = served.client().create_sampling_client(model_path=path).result(WAIT)
+        with pytest.raises(tinker.RequestFailedError, match=r"Start the service with service\.max_rank=8"):
+            ask(sampler, PROMPT, 1, max_tokens=2).result(WAIT)
+
+
 def test_an_adapter_on_the_head_is_kept_from_a_server_that_would_drop_it(tiny_llama, tmp_path, serve, caplog):
     server = serve(tiny_llama, drops=["lm_head"])
     with serving(

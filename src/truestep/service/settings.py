@@ -74,6 +74,11 @@ class ServiceConfig(Section):
         # A token with one target takes at least 16 bytes to send, and at most a quarter more once it is unpacked.
         return min(16 * self.max_request_tokens, self.max_request_bytes * 4 // 5)
 
+    def check_rank(self, rank: int) -> None:
+        """Of a stored adapter, which the service may have made under a higher limit."""
+        if rank > self.max_rank:
+            raise UserError(f"The adapter's rank is {rank}. Start the service with service.max_rank={rank}.")
+
 
 @dataclass(frozen=True)
 class Settings:

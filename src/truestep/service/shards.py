@@ -19,7 +19,7 @@ from truestep.data.render import Renderer
 from truestep.engines.config import OptimizerConfig
 from truestep.engines.setup import check_supported
 from truestep.engines.torch.engine import TorchEngine
-from truestep.errors import RunFailed, UserError
+from truestep.errors import RunFailed
 from truestep.interfaces import Loss
 from truestep.launch.layout import Layout
 from truestep.messages import summary
@@ -55,13 +55,13 @@ class Shards:
         self.recipe = recipe = with_widest_adapter(settings)
         check_supported(recipe.model, recipe.engine, read_architecture(recipe.model))
         self.layout, self.device = Layout(ranks.size, ranks.local_size), pick_device(recipe.model.device)
-        self.dtype, self._rank = pick_dtype(recipe.model.dtype, self.device), settings.service.max_rank
+        self.dtype, self._limits = pick_dtype(recipe.model.dtype, self.device), settings.service
         keep_fp32_exact(self.device, self.dtype)
         tokenizer = Renderer.load(recipe.model, DataConfig()).tokenizer
         self.like = ranks.locally(lambda: load_description(recipe.model, tokenizer, FOR_TRAINING))
         spare = min(ranks.gather(plan_footprint(recipe, self.layout, True, True, False).spare))
         self._engine: Any = build_engine(recipe, recipe.model, self.like, ranks, spare, trains=True)
-        self._shapes = targets.weight_shapes(self.like.module, targets.widest(self._rank))
+        self._shapes = targets.weight_shapes(self.like.module, targets.widest(self._limits.max_rank))
         self._calls = dist.new_group(backend="gloo", timeout=_IDLE_FOR)
         self.failure: RunFailed | None = None
         self.on_failure: Callable[[], None] = lambda: None
@@ -76,8 +76,7 @@ class Shards:
             self._shared(None)
 
     def check_fits(self, spec: LoraSpec) -> None:
-        if spec.rank > self._rank:
-            raise UserError(f"The adapter's rank is {spec.rank}. Start the service with service.max_rank={spec.rank}.")
+        self._limits.check_rank(spec.rank)
 
     def forward(
         self, weights: Weights, spec: LoraSpec | None, rollouts: Sequence[Rollout], options: ForwardOptions

@@ -121,8 +121,7 @@ class VllmSampling:
     def _label(self, order: Order) -> str | None:
         if not (spec := order.snapshot.spec):
             return None
-        if spec.rank > self._limits.max_rank:
-            raise UserError(f"The adapter's rank is {spec.rank}. Start the service with service.max_rank={spec.rank}.")
+        self._limits.check_rank(spec.rank)
         with order.weights_file():  # which finds a checkpoint that was replaced
             label = self._labels.pop(key := weakref.ref(order.snapshot), None)
             self._labels |= {key: label} if label else {}
