@@ -137,7 +137,7 @@ def test_sampling_equals_the_models_own_forward_with_and_without_kernels(
         request.getfixturevalue("compiler")
     else:
         monkeypatch.setattr(cpu_kernels, "build_kernels", lambda: None)
-    monkeypatch.setattr("truestep.models.decoding.paged_decoder._PAGES_AT_ONCE", 3)
+    monkeypatch.setattr("truestep.models.decoding.paged_decoder.PAGES_AT_ONCE", 3)
     path = tiny.save_model(tmp_path, family, edit=with_biases, head_dim=16)
     parts = naive.build(path, rollout={"max_new_tokens": 12, "stop_ids": toy.STOP_IDS}, sampler={"max_rows": 7})
     used = set()

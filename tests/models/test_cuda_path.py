@@ -110,7 +110,7 @@ def support_sets(rollout):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.2}])
 def test_graphs_draw_what_a_cpu_draws_while_rows_come_and_go(unprobed, path, monkeypatch, sampling):
     monkeypatch.setattr("truestep.models.decoding.distribution._FIRST_WIDTH", 20)  # so that some tokens are drawn again
-    monkeypatch.setattr("truestep.models.decoding.paged_decoder._PAGES_AT_ONCE", 3)
+    monkeypatch.setattr("truestep.models.decoding.paged_decoder.PAGES_AT_ONCE", 3)
     monkeypatch.setattr(cuda_graphs, "_FEWEST_ROWS", 2)
     settings = {"rollout": {"max_new_tokens": 12, "stop_ids": toy.STOP_IDS[::2]}, "sampler": {"max_rows": 7}}
     questions = [row["question"] for row in toy.ROWS[:5]]

@@ -31,7 +31,7 @@ def watch_taking_back(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_samples_are_those_drawn_one_token_at_a_time(tmp_path, monkeypatch, family, sampling):
-    monkeypatch.setattr("truestep.models.decoding.paged_decoder._PAGES_AT_ONCE", 3)
+    monkeypatch.setattr("truestep.models.decoding.paged_decoder.PAGES_AT_ONCE", 3)
     monkeypatch.setattr(distribution, "_FIRST_WIDTH", 2)
     monkeypatch.setattr(distribution, "_GROWTH", 6)
     path = tiny.save_model(tmp_path, family)

@@ -129,7 +129,7 @@ def test_positions_draw_independently(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
 def test_samples_do_not_depend_on_how_they_were_batched(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(paged_decoder, "_PAGES_AT_ONCE", 2)
+    monkeypatch.setattr(paged_decoder, "PAGES_AT_ONCE", 2)
     path = tiny.save_model(tmp_path, family)
     rollout = {"max_new_tokens": 12, "top_p": 0.9, "stop_ids": toy.STOP_IDS}
     questions = [row["question"] for row in toy.ROWS[:5]]
