@@ -226,7 +226,7 @@ def observe_with_flex_attention(models, case, engine, compiled_layers=False):
         return model
 
     with (
-        mock.patch.object(loading, "_tuned_to_device", tuned),
+        mock.patch.object(loading, "tuned_to_device", tuned),
         mock.patch.object(compiling, "BACKEND", "aot_eager"),
         mock.patch("truestep.engines.setup.is_cuda", lambda _: True),
         mock.patch(
