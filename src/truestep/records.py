@@ -256,7 +256,7 @@ class Rollout:
     logprobs: Tensor = _DERIVED  # [T] the sampler's, after temperature and over the support; empty if not sampled
     support: Support | None = None  # None when sampling did not truncate
     finish_reason: FinishReason = "stop"
-    weight_version: int = 0
+    weight_version: int = 0  # the step whose weights drew its first token
     group: int = 0  # a group's rollouts are compared with each other, and computed together
     trained: Tensor = _DERIVED  # [T] bool, by default all; the other tokens are context only
 
@@ -277,6 +277,7 @@ class Rollout:
     episode: Episode | None = None
     importance: Importance | None = None  # where it takes a whole step to find them
     routes: Routes | None = None  # of a mixture of experts. An episode's are in its transcripts
+    versions: Tensor | None = None  # [T] rising, where later weights drew some of its tokens
 
     def __post_init__(self) -> None:
         if self.logprobs is _DERIVED:
@@ -292,6 +293,10 @@ class Rollout:
         sampled[len(self.prompt.ids) :] = True
         fit = len(self.routes or ()) == len(sampled) - 1  # a loop of one's own may have replaced the ids
         return [Transcript(self.prompt, self.ids, sampled, self.routes if fit else None)]
+
+    @property
+    def token_versions(self) -> Tensor:  # [T]
+        return self.ids.new_full(self.ids.shape, self.weight_version) if self.versions is None else self.versions
 
     @property
     def has_routes(self) -> bool:

@@ -54,6 +54,7 @@ class Dialogue:
         self.spent = 0  # tokens that have followed the prompt
         self._now = _unsampled(opening.prompt)
         self._is_branch = True  # it has no turn yet
+        self._version = 0  # of the weights that drew the last token
         self._written, self._stand_ins, self._text = opening.written, opening.written, opening.text
 
     @property
@@ -68,9 +69,12 @@ class Dialogue:
 
     def add_turn(self, turn: Rollout) -> None:
         self._extend(turn.ids, sampled=True)
-        if turn.routes:  # the earlier turns were drawn with the earlier routes, even if those were computed again since
-            so_far = self._now.routes
+        # The earlier turns were drawn with the earlier routes, even if those were computed again since. But only the
+        # newest weights' tokens can be exact, and those weights have chosen all routes anew.
+        if turn.routes:
+            so_far = self._now.routes if turn.token_versions[-1] == self._version else None
             self._now = replace(self._now, routes=so_far.continued(turn.routes) if so_far else turn.routes)
+        self._version = int(turn.token_versions[-1])
         self.transcripts[len(self.transcripts) - (not self._is_branch) :] = [self._now]
         self._is_branch = False
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from truestep.environments.dialect import Dialect
 from truestep.environments.dialogue import Dialogue, Opening
@@ -19,8 +18,9 @@ from truestep.environments.replies import Reply, error_reply
 from truestep.environments.schedule import Play
 from truestep.environments.workers import Seat
 from truestep.errors import UserError
-from truestep.records import EndReason, Episode, Message, Rollout, Row, Support, Turn
+from truestep.records import EndReason, Episode, Message, Rollout, Row, Turn
 from truestep.rewards.results import Failure
+from truestep.samplers.pieces import end_to_end
 
 
 @dataclass(frozen=True)
@@ -173,15 +173,8 @@ class EpisodePlay:
             turn_reward=sum(self._rewards) if self._rewards else None,
             unread=self._unread,
         )
-        rollout = Rollout(
-            opening.prompt,
-            torch.cat([turn.ids for turn in turns]),
-            torch.cat([turn.logprobs for turn in turns]),
-            _joined([turn.support for turn in turns if turn.support]),
-            "length" if reason == "max_tokens" else turns[-1].finish_reason,
-            turns[0].weight_version,
-            episode=episode,
-        )
+        finish_reason = "length" if reason == "max_tokens" else turns[-1].finish_reason
+        rollout = replace(end_to_end(opening.prompt, turns), finish_reason=finish_reason, episode=episode)
         return as_failed(rollout, error) if error else rollout
 
 
@@ -190,13 +183,6 @@ def as_failed(rollout: Rollout, error: str) -> Rollout:
     assert rollout.episode
     episode = replace(rollout.episode, end_reason="failed", error=error)
     return replace(rollout, episode=episode, trained=torch.zeros_like(rollout.trained))
-
-
-def _joined(supports: list[Support]) -> Support | None:
-    if not supports:
-        return None
-    sizes = torch.cat([support.sizes for support in supports])
-    return Support(torch.cat([support.ids for support in supports]), F.pad(sizes.cumsum(0), (1, 0)))
 
 
 def _without_ids(message: Message) -> Message:
