@@ -12,7 +12,8 @@ from truestep.data.images import open_image
 from truestep.data.names import by_folded, fold
 from truestep.data.tool_prompts import Schema, ToolPrompt
 from truestep.environments.config import EnvironmentConfig, factory_key
-from truestep.environments.host import Functions, Host, Kind, Outline, own_reward
+from truestep.environments.described import Description
+from truestep.environments.host import Functions, Host, Kind, Outline, outline_of, own_reward
 from truestep.environments.jobs import Job
 from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Workers
 from truestep.errors import UserError
@@ -145,20 +146,20 @@ def _host(names: list[str], kinds: list[str | None], limit: int, load: Callable[
     return Host(Functions(tools, factories, next(functions, None)), limit)  # type: ignore[arg-type]
 
 
-def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline:
+def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline | Description:
     inner = without_partial(tool)
     own_name = spec.rpartition(":")[2].rpartition(".")[2] if isinstance(spec, str) else type(inner).__name__
     try:
-        return Outline.of(own_name if isinstance(spec, str) else getattr(inner, "__name__", own_name), tool)
+        return outline_of(own_name if isinstance(spec, str) else getattr(inner, "__name__", own_name), tool)
     except Exception as error:  # an annotation is any expression
         raise UserError(f"{key}: its signature cannot be read ({summary(error)}). Correct its type hints.") from error
 
 
-def _schemas(outlines: Sequence[Outline], key: str) -> list[Schema]:
+def _schemas(outlines: Sequence[Outline | Description], key: str) -> list[Schema]:
     names = [outline.name for outline in outlines]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UserError(f"{key}: two tools are named '{twice}'. Rename one.")
-    return [_schema(outline, key) for outline in outlines]
+    return [one.schema if isinstance(one, Description) else _schema(one, key) for one in outlines]
 
 
 def _schema(outline: Outline, key: str) -> Schema:

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+from truestep.environments.described import DescribedTool, Description, WrongArguments
 from truestep.environments.replies import tool_reply, user_reply
 from truestep.records import Message
 from truestep.rewards.calls import Call
@@ -23,10 +24,6 @@ from truestep.rewards.results import Logbook, WrongResult, read_batch
 logger = logging.getLogger(__name__)
 
 _CLOSERS = ("close", "aclose")
-
-
-class WrongArguments(Exception):
-    """The model's mistake, so the tool is not called."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +52,16 @@ class Outline:
         return cls(name, doc, inspect.Signature(parameters, return_annotation=hints.get("return", signature.empty)))
 
 
+def outline_of(name: str, tool: Callable[..., Any]) -> Outline | Description:
+    return tool.description if isinstance(tool, DescribedTool) else Outline.of(name, tool)
+
+
 @dataclass(frozen=True)
 class Kind:
     """Of environment."""
 
     class_name: str
-    tools: list[Outline]
+    tools: list[Outline | Description]
     has_reward: bool
 
 
@@ -86,7 +87,7 @@ class Host:
             if not callable(getattr(instance, "reset", None)):
                 raise WrongResult(f"gave a {type(instance).__name__}, which has no `reset`. Add `reset(self, **row)`")
             self._free[kind].append(instance)
-            tools = [Outline.of(name, method) for name, method in _tools_of(instance).items()]
+            tools = [outline_of(name, tool) for name, tool in _tools_of(instance)]
             return Kind(type(instance).__name__, tools, hasattr(instance, "get_reward"))
 
         return Work(partial(self._build, kind), read)
@@ -100,8 +101,9 @@ class Host:
         return Work(call, partial(user_reply, None))
 
     def use_tool(self, episode: int, name: str, arguments: Mapping[str, Any]) -> Work:
-        tool = self._functions.tools.get(name) or getattr(self._in_use[episode][1], name)
-        return Work(partial(tool, **_checked(tool, arguments)), partial(tool_reply, name, self._reply_limit))
+        tool = self._functions.tools.get(name) or dict(_tools_of(self._in_use[episode][1]))[name]
+        checked = arguments if isinstance(tool, DescribedTool) else _checked(tool, arguments)
+        return Work(partial(tool, **checked), partial(tool_reply, name, self._reply_limit))
 
     def respond(self, messages: list[Message], columns: Mapping[str, Any]) -> Work:
         respond = self._functions.respond
@@ -172,9 +174,13 @@ def _warn_of_closing(error: Exception) -> None:
     logger.warning("Closing an environment raised %r.", error)
 
 
-def _tools_of(instance: Any) -> dict[str, Callable[..., Any]]:
+def _tools_of(instance: Any) -> list[tuple[str, Callable[..., Any]]]:
     names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if not name.startswith("_")]
-    return {n: getattr(instance, n) for n in names if n not in ("reset", "get_reward") and not _closes(instance, n)}
+    methods = [
+        (n, getattr(instance, n)) for n in names if n not in ("reset", "get_reward") and not _closes(instance, n)
+    ]
+    described = inspect.getattr_static(instance, "described_tools", None) and instance.described_tools
+    return methods + [(tool.description.name, tool) for tool in described or ()]
 
 
 def _closes(instance: Any, name: str) -> bool:

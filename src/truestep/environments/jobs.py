@@ -18,7 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from truestep.environments.host import Host, Work, WrongArguments
+from truestep.environments.described import WrongArguments
+from truestep.environments.host import Host, Work
 from truestep.errors import Interrupted
 from truestep.rewards.calls import described, ending_forks
 from truestep.rewards.results import Failure, WrongResult, timed_out
