@@ -256,7 +256,7 @@ class Rollout:
     logprobs: Tensor = _DERIVED  # [T] the sampler's, after temperature and over the support; empty if not sampled
     support: Support | None = None  # None when sampling did not truncate
     finish_reason: FinishReason = "stop"
-    weight_version: int = 0  # the step whose weights drew its first token
+    weight_version: int = 0  # the step whose weights drew its oldest token
     group: int = 0  # a group's rollouts are compared with each other, and computed together
     trained: Tensor = _DERIVED  # [T] bool, by default all; the other tokens are context only
 
@@ -277,7 +277,7 @@ class Rollout:
     episode: Episode | None = None
     importance: Importance | None = None  # where it takes a whole step to find them
     routes: Routes | None = None  # of a mixture of experts. An episode's are in its transcripts
-    versions: Tensor | None = None  # [T] rising, where later weights drew some of its tokens
+    versions: Tensor | None = None  # [T], where later weights drew some of its tokens
 
     def __post_init__(self) -> None:
         if self.logprobs is _DERIVED:

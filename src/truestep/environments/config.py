@@ -1,9 +1,9 @@
 """The `environment` section."""
 
 import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from truestep.config import Function, Section
 from truestep.data.messages import read_messages, with_parsed_calls
@@ -19,6 +19,8 @@ class EnvironmentConfig(Section):
     """`file.py:Class`, in TRL's convention. Or several by name, of which a row's `environment` column picks one."""
     respond: Function | None = None
     """`fn(messages, **columns)`, after a turn with no call. Returns the next user text, messages, or None to end."""
+    agent: Function | None = None
+    """`fn(row, base_url, api_key)`: a program that plays the episode itself, through OpenAI's chat API."""
     format: Literal["auto", "json", "python"] = "auto"
     """Of calls. `auto`: the chat template's own, or `python` if it has none."""
     examples: list[dict[str, Any]] = Field(default_factory=list)
@@ -32,7 +34,7 @@ class EnvironmentConfig(Section):
     max_reply_characters: PositiveInt = 8000
     """A longer reply loses its middle."""
     timeout: PositiveFloat = 60.0
-    """Seconds for one call of a tool, of `respond`, or of the factory and `reset` together."""
+    """Seconds for one call of a tool, of `respond`, of the factory with `reset`, or between an agent's turns."""
     max_error_share: float = Field(default=0.9, ge=0, le=1)
     """The run stops when more than this share of a step's well-formed calls fail."""
     concurrency: PositiveInt = 512
@@ -46,7 +48,11 @@ class EnvironmentConfig(Section):
 
     @property
     def plays(self) -> bool:
-        return bool(self.tools or self.factory or self.respond)
+        return bool(self.tools or self.factory or self.respond or self.agent)
+
+    @property
+    def needs_prompts(self) -> bool:
+        return not (self.factory or self.agent)
 
     @property
     def factories(self) -> dict[str | None, Function]:
@@ -59,6 +65,7 @@ class EnvironmentConfig(Section):
         """By recipe key."""
         found = {f"environment.tools.{index}": tool for index, tool in enumerate(self.tools)}
         found |= {factory_key(name): factory for name, factory in self.factories.items()}
+        found |= {"environment.agent": self.agent} if self.agent else {}
         return found | ({"environment.respond": self.respond} if self.respond else {})
 
     def room(self, max_new_tokens: int) -> int:
@@ -67,6 +74,12 @@ class EnvironmentConfig(Section):
             return max_new_tokens
         replies = (self.max_turns - 1) * (self.max_reply_characters // _CHARACTERS_PER_TOKEN + 64)
         return self.max_tokens or self.max_turns * max_new_tokens + replies
+
+    @model_validator(mode="after")
+    def _check_agent_is_alone(self) -> Self:
+        if self.agent and self.model_copy(update={"agent": None}).plays:
+            raise ValueError("an agent brings its own tools and replies; remove the others, or environment.agent")
+        return self
 
     @field_validator("examples")
     @classmethod

@@ -69,6 +69,12 @@ class Dialect:
         ]
         return self.control.as_text(message | {"content": ""}) | {"content": "".join(texts)}
 
+    def after_no_call(self, message: Message) -> Message:
+        """Some templates take a tool's reply only after a call."""
+        if message["role"] != "tool":
+            return message
+        return {"name": "error"} | message if self.template.abilities.lone_replies else message | {"role": "user"}
+
     def split_at_end(self, text: str, is_call: bool) -> tuple[str, str]:
         """What follows a turn's last word -> the token that ends the turn, and all after that."""
         closing = self._before_end if text.startswith(self._before_end) else ""

@@ -5,6 +5,7 @@ model's own words. Nothing that was sampled is encoded again, unless the templat
 branches, and the new transcript has the earlier turns as context only.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -43,6 +44,10 @@ class Opening:
             written[-1] = written[-1] | {"content": text_of(written[-1]) + dialect.as_text(added)["content"]}
             messages[-1] = _plain(messages[-1] | {"content": [*parts_of(messages[-1]), *added["content"]]})
             row = replace(row, prompt=messages, images=(*row.images, *reset.images), from_question=False)
+        return cls.of_written(dialect, row, messages, written)
+
+    @classmethod
+    def of_written(cls, dialect: Dialect, row: Row, messages: list[Message], written: list[Message]) -> "Opening":
         text = dialect.template.render(written, add_generation_prompt=True, **dialect.template.variables(row))
         return cls(_whole(dialect, text, row), messages, written, text)
 
@@ -53,7 +58,7 @@ class Dialogue:
         self.transcripts: list[Transcript] = []
         self.spent = 0  # tokens that have followed the prompt
         self._now = _unsampled(opening.prompt)
-        self._is_branch = True  # it has no turn yet
+        self.is_branch = True  # it has no turn yet
         self._version = 0  # of the weights that drew the last token
         self._written, self._stand_ins, self._text = opening.written, opening.written, opening.text
 
@@ -67,6 +72,12 @@ class Dialogue:
         bare = bare and Unexpanded(torch.cat([bare.ids, ids]), torch.cat([bare.widths, torch.ones_like(ids)]))
         return replace(prompt, ids=torch.cat([prompt.ids, ids]), unexpanded=bare)
 
+    def fork(self) -> "Dialogue":
+        """It goes on from here, and leaves this one as it is."""
+        other = copy.copy(self)
+        other.transcripts = list(self.transcripts)
+        return other
+
     def add_turn(self, turn: Rollout) -> None:
         self._extend(turn.ids, sampled=True)
         # The earlier turns were drawn with the earlier routes, even if those were computed again since. But only the
@@ -75,16 +86,19 @@ class Dialogue:
             so_far = self._now.routes if turn.token_versions[-1] == self._version else None
             self._now = replace(self._now, routes=so_far.continued(turn.routes) if so_far else turn.routes)
         self._version = int(turn.token_versions[-1])
-        self.transcripts[len(self.transcripts) - (not self._is_branch) :] = [self._now]
-        self._is_branch = False
+        self.transcripts[len(self.transcripts) - (not self.is_branch) :] = [self._now]
+        self.is_branch = False
 
     def add_replies(self, said: Said, replies: Sequence[Message], images: Sequence[ImageRef]) -> None:
         """After the turn that said this."""
+        self.add_written(said, self._as_answers(replies, said), images)
+
+    def add_written(self, said: Said, answers: list[Message], images: Sequence[ImageRef]) -> None:
+        """The same, for messages that are ready for the template."""
         dialect, number = self._dialect, len(self._stand_ins)
         end_mark, thought_mark = f"\ue000end{number}\ue001", f"\ue000thought{number}\ue001"
         as_text = Said(*dialect.control.as_text([said.content, said.thought, said.calls]))
         stand_in = self._stand_in(as_text, end_mark, thought_mark)
-        answers = self._as_answers(replies, said)
         text = self._render([*self._stand_ins, stand_in, *answers])
         if images and not dialect.template.holds_images(text.rpartition(end_mark)[2], len(images)):
             answers = _with_images_apart(answers)
@@ -100,7 +114,7 @@ class Dialogue:
         self._stand_ins, self._text = [*self._stand_ins, stand_in, *answers], text
         self._append(*dialect.split_at_end(after, bool(said.calls)), has_images=bool(images))
         if is_rewritten or loses_thought:
-            self._now, self._is_branch = _unsampled(_whole(dialect, self._render(self._written), self._row)), True
+            self._now, self.is_branch = _unsampled(_whole(dialect, self._render(self._written), self._row)), True
 
     def _stand_in(self, said: Said, end_mark: str, thought_mark: str) -> Message:
         calls = [call | {"arguments": {"text": end_mark}} for call in said.calls]
@@ -111,9 +125,7 @@ class Dialogue:
         answers = list(map(self._dialect.as_text, replies))
         if said.calls:
             return [answer | {"tool_call_id": call_id(number)} for number, answer in enumerate(answers)]
-        if self._dialect.template.abilities.lone_replies:
-            return [{"name": "error"} | answer if answer["role"] == "tool" else answer for answer in answers]
-        return [answer | {"role": "user"} if answer["role"] == "tool" else answer for answer in answers]
+        return list(map(self._dialect.after_no_call, answers))
 
     def _render(self, messages: list[Message]) -> str:
         template = self._dialect.template

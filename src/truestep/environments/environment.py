@@ -11,6 +11,7 @@ from truestep.config import Function
 from truestep.data.images import open_image
 from truestep.data.names import by_folded, fold
 from truestep.data.tool_prompts import Schema, ToolPrompt
+from truestep.environments.agent import open_endpoint
 from truestep.environments.config import EnvironmentConfig, factory_key
 from truestep.environments.described import Description
 from truestep.environments.host import Functions, Host, Kind, Outline, outline_of, own_reward
@@ -40,6 +41,7 @@ class Environment:
         self._rewarding: list[str] = []
         if config.respond and not inspect.signature(loaded["environment.respond"]).parameters:
             raise UserError("environment.respond: write the function as `def respond(messages, **columns)`.")
+        self.endpoint = open_endpoint(loaded["environment.agent"], config.concurrency) if config.agent else None
         self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
         try:
             for name in config.factories:
@@ -57,6 +59,8 @@ class Environment:
         self.close()
 
     def close(self) -> None:
+        if self.endpoint:
+            self.endpoint.close()
         self.workers.close()
 
     @property

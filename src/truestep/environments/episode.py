@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Table:
     seed: tuple[int, ...]
     max_new_tokens: int
     context: float  # the most tokens in a sequence
+    openings: dict[str, Opening] = field(default_factory=dict)  # that agent programs have made, by what they hold
 
 
 class _Failed(Exception):
@@ -74,7 +75,7 @@ class EpisodePlay:
             said = self._table.dialect.read(turn, self._tools)
             dialogue.add_turn(turn)
             self._turns.append(turn)
-            self._messages.append(_without_ids(self._table.dialect.message(said)))
+            self._messages.append(without_ids(self._table.dialect.message(said)))
 
             replies = yield from self._answer(said)
             self._rewards += [reply.reward for reply in replies if reply.reward is not None]
@@ -185,6 +186,6 @@ def as_failed(rollout: Rollout, error: str) -> Rollout:
     return replace(rollout, episode=episode, trained=torch.zeros_like(rollout.trained))
 
 
-def _without_ids(message: Message) -> Message:
+def without_ids(message: Message) -> Message:
     calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
     return message | {"tool_calls": calls} if calls else message

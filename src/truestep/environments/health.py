@@ -12,7 +12,7 @@ from truestep.rewards.results import Failure
 
 logger = logging.getLogger(__name__)
 
-AttemptKind = Literal["reset", "tool", "respond", "mistake"]
+AttemptKind = Literal["reset", "tool", "respond", "agent", "mistake"]
 """A mistake is a call that is malformed, or names no tool, or has wrong arguments."""
 
 _ENOUGH_FAILURES = 8  # fewer, even of as few calls, may be chance
@@ -39,6 +39,8 @@ class Attempt:
 
     @property
     def label(self) -> str:
+        if self.kind == "agent":
+            return "The agent"
         return f"The tool '{self.name}'" if self.kind == "tool" else f"The environment's `{self.kind}`"
 
     def __str__(self) -> str:
@@ -86,7 +88,8 @@ class Health:
 def _broken(failed: Sequence[Attempt], made: int, aside: str) -> RunFailed:
     first = failed[0]
     assert first.failure
+    subject, calls = ("agent", "episodes") if first.kind == "agent" else ("environment", "well-formed calls")
     return RunFailed(
-        f"The environment seems broken, so nothing was trained on it: {len(failed)} of {made} well-formed calls "
+        f"The {subject} seems broken, so nothing was trained on it: {len(failed)} of {made} {calls} "
         f"failed. {first} {_REMEDIES[first.failure.kind]}.{aside}\n{first.failure.traceback}".rstrip()
     )

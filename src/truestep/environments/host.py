@@ -69,7 +69,7 @@ class Kind:
 class Functions:
     tools: Mapping[str, Callable[..., Any]]
     factories: Mapping[str | None, Callable[[], Any]]
-    respond: Callable[..., Any] | None
+    other_side: Callable[..., Any] | None  # `respond` or the agent, of which a recipe has at most one
 
 
 class Host:
@@ -81,6 +81,10 @@ class Host:
         self._free: dict[str | None, list[Any]] = defaultdict(list)
         self._in_use: dict[int, tuple[str | None, Any]] = {}  # by episode
         self._rewards: dict[int, Callable[..., Any]] = {}
+
+    @property
+    def agent(self) -> Callable[..., Any] | None:
+        return self._functions.other_side
 
     def describe(self, kind: str | None) -> Work:
         def read(instance: Any) -> Kind:
@@ -106,7 +110,7 @@ class Host:
         return Work(partial(tool, **checked), partial(tool_reply, name, self._reply_limit))
 
     def respond(self, messages: list[Message], columns: Mapping[str, Any]) -> Work:
-        respond = self._functions.respond
+        respond = self._functions.other_side
         assert respond
         named = {name: value for name, value in _taken_by(respond, columns).items() if name != _first_name(respond)}
         return Work(partial(respond, messages, **named), partial(user_reply, self._reply_limit))

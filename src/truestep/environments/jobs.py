@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import os
 import pickle
 import signal
@@ -35,7 +36,7 @@ WAITS = "waits"  # a worker's word for a job that has gone to its loop, so that 
 class Job:
     method: Callable[..., Work]  # of `Host`
     arguments: tuple[Any, ...]
-    seconds: float
+    seconds: float  # infinite for one whose caller keeps the time
     seed: int = 0
 
 
@@ -59,7 +60,7 @@ class JobRunner:
     def run(self, job: Job) -> Future[Any]:
         """Its result is the job's, or a `Failure`."""
         done: Future[Any] = Future()
-        seconds = job.seconds if self._has_deadlines else None
+        seconds = job.seconds if self._has_deadlines and job.seconds < math.inf else None
         try:
             with ending_forks(), _deadline(seconds):
                 work = job.method(self._host, *job.arguments)
@@ -114,7 +115,8 @@ def serve(channel: Connection) -> None:
             number, job = pickle.loads(message)
             seed_everything(job.seed)
             if not (done := runner.run(job)).done():
-                runner.let_loop_catch_up()
+                if job.seconds < math.inf:  # or no deadline would end the wait
+                    runner.let_loop_catch_up()
                 send((number, WAITS))
             done.add_done_callback(partial(answer, number))
     except Interrupted:

@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 from truestep.config import Sampling
+from truestep.environments.agent.play import AgentPlay
 from truestep.environments.dialect import Dialect
 from truestep.environments.dialogue import Opening
 from truestep.environments.environment import Environment
@@ -82,7 +84,8 @@ class Player:
     def _play_group(
         self, table: Table, samples: int, schedule: Schedule, stream: Stream, live: LiveCalls
     ) -> Play[list[Played]]:
-        plays = [EpisodePlay(table, number, next(self._serials)) for number in range(samples)]
+        kind = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
+        plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}
         for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:
             if rollout := (yield ending):
@@ -147,7 +150,7 @@ class Player:
         return [list(map(checked, group)) for group in groups]
 
 
-def _alone(play: EpisodePlay, row: Row, stream: Stream) -> Play[Rollout | None]:
+def _alone(play: EpisodePlay | AgentPlay, row: Row, stream: Stream) -> Play[Rollout | None]:
     try:
         rollout = yield from play.play()
     except UserError as error:

@@ -1,5 +1,6 @@
 """The two places where an environment runs: replaceable processes with deadlines, or the training process."""
 
+import math
 import os
 import signal
 import threading
@@ -34,6 +35,7 @@ class _Ticket:
     number: int
     seconds: float
     message: bytes
+    on_start: Callable[[], object]
     future: Future[Any] = field(default_factory=Future)
     since: float = field(default_factory=time.monotonic)  # it began to wait, and later to run
 
@@ -46,6 +48,7 @@ class Seat:
     worker: Worker | None = None
     pid: int = 0  # once it is ready
     is_lost: bool = False
+    is_retired: bool = False  # it holds code that cannot be stopped, so it is ended once it has no groups
     queue: deque[_Ticket] = field(default_factory=deque)
     running: dict[int, _Ticket] = field(default_factory=dict)
     blocked_by: _Ticket | None = None
@@ -59,8 +62,9 @@ class InProcess:
     def take_seat(self) -> Seat:
         return Seat()
 
-    def submit(self, job: Job, seat: Seat | None = None) -> Future[Any]:
+    def submit(self, job: Job, seat: Seat | None = None, on_start: Callable[[], object] = tuple) -> Future[Any]:
         arguments = tuple(value if callable(value) else deepcopy(value) for value in job.arguments)  # it may alter them
+        on_start()
         return self._runner.run(replace(job, arguments=arguments))
 
     def close(self) -> None:
@@ -83,17 +87,19 @@ class Pool:
 
     def take_seat(self) -> Seat:
         with self._lock:
-            if len(self._seats) < self._most and all(seat.groups for seat in self._seats):
-                self._seats.append(Seat())
-            seat = min(self._seats, key=lambda seat: seat.groups)
+            seats = [seat for seat in self._seats if not seat.is_retired]
+            if len(seats) < self._most and all(seat.groups for seat in seats):
+                seats.append(Seat())
+                self._seats.append(seats[-1])
+            seat = min(seats, key=lambda seat: seat.groups)
             seat.groups += 1
         return seat
 
-    def submit(self, job: Job, seat: Seat | None = None) -> Future[Any]:
+    def submit(self, job: Job, seat: Seat | None = None, on_start: Callable[[], object] = tuple) -> Future[Any]:
         """Its result is the job's, or a `Failure`."""
         number = next(self._numbers)
         try:
-            ticket = _Ticket(number, job.seconds, cloudpickle.dumps((number, job)))
+            ticket = _Ticket(number, job.seconds, cloudpickle.dumps((number, job)), on_start)
         except Exception as error:
             raise UserError(
                 f"environment: a column cannot be pickled for a worker process ({error}). Keep plain data in the rows, "
@@ -168,13 +174,15 @@ class Pool:
             self._lose(seat, lambda ticket: crash if ticket is blamed else LOST)
             return
         deadlines = [ticket.since + ticket.seconds + _GRACE_SECONDS for ticket in seat.running.values()]
-        if min(deadlines if seat.pid else [worker.deadline], default=float("inf")) < time.monotonic():
+        is_overdue = min(deadlines if seat.pid else [worker.deadline], default=float("inf")) < time.monotonic()
+        if is_overdue or (seat.is_retired and not seat.groups):
             worker.stop()
-            self._lose(seat, lambda ticket: timed_out(ticket.seconds))
+            self._lose(seat, lambda ticket: timed_out(ticket.seconds) if ticket.seconds < math.inf else LOST)
         elif seat.pid and not seat.blocked_by and (queue := seat.queue or self._anywhere):
             ticket = seat.blocked_by = queue.popleft()
             seat.running[ticket.number], ticket.since = ticket, time.monotonic()
             worker.send(ticket.message)
+            ticket.on_start()
 
     def _receive(self, seat: Seat, message: Any) -> None:
         if isinstance(message, str):

@@ -10,7 +10,7 @@ from truestep.recipes.tree import Key, Origin, dotted
 _POSITION = r"(\.[0-9]+)?"
 _MODEL_KEY = re.compile(rf"(model|teacher|critic){_POSITION}\.path")
 _FUNCTION_KEY = re.compile(
-    rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)|environment\.(tools|factory|respond)(\..+)?"
+    rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)|environment\.(tools|factory|respond|agent)(\..+)?"
 )
 _FILE_KEY = re.compile(
     rf"output|sampler\.folder|(sampler|teacher{_POSITION})\.install|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL

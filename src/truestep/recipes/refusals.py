@@ -28,7 +28,7 @@ _REFUSED_KEYS = {
     r"vf_coef": "the critic is a model of its own, so its loss needs no weight. Set critic.lr",
     r"reward_models?(_\w+)?": "a reward model is one of the rewards. Write rewards: [{model: PATH}]",
     r"quanti[sz]ation(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
-    r"mcp|agent(_\w+)?": "agent programs and MCP servers are not supported. Give functions as environment.tools",
+    r"mcp": "MCP servers are not supported. Give functions as environment.tools",
     r"sglang": _SGLANG,
 }
 _REFUSED_VALUES = {
@@ -72,6 +72,7 @@ _NAMES_ELSEWHERE = {
     "max_tool_calling_iterations": "environment.max_turns",
     "max_assistant_turns": "environment.max_turns",
     "multi_turn": "environment",
+    "agent_loop": "environment.agent",
     "ulysses_sequence_parallel_size": "engine.context_parallel",
     "context_parallel_size": "engine.context_parallel",
     "expert_model_parallel_size": "engine.expert_parallel",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from truestep.records import Prompt, Rollout, Support
+from truestep.records import Prompt, Rollout, Routes, Support
 
 
 def end_to_end(prompt: Prompt, pieces: Sequence[Rollout]) -> Rollout:
@@ -17,8 +17,23 @@ def end_to_end(prompt: Prompt, pieces: Sequence[Rollout]) -> Rollout:
         torch.cat([piece.logprobs for piece in pieces]),
         _joined([piece.support for piece in pieces if piece.support]),
         pieces[-1].finish_reason,
-        pieces[0].weight_version,
-        versions=versions if versions[0] != versions[-1] else None,
+        int(versions.min()),  # an agent's branches may have been drawn in any order
+        versions=versions if versions.min() != versions.max() else None,
+    )
+
+
+def first_tokens(piece: Rollout, count: int) -> Rollout:
+    """Of a piece as the sampler gave it."""
+    support, routes = piece.support, piece.routes
+    return Rollout(
+        piece.prompt,
+        piece.ids[:count],
+        piece.logprobs[:count],
+        support and Support(support.ids[: support.offsets[count]], support.offsets[: count + 1]),
+        piece.finish_reason,
+        piece.weight_version,
+        routes=routes and Routes(routes.whole()[: len(piece.prompt.ids) + count - 1]),
+        versions=None if piece.versions is None else piece.versions[:count],
     )
 
 

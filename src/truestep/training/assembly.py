@@ -123,7 +123,7 @@ def assemble_for_own_loop(
     def plan() -> Plan:
         nonlocal given
         given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
-        need_prompts = not given.environment.factory
+        need_prompts = given.environment.needs_prompts
         if has_rows := train_rows is not None or given.data.train is not None or not need_prompts:
             check_for_training(given, has_eval=given.data.eval is not None)
         data = ranks.locally(

@@ -66,7 +66,7 @@ def planned(
     from truestep.training.scoring import open_environment, open_scorer
 
     with contextlib.ExitStack() as stack:
-        environment, need_prompts = open_environment(recipe, stack, ranks), not recipe.environment.factory
+        environment, need_prompts = open_environment(recipe, stack, ranks), recipe.environment.needs_prompts
         scorer = open_scorer(recipe, environment, stack, ranks)
         recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
         data = ranks.once(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts))

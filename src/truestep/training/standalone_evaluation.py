@@ -77,7 +77,7 @@ def evaluate_alone(
             "those rows as data.train=rows.jsonl, or others as data.eval=test.jsonl (from Python, eval_rows=)."
         )
     data = load_data(
-        recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False, need_prompts=not recipe.environment.factory
+        recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False, need_prompts=recipe.environment.needs_prompts
     )
     _say_what_is_scored(recipe)
     if eval_rows is None:

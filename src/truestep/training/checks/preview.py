@@ -63,7 +63,8 @@ def preview_episode(plan: Plan) -> Iterator[str]:
     yield "One episode of that row. The model's tokens, which alone are trained, stand between ⟦ and ⟧:"
     for number, transcript in enumerate(rollout.transcripts):
         if number:
-            yield "The chat template rewrites history here, so the episode branches:"
+            rewriter = "The agent or the chat template" if recipe.environment.agent else "The chat template"
+            yield f"{rewriter} rewrites history here, so the episode branches:"
         yield _marked(transcript, plan.renderers.student.tokenizer) + "\n"
     rewards = ", ".join(f"{name} {value}" for name, value in rollout.rewards.items())
     yield (
