@@ -15,8 +15,10 @@ FLOORS = .venv/bin/python tests/floors.py --torch=$(OLDEST_TORCH)
 OLDEST_INSTALL = .venv/bin/uv pip install --quiet --python .venv-oldest
 # Only the modules that the tests import are compiled, and once.
 OLDEST_PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses=2 --dist=loadfile
+APART = openenv verifiers
+SITE_PACKAGES = -c "import site; print(site.getsitepackages()[0])"
 
-.PHONY: demo lint quick test test-slow test-cuda test-oldest test-installs test-ranks test-vllm test-heavy test-real test-cluster
+.PHONY: demo lint quick test test-slow test-cuda test-oldest test-installs test-environments test-ranks test-vllm test-heavy test-real test-cluster
 
 demo: .venv-demo/installed
 	.venv-demo/bin/truestep train quickstart
@@ -51,6 +53,12 @@ test-oldest: .venv/installed .venv-oldest/torch$(OLDEST_TORCH)
 test-installs: .venv/installed
 	.venv/bin/pytest -m installs --noconftest tests/test_installs.py
 
+test-environments: $(APART:%=test-%)
+
+.PHONY: $(APART:%=test-%)
+$(APART:%=test-%): test-%: .venv-%/installed
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -m $* tests/environments/test_$*.py
+
 test-ranks: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -m "ranks and not cluster" --numprocesses=2 --dist=loadfile
 
@@ -78,6 +86,13 @@ test-cluster: .venv/installed
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
 	.venv/bin/python -m compileall -q src
+	touch $@
+
+# Each holds only its own packages, and finds all others in .venv.
+$(APART:%=.venv-%/installed): .venv-%/installed: constraints-%.txt | .venv/installed
+	.venv/bin/python -m venv --clear --without-pip .venv-$*
+	echo "import site; site.addsitedir('$$(.venv/bin/python $(SITE_PACKAGES))')" > "$$(.venv-$*/bin/python $(SITE_PACKAGES))/base.pth"
+	.venv/bin/uv pip install --quiet --python .venv-$* --no-deps --requirement $<
 	touch $@
 
 # By pip, whose settings may name a build for the CPU.

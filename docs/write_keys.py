@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, PpoConfig
+from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.models.config import CriticConfig, LoraConfig
 from truestep.recipes.recipe import Recipe
 from truestep.samplers.config import VllmSamplerConfig
@@ -39,6 +40,8 @@ def page() -> str:
             text += table("`teacher`, for `self`", SelfTeacherConfig, {"name", *Teaching.model_fields})
             text += f"\nIt also has {', '.join(f'`{key}`' for key in Teaching.model_fields)}, and no other key.\n"
             text += table("`critic`", CriticConfig)
+        if name == "environment":
+            text += table("`environment.openenv`", OpenEnvConfig)
         if name == "sampler":
             text += table("`sampler`, for `vllm`", VllmSamplerConfig, {"name"})
         if name == "algorithm":

@@ -8,7 +8,8 @@ from manual import PAGES, ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-USERS_EXTRAS = [name for name in EXTRAS if name not in ("test", "benchmark")]
+APART = ["openenv", "verifiers"]  # which exclude each other, and raise some of the floors
+USERS_EXTRAS = [name for name in EXTRAS if name not in ("test", "benchmark", *APART)]
 
 
 def floors(extras=()):

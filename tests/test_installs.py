@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 import pytest
-from floors import EXTRAS, USERS_EXTRAS, floors
+from floors import APART, EXTRAS, USERS_EXTRAS, floors
 from manual import PAGES, ROOT, blocks
 
 from truestep.recipes.load import bundled_names, load_recipe
@@ -81,6 +81,13 @@ def test_what_a_bundled_recipe_needs_resolves(conflict, name):
 
 def test_the_floors_go_together(conflict):
     assert not conflict([f"{name}=={version}" for name, version in floors(USERS_EXTRAS).items()], ON_GPUS)
+
+
+@pytest.mark.parametrize("extra", APART)
+def test_an_extra_that_is_tested_apart_goes_with_the_others_at_its_floor_and_as_tested(conflict, extra):
+    others = [name for name in USERS_EXTRAS if (extra, name) != ("openenv", "mcp")]
+    requirements = [f".[{','.join([extra, *others])}]", f"{extra}=={floors([extra])[extra]}"]
+    assert not conflict([*requirements, f"--constraint constraints-{extra}.txt"], ON_GPUS)
 
 
 @pytest.mark.parametrize("other", ["transformers==5.2.0", "vllm-ascend==0.23.0"])

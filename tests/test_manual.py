@@ -18,6 +18,7 @@ from truestep.service.settings import load_settings
 
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
 ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md", "reward-models.md"}
+ONLY_READ |= {"environments.md"}
 SMALL = {
     "rollout.prompts_per_step": 4,
     "rollout.samples_per_prompt": 2,

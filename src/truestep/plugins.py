@@ -93,6 +93,13 @@ def import_for(purpose: str, name: str) -> Any:
         raise UserError(f"{purpose} needs the package {package} ({error}). Run: pip install {package}") from error
 
 
+def import_extra(purpose: str, name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"{purpose} needs an extra ({error}). Run: pip install 'truestep[{extra}]'") from error
+
+
 @cache
 def import_bitsandbytes(purpose: str) -> Any:
     """On some CPUs it would fetch a kernel from the hub as it is imported, for a path that is never taken here."""

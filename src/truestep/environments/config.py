@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from truestep.config import Function, Section
 from truestep.data.messages import read_messages, with_parsed_calls
+from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 3
@@ -21,6 +22,8 @@ class EnvironmentConfig(Section):
     """`fn(messages, **columns)`, after a turn with no call. Returns the next user text, messages, or None to end."""
     agent: Function | None = None
     """`fn(row, base_url, api_key)`: a program that plays the episode itself, through OpenAI's chat API."""
+    openenv: OpenEnvConfig | None = None
+    """An environment of [OpenEnv](environments.md#openenv)."""
     format: Literal["auto", "json", "python"] = "auto"
     """Of calls. `auto`: the chat template's own, or `python` if it has none."""
     examples: list[dict[str, Any]] = Field(default_factory=list)
@@ -48,14 +51,16 @@ class EnvironmentConfig(Section):
 
     @property
     def plays(self) -> bool:
-        return bool(self.tools or self.factory or self.respond or self.agent)
+        return bool(self.tools or self.factories or self.respond or self.agent)
 
     @property
     def needs_prompts(self) -> bool:
-        return not (self.factory or self.agent)
+        return not (self.factories or self.agent)
 
     @property
     def factories(self) -> dict[str | None, Function]:
+        if self.openenv:
+            return {None: "truestep.environments.openenv.session:Session"}
         if isinstance(self.factory, dict):
             return dict(self.factory.items())
         return {None: self.factory} if self.factory else {}
@@ -79,6 +84,12 @@ class EnvironmentConfig(Section):
     def _check_agent_is_alone(self) -> Self:
         if self.agent and self.model_copy(update={"agent": None}).plays:
             raise ValueError("an agent brings its own tools and replies; remove the others, or environment.agent")
+        return self
+
+    @model_validator(mode="after")
+    def _check_openenv_is_alone(self) -> Self:
+        if self.openenv and (self.factory or (self.respond and self.openenv.text_field)):
+            raise ValueError(f"openenv takes the place of {'factory' if self.factory else 'respond'}; remove one")
         return self
 
     @field_validator("examples")

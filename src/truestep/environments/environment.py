@@ -16,6 +16,7 @@ from truestep.environments.config import EnvironmentConfig, factory_key
 from truestep.environments.described import Description
 from truestep.environments.host import Functions, Host, Kind, Outline, outline_of, own_reward
 from truestep.environments.jobs import Job
+from truestep.environments.openenv.game import Game, open_game, server_of
 from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Workers
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, summary
@@ -41,6 +42,8 @@ class Environment:
         self._rewarding: list[str] = []
         if config.respond and not inspect.signature(loaded["environment.respond"]).parameters:
             raise UserError("environment.respond: write the function as `def respond(messages, **columns)`.")
+        server = config.openenv and server_of(config.openenv)
+        self.openenv: Game | None = None
         self.endpoint = open_endpoint(loaded["environment.agent"], config.concurrency) if config.agent else None
         self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
         try:
@@ -48,6 +51,9 @@ class Environment:
                 kind = self._describe(name)
                 self._tools[name] = _schemas([*plain, *kind.tools], factory_key(name))
                 self._rewarding += [kind.class_name] if kind.has_reward else []
+            if config.openenv and server:
+                self.openenv = open_game(config.openenv, server, self.workers, config.timeout)
+                self._tools[None] = _schemas([*plain, *self.openenv.tools.values()], "environment.openenv")
         except BaseException:
             self.close()
             raise

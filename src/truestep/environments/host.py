@@ -132,6 +132,9 @@ class Host:
             (spent if episode in failed else self._free[kind]).append(instance)
         return Work(partial(self._close, spent), bool)
 
+    def instance(self, episode: int) -> Any:
+        return self._in_use[episode][1]
+
     def take_back(self, episodes: Sequence[int]) -> list[Any]:
         """In place of `release`, for a caller that reads their instances before it plays again."""
         taken = [self._in_use.pop(episode) for episode in episodes]

@@ -16,6 +16,7 @@ from truestep.environments.episode import EpisodePlay, Table, as_failed
 from truestep.environments.health import Attempt, Health
 from truestep.environments.host import Host, own_reward
 from truestep.environments.jobs import Job
+from truestep.environments.openenv.play import OpenEnvPlay
 from truestep.environments.replies import Reply
 from truestep.environments.schedule import Play, Schedule
 from truestep.environments.workers import LOST, Seat
@@ -77,7 +78,7 @@ class Player:
                 openings.append((reset, Opening.of(self._dialect, row, reset)))
             return next(known for reply, known in openings if reply == reset)
 
-        seat = self._environment.workers.take_seat() if self._config.factory else None
+        seat = self._environment.workers.take_seat() if self._config.factories else None
         context = min(self._context, stream.context)
         return Table(self._environment, self._dialect, row, seat, opening, seed, sampling.max_new_tokens, context)
 
@@ -85,6 +86,7 @@ class Player:
         self, table: Table, samples: int, schedule: Schedule, stream: Stream, live: LiveCalls
     ) -> Play[list[Played]]:
         kind = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
+        kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}
         for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:

@@ -11,6 +11,7 @@ _POSITION = r"(\.[0-9]+)?"
 _MODEL_KEY = re.compile(rf"(model|teacher|critic){_POSITION}\.path")
 _FUNCTION_KEY = re.compile(
     rf"rewards{_POSITION}\.fn|algorithm\.(advantage|loss)|environment\.(tools|factory|respond|agent)(\..+)?"
+    r"|environment\.openenv\.server"
 )
 _FILE_KEY = re.compile(
     rf"output|sampler\.folder|(sampler|teacher{_POSITION})\.install|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL

@@ -43,6 +43,9 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     functions = {f"rewards.{index}.fn": reward.spec for index, reward in recipe.reward_functions.items()}
     functions |= {f"algorithm.{name}": getattr(recipe.algorithm, name, "") for name in ("advantage", "loss")}
     functions |= recipe.environment.functions
+    if openenv := recipe.environment.openenv:  # whose factory is truestep's own
+        del functions["environment.factory"]
+        functions |= {} if openenv.url else {"environment.openenv.server": openenv.server}
     found = {key: _of_function(spec) for key, spec in functions.items()}
     for key, spec in functions.items():
         read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)

@@ -18,5 +18,5 @@ def open_scorer(recipe: Recipe, environment: Environment | None, stack: ExitStac
     rewards = [*recipe.rewards, *(environment.rewards if environment else ())]
     expects_turn_rewards = bool(environment) and recipe.algorithm.learns_from_rewards
     return stack.enter_context(
-        Scorer(rewards, recipe.scoring, ranks, bool(recipe.environment.factory), expects_turn_rewards)
+        Scorer(rewards, recipe.scoring, ranks, bool(recipe.environment.factories), expects_turn_rewards)
     )
