@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from truestep.algorithms.config import DistillConfig, DpoConfig, PolicyConfig, PpoConfig
+from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.models.config import CriticConfig, LoraConfig
 from truestep.recipes.recipe import Recipe
@@ -41,6 +42,7 @@ def page() -> str:
             text += f"\nIt also has {', '.join(f'`{key}`' for key in Teaching.model_fields)}, and no other key.\n"
             text += table("`critic`", CriticConfig)
         if name == "environment":
+            text += table("Each of `environment.mcp`", McpConfig)
             text += table("`environment.openenv`", OpenEnvConfig)
         if name == "sampler":
             text += table("`sampler`, for `vllm`", VllmSamplerConfig, {"name"})

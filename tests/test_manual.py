@@ -89,7 +89,7 @@ def test_the_recipes_train(run, page, text, tiny_llama):
     shown = yaml.safe_load(text)
     if "teacher" in shown:
         shown.setdefault("algorithm", {"name": "distill"})
-    if page in ONLY_READ:
+    if page in ONLY_READ or {"mcp", "verl"} & set(shown.get("environment", ())):
         load_recipe(shown)
         return
     rows = [

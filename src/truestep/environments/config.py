@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from truestep.config import Function, Section
 from truestep.data.messages import read_messages, with_parsed_calls
+from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.errors import UserError
 
@@ -16,6 +17,8 @@ _CHARACTERS_PER_TOKEN = 3
 class EnvironmentConfig(Section):
     tools: list[Function] = Field(default_factory=list)
     """Plain functions, sync or async, as `file.py:fn`. The schema comes from signature and docstring."""
+    mcp: list[McpConfig] = Field(default_factory=list)
+    """[Servers](agents.md#mcp-servers) whose tools the model gets: each a command, a URL, or the keys below."""
     factory: Function | dict[str, Function] | None = None
     """`file.py:Class`, in TRL's convention. Or several by name, of which a row's `environment` column picks one."""
     respond: Function | None = None
@@ -51,7 +54,7 @@ class EnvironmentConfig(Section):
 
     @property
     def plays(self) -> bool:
-        return bool(self.tools or self.factories or self.respond or self.agent)
+        return bool(self.tools or self.mcp or self.factories or self.respond or self.agent)
 
     @property
     def needs_prompts(self) -> bool:

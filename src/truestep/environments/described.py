@@ -73,7 +73,15 @@ def _inlined(schema: Any, root: Mapping[str, Any], inside: tuple[str, ...], allo
             plain[key] = _inlined(value, root, inside, allowance)
         elif key not in _NOT_FOR_A_MODEL:
             plain[key] = value
-    return plain
+    return _with_one_type(plain)
+
+
+def _with_one_type(schema: dict[str, Any]) -> dict[str, Any]:
+    """An optional value as transformers writes it. Templates and parsers look for a `type`, and not into `anyOf`."""
+    forms, rest = schema.get("anyOf", []), {key: value for key, value in schema.items() if key != "anyOf"}
+    if len(forms) == 2 and len(others := [form for form in forms if form != {"type": "null"}]) == 1:
+        return others[0] | rest | {"nullable": True}
+    return schema
 
 
 def _pointed_at(reference: str, root: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,6 +4,7 @@ import inspect
 import pickle
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
@@ -16,8 +17,9 @@ from truestep.environments.config import EnvironmentConfig, factory_key
 from truestep.environments.described import Description
 from truestep.environments.host import Functions, Host, Kind, Outline, outline_of, own_reward
 from truestep.environments.jobs import Job
+from truestep.environments.mcp.servers import Servers
 from truestep.environments.openenv.game import Game, open_game, server_of
-from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Workers
+from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Seat, Workers
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, summary
 from truestep.plugins import load_function
@@ -46,7 +48,12 @@ class Environment:
         self.openenv: Game | None = None
         self.endpoint = open_endpoint(loaded["environment.agent"], config.concurrency) if config.agent else None
         self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
+        self._servers: Servers | None = None
         try:
+            if config.mcp:
+                self._servers = Servers(config.mcp, config.timeout, config.max_reply_characters)
+                plain += self._servers.descriptions
+                self._tools[None] = _schemas(plain, "environment.mcp")
             for name in config.factories:
                 kind = self._describe(name)
                 self._tools[name] = _schemas([*plain, *kind.tools], factory_key(name))
@@ -67,7 +74,22 @@ class Environment:
     def close(self) -> None:
         if self.endpoint:
             self.endpoint.close()
-        self.workers.close()
+        try:
+            self.workers.close()
+        finally:
+            if self._servers:
+                self._servers.close()
+
+    def submit(self, job: Job, seat: Seat | None) -> Future[Any]:
+        """Its result is the job's, or a `Failure`."""
+        if self._servers and job.method is Host.use_tool and job.arguments[1] in self._servers:
+            return self._servers.call(*job.arguments[1:])
+        return self.workers.submit(job, seat)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of what only a running server tells."""
+        return self._servers.fingerprints if self._servers else {}
 
     @property
     def loop(self) -> AbstractEventLoop:
@@ -168,7 +190,8 @@ def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline | De
 def _schemas(outlines: Sequence[Outline | Description], key: str) -> list[Schema]:
     names = [outline.name for outline in outlines]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UserError(f"{key}: two tools are named '{twice}'. Rename one.")
+        aside = " (an MCP server's with its prefix)" if any(isinstance(one, Description) for one in outlines) else ""
+        raise UserError(f"{key}: two tools are named '{twice}'. Rename one{aside}.")
     return [one.schema if isinstance(one, Description) else _schema(one, key) for one in outlines]
 
 

@@ -149,7 +149,7 @@ class EpisodePlay:
         self._jobs += 1
         seed = zlib.crc32(repr((self._table.seed, self._number, self._jobs)).encode())
         job = Job(method, arguments, self._config.timeout, seed)
-        outcome = yield self._table.environment.workers.submit(job, self._table.seat)
+        outcome = yield self._table.environment.submit(job, self._table.seat)
         try:
             self._table.dialect.renderer.check_images(outcome.images if isinstance(outcome, Reply) else ())
         except UserError as error:  # such as the sliver that the model asked a tool to crop

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from keyword import iskeyword
 from typing import Any
 
 from truestep.data.control_tokens import any_of
@@ -167,10 +168,10 @@ def _python_calls(text: str, tools: Parameters) -> list[Function]:
     """Those that the text begins with. Nothing is evaluated but literals."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(text).body
+            statements = ast.parse(_with_aliases(text, tools)).body
     except SyntaxError as error:
         earlier = text.splitlines()[: (error.lineno or 1) - 1]
-        if not earlier or re.match(rf"\s*(?:{any_of(tools)})\(", error.text or ""):
+        if not earlier or re.match(rf"\s*(?:{any_of(tools)})\(", _without_aliases(error.text or "")):
             raise ValueError(error.msg) from None
         return _python_calls("\n".join(earlier), tools)
     values = [
@@ -182,10 +183,23 @@ def _python_calls(text: str, tools: Parameters) -> list[Function]:
     return [_python_call(node, tools) for node in nodes if isinstance(node, ast.Call)]
 
 
+def _with_aliases(text: str, tools: Parameters) -> str:
+    """For names that Python cannot read, such as `get-time` or `from`."""
+    names = {name for tool, arguments in tools.items() for name in (tool, *arguments)}
+    odd = any_of(name for name in names if name and (not name.isidentifier() or iskeyword(name)))
+    pattern = rf"({_STRING})|(?<![\w.-])({odd})(?=\s*[(=])"
+    return re.sub(pattern, lambda found: found[1] or f"_alias_{found[2].encode().hex()}_", text)
+
+
+def _without_aliases(text: str) -> str:
+    return re.sub(r"_alias_((?:[0-9a-f]{2})+)_", lambda found: bytes.fromhex(found[1]).decode(errors="replace"), text)
+
+
 def _python_call(node: ast.Call, tools: Parameters) -> Function:
-    name = ast.unparse(node.func)
+    name = _without_aliases(ast.unparse(node.func))
     order = [*tools.get(name, ()), *(f"argument_{number}" for number in range(1, len(node.args) + 1))]
-    pairs = [*zip(order, node.args, strict=False), *((str(keyword.arg), keyword.value) for keyword in node.keywords)]
+    named = [(_without_aliases(str(keyword.arg)), keyword.value) for keyword in node.keywords]
+    pairs = [*zip(order, node.args, strict=False), *named]
     if len(dict(pairs)) < len(pairs):
         raise ValueError("it gives an argument twice")
     return checked({"name": name, "arguments": {key: _literal(value) for key, value in pairs}})

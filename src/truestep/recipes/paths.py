@@ -16,6 +16,7 @@ _FUNCTION_KEY = re.compile(
 _FILE_KEY = re.compile(
     rf"output|sampler\.folder|(sampler|teacher{_POSITION})\.install|data\.train{_POSITION}|data\.eval(\..+)?", re.DOTALL
 )
+_OF_AN_ENVIRONMENT = re.compile(r"environment\.(mcp\.[0-9]+\.cwd|verl\.\w+_path)")
 _SOURCE_FIELDS = ("hub", "config", "split", "revision", "task")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -32,6 +33,8 @@ def anchored(text: str, key: Key, origin: Origin) -> str:
         return f"{_absolute(place, key, origin)}:{function}" if place.endswith(".py") else text
     if name == "data.chat_template":  # a word, such as a quoted `false`, is no path
         return text if is_template_text(text) or text.isalnum() else _absolute(text, key, origin)
+    if _OF_AN_ENVIRONMENT.fullmatch(name):
+        return _absolute(text, key, origin)
     if name.startswith(("data.train", "data.eval")) and key[-1] == "hub":
         return folder_or_hub_id(text, key, origin)
     if _FILE_KEY.fullmatch(name) and key[-1] not in _SOURCE_FIELDS:

@@ -28,7 +28,6 @@ _REFUSED_KEYS = {
     r"vf_coef": "the critic is a model of its own, so its loss needs no weight. Set critic.lr",
     r"reward_models?(_\w+)?": "a reward model is one of the rewards. Write rewards: [{model: PATH}]",
     r"quanti[sz]ation(_\w+)?|load_in_[48]bit|bnb_\w+|qlora": _QUANTISED,
-    r"mcp": "MCP servers are not supported. Give functions as environment.tools",
     r"sglang": _SGLANG,
 }
 _REFUSED_VALUES = {
@@ -39,6 +38,8 @@ _REFUSED_VALUES = {
 _NO_SUCH_CHOICE = {
     r"optimizer\.(type|optim|bits)": "set optimizer.name to adamw or adamw_8bit",
     r"rewards\.\d+\.((api_?)?key|authorization|headers|(\w+_)?token)": KEY_REMEDY,
+    r"environment\.mcp\.\d+\.args": "give command as a list, with the program first",
+    r"environment\.mcp\.\d+\.(type|transport)": "a command serves on stdio, and a url on HTTP. Remove it",
     r"(model|teacher(\.\d+)?)\.subfolder": "download that folder, and give it as path",
     r"(model|teacher(\.\d+)?)\.(branch|tag|commit)": "give it as revision",
 }
@@ -68,6 +69,8 @@ _NAMES_ELSEWHERE = {
     "cliprange_value": "critic.clip",
     "gae_lambda": "algorithm.lam",
     "use_kl_in_reward": "algorithm.reward_kl_coef",
+    "mcp_servers": "environment.mcp",
+    "mcpservers": "environment.mcp",
     "environment_factory": "environment.factory",
     "max_tool_calling_iterations": "environment.max_turns",
     "max_assistant_turns": "environment.max_turns",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from truestep.config import Section
+from truestep.environments.mcp.config import McpConfig, key_of_short_form
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, shown
 from truestep.recipes.paths import anchored, folder_or_hub_id
@@ -38,6 +39,8 @@ def in_full(node: Node, forms: list[Form]) -> Node:
         return Node([replace(node, comment="")], node.origin)
     if RewardConfig in accepted and not isinstance(node.value, dict | list):
         return Node({"fn": node}, node.origin)
+    if McpConfig in accepted and not isinstance(node.value, dict):
+        return Node({key_of_short_form(node.value): node}, node.origin)
     return node
 
 
@@ -108,6 +111,8 @@ def _fields(node: Node, section: type[Section], key: Key) -> dict[str, Any]:
         fields[name] = _value(item, forms_of(section.model_fields[name]), (*key, name))
         if section is RewardModelConfig and name == "model" and isinstance(fields[name], str):  # a judge's is no path
             fields[name] = folder_or_hub_id(fields[name], (*key, name), item.origin)
+    if section is McpConfig and fields.get("command") and not fields.get("cwd"):
+        fields["cwd"] = os.path.abspath(node.value["command"].origin.folder)
     return fields
 
 

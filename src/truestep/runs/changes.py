@@ -31,6 +31,7 @@ OPERATIONAL = (
         f"environment.{key}"
         for key in ("timeout", "max_error_share", "concurrency", "workers", "in_process", "schedule")
     ),
+    *(f"environment.mcp.{key}" for key in ("url", "headers", "cwd", "start_timeout")),
     *(f"teacher.{key}" for key in ("name", *ServerConfig.model_fields)),
 )
 _OF_AN_ADAPTER = (".rank", ".targets", ".modules_to_save", ".dora")
@@ -39,7 +40,7 @@ _SHAPES_THE_CHECKPOINT = (
     *("model.freeze_vision", "critic.path", "optimizer.name"),
 )
 _DATA_KEYS = ("data.train", "data.eval")
-_LISTS = ("rewards", "teacher", "environment.tools")
+_LISTS = ("rewards", "teacher", "environment.tools", "environment.mcp")
 
 
 @dataclass(frozen=True)

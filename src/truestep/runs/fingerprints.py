@@ -23,6 +23,7 @@ from truestep.user_files import imported_files, is_library
 
 READS = " reads "
 _MODEL_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".jinja", ".tiktoken", ".py"}
+_PROGRAM_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _WHOLE_BYTES = 32 * 2**20
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -50,8 +51,18 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     for key, spec in functions.items():
         read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)
         found |= {f"{key}{READS}{name}": fingerprint for name, fingerprint in read.items()}
+    for index, server in enumerate(recipe.environment.mcp):
+        found |= _of_command(f"environment.mcp.{index}.command", server.words, Path(server.cwd or ""))
     found |= {key: model_fingerprint(path) for key, path in model_paths(recipe).items()}
     return {key: fingerprint for key, fingerprint in found.items() if fingerprint}
+
+
+def _of_command(key: str, words: list[str], folder: Path) -> dict[str, str | None]:
+    """Of the programs that it names. Its other files, such as a database, may be the server's to change."""
+    found: dict[str, str | None] = {}
+    for file in (folder / os.path.expanduser(word) for word in words if word.endswith(_PROGRAM_SUFFIXES)):
+        found |= {file.name: _of_source(file)} | (_of_imports(f"{file}:") if file.suffix == ".py" else {})
+    return {f"{key}{READS}{name}": fingerprint for name, fingerprint in found.items()}
 
 
 def _of_function(spec: str | Callable[..., Any]) -> str | None:

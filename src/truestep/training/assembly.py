@@ -133,7 +133,8 @@ def assemble_for_own_loop(
         return ranks.locally(lambda: plan_data(plain, data, scorer, environment))
 
     def folder(plan: Plan) -> SharedFolder:
-        return opened.enter_context(SharedFolder(given, plan.data.fingerprints, plan.total_steps, allow_change, ranks))
+        fingerprints = plan.data.fingerprints | (environment.fingerprints if environment else {})
+        return opened.enter_context(SharedFolder(given, fingerprints, plan.total_steps, allow_change, ranks))
 
     with ExitStack() as cleanup:
         joined = join_ranks() if is_started_as_rank() else None

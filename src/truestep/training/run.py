@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,7 @@ def planned(
         scorer = open_scorer(recipe, environment, stack, ranks)
         recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
         data = ranks.once(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts))
+        data = replace(data, fingerprints=data.fingerprints | (environment.fingerprints if environment else {}))
         recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))
         from truestep.training.checks.plan import plan_training, with_plain_models
