@@ -85,7 +85,7 @@ class Player:
     def _play_group(
         self, table: Table, samples: int, schedule: Schedule, stream: Stream, live: LiveCalls
     ) -> Play[list[Played]]:
-        kind = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
+        kind: Any = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
         kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}
