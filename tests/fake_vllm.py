@@ -36,6 +36,7 @@ class Answer(Exception):
 class FakeVllm:
     """`before(route, body)` may raise an `Answer`, or change the server. `is_old` stands for release 0.23.
 
+    `lingers(body)` may give a number of tokens, after which that request waits to be aborted.
     `servers/test_stand_in.py` holds it to the real ones.
     """
 
@@ -43,6 +44,7 @@ class FakeVllm:
         self.path, self.masks, self.raw, self.is_old, self.drops = path, masks, raw, is_old, drops
         self.context, self.max_logprobs, self.options = context, max_logprobs, options
         self.before, self.tokens = lambda route, body: None, lambda: 0
+        self.lingers, self.aborted = lambda body: 0, threading.Event()
         self.calls, self.starts, self.broadcasts = [], [], queue.Queue()
         self.ignores_updates, self.takes_parts, self.closing = False, False, threading.Event()
         self.restart()
@@ -61,6 +63,7 @@ class FakeVllm:
 
     def close(self):
         self.closing.set()
+        self.aborted.set()
         self._http.shutdown()
         self._http.server_close()
 
@@ -91,7 +94,14 @@ class FakeVllm:
         if not hasattr(self, f"_{name}") or (self.is_old and name in ("update_weight_version", "weight_info")):
             raise Answer(404, "Not Found")
         with _ONE_AT_A_TIME if name != "update_weights" else threading.Lock(), torch.no_grad():
-            return getattr(self, f"_{name}")(**query, **(body or {})) or {}
+            aborted, tokens = self.aborted, route == GENERATE and self.lingers(body)
+            body = body | {"sampling_params": body["sampling_params"] | {"max_tokens": tokens}} if tokens else body
+            reply = getattr(self, f"_{name}")(**query, **(body or {})) or {}
+        for choice in reply["choices"] if tokens else ():
+            if choice["finish_reason"] == "length":
+                assert aborted.wait(60)
+                choice |= {"finish_reason": "abort", "routed_experts": None}
+        return reply
 
     def _started(self, **start):
         self.starts.append(start)
@@ -117,6 +127,8 @@ class FakeVllm:
 
     def _pause(self, mode, clear_cache):
         self.paused, self.cache = True, {} if clear_cache == "true" else self.cache
+        self.aborted.set()
+        self.aborted = threading.Event()
 
     def _resume(self):
         self.paused = False
@@ -180,7 +192,9 @@ class FakeVllm:
         self._load(load_file(f"{self.path}/model.safetensors") | received if self.takes_parts else received)
 
     def _inference_v1_generate(self, token_ids, sampling_params, model=None, cache_salt=None, **images):
-        assert not self.asleep and not self.paused and self.received is None
+        if self.paused:
+            raise Answer(503, "The engine is paused.")
+        assert not self.asleep and self.received is None
         if model and model not in self.adapters:
             raise Answer(404, f"The model `{model}` does not exist.")
         if self.masks and not (sampling_params["temperature"] > 0 and sampling_params["top_k"] > 0):

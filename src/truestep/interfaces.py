@@ -27,6 +27,12 @@ class Stream(Protocol):
     def work(self) -> bool:
         """Does a little, and never waits. False if there was nothing to do."""
 
+    def break_off(self) -> None:
+        """Collective. Turns end where they are, by `length`. One that has no token yet may never be answered.
+
+        With stop strings, which could lie across the break, those that have begun are drawn to their end.
+        """
+
     def is_stalled(self) -> bool:
         """Whether a turn waits for `recover`."""
 

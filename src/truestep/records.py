@@ -82,6 +82,14 @@ class Prompt:
     vision: Mapping[str, Tensor] = field(default_factory=dict)  # the image processor's outputs; none is per token
     row: Row = field(default_factory=lambda: Row(""))  # what it was rendered from, with the images
     unexpanded: Unexpanded | None = None  # in an episode with images, whose ids its text would not give again
+    beyond_text: int = 0  # ids at its end that `text` lacks
+
+    def followed_by(self, ids: Tensor) -> Prompt:
+        import torch
+
+        bare = self.unexpanded
+        bare = bare and Unexpanded(torch.cat([bare.ids, ids]), torch.cat([bare.widths, torch.ones_like(ids)]))
+        return replace(self, ids=torch.cat([self.ids, ids]), unexpanded=bare, beyond_text=self.beyond_text + len(ids))
 
 
 @dataclass(frozen=True)

@@ -265,7 +265,6 @@ def undocumented(a: int):
         ({"tools": [add], "examples": [{"role": "user", "content": "Q"}]}, {}, "give whole episodes"),
         ({"tools": [add], "date": "31.1.2026"}, {}, "year, month and day"),
         ({"tools": [add]}, {"rewards": [picky]}, "takes 'environments'.*Set environment.factory"),
-        ({"tools": [add]}, {"sampler": {"name": "vllm", "max_staleness": 1}}, "max_staleness=0"),
         ({"tools": [add]}, {"data": {"chat_template": False}}, "needs a chat template"),
     ],
 )

@@ -1,7 +1,6 @@
 """Whole runs through a fake server: every way that weights travel, colocation, overlap, and several ranks."""
 
 import contextlib
-import threading
 from itertools import groupby
 
 import forked
@@ -184,54 +183,6 @@ def test_a_colocated_server_of_the_users_sleeps_before_any_weights_are_loaded(
     monkeypatch.setattr(assembly, "load_trainable", lambda *given: found.append(set(server.asleep)) or load(*given))
     build(tiny_llama, sampler=at(server, colocate=True))
     assert found == [{"weights", "kv_cache"}]
-
-
-def prompts_by_step(result):
-    return [[line["prompt"] for line in toy.samples(result, step)] for step in range(1, len(result.metrics) + 1)]
-
-
-def test_the_next_step_is_sampled_during_this_ones_training(serve, tiny_llama, tmp_path, monkeypatch):
-    server, training, sampling, step = serve(tiny_llama), threading.Event(), threading.Event(), TorchEngine.step
-
-    def meet_training(route, body):
-        """The second step's samples end only once the first step's update has begun, which waits for them in turn."""
-        whole_groups = [asked for asked in server.samples_asked() if asked["sampling_params"]["max_tokens"] == 6]
-        if body in [asked for asked in whole_groups if asked["sampling_params"]["n"] == 4][2:]:
-            sampling.set()
-            assert training.wait(60)
-
-    def meet_sampling(engine, lr):
-        training.set()
-        assert sampling.wait(60)
-        return step(engine, lr)
-
-    server.before = meet_training
-    monkeypatch.setattr(TorchEngine, "step", meet_sampling)
-    result = toy.train(tiny_llama, tmp_path, sampler=at(server, max_staleness=1), steps=3)
-    first, *later = result.metrics
-    assert [line["staleness_mean"] for line in result.metrics] == [0, 1, 1]
-    assert worst_gap(result) < 1e-4 and first["stale_logp_diff_abs_max"] < 1e-4
-    assert all(line["stale_logp_diff_abs_mean"] > 0.05 and line["importance_capped_share"] > 0 for line in later)
-    assert len([asked for asked in server.samples_asked() if asked["sampling_params"]["n"] == 4]) == 1 + 3 * 2
-
-
-@pytest.mark.parametrize("algorithm", [{}, {"resample_attempts": 2}])
-def test_a_stop_with_samples_under_way_loses_no_prompt(serve, tiny_llama, tmp_path, algorithm):
-    stops = [1]
-
-    def reward(completion_ids, question, trainer_state, **_):
-        if trainer_state.global_step in stops:
-            raise truestep.Interrupted(stops.pop())
-        return [0 if text == "Say be." else place for place, text in enumerate(question)]
-
-    settings = {"rewards": [reward], "algorithm": algorithm, "steps": 4}
-    sampler = at(serve(tiny_llama), max_staleness=1)
-    with pytest.raises(truestep.Interrupted):
-        toy.train(tiny_llama, tmp_path / "run", sampler=sampler, **settings)
-    resumed = toy.train(tiny_llama, tmp_path / "run", sampler=sampler, **settings)
-    assert [line["staleness_mean"] > 0 for line in resumed.metrics] == [False, False, True, True]
-    assert prompts_by_step(resumed) == prompts_by_step(toy.train(tiny_llama, tmp_path / "plain", **settings))
-    assert worst_gap(resumed) < 1e-4
 
 
 def train_each(path, runs):

@@ -6,6 +6,7 @@ import httpx
 import pytest
 import tiny
 import toy
+import versions
 from fake_vllm import GENERATE, Answer, FakeVllm
 from vllm_helpers import OWN, UNTRUNCATED, at, started, worst_gap
 from vllm_releases import ASCEND, VLLM, needs_install, runnable, source, text_of, vllm_under
@@ -98,6 +99,30 @@ def test_samples_that_end_early_are_left_out_alike(server):
         assert (len(reply["choices"]) < 8) == (server.version == OLD)
 
 
+def assert_new_weights_come_within_a_turn(server, output, monkeypatch, model):
+    """On the real server alone. The last row's episodes take turn after turn while the others are trained."""
+
+    def respond(messages, question):
+        return "Go on." if question == toy.ROWS[3]["question"] else None
+
+    kept, sampling = versions.keep_weights(monkeypatch), UNTRUNCATED if server.version == OLD else {}
+    sections = {"environment": {"respond": respond, "max_turns": 3, "workers": 1}, "data": {"shuffle": False}}
+    sections |= {"rollout": sampling | {"prompts_per_step": 1, "samples_per_prompt": 3, "max_new_tokens": 140}}
+    sampler = {"name": "vllm", "url": server.real, "max_staleness": 3, "timeout": 120}
+    result = toy.train(server.path, output, model=model, sampler=sampler, log={"supports": True}, steps=4, **sections)
+    scale = 32 / 4 if model else 1
+    gaps, from_older = (versions.gaps(result, server.path, kept, shift, scale=scale) for shift in (0, 1))
+    print(gaps.max(), from_older.mean(), versions.switches_in_a_turn(result), worst_gap(result))
+    assert versions.switches_in_a_turn(result) and worst_gap(result) < 1e-4
+    assert gaps.max() < 1e-4 and from_older.mean() > 0.01
+
+
+def test_a_new_adapter_comes_within_a_turn(server, tmp_path, monkeypatch):
+    if server.version == OLD:
+        pytest.skip("that was started without adapters")
+    assert_new_weights_come_within_a_turn(server, tmp_path, monkeypatch, {"lora": LORA["lora"] | {"alpha": 32}})
+
+
 @pytest.mark.parametrize(("model", "colocate"), [(LORA, False), ({}, False), ({}, True)])
 def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate):
     """The adapter is first, while the server has the weights that it started with."""
@@ -117,6 +142,11 @@ def test_training_is_exact_and_answered_alike(server, tmp_path, model, colocate)
     sent = {key for route, body in server.calls if route == GENERATE for key in (*body, *body["sampling_params"])}
     unknown = sent - set(re.findall(r"^    (\w+): ", known, re.MULTILINE)) - {"no_such_key"}
     assert unknown <= ({"prompt_logprob_start", "prompt_logprob_token_ids"} if server.version == OLD else set())
+
+
+def test_new_weights_come_within_a_turn(server, tmp_path, monkeypatch):
+    """Last, as the stand-in does not get these weights."""
+    assert_new_weights_come_within_a_turn(server, tmp_path, monkeypatch, {})
 
 
 def test_the_oldest_adapts_the_head_without_a_flag_on_a_colocated_server(tmp_path):

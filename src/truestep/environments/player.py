@@ -1,6 +1,5 @@
 """Plays a batch of rows: each rank its share of the groups, with that rank's own sampler."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,24 +50,29 @@ class Player:
         self, rows: Sequence[tuple[Row, tuple[int, ...]]], sampling: Sampling, samples: int, live: LiveCalls
     ) -> list[list[Played]]:
         """Each row comes with its seed. The result is still to be `checked`."""
-        ends = sorted(self._dialect.end_ids - {*sampling.stop_ids})
-        waiting = deque(enumerate(self._ranks.share_of(rows)))
-        groups: list[list[Played]] = [[] for _ in waiting]
-
-        def lane() -> Play[None]:
-            while waiting:
-                index, (row, seed) = waiting.popleft()
-                table = self._table(row, seed, sampling, stream)
-                groups[index] = yield from self._play_group(table, samples, schedule, stream, live)
-
-        with self._sampler.stream(sampling.model_copy(update={"stop_ids": [*sampling.stop_ids, *ends]})) as stream:
-            schedule = Schedule(stream, is_fixed=self._config.schedule == "fixed")
-            for _ in range(max(1, self._config.concurrency // samples)):
-                schedule.start(lane())
+        with self._sampler.stream(self.sampling(sampling)) as stream:
+            schedule = self.schedule(stream, samples)
+            plays = (
+                self.group(schedule, row, seed, sampling, samples, live) for row, seed in self._ranks.share_of(rows)
+            )
+            groups = list(map(schedule.queue, plays))
             self._ranks.locally(schedule.run)
             while stream.recover():
                 self._ranks.locally(schedule.run)
-        return self._ranks.joined(lambda: groups)
+        return self._ranks.joined(lambda: [group.result() for group in groups])
+
+    @property
+    def allows_threads(self) -> bool:
+        """Code that runs in this process expects its main thread."""
+        return not self._config.in_process
+
+    def sampling(self, sampling: Sampling) -> Sampling:
+        """A call ends a turn too."""
+        ends = sorted(self._dialect.end_ids - {*sampling.stop_ids})
+        return sampling.model_copy(update={"stop_ids": [*sampling.stop_ids, *ends]})
+
+    def schedule(self, stream: Stream, samples: int) -> Schedule:
+        return Schedule(stream, self._config.schedule == "fixed", lanes=max(1, self._config.concurrency // samples))
 
     def _table(self, row: Row, seed: tuple[int, ...], sampling: Sampling, stream: Stream) -> Table:
         openings: list[tuple[Reply, Opening]] = []
@@ -82,9 +86,10 @@ class Player:
         context = min(self._context, stream.context)
         return Table(self._environment, self._dialect, row, seat, opening, seed, sampling.max_new_tokens, context)
 
-    def _play_group(
-        self, table: Table, samples: int, schedule: Schedule, stream: Stream, live: LiveCalls
+    def group(
+        self, schedule: Schedule, row: Row, seed: tuple[int, ...], sampling: Sampling, samples: int, live: LiveCalls
     ) -> Play[list[Played]]:
+        table = self._table(row, seed, sampling, stream := schedule.stream)
         kind: Any = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
         kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]

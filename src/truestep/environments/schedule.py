@@ -1,6 +1,7 @@
 """Takes many episodes forward at once. Each is a generator, which yields what it waits for and is sent the result."""
 
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -27,9 +28,18 @@ class _Task:
 
 
 class Schedule:
-    def __init__(self, stream: Stream, is_fixed: bool) -> None:
-        self._stream, self._is_fixed = stream, is_fixed
+    def __init__(self, stream: Stream, is_fixed: bool, lanes: int) -> None:
+        self.stream, self._is_fixed, self._free_lanes = stream, is_fixed, lanes
         self._tasks: list[_Task] = []
+        self._queued: deque[tuple[Play[Any], Future[Any]]] = deque()
+
+    def queue(self, play: Play[T]) -> Future[T]:
+        """It starts when a lane is free."""
+        self._queued.append((play, Future()))
+        if self._free_lanes:
+            self._free_lanes -= 1
+            self.start(self._lane())
+        return self._queued[-1][1]
 
     def start(self, play: Play[T]) -> Future[T]:
         nothing = _Ending()
@@ -37,16 +47,22 @@ class Schedule:
         self._tasks.append(_Task(play, _Ending(), nothing, "task"))
         return self._tasks[-1].ending
 
-    def run(self) -> None:
-        """Until all have ended, or the stream has stalled."""
-        while self._tasks and not self._stream.is_stalled():
+    def run(self, until: Callable[[], bool] | None = None, pause: float = _SECONDS_BETWEEN_LOOKS) -> None:
+        """By default, until all have ended. It also stops if the stream has stalled."""
+        while not ((until() if until else not self._tasks) or self.stream.is_stalled()):
             ready = self._ready()
             for task in ready:
                 self._resume(task)
             is_paused = self._is_fixed and self._awaited("environment")
-            if not ready and (is_paused or not self._stream.work()):
+            if not ready and (is_paused or not self.stream.work()):
                 unanswered = [future for future in self._awaited("environment") if not future.done()]
-                wait(unanswered or [Future()], _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+                wait(unanswered or [Future()], pause, FIRST_COMPLETED)
+
+    def _lane(self) -> Play[None]:
+        while self._queued:
+            play, ending = self._queued.popleft()
+            ending.set_result((yield from play))
+        self._free_lanes += 1
 
     def _ready(self) -> list[_Task]:
         """On the fixed schedule all environments answer, and then all turns are drawn, so timing decides nothing."""
@@ -70,6 +86,6 @@ class Schedule:
             task.ending.set_result(stop.value)
             return
         if isinstance(wanted, Turn):
-            task.awaited, task.waits_for = self._stream.add(wanted), "sampler"
+            task.awaited, task.waits_for = self.stream.add(wanted), "sampler"
         else:
             task.awaited, task.waits_for = wanted, "task" if isinstance(wanted, _Ending) else "environment"

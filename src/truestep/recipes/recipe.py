@@ -115,10 +115,6 @@ class Recipe(Section):
         return Served(self.model, self.rollout, longest, self.reserved_accelerators)
 
     @property
-    def samples_ahead(self) -> bool:
-        return bool(self.vllm_sampler and self.vllm_sampler.max_staleness)
-
-    @property
     def servers(self) -> list[ServerConfig]:
         return [config for config in (self.vllm_sampler, *self.teachers) if isinstance(config, ServerConfig)]
 
@@ -152,10 +148,6 @@ class Recipe(Section):
             raise ValueError(f"{self.algorithm.name} uses no teacher; set algorithm.name=distill, or remove teacher")
         if self.critic and not self.algorithm.uses_critic:
             raise ValueError(f"{self.algorithm.name} uses no critic; set algorithm.name=ppo, or critic=null")
-        if self.environment.plays and self.samples_ahead:
-            raise ValueError(
-                "episodes cannot be sampled a step ahead; with an environment, set sampler.max_staleness=0"
-            )
         if self.environment.plays and any(teacher.prompt == "own" for teacher in self.teacher_models.values()):
             raise ValueError(
                 "a teacher reads an episode as the student did; with an environment, remove teacher.prompt"

@@ -1,8 +1,7 @@
 """Samples a step's groups and gives them their rewards, with dynamic sampling and sampling ahead."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
 import torch
 
@@ -10,32 +9,26 @@ from truestep.algorithms.interface import Algorithm
 from truestep.algorithms.policy import OnPolicy
 from truestep.config import RolloutConfig, Sampling
 from truestep.data.order import DataIterator
-from truestep.environments.player import Played, Player
+from truestep.environments.player import LiveCalls, Played, Player
 from truestep.errors import UserError
 from truestep.interfaces import Engine, Sampler
-from truestep.records import Group, Prompt, Request, Rollout, Row, flat
+from truestep.metrics.gap import gap_metrics
+from truestep.records import ForwardOptions, Group, Prompt, Request, Rollout, Row, flat
 from truestep.rewards.markers import opened_thought
 from truestep.rewards.records import EpisodeSample, Sample, Scored
-from truestep.rewards.scorer import LiveCall, Scorer
-from truestep.rollouts.mismatch import MismatchProbe
-from truestep.rollouts.reporting import Report, Reporter, episode_metrics
+from truestep.rewards.scorer import Scorer
+from truestep.rollouts.ahead import Ahead
+from truestep.rollouts.reporting import Report, Reporter, episode_metrics, staleness_metrics
 from truestep.system.ranks import ONE_RANK, Ranks
 
 _EVALUATION_STEP = 0  # no training step has this number, and every evaluation draws the same random numbers
 _SPARE_ATTEMPTS = (2**20, 2**20 + 1)  # at other rows, when no episode could start. Resampling has the low numbers
 
 
-@dataclass(frozen=True)
-class PendingRollouts:
-    requests: Sequence[Request]
-    ticket: int
-
-
 @dataclass
 class _Notes:
     """What a step reports beside the groups that it trains."""
 
-    requests: Sequence[Request] = ()  # the last ones
     scored: list[Scored] = field(default_factory=list)
     played: list[Played] = field(default_factory=list)
     dropped: list[Group] = field(default_factory=list)
@@ -54,10 +47,9 @@ class Rollouts:
     engine: Engine
     reporter: Reporter
     total_steps: int
-    samples_ahead: bool
+    ahead: Ahead | None = None  # with a staleness
     player: Player | None = None  # with an environment
     ranks: Ranks = ONE_RANK  # rows and groups are those that this one holds
-    _ahead: PendingRollouts | None = None  # the next step's first attempt
     _notes: _Notes = field(default_factory=_Notes)
 
     def generate(self, rows: Sequence[Row], step: int) -> list[Group]:
@@ -96,7 +88,6 @@ class Rollouts:
         for attempt in range(1, 1 + self.algorithm.resample_attempts):
             phase("sampling")
             if not (missing := total(len(groups) - sum(map(keeps, sampled)))):
-                self._sample_ahead(step)
                 break
             more = self._attempt(self.data.take(missing), step, attempt, first=total(len(sampled)))
             phase("scoring")
@@ -116,12 +107,9 @@ class Rollouts:
         sampled = [by_number[number] for number in sorted(by_number)]
         metrics = self.reporter.metrics(sampled, notes.scored if self.scorer.scores else [])
         metrics["no_signal_share"] = 1 - total(sum(map(self.algorithm.has_signal, groups))) / total(len(sampled))
-        age = {"staleness_mean": fmean(self.ranks.pooled(step - 1 - r.weight_version for r in flat(sampled)))}
-        return Report(
-            metrics | episode_metrics(notes.played, self.ranks),
-            self.reporter.sample_lines(sampled),
-            notes.fresh_gap and notes.fresh_gap | age,
-        )
+        metrics |= episode_metrics(notes.played, self.ranks)
+        metrics |= staleness_metrics(sampled, step, self.ranks) if self.ahead else {}
+        return Report(metrics, self.reporter.sample_lines(sampled, has_versions=bool(self.ahead)), notes.fresh_gap)
 
     def held_out(self, rows: Sequence[Row], temperature: float, samples: int, first: int, step: int = 0) -> list[Group]:
         """`first` is the index in their set at which the rows of all ranks begin."""
@@ -129,58 +117,59 @@ class Rollouts:
             _Notes(),
             self.config.model_copy(update={"temperature": temperature, "replay_routes": False}),
         )
-        if self.player:
-            return self._numbered(
-                self._play(self.player, rows, sampling, samples, (_EVALUATION_STEP, 0), step, first), first
-            )
-        pending = self._submit(rows, sampling, samples, (_EVALUATION_STEP, 0), first)
-        return self._numbered(self.sampler.collect(pending.ticket), first)
+        if self.ahead:
+            self.ahead.rest()
+        groups = self._in_step(rows, sampling, samples, (_EVALUATION_STEP, 0), step, first)
+        return self._numbered(groups, self.ranks.places(), first)
 
     def _attempt(self, rows: Sequence[Row], step: int, attempt: int, first: int = 0) -> list[Group]:
-        samples = self.config.samples_per_prompt
-        if self.player:
-            groups = self._play(self.player, rows, self.config, samples, (step, attempt), step)
+        places: Iterable[int] = self.ranks.places()
+        if self.ahead:
+            places, groups = self._begun_ahead(self.ahead, rows, step, attempt)
         else:
-            pending = self._ahead or self._submit(rows, self.config, samples, (step, attempt))
-            self._ahead, self._notes.requests = None, pending.requests
-            groups = self.sampler.collect(pending.ticket)
+            groups = self._in_step(rows, self.config, self.config.samples_per_prompt, (step, attempt), step)
         if self.algorithm.options.replay and self.ranks.total(sum(not r.support for r in flat(groups))):
             raise UserError(
                 "sampler.name: this sampler records no supports, which replay needs. Use another, or sample without "
                 "truncation (rollout.top_k=0 rollout.top_p=1 rollout.min_p=0)."
             )
-        if attempt == self.algorithm.resample_attempts:
-            self._sample_ahead(step)
-        return self._numbered(groups, first)
+        return self._numbered(groups, places, first)
 
-    def _numbered(self, groups: Sequence[Group], first: int) -> list[Group]:
+    def _in_step(
+        self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], step: int, first: int = 0
+    ) -> list[Group]:
+        seeds = [(self.data.seed, *attempt, slot) for slot, _ in zip(self.ranks.places(first), rows, strict=False)]
+        if self.player:
+            played = self.player.play(list(zip(rows, seeds, strict=True)), sampling, samples, self._live_calls(step))
+            return self._checked(played, attempt)
+        requests = [Request(prompt, samples, seed) for prompt, seed in zip(self.render(rows), seeds, strict=True)]
+        return self.sampler.collect(self.sampler.submit(requests, sampling))
+
+    def _begun_ahead(self, ahead: Ahead, rows: Sequence[Row], step: int, attempt: int) -> tuple[list[int], list[Group]]:
+        """Also the groups' places among the rows of all ranks."""
+        by_place, fresh = ahead.take(rows, step, self._live_calls, probes=not attempt)
+        if not attempt:
+            options = ForwardOptions(self.algorithm.options.temperature, self.algorithm.options.replay)
+            outputs = self.engine.forward(fresh, options) if self.ranks.total(len(fresh)) else []
+            self._notes.fresh_gap = gap_metrics(fresh, [output.logprobs for output in outputs], self.ranks)
+        return list(by_place), self._checked(list(by_place.values()), (step, attempt))
+
+    def _checked(self, groups: list[list[Played]], attempt: tuple[int, int]) -> list[Group]:
+        """Without the episodes that failed before their first turn."""
+        if self.player:
+            is_last_chance = attempt[0] == _EVALUATION_STEP or attempt[1] == _SPARE_ATTEMPTS[-1]
+            groups = self.player.checked(groups, self._notes.played, is_last_chance)
+            self._notes.played += [played for group in groups for played in group]
+        return [[played.rollout for played in group if played.rollout] for group in groups]
+
+    def _numbered(self, groups: Sequence[Group], places: Iterable[int], first: int) -> list[Group]:
         """Without the empty ones, and in the order of the whole step's rows."""
-        by_place = {place: group for place, group in zip(self.ranks.places(), groups, strict=False) if group}
+        by_place = {place: group for place, group in zip(places, groups, strict=False) if group}
         numbers = {place: number for number, place in enumerate(sorted(self.ranks.pooled(by_place)), first)}
         return [[replace(rollout, group=numbers[place]) for rollout in group] for place, group in by_place.items()]
 
-    def _play(
-        self,
-        player: Player,
-        rows: Sequence[Row],
-        sampling: Sampling,
-        samples: int,
-        attempt: tuple[int, int],
-        step: int,
-        first: int = 0,
-    ) -> list[Group]:
-        """Without the episodes that failed before their first turn."""
-
-        def live_calls(group: Group) -> list[LiveCall]:
-            return self.scorer.live_calls([self._sample(rollout, 0) for rollout in group], step, self.total_steps)
-
-        seeded = [
-            (row, (self.data.seed, *attempt, slot)) for slot, row in zip(self.ranks.places(first), rows, strict=False)
-        ]
-        is_last_chance = attempt[0] == _EVALUATION_STEP or attempt[1] == _SPARE_ATTEMPTS[-1]
-        groups = player.checked(player.play(seeded, sampling, samples, live_calls), self._notes.played, is_last_chance)
-        self._notes.played += [played for group in groups for played in group]
-        return [[played.rollout for played in group if played.rollout] for group in groups]
+    def _live_calls(self, step: int) -> LiveCalls:
+        return lambda group: self.scorer.live_calls([self._sample(one, 0) for one in group], step, self.total_steps)
 
     def _sample(self, rollout: Rollout, group: int) -> Sample:
         text, row, last = self.decode(rollout), rollout.prompt.row, rollout.transcripts[-1]
@@ -190,19 +179,3 @@ class Rollouts:
         ids = [token for transcript in episode.transcripts for token in transcript.completion_ids.tolist()]
         played = EpisodeSample(messages, len(episode.turn_lengths), episode.turn_reward, episode.outcomes)
         return Sample(row, text, ids, group, opened_thought(last.prompt.text), played)
-
-    def _submit(
-        self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], first: int = 0
-    ) -> PendingRollouts:
-        slots = zip(self.ranks.places(first), self.render(rows), strict=False)
-        requests = [Request(prompt, samples, (self.data.seed, *attempt, slot)) for slot, prompt in slots]
-        return PendingRollouts(requests, self.sampler.submit(requests, sampling))
-
-    def _sample_ahead(self, step: int) -> None:
-        """Once a step has taken its last row. The next one's are only looked at, so a stop does not use them up."""
-        if self.samples_ahead:
-            probe = MismatchProbe(self.sampler, self._notes.requests, self.config, self.ranks)
-            if step < self.total_steps:
-                rows = replace(self.data).take(self.config.prompts_per_step)
-                self._ahead = self._submit(rows, self.config, self.config.samples_per_prompt, (step + 1, 0))
-            self._notes.fresh_gap = probe.read(self.engine, self.algorithm.options)

@@ -17,7 +17,7 @@ from truestep.system.ranks import Ranks
 
 SampleLine = dict[str, Any]
 
-_PER_TOKEN = ("logprobs", "support_sizes", "supports", "teacher_logprobs", "values", "advantages")
+_PER_TOKEN = ("logprobs", "support_sizes", "supports", "teacher_logprobs", "values", "advantages", "versions")
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,13 @@ def episode_metrics(played: Sequence[Played], ranks: Ranks) -> dict[str, float]:
     }
 
 
+def staleness_metrics(groups: Sequence[Group], step: int, ranks: Ranks) -> dict[str, float]:
+    """Of their tokens, in steps."""
+    ages = (step - 1 - rollout.token_versions for rollout in flat(groups))
+    sums, counts, oldest = zip(*ranks.pooled((int(age.sum()), len(age), int(age.max())) for age in ages), strict=True)
+    return {"staleness_mean": sum(sums) / sum(counts), "staleness_max": max(oldest)}
+
+
 class Reporter:
     def __init__(self, config: LogConfig, tokenizer: Any, drawable_ids: int, truncates: bool, ranks: Ranks) -> None:
         self._config, self._drawable_ids, self._truncates, self._ranks = config, drawable_ids, truncates, ranks
@@ -126,12 +133,12 @@ class Reporter:
             metrics["reward_timeouts"] = sum(result.timed_out for result in scored)
         return metrics
 
-    def sample_lines(self, groups: Sequence[Group]) -> list[SampleLine]:
+    def sample_lines(self, groups: Sequence[Group], has_versions: bool = False) -> list[SampleLine]:
         """Whole groups, up to the limit. They are for the first rank to write."""
         sizes = dict(self._ranks.pooled((group[0].group, len(group)) for group in groups))
         numbers = set(sorted(sizes)[: self._config.max_samples // max(sizes.values())])
         kept = (rollout for rollout in flat(groups) if rollout.group in numbers)
-        lines = (line for rollout in kept for line in self._in_transcripts(self._line(rollout), rollout))
+        lines = (line for one in kept for line in self._in_transcripts(self._line(one, has_versions), one))
         return sorted(self._ranks.pooled_on_main(lines), key=lambda line: line["group"])
 
     def _in_transcripts(self, line: SampleLine, rollout: Rollout) -> Iterator[SampleLine]:
@@ -151,7 +158,7 @@ class Reporter:
                 | {name: [next(values) if flag else None for flag in trained] for name, values in per_token.items()}
             )
 
-    def _line(self, rollout: Rollout) -> SampleLine:
+    def _line(self, rollout: Rollout, has_versions: bool) -> SampleLine:
         line = {
             "group": rollout.group,
             "origin": rollout.prompt.row.origin,
@@ -166,6 +173,7 @@ class Reporter:
             "tokens": list(map(self._text_of, rollout.ids.tolist())),
             "logprobs": rollout.logprobs.tolist(),
         }
+        line |= {"versions": rollout.token_versions.tolist()} if has_versions else {}
         if rollout.support:
             line["support_sizes"] = rollout.support.sizes.tolist()
             line |= {"supports": rollout.support.tolist()} if self._config.supports else {}

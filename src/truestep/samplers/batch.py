@@ -89,6 +89,15 @@ class Batch:
             self._extend(self._ahead.draw(_last_ids(self._seqs), _uniforms(self._seqs, tokens)))
         return True
 
+    @torch.inference_mode()
+    def break_off(self) -> None:
+        self._waiting.clear()
+        while self._sampling.stop and self.work():
+            pass
+        self._finish(dict.fromkeys(range(len(self._seqs)), "length"))
+        self._decoder.keep([])
+        self._seqs = []
+
     def is_stalled(self) -> bool:
         return False
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveInt, Tag, model_validator
 
 from truestep.config import RolloutConfig, Section, local_or_vllm
 from truestep.errors import UserError
@@ -22,6 +22,8 @@ class SamplerConfig(Section):
     """`builtin`, `vllm`, or one that another package offers."""
     max_rows: PositiveInt | Literal["auto"] = "auto"
     """Completions decoded at once. `auto`: as many as the device's memory holds, up to 64 on a CPU and else 512."""
+    max_staleness: NonNegativeInt = 0
+    """That many steps' rows are begun ahead, so a token may be that many steps old when it is trained."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed on to another package's sampler."""
 
@@ -49,8 +51,8 @@ class VllmSamplerConfig(ServerConfig):
     name: Literal["vllm"] = "vllm"
     colocate: bool = False
     """True: the servers take turns with the trainer on its devices, which are then the default of `devices`."""
-    max_staleness: int = Field(default=0, ge=0, le=1)
-    """1: the next step is sampled while this one trains, so samples are one step old."""
+    max_staleness: NonNegativeInt = 0
+    """That many steps' rows are begun ahead, so a token may be that many steps old when it is trained."""
     transfer: Literal["folder", "broadcast"] = "folder"
     """How full weights reach the servers: through `folder`, or by NCCL. An adapter always takes the folder."""
     folder: str | None = None
@@ -58,8 +60,6 @@ class VllmSamplerConfig(ServerConfig):
 
     @model_validator(mode="after")
     def _check_colocation(self) -> Self:
-        if self.colocate and self.max_staleness:
-            raise ValueError("with colocate, sampling and training take turns; set max_staleness=0, or colocate=false")
         if self.colocate and self.nodes:
             raise ValueError(
                 "with colocate, the servers are on the trainer's nodes; remove nodes, or set colocate=false"

@@ -71,6 +71,8 @@ class _Waves:
             future.set_result(rollout)
         return True
 
+    def break_off(self) -> None: ...
+
     def is_stalled(self) -> bool:
         return False
 

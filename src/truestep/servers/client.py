@@ -8,7 +8,7 @@ import resource
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -69,19 +69,26 @@ class Client:
             self._loop.close()
 
     async def get(self, url: str, route: str) -> Any:
-        return _content(await self._send("GET", url, route, None), route)
+        return _content(await self._timed(url, self._exchange("GET", url + route, None)), route)
 
     async def post(self, url: str, route: str, body: Any = None) -> Any:
-        return _content(await self._send("POST", url, route, body), route)
+        return _content(await self._timed(url, self._exchange("POST", url + route, body)), route)
 
-    async def generate(self, url: str, body: dict[str, Any]) -> Any:
-        """Only this is tried again, since it changes nothing on the server."""
+    async def generate(self, url: str, body: dict[str, Any], is_withdrawn: Callable[[], bool] = bool) -> Any:
+        """Only this is tried again, since it changes nothing on the server. Only this queues, so a pause never does."""
+
+        async def attempt() -> httpx.Response:
+            async with self._slots[url]:
+                if is_withdrawn():
+                    raise ServerFault("was not asked")
+                return await self._exchange("POST", url + route, body)
+
         route = "/inference/v1/generate"
-        response = await self._send("POST", url, route, body)
+        response = await self._timed(url, attempt())
         for pause in _PAUSES:
-            if _is_passing(response):
+            if _is_passing(response) and not is_withdrawn():
                 await asyncio.sleep(pause)
-                response = await self._send("POST", url, route, body)
+                response = await self._timed(url, attempt())
         return _content(response, route)
 
     def healthy(self, urls: list[str]) -> list[str]:
@@ -94,14 +101,13 @@ class Client:
         except httpx.HTTPError:
             return False
 
-    async def _send(self, method: str, url: str, route: str, body: Any) -> httpx.Response:
+    async def _exchange(self, method: str, address: str, body: Any) -> httpx.Response:
+        async with self._sockets:
+            return await self._http.request(method, address, json=body)
+
+    async def _timed(self, url: str, exchange: Coroutine[Any, Any, httpx.Response]) -> httpx.Response:
         """A request may queue behind others for any time, so it is the server's idleness that is timed."""
-
-        async def exchange() -> httpx.Response:
-            async with self._slots[url], self._sockets:
-                return await self._http.request(method, url + route, json=body)
-
-        start, task = time.monotonic(), asyncio.ensure_future(exchange())
+        start, task = time.monotonic(), asyncio.ensure_future(exchange)
         try:
             while not task.done():
                 left = max(start, self._last_sign_of_life.get(url, start)) + self._timeout - time.monotonic()

@@ -27,7 +27,8 @@ class Context:
             raise ValueError("a server needs a prompt's pictures, and not only their pixels; use `parts.prompts`")
         if prompt.unexpanded:
             return cls(prompt.unexpanded.ids.tolist(), prompt.row.images, expanded)
-        return cls(tokenizer(prompt.text, add_special_tokens=False)["input_ids"], prompt.row.images, expanded)
+        of_text = tokenizer(prompt.text, add_special_tokens=False)["input_ids"]
+        return cls(of_text + expanded[len(expanded) - prompt.beyond_text :], prompt.row.images, expanded)
 
     def followed_by(self, ids: list[int]) -> "Context":
         return Context(self.ids + ids, self.image_refs, self.expanded + ids)

@@ -27,6 +27,8 @@ from truestep.models.language_model import LanguageModel
 from truestep.recipes.load import recipe_values
 from truestep.recipes.recipe import Recipe
 from truestep.records import Group, Prompt, Rollout, Row
+from truestep.rollouts.ahead import Ahead, Horizon
+from truestep.rollouts.completions import Completions
 from truestep.rollouts.generation import Rollouts
 from truestep.rollouts.reporting import Reporter
 from truestep.rollouts.texts import CompletionTexts
@@ -95,6 +97,12 @@ class Components:
             player = Player(
                 environment, Dialect(renderer, vocabulary.end_ids), self.sampler, shortest_context(recipe), ranks
             )
+        ahead = None
+        if staleness := recipe.sampler.max_staleness:
+            is_apart = bool(recipe.vllm_sampler and not recipe.vllm_sampler.colocate)
+            horizon, plays = Horizon(staleness, self.total_steps, is_apart), player or Completions(renderer.prompt)
+            ahead = Ahead(horizon, recipe.rollout, self.data, self.sampler, plays, ranks)
+            self.resources.callback(ahead.close)
         return Rollouts(
             config=recipe.rollout,
             data=self.data,
@@ -106,7 +114,7 @@ class Components:
             engine=self.engine,
             reporter=Reporter(recipe.log, self.tokenizer, drawable, recipe.rollout.truncates, ranks),
             total_steps=self.total_steps,
-            samples_ahead=recipe.samples_ahead,
+            ahead=ahead,
             player=player,
             ranks=ranks,
         )

@@ -71,6 +71,7 @@ class VllmSampler:
         self._held = _Held()
         self._tickets = count()
         self._submitted: dict[int, _Submitted] = {}
+        self._streams: list[VllmStream] = []
 
     @property
     def has_routes(self) -> bool:
@@ -108,27 +109,37 @@ class VllmSampler:
     @contextlib.contextmanager
     def stream(self, sampling: Sampling) -> Iterator[Stream]:
         def call(turn: Turn) -> ServerCall:
-            return self.calls(turn, sampling.model_copy(update={"max_new_tokens": turn.max_new_tokens}))[0]
+            terms = sampling.model_copy(update={"max_new_tokens": turn.max_new_tokens})
+            return self.calls(turn, terms, lambda: stream.is_breaking_off)[0]
 
-        stream = VllmStream(self.pool, call, self._sync_weights, self.server.context)
-        with self.awake(), contextlib.closing(stream):
-            yield stream
+        stream = VllmStream(self.pool, call, self._sync_weights, self.server.context, can_abort=not sampling.stop)
+        self._streams.append(stream)
+        try:
+            with self.awake(), contextlib.closing(stream):
+                yield stream
+        finally:
+            self._streams.remove(stream)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Requests that are under way end on the weights that they began with."""
+        """A stream's turns are broken off. Other requests end on the weights that they began with."""
         label = self.new_label()
         self.transfer.stage(weights, label)
-        self.pool.settle()
-        self._held = _Held(version, label, self.transfer.request_keys(label))
-        if not self._colocation:
-            self.pool.renew(self._sync_weights)
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams:
+                stack.enter_context(stream.lock)
+                stream.break_off()
+            self.pool.settle()
+            self._held = _Held(version, label, self.transfer.request_keys(label))
+            if not self._colocation:
+                self.pool.renew(self._sync_weights)
         self.transfer.keep_only(label)
 
-    def calls(self, request: Request, sampling: Sampling) -> list[ServerCall]:
+    def calls(self, request: Request, sampling: Sampling, is_broken_off: Callable[[], bool] = bool) -> list[ServerCall]:
         """Each gives some of the request's samples."""
-        context, seed = Context.of(request.prompt, self._tokenizer), seed_of(request.seed)
+        draw = partial(self._draw, Context.of(request.prompt, self._tokenizer), sampling, is_broken_off)
+        seed = seed_of(request.seed)
         return [
-            partial(self._draw, context, sampling, seed + first, min(_SAMPLES_PER_REQUEST, request.samples - first))
+            partial(draw, seed + first, min(_SAMPLES_PER_REQUEST, request.samples - first))
             for first in range(0, request.samples, _SAMPLES_PER_REQUEST)
         ]
 
@@ -173,7 +184,9 @@ class VllmSampler:
             faults = self.transfer.deliver(self._held.label)
         return faults or self.pool.control(partial(post, route=after))
 
-    async def _draw(self, context: Context, sampling: Sampling, seed: int, samples: int, url: str) -> list[Rollout]:
+    async def _draw(
+        self, context: Context, sampling: Sampling, is_broken_off: Callable[[], bool], seed: int, samples: int, url: str
+    ) -> list[Rollout]:
         held, tokens = self._held, len(context.expanded) + sampling.max_new_tokens
         if tokens > self.server.context:  # the server would stop early, and call that `length`
             raise UserError(
@@ -184,18 +197,19 @@ class VllmSampler:
         body = await context.body() | held.request_keys | {"sampling_params": parameters}
         body["cache_salt"] = held.label or held.salt
         try:
-            reply = await self.pool.client.generate(url, body)
+            reply = await self.pool.client.generate(url, body, is_broken_off)
         except Refused as refusal:
             if refusal.status == 404 and held.request_keys:
                 raise ServerFault("has lost the adapter, as after a restart") from refusal
             raise
-        drawn = self._codec.read(reply, samples, sampling, held.version)
+        drawn = self._codec.read(reply, samples, sampling, held.version, is_broken_off())
         context.check_expansion(reply, "model", url)
         labels = {span["version"] for choice in reply["choices"] for span in choice.get("weight_versions") or ()}
         if held.label and not held.request_keys and labels - {held.label}:
             raise ServerFault("sampled with other weights than it was sent, as after a restart")
         if self.server.has_masks and sampling.truncates and any(one.support is None for one in drawn):
             raise ServerFault("no longer sends sampling masks")
-        if self.has_routes and sampling.records_routes:
+        is_whole = all(choice["finish_reason"] != "abort" for choice in reply["choices"])  # its rest brings all routes
+        if self.has_routes and sampling.records_routes and is_whole:
             return self._codec.with_routes(drawn, reply, len(context.expanded))
         return drawn

@@ -59,12 +59,14 @@ class VllmCodec:
             "spaces_between_special_tokens": False,
         }
 
-    def read(self, reply: Any, samples: int, sampling: Sampling, version: int) -> list[Rollout]:
+    def read(
+        self, reply: Any, samples: int, sampling: Sampling, version: int, may_abort: bool = False
+    ) -> list[Rollout]:
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             if len(choices) != samples:
                 raise ServerFault(f"sent {len(choices)} samples in place of {samples}")
-            return [self._read_choice(choice, sampling, version) for choice in choices]
+            return [self._read_choice(choice, sampling, version, may_abort) for choice in choices]
         except (LookupError, TypeError, ValueError) as error:
             raise ServerFault(f"sent a reply that cannot be read ({error!r})") from error
 
@@ -82,9 +84,11 @@ class VllmCodec:
             rollouts.append(replace(rollout, routes=Routes(whole[prompt_tokens:].clone(), of_prompt)))
         return rollouts
 
-    def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int) -> Rollout:
+    def _read_choice(self, choice: dict[str, Any], sampling: Sampling, version: int, may_abort: bool) -> Rollout:
         ids, reason = np.array(choice["token_ids"], dtype=np.int64), choice["finish_reason"]
-        if reason not in ("stop", "length") or (reason == "length" and len(ids) != sampling.max_new_tokens):
+        if reason == "abort" and may_abort:
+            reason = "length"
+        elif reason not in ("stop", "length") or (reason == "length" and len(ids) != sampling.max_new_tokens):
             raise ServerFault(f"broke off a completion ({reason}, after {len(ids)} tokens)")
         logprobs = np.array([entry["logprob"] for entry in choice["logprobs"]["content"]], dtype=np.float64)
         if not len(ids) or len(logprobs) != len(ids) or not np.isfinite(logprobs).all():
