@@ -19,6 +19,8 @@ from truestep.service.settings import load_settings
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
 ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md", "reward-models.md"}
 ONLY_READ |= {"environments.md"}
+# The benchmarks are too long, and the tutorial has tests of its own.
+RUN_HERE = [page for page in PAGES if page not in ("results.md", "tutorial.md")]
 SMALL = {
     "rollout.prompts_per_step": 4,
     "rollout.samples_per_prompt": 2,
@@ -47,7 +49,7 @@ def finished_run(tiny_llama, tmp_path_factory):
     return truestep.train("quickstart", SMALL | keys).path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "results.md"])
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if commands(page)])
 def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
     for name in ("my", "quickstart", "lr-low", "lr-high", "agent-quickstart"):
         shutil.copytree(finished_run, tmp_path / "runs" / name)
@@ -82,7 +84,7 @@ def test_the_commands_run(run, page, tiny_llama, finished_run, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "text"),
-    [(page, text) for page in PAGES for text in blocks(page, "yaml")],
+    [(page, text) for page in RUN_HERE for text in blocks(page, "yaml")],
     ids=lambda text: text.split()[0],
 )
 def test_the_recipes_train(run, page, text, tiny_llama):
