@@ -15,7 +15,6 @@ import tempfile
 import time
 from functools import partial
 from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 import psutil
@@ -89,10 +88,11 @@ def main() -> None:
         tokens = sum(line["completion_tokens"] for line in metrics)
         rates.append(tokens / seconds)
         fifths = [max(memory[a:b]) for a, b in pairwise(args.steps * n // 5 for n in range(6)) if a < b]
+        updating, age = (sum(m.get(name, 0) for m in metrics) for name in ("update_seconds", "staleness_mean"))
         print(
             f"staleness {staleness}: {tokens} trained tokens in {seconds:.0f} s, {rates[-1]:.1f} a second, "
-            f"{rates[-1] / rates[0]:.2f} times the first. Updates took {sum(m['update_seconds'] for m in metrics):.0f} s."
-            f"\n    Mean age {fmean(line.get('staleness_mean', 0) for line in metrics):.1f} steps, largest log-prob gap "
+            f"{rates[-1] / rates[0]:.2f} times the first. Updates took {updating:.0f} s.\n"
+            f"    Mean age {age / len(metrics):.1f} steps, largest log-prob gap "
             f"{max(line['logp_diff_abs_max'] for line in metrics):.1g}. Memory with the workers', in each fifth of the "
             f"run: {', '.join(f'{most:.0f}' for most in fifths)} MB",
             flush=True,
