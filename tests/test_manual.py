@@ -156,9 +156,10 @@ def test_every_public_name_is_in_the_manual():
         assert [name for name in package.__all__ if not getattr(package, name) or name not in rows] == []
 
 
-def test_the_manuals_table_of_keys_is_current():
+def test_the_manuals_tables_of_keys_are_current():
     writer = runpy.run_path(str(ROOT / "docs/write_keys.py"))
-    assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_keys.py"
+    for page, text in writer["pages"]().items():
+        assert page.read_text() == text, "run python docs/write_keys.py"
 
 
 def test_the_page_of_trls_scripts_trains(tiny_llama, tmp_path, monkeypatch):

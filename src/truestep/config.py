@@ -44,16 +44,17 @@ class Sampling(Section):
     """Everything that decides how a completion is drawn."""
 
     max_new_tokens: PositiveInt = 256
+    """The most tokens in a completion, or in one turn of an episode."""
     temperature: NonNegativeFloat = 1.0
-    """0 is greedy, for evaluation only."""
+    """Logits are divided by it. Training needs one above 0; for greedy evaluation, see `eval.temperature`."""
     top_k: NonNegativeInt = 0
-    """0: off. Ties with the k-th logit are kept."""
+    """Only the k likeliest ids can be drawn, with any that tie with the last. 0: off."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Of what min-p and top-k leave."""
+    """Of the ids that min-p and top-k leave, only the likeliest up to this total probability can be drawn."""
     min_p: float = Field(default=0.0, ge=0, le=1)
     """Drops ids less likely than this share of the likeliest."""
     stop_ids: list[NonNegativeInt] = Field(default_factory=list)
-    """Beside the end tokens of the tokenizer and the generation config."""
+    """Ids that end a completion, beside the end tokens of the tokenizer and the generation config."""
     stop: list[str] = Field(default_factory=list)
     """A completion ends with the token that completes one of these strings, and keeps it."""
 
@@ -81,10 +82,11 @@ class Sampling(Section):
 
 class RolloutConfig(Sampling):
     prompts_per_step: PositiveInt = 8
+    """The rows of data that a step takes, over all ranks."""
     samples_per_prompt: PositiveInt = 8
-    """1 by default for `distill`."""
+    """The completions of each prompt, which make up its group. For `distill` the default is 1."""
     replay: bool = True
-    """False: the usual whole-vocabulary normalisation, for comparison."""
+    """The trainer normalises over the ids that could be drawn. False: over the whole vocabulary, for comparison."""
     replay_routes: bool | Literal["auto"] = "auto"
     """The trainer uses the experts that the sampler chose. `auto`: wherever the sampler can record them."""
 

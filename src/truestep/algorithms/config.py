@@ -49,9 +49,9 @@ class UpdateConfig(Section):
     epochs_per_step: PositiveInt = 1
     """How often those mini-batches are gone through."""
     router_aux_coef: NonNegativeFloat = 0.0
-    """Of a mixture of experts' loss for an uneven load in each sequence, summed over its layers."""
+    """In a mixture of experts, the weight of the loss for an uneven load in each sequence, summed over the layers."""
     router_z_coef: NonNegativeFloat = 0.0
-    """Of its routers' z loss, which keeps their logits small."""
+    """The weight of the routers' z loss, which keeps their logits small."""
 
     @property
     def has_router_losses(self) -> bool:
@@ -72,30 +72,31 @@ class UpdateConfig(Section):
 
 class OnPolicyConfig(UpdateConfig):
     aggregation: Aggregation = "token-mean"
-    """The denominator is counted per update, over all its micro-batches."""
+    """How the tokens' losses become one number. Its denominator is counted over all of an update's micro-batches."""
     advantage: Function = "grpo"
-    """`grpo`, `centered`, `leave_one_out`, `reward`, or `file.py:name`."""
+    """How a group's rewards become advantages: `grpo`, `centered`, `leave_one_out`, `reward`, or `file.py:name`."""
     whiten: bool = False
     """True: advantages are then standardised over all of the step's tokens."""
     clip_low: NonNegativeFloat = 0.2
-    """The ratio is clipped to `[1 - clip_low, 1 + clip_high]`."""
+    """The ratio of a token's current probability to its old one is clipped at `1 - clip_low` from below."""
     clip_high: NonNegativeFloat = 0.2
+    """That ratio is clipped at `1 + clip_high` from above."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Bounds the ratio of tokens with a negative advantage."""
     kl_coef: NonNegativeFloat = 0.0
-    """Of the KL from the starting model, over the support."""
+    """The weight in the loss of the KL from the starting model, over the support."""
     kl_estimator: KlEstimator = "k3"
-    """`k1`, `k2`, `k3` or `abs`, perhaps with a `+`."""
+    """How that KL is estimated: `k1`, `k2`, `k3` or `abs`, perhaps with a `+`."""
     entropy_coef: float = 0.0
-    """Of the entropy bonus, over the support."""
+    """The weight of the entropy bonus, over the support."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
     """What ratios are clipped against. `sampler` saves a forward pass when a step has several updates."""
     importance_weights: Literal["token", "sequence"] | None = None
-    """Weights each token by old over sampler probability, for stale or inexact samples."""
+    """`token` or `sequence`: weights the loss by old over sampler probability, for stale or inexact samples."""
     importance_cap: PositiveFloat = 2.0
-    """Weights are truncated here."""
+    """The largest importance weight. Larger ones are lowered to it."""
     importance_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
-    """`[low, high]`: in place of truncation, weights outside it become 0."""
+    """`[low, high]`: in place of that cap, importance weights outside this range become 0."""
     importance_normalize: bool = False
     """True: the weights are divided by their mean over the step."""
     reject: dict[Rejection, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = Field(default_factory=dict)
@@ -138,27 +139,27 @@ class OnPolicyConfig(UpdateConfig):
 
 class PolicyConfig(OnPolicyConfig):
     name: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "reinforce_pp"] = "grpo"
-    """Or `dr_grpo`, `dapo`, `gspo`, `cispo`, `sapo`, `rloo`, `reinforce_pp`, `ppo`, `distill`, `sft`, `dpo`."""
+    """`grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `sapo`, `rloo`, `reinforce_pp`, `ppo`, `distill`, `sft` or `dpo`."""
     loss: Function = "ppo"
-    """`ppo`, `gspo`, `cispo`, `sapo`, or `file.py:name`."""
+    """The loss of each token: `ppo`, `gspo`, `cispo`, `sapo`, or `file.py:name`."""
     tau_positive: PositiveFloat = 1.0
     """SAPO's gate temperature for positive advantages."""
     tau_negative: PositiveFloat = 1.05
-    """And for the others."""
+    """SAPO's gate temperature for the other advantages."""
     resample_attempts: NonNegativeInt = 0
     """Dynamic sampling: how often, in one step, groups with equal rewards are replaced by new prompts."""
     overlong_penalty: NonNegativeFloat = 0.0
     """Taken from the reward at `max_new_tokens`, rising from 0 over the buffer."""
     overlong_buffer: PositiveInt | None = None
-    """In tokens. A fifth of `max_new_tokens` by default."""
+    """The last tokens before `max_new_tokens`, over which that penalty rises. By default a fifth of them all."""
     reward_kl_coef: NonNegativeFloat = 0.0
-    """Of a KL from the starting model that is taken from each token's reward."""
+    """The weight of a KL from the starting model that is taken from each token's reward."""
     reward_kl_estimator: Literal["k1", "k2", "k3", "abs"] = "k1"
-    """`k1`, `k2`, `k3` or `abs`."""
+    """How that KL is estimated: `k1`, `k2`, `k3` or `abs`."""
     reward_kl_target: PositiveFloat | None = None
     """The coefficient adapts after each step, so that this becomes the mean KL per token. Null: it is fixed."""
     reward_kl_horizon: PositiveInt = 10000
-    """In samples. Over so many, it changes by about a fifth at the most."""
+    """The number of samples over which the coefficient changes by about a fifth at the most."""
 
     @property
     def uses_reference(self) -> bool:
@@ -187,7 +188,7 @@ class PpoConfig(PolicyConfig):
     gamma: float = Field(default=1.0, ge=0, le=1)
     """The discount per trained token."""
     lam: float = Field(default=1.0, ge=0, le=1)
-    """Of GAE. 1: an advantage is the return less the value. Lower: it leans on the critic's later values."""
+    """GAE's lambda. 1: an advantage is the return less the value. Lower: it leans on the critic's later values."""
 
 
 class DistillConfig(OnPolicyConfig):
@@ -203,11 +204,11 @@ class DistillConfig(OnPolicyConfig):
     max_loss: PositiveFloat | None = 10.0
     """Caps the magnitude of each token's loss."""
     beta: float = Field(default=0.5, ge=0, le=1)
-    """Of `jsd`, as in GKD: 0 is the forward KL and 1 the reverse."""
+    """The mixing weight of `jsd`, as in GKD: 0 is the forward KL and 1 the reverse."""
     distill_coef: NonNegativeFloat = 1.0
-    """Of the distillation loss."""
+    """The weight of the distillation loss."""
     reward_coef: NonNegativeFloat = 0.0
-    """Of a GRPO loss on the task reward. 0: rewards are only reported."""
+    """The weight of a GRPO loss on the task reward. 0: rewards are only reported."""
 
     @property
     def learns_from_rewards(self) -> bool:
@@ -235,6 +236,7 @@ class DpoConfig(UpdateConfig):
 
     name: Literal["dpo"] = "dpo"
     beta: PositiveFloat = 0.1
+    """Scales the log-ratios to the starting model. A higher one keeps the model closer to it."""
 
     @property
     def uses_reference(self) -> bool:

@@ -29,11 +29,12 @@ DataSources = DataSource | list[DataSource]
 
 class DataConfig(Section):
     train: DataSources | None = None
-    """A file, a list, `{hub: openai/gsm8k, config: main, split: train}` or `{task: arithmetic}`."""
+    """A file, `{hub: openai/gsm8k, config: main, split: train}` or `{task: arithmetic}`, or a list that is joined."""
     eval: Annotated[float, Field(gt=0, lt=1)] | DataSources | dict[str, DataSources] | None = None
-    """The same, named sets, or a fraction of `train` to hold out."""
+    """The held-out rows: the same as `train`; named sets, as in `{easy: a.jsonl, hard: b.jsonl}`; or a fraction of
+    `train`, drawn by `seed`."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our name for a column, then yours: `{question: my_column, answer: solution}`."""
+    """truestep's name for a column, then yours: `{question: my_column, answer: solution}`. Rewards see both names."""
     encoding: str | None = None
     """The code page of text files that are not Unicode, such as `cp1251` or `gbk`."""
     prompt: str | None = None
@@ -41,19 +42,19 @@ class DataConfig(Section):
     system: str | None = None
     """A system message for rows that have none."""
     instruction: str | None = None
-    """Appended to each question."""
+    """Follows the last user message after a blank line, or directly if it starts with white space."""
     chat_template: bool | str = Field(default=True, union_mode="left_to_right")
     """A `.jinja` file or a template's text replaces the model's. False: a plain-string prompt is encoded as it is."""
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template, such as `{enable_thinking: false}`."""
+    """Variables of the chat template, such as `{enable_thinking: false}`."""
     shuffle: bool = True
-    """Each epoch anew."""
+    """Each epoch has a new order. A step that reaches the end of the data goes on into the next epoch."""
     max_prompt_tokens: PositiveInt = 1024
-    """Longer prompts, measured after the template and with their images, are dropped and counted."""
+    """Rows with a longer prompt, measured after the template and with its images, are dropped and counted."""
     max_sequence_tokens: PositiveInt = 4096
     """For `sft` and `dpo`: longer sequences are dropped and counted."""
     reading_version: Literal[1, 2] = 2
-    """Of the rules by which rows are read and split. A run keeps the one that it began with."""
+    """The version of the rules by which rows are read and split. A run keeps the one that it began with."""
 
     def with_hub_sources(self, change: Callable[[HubSource, str], HubSource]) -> Self:
         """`change` also gets the source's key."""

@@ -19,15 +19,19 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps the moments of large matrices in 8 bits, on one device."""
     lr: NonNegativeFloat = 1e-6
+    """The learning rate, or a schedule's peak. LoRA needs a higher one than full tuning."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
     eps: PositiveFloat = 1e-8
+    """What AdamW adds to its denominator."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled weight decay, on every trained weight."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Null: no clipping."""
+    """A gradient with a larger norm is scaled down to this one. Null: no clipping."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`constant`, `linear` or `cosine`."""
+    """How the rate goes on after the warm-up: `constant`, `linear` or `cosine`."""
     warmup_steps: NonNegativeInt = 0
-    """The rate rises linearly over these."""
+    """The first steps, over which the rate rises linearly to `lr`."""
     schedule_steps: PositiveInt | None = None
     """The schedule's length, warm-up included; the rate then stays. By default the run's first length."""
     min_lr: NonNegativeFloat = 0.0
@@ -63,9 +67,10 @@ class EngineConfig(Section):
     offload: bool = False
     """True: master weights and optimizer state stay in the CPU's memory."""
     tokens_per_pass: PositiveInt | Literal["auto"] = "auto"
-    """The token budget of one forward and backward pass. It changes speed and memory, never the gradient."""
+    """The most tokens in a micro-batch. It changes speed and memory, never the gradient. `auto`: what the device's
+    memory holds, up to 1,536 on a CPU and 8,192 elsewhere."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """`auto`: only in micro-batches whose activations would not fit otherwise."""
+    """Recompute activations to save memory. `auto`: only in micro-batches that would not fit otherwise."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed on to the engine. `torch` takes none."""
 

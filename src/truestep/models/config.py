@@ -11,12 +11,14 @@ DtypeName = Literal["auto", "fp32", "bf16", "fp16", "fp64", "float32", "bfloat16
 
 class LoraConfig(Section):
     rank: PositiveInt = 32
+    """The inner size of each layer's adapter. A higher rank has more weights to train."""
     alpha: PositiveFloat = 64
     """The adapter's output is scaled by `alpha / rank`."""
     targets: str | list[str] = "all-linear"
     """`all-linear` (every linear layer but the head), names of layers or fused weights, or a regular expression."""
     modules_to_save: list[str] = Field(default_factory=list)
-    """Ends of the names of modules that are trained whole beside it, such as `[embed_tokens, lm_head]`."""
+    """Modules that are trained whole beside the adapter, by the ends of their names, such as `[embed_tokens,
+    lm_head]`."""
     dora: bool = False
     """True: each adapted row also has a trained length."""
     rslora: bool = False
@@ -39,11 +41,13 @@ class PretrainedConfig(Section):
     path: str
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
     revision: str | None = Field(default=None, min_length=1)
-    """Of a hub id, or an adapter's base: a commit, branch or tag. A run records the commit here, and keeps to it."""
+    """A commit, branch or tag of the hub id, or of an adapter's base. A run records the commit here, and keeps to
+    it."""
     device: str = "auto"
-    """`auto`, `cpu`, `cuda`, `cuda:1`, `npu` or `mps`."""
+    """`cpu`, `cuda`, `cuda:1`, `npu` or `mps`. `auto`: an accelerator if there is one, else the CPU."""
     dtype: DtypeName = "auto"
-    """Of computation and frozen weights. `auto`: bf16 where the device is fast at it, else fp32. Or `fp16`, `fp64`."""
+    """The precision of computation and of frozen weights: `bf16`, `fp16`, `fp32` or `fp64`. `auto`: bf16 on NPUs and on
+    CUDA devices from Ampere on, else fp32."""
     quantize: Literal["nf4"] | None = None
     """`nf4`: the frozen matrices of the decoder's layers are kept in 4 bits. A trained model then needs `lora`."""
     compile: bool = True
@@ -60,6 +64,7 @@ class ModelConfig(PretrainedConfig):
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id, a folder, or a checkpoint of a run: `RUN`, `RUN@best`, `RUN@340`."""
     lora: LoraConfig | None = None
+    """Train a LoRA adapter, with the keys below; `{}` takes their defaults. Null: all weights are trained."""
     freeze_vision: bool = False
     """True: the vision tower is not trained."""
 
@@ -76,13 +81,13 @@ class CriticConfig(Section):
     path: str | None = None
     """A language model, or a classifier of one label, with the model's tokenizer. By default `model.path`."""
     revision: str | None = Field(default=None, min_length=1)
-    """Of a hub id. A run records the commit here, and keeps to it."""
+    """A commit, branch or tag of the hub id. A run records the commit here, and keeps to it."""
     lora: LoraConfig | Literal["model"] | None = "model"
     """`model`: as `model.lora`. Null: all of its weights are trained."""
     lr: NonNegativeFloat = 1e-5
-    """It is constant."""
+    """The critic's learning rate, which is constant."""
     warmup_steps: NonNegativeInt = 0
-    """Its first steps, in which only it is trained. The policy's schedule begins after them."""
+    """The first steps, in which only the critic is trained. The policy's schedule begins after them."""
     clip: PositiveFloat | None = 0.5
     """How far a step may move a value before the loss stops pulling it. Null: any distance."""
 

@@ -36,10 +36,11 @@ class Recipe(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     steps: PositiveInt | None = 100
-    """One step: sample, score, update."""
+    """The length of the run. A step samples, scores and updates."""
     epochs: PositiveFloat | None = None
-    """In place of `steps`."""
+    """The length of the run in passes through the data, in place of `steps`."""
     seed: NonNegativeInt = 0
+    """Decides the held-out rows, the order of the data, the samples and a new adapter's first weights."""
     output: str = "runs/run"
     """The run folder: `runs/NAME` by default, NAME being the recipe's."""
 

@@ -11,7 +11,7 @@ COMPLETIONS_AT_ONCE = 512  # of an evaluation
 
 class ClusterConfig(Section):
     address: str | None = None
-    """Of a running Ray cluster: `HOST:PORT`, or `auto` on one of its nodes."""
+    """The address of a running Ray cluster: `HOST:PORT`, or `auto` on one of its nodes."""
     nodes: PositiveInt = 1
     """How many of its nodes share the ranks."""
     timeout_minutes: PositiveFloat = 120
@@ -26,29 +26,30 @@ class ClusterConfig(Section):
 
 class EvalConfig(Section):
     every: NonNegativeInt = 0
-    """In steps. Evaluation always also runs before the first step and after the last."""
+    """Steps between evaluations. There is always one before the first step and one after the last."""
     samples: PositiveInt = 1
-    """Per prompt."""
+    """The completions of each held-out prompt."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy. Above it, `rollout`'s top-k, top-p and min-p apply."""
     max_rows: PositiveInt | None = None
-    """Of each set."""
+    """The most rows that are scored in each held-out set."""
 
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 20
-    """In steps. One is always also saved at the end, and on a stop signal."""
+    """Steps between checkpoints; 0 is off. One is always saved at the end, and on a stop signal."""
     every_minutes: PositiveFloat | None = None
     """Also save when this long has passed since the last."""
     keep_last: PositiveInt = 2
+    """How many of the newest checkpoints are kept. With 1, a damaged one has nothing to fall back to."""
     keep_best: NonNegativeInt = 1
-    """By evaluation; weights only."""
+    """How many of the best checkpoints by evaluation are kept, as weights only. A tie keeps the earlier step."""
 
 
 class LogConfig(Section):
     supports: bool = False
     """True: sample files hold each token's support."""
     max_samples: NonNegativeInt = 256
-    """Per sample file, in whole groups."""
+    """The most samples in one sample file, in whole groups."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
-    """`tensorboard`, `wandb` or both."""
+    """Where metrics are also sent: `tensorboard`, `wandb` or both."""

@@ -21,14 +21,15 @@ class RewardConfig(Section):
     fn: Function
     """The name of a built-in or an installed reward, `file.py:fn` or `package.module:fn`."""
     name: str | None = None
-    """In metrics. The function's own by default."""
+    """Its name in metrics. By default the function's own, with `_2` or `_3` if that is repeated."""
     weight: float = 1.0
+    """Its factor in the sum of rewards. 0: it is only reported."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for every call, or the settings of what makes the reward. For a judge, further fields of a request."""
+    """Arguments for every call, which go before columns of the same name; or the settings of a factory."""
     timeout: PositiveFloat = 60.0
-    """Seconds for one call."""
+    """Seconds for one call. Starting a worker and importing the function's file do not count."""
     form: Literal["auto", "trl", "verl"] = "auto"
-    """Whose calling convention it has. `auto`: verl's if it has an argument `solution_str`."""
+    """Whose calling convention it has: `trl` or `verl`. `auto`: verl's if it has an argument `solution_str`."""
     whole_batch: bool = False
     """True: a function in TRL's form gets all of a step's samples in one call, not one prompt's at a time."""
 
@@ -41,15 +42,19 @@ class RewardConfig(Section):
 
 class RewardModelConfig(Section):
     model: str
-    """A sequence classifier, as a hub id or a folder. Beside `judge`, the name that its server gives the model."""
+    """A sequence classifier, as a hub id or a folder."""
     label: int | str | None = None
-    """Whose logit is the reward, by name or by number. It is needed where there are several."""
+    """The label whose logit is the reward, by name or by number; -1 is the last. It is needed where there are
+    several."""
     reads: Literal["conversation", "completion", "pair"] = "conversation"
     """`completion`: without the prompt. `pair`: prompt and completion as two texts, for a cross-encoder."""
     truncate: bool = False
-    """True: a text that is too long for the classifier loses its beginning. False: its sample is unscored."""
+    """True: a text that is too long for the classifier loses its beginning. False: its sample fails, so that nothing is
+    scored unread."""
     name: str | None = None
+    """Its name in metrics."""
     weight: float = 1.0
+    """Its factor in the sum of rewards."""
     revision: str | None = Field(default=None, min_length=1)
     """As `model.revision`."""
     device: str = "auto"
@@ -66,22 +71,27 @@ class RewardModelConfig(Section):
 
 class JudgeConfig(Section):
     judge: str
-    """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    """The base URL of an OpenAI-compatible server. Without a path, `/v1` is added."""
     model: str = Field(min_length=1)
+    """The server's name for the model."""
     rubric: str = Field(min_length=1)
-    """What the judge is to score."""
+    """What the judge is to score, on a scale from 0 to 10 unless it names another."""
     scale: tuple[float, float] | None = None
     """`[low, high]`, which the judge is told, and outside which a number is no score."""
     columns: list[str] = Field(default_factory=list)
-    """Of the row, which the judge is shown too, such as `[answer]`."""
+    """Columns of the row that the judge is shown too, such as `[answer]`."""
     api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the server's key, if it needs one."""
+    """The environment variable whose value is sent as the server's key, if it is set."""
     concurrency: PositiveInt = Field(default=8, le=1024)
     """Requests at a time. The ranks share them, and each gets at least one."""
     name: str | None = None
+    """Its name in metrics."""
     weight: float = 1.0
+    """Its factor in the sum of rewards."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of a request, such as `max_tokens`. `temperature` is 0, and null leaves a field out."""
     timeout: PositiveFloat = 60.0
+    """Seconds for which one request may be silent."""
 
     @field_validator("judge")
     @classmethod
@@ -138,9 +148,11 @@ AnyRewardConfig = Annotated[
 
 class ScoringConfig(Section):
     workers: PositiveInt | None = None
-    """Reward processes. By default one per core, up to 8, and all 8 while calls hang."""
+    """Processes that call the rewards. By default one per core, up to 8, and all 8 while calls hang. A number that you
+    set is never exceeded."""
     in_process: bool = False
-    """True: call rewards in the training process, for a debugger. There is then no deadline."""
+    """True: call rewards in the training process, for a debugger or a function that cannot be pickled. There is then no
+    deadline and no seeding."""
     max_failure_share: float = Field(default=0.25, ge=0, le=1)
     """The run stops when rewards fail on more than this share of a step's samples."""
     special_tokens: bool = True

@@ -39,21 +39,28 @@ _INSIDE_A_MAPPING = re.compile(r"(?<=\.processor_kwargs)\..*|(?<=^engine\.option
 
 class ServiceConfig(Section):
     max_request_megabytes: PositiveFloat = 64
+    """The limit on a request's body, on its arrays once unpacked, and on the top-k that it asks for."""
     max_request_tokens: PositiveInt = 2**21
+    """The limit on a request's data, or on its prompt and `num_samples * max_tokens`."""
     max_sampled_tokens: PositiveInt = 2**17
-    """Of one request. It runs to its end, so this bounds how long it can keep other keys waiting."""
+    """The limit on a request's `num_samples * max_tokens`, and so on how long it keeps other keys waiting. Without
+    `max_tokens`, its samples share this number."""
     max_sequence_tokens: PositiveInt = 32768
-    """The model's own context applies if it is shorter."""
+    """The longest sequence. The model's own context applies if it is shorter."""
     max_rank: PositiveInt = 128
+    """The highest rank of an adapter."""
     max_queue: PositiveInt = 256
-    """Unfinished requests of one key."""
+    """Unfinished requests of one key. Together they may hold 8 times `max_request_megabytes`. Samples take at most
+    three quarters of either."""
     max_adapters: PositiveInt = 16
     """Open training clients of one key."""
     max_snapshots: PositiveInt = 64
     """Unnamed sampler snapshots of one key. The one that has gone unused longest makes room."""
     replay_megabytes: PositiveFloat = 1024
-    """Remembered supports of one key."""
+    """The memory for one key's remembered supports."""
     adapters_on_device: PositiveInt = 8
+    """Training adapters on the device, plus one for all that are sampled from. Also the most adapters in a batch of
+    samples."""
     idle_seconds: PositiveFloat = 60
     """An adapter that is unused for this long leaves the device."""
     session_minutes: PositiveFloat = 60

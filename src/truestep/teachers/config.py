@@ -15,6 +15,7 @@ class Teaching(Section):
     top_k: NonNegativeInt = 64
     """Ids per token that the top-k and tail-bucket losses use. 0: the whole vocabulary, so divergences are exact."""
     temperature: PositiveFloat = 1.0
+    """The teacher's logits are divided by it."""
     serves: list[str | int] = Field(default_factory=list)
     """With several teachers: the values of `column` whose rows this one scores."""
     column: str = "data_source"
