@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from truestep.algorithms.config import DistillConfig, DpoConfig, OnPolicyConfig, PolicyConfig, PpoConfig, SftConfig
 from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
+from truestep.environments.verifiers.config import VerifiersConfig
 from truestep.models.config import CriticConfig, LoraConfig
 from truestep.recipes.recipe import Recipe
 from truestep.rewards.config import JudgeConfig, RewardConfig, RewardModelConfig
@@ -68,7 +69,7 @@ def page() -> str:
             text += table("`critic`", CriticConfig)
         if name == "environment":
             text += table("Each of `environment.mcp`", McpConfig)
-            text += table("`environment.openenv`", OpenEnvConfig)
+            text += table("`environment.openenv`", OpenEnvConfig) + table("`environment.verifiers`", VerifiersConfig)
         if name == "sampler":
             text += table("`sampler`, for `vllm`", VllmSamplerConfig, {"name"})
         if name == "algorithm":

@@ -14,6 +14,7 @@ USERS_EXTRAS = [name for name in EXTRAS if name not in ("test", "benchmark", *AP
 
 def floors(extras=()):
     requirements = PROJECT["dependencies"] + [line for extra in extras for line in EXTRAS[extra]]
+    requirements = [line for line in requirements if not line.startswith("truestep[")]
     return dict(re.match(r"([\w-]+)>=([\d.]+)", line).groups() for line in requirements)
 
 

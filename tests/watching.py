@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import socket
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -32,3 +33,9 @@ def only_loopback(monkeypatch, log):
     yield noted
     assert set(noted("host")) <= {"127.0.0.1", "::1", "localhost"}
     assert not [program for program in noted("program") if _FETCHERS.search(program)]
+
+
+def dead_url(closing):
+    """Of a port that the test holds, and on which nothing listens."""
+    (held := closing(socket.socket())).bind(("127.0.0.1", 0))
+    return f"http://127.0.0.1:{held.getsockname()[1]}"

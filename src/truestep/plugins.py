@@ -97,7 +97,7 @@ def import_extra(purpose: str, name: str, extra: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UserError(f"{purpose} needs an extra ({error}). Run: pip install 'truestep[{extra}]'") from error
+        raise UserError(f"{purpose} needs an extra ({error}). In a clone, run: pip install '.[{extra}]'") from error
 
 
 @cache

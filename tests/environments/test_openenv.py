@@ -74,11 +74,11 @@ def at(server, in_process=True, **keys):
 
 
 @real
-def test_an_episode_is_what_openenvs_own_client_gets(play, served, games, agent, noted, monkeypatch):
+def test_an_episode_is_what_openenvs_own_client_gets(play, served, games, agent, noted, monkeypatch, closing):
     from openenv import GenericEnvClient
 
     url, server = served()
-    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("HTTP_PROXY", watching.dead_url(closing))
     result = play(["step(number=7)", 'step(number="1")', "step(number=3)"], at(url, in_process=False), rewards=[])
     assert server.active_sessions == 0 and "127.0.0.1" in noted("host")
     resets = [event[1:] for event in games.EVENTS if event[0] == "reset"]
@@ -245,17 +245,15 @@ def test_what_does_not_fit_the_environment_is_refused(play, name, keys, message)
 
 
 @real
-def test_a_server_that_is_not_there_is_named(play):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        with pytest.raises(UserError, match=f"{url} raised .*ConnectError.*Start an OpenEnv server"):
-            play(["3"], at(url))
+def test_a_server_that_is_not_there_is_named(play, closing):
+    url = watching.dead_url(closing)
+    with pytest.raises(UserError, match=f"{url} raised .*ConnectError.*Start an OpenEnv server"):
+        play(["3"], at(url))
 
 
 def test_without_the_package_the_extra_is_named(play, monkeypatch):
     monkeypatch.setitem(sys.modules, "openenv", None)
-    with pytest.raises(UserError, match=r"pip install 'truestep\[openenv\]'"):
+    with pytest.raises(UserError, match=r"pip install '\.\[openenv\]'"):
         play(["3"], at(f"{GAMES}:Guessing"))
 
 

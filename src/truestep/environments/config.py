@@ -9,6 +9,7 @@ from truestep.config import Function, Section
 from truestep.data.messages import read_messages, with_parsed_calls
 from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
+from truestep.environments.verifiers.config import VerifiersConfig
 from truestep.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 3
@@ -27,6 +28,8 @@ class EnvironmentConfig(Section):
     """`fn(row, base_url, api_key)`: a program that plays the episode itself, through OpenAI's chat API."""
     openenv: OpenEnvConfig | None = None
     """An environment of [OpenEnv](environments.md#openenv)."""
+    verifiers: VerifiersConfig | None = None
+    """An environment of [verifiers](environments.md#verifiers), whose tasks are the rows."""
     format: Literal["auto", "json", "python"] = "auto"
     """Of calls. `auto`: the chat template's own, or `python` if it has none."""
     examples: list[dict[str, Any]] = Field(default_factory=list)
@@ -44,7 +47,7 @@ class EnvironmentConfig(Section):
     max_error_share: float = Field(default=0.9, ge=0, le=1)
     """The run stops when more than this share of a step's well-formed calls fail."""
     concurrency: PositiveInt = 512
-    """Episodes under way on a rank. A group always starts whole."""
+    """Episodes under way on a rank. A group always starts whole. 32 by default with `verifiers`."""
     workers: PositiveInt = 8
     """The most processes on a rank. Each runs one sync call at a time, and any number of async ones."""
     in_process: bool = False
@@ -54,11 +57,15 @@ class EnvironmentConfig(Section):
 
     @property
     def plays(self) -> bool:
-        return bool(self.tools or self.mcp or self.factories or self.respond or self.agent)
+        return bool(self.tools or self.mcp or self.factories or self.respond or self.has_agent)
 
     @property
     def needs_prompts(self) -> bool:
-        return not (self.factories or self.agent)
+        return not (self.factories or self.has_agent)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.verifiers)
 
     @property
     def factories(self) -> dict[str | None, Function]:
@@ -88,6 +95,18 @@ class EnvironmentConfig(Section):
         if self.agent and self.model_copy(update={"agent": None}).plays:
             raise ValueError("an agent brings its own tools and replies; remove the others, or environment.agent")
         return self
+
+    @model_validator(mode="after")
+    def _check_verifiers_is_alone(self) -> Self:
+        if self.verifiers and self.model_copy(update={"verifiers": None}).plays:
+            raise ValueError("verifiers brings its own tools and replies; remove the others, or environment.verifiers")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _play_fewer_of_verifiers_at_once(cls, value: Any) -> Any:
+        """Each of its episodes has processes of its own."""
+        return {"concurrency": 32} | value if isinstance(value, dict) and value.get("verifiers") else value
 
     @model_validator(mode="after")
     def _check_openenv_is_alone(self) -> Self:

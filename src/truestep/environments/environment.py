@@ -19,6 +19,7 @@ from truestep.environments.host import Functions, Host, Kind, Outline, outline_o
 from truestep.environments.jobs import Job
 from truestep.environments.mcp.servers import Servers
 from truestep.environments.openenv.game import Game, open_game, server_of
+from truestep.environments.verifiers.agent import as_agent
 from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Seat, Workers
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, summary
@@ -37,6 +38,7 @@ class Environment:
     def __init__(self, config: EnvironmentConfig, follows_trl: bool = False) -> None:
         """As in TRL, a malformed call or the last turn's gets no answer, and instances wait for `take_back`."""
         self.config, self.follows_trl = config, follows_trl
+        config = config.model_copy(update={"agent": as_agent(config.verifiers)}) if config.verifiers else config
         loaded = {key: _load(spec, key) for key, spec in config.functions.items()}
         tools = [(key, loaded[key]) for key in loaded if key.startswith("environment.tools")]
         plain = [_outline(key, spec, tool) for spec, (key, tool) in zip(config.tools, tools, strict=True)]

@@ -143,7 +143,7 @@ class Host:
         return [instance for _, instance in taken]
 
     def close(self) -> Work:
-        return Work(partial(self._close, list(self._built)), bool)
+        return Work(partial(self._close, [*self._built, self.agent]), bool)
 
     def _build(self, kind: str | None) -> Any:
         self._built.append(self._functions.factories[kind]())

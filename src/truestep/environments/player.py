@@ -90,7 +90,7 @@ class Player:
         self, schedule: Schedule, row: Row, seed: tuple[int, ...], sampling: Sampling, samples: int, live: LiveCalls
     ) -> Play[list[Played]]:
         table = self._table(row, seed, sampling, stream := schedule.stream)
-        kind: Any = partial(AgentPlay, start=schedule.start) if self._config.agent else EpisodePlay
+        kind: Any = partial(AgentPlay, start=schedule.start) if self._config.has_agent else EpisodePlay
         kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}

@@ -58,6 +58,10 @@ class Recipe(Section):
         return self.critic.beside(self.model) if self.critic else None
 
     @property
+    def has_eval(self) -> bool:
+        return self.data.eval is not None or bool(self.environment.verifiers and self.environment.verifiers.eval)
+
+    @property
     def reward_functions(self) -> dict[int, RewardConfig]:
         """By their places in `rewards`."""
         return {index: reward for index, reward in enumerate(self.rewards) if isinstance(reward, RewardConfig)}

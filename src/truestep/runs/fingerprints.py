@@ -47,6 +47,8 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
     if openenv := recipe.environment.openenv:  # whose factory is truestep's own
         del functions["environment.factory"]
         functions |= {} if openenv.url else {"environment.openenv.server": openenv.server}
+    if verifiers := recipe.environment.verifiers:
+        functions["environment.verifiers.env.taskset.id"] = f"{verifiers.module}:"
     found = {key: _of_function(spec) for key, spec in functions.items()}
     for key, spec in functions.items():
         read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)

@@ -66,7 +66,7 @@ def train(
     allowed = _listed(allow_change)
     with show_logs(), StopSignals():
         settings = _without_replaced_data(_load(recipe, overrides, rewards), train_rows, eval_rows)
-        check_for_training(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
+        check_for_training(settings, has_eval=eval_rows is not None or settings.has_eval)
         if _starts_ranks(settings):
             from truestep.launch.supervisor import launch
 
@@ -94,7 +94,7 @@ def evaluate(
         settings = _load(recipe_of_run(recipe) or recipe, overrides, rewards)
         if settings.rewards and not settings.samples and settings.algorithm.uses_reference:  # there is none here
             settings = settings.model_copy(update={"algorithm": PolicyConfig()})
-        check_for_evaluation(settings, has_eval=eval_rows is not None or settings.data.eval is not None)
+        check_for_evaluation(settings, has_eval=eval_rows is not None or settings.has_eval)
         return evaluate_alone(settings, eval_rows, Path(completions).expanduser() if completions else None)
 
 
@@ -122,7 +122,7 @@ def check(recipe: RecipeSource, overrides: Overrides, allow_change: Collection[s
     """Yields what `train` would find before it loads weights, and one episode, and raises what would stop it."""
     settings = _load(recipe, overrides, None)
     with _counting_warnings() as warnings:
-        check_for_training(settings, has_eval=settings.data.eval is not None)
+        check_for_training(settings, has_eval=settings.has_eval)
         with planned(settings, None, None, allow_change, ONE_RANK, weights=False) as (settings, plan, resumes_at):
             from truestep.training.checks.preview import preview_episode, preview_gpu, preview_model
 

@@ -17,6 +17,7 @@ from truestep.data.render import Renderer
 from truestep.engines.setup import EngineSetup, check_supported, engine_factory
 from truestep.engines.splits import check_attention_is_ours
 from truestep.engines.torch.engine import TorchEngine
+from truestep.environments.verifiers.tasks import with_tasks
 from truestep.interfaces import Engine, Sampler
 from truestep.launch.layout import Layout, is_started_as_rank, trainer_accelerators
 from truestep.models.config import ModelConfig
@@ -125,9 +126,10 @@ def assemble_for_own_loop(
         given = with_set_commits(given, ranks, reads_train=train_rows is None, reads_eval=True)
         need_prompts = given.environment.needs_prompts
         if has_rows := train_rows is not None or given.data.train is not None or not need_prompts:
-            check_for_training(given, has_eval=given.data.eval is not None)
+            check_for_training(given, has_eval=given.has_eval)
+        rows = with_tasks(given.environment.verifiers, given.data, train_rows, None)
         data = ranks.locally(
-            lambda: load_data(given.data, given.seed, train_rows, need_train=has_rows, need_prompts=need_prompts)
+            lambda: load_data(given.data, given.seed, *rows, need_train=has_rows, need_prompts=need_prompts)
         )
         scorer = open_scorer(given, environment, opened, ranks)
         return ranks.locally(lambda: plan_data(plain, data, scorer, environment))

@@ -62,6 +62,7 @@ def planned(
 ) -> Iterator[tuple[Recipe, Plan, int | None]]:
     """Makes the checks, the quickest first. Also gives the recipe with its commits, and the step to resume from."""
     from truestep.data.load import load_data
+    from truestep.environments.verifiers.tasks import with_tasks
     from truestep.runs.folder import inspect_run
     from truestep.training.revisions import with_commits, with_set_commits
     from truestep.training.scoring import open_environment, open_scorer
@@ -70,7 +71,8 @@ def planned(
         environment, need_prompts = open_environment(recipe, stack, ranks), recipe.environment.needs_prompts
         scorer = open_scorer(recipe, environment, stack, ranks)
         recipe = with_set_commits(recipe, ranks, train_rows is None, eval_rows is None)
-        data = ranks.once(lambda: load_data(recipe.data, recipe.seed, train_rows, eval_rows, need_prompts=need_prompts))
+        rows = with_tasks(recipe.environment.verifiers, recipe.data, train_rows, eval_rows)
+        data = ranks.once(lambda: load_data(recipe.data, recipe.seed, *rows, need_prompts=need_prompts))
         data = replace(data, fingerprints=data.fingerprints | (environment.fingerprints if environment else {}))
         recipe = with_commits(recipe, ranks, weights)
         resumes_at = ranks.on_main(lambda: inspect_run(recipe, data.fingerprints, allow_change))

@@ -65,19 +65,21 @@ def evaluate_alone(
     given: Recipe, eval_rows: Iterable[Mapping[str, Any]] | None, completions: Path | None
 ) -> dict[str, float]:
     from truestep.data.load import load_data
+    from truestep.environments.verifiers.tasks import with_tasks
     from truestep.training.scoring import open_environment, open_scorer
 
     recipe = given.model_copy(update={"steps": 1, "epochs": None, "critic": None})
     if completions:
         _check_is_new(completions)
         recipe = recipe.model_copy(update={"log": recipe.log.model_copy(update={"max_samples": sys.maxsize})})
-    if eval_rows is None and isinstance(recipe.data.eval, float) and recipe.data.train is None:
+    tasks, eval_rows = with_tasks(recipe.environment.verifiers, recipe.data, None, eval_rows)
+    if eval_rows is None and isinstance(recipe.data.eval, float) and not (recipe.data.train or tasks):
         raise UserError(
             "data.eval is a fraction of data.train, which is not set, as in a run that got its rows from Python. Give "
             "those rows as data.train=rows.jsonl, or others as data.eval=test.jsonl (from Python, eval_rows=)."
         )
     data = load_data(
-        recipe.data, recipe.seed, eval_rows=eval_rows, need_train=False, need_prompts=recipe.environment.needs_prompts
+        recipe.data, recipe.seed, tasks, eval_rows, need_train=False, need_prompts=recipe.environment.needs_prompts
     )
     _say_what_is_scored(recipe)
     if eval_rows is None:

@@ -12,7 +12,7 @@ def describe_episodes(recipe: Recipe, renderer: Renderer, environment: Environme
     turns = f"Episodes have up to {recipe.environment.max_turns} turns of {recipe.rollout.max_new_tokens} tokens"
     own = renderer.template.own_format
     style = f"truestep's {own} format" if own else "the chat template's format"
-    if recipe.environment.agent:
+    if recipe.environment.has_agent:
         return f"{turns}, and call the agent's tools in {style}. The agent runs with your rights."
     if not (names := environment.tool_names):
         return f"{turns}, and no tools."

@@ -63,7 +63,7 @@ def preview_episode(plan: Plan) -> Iterator[str]:
     yield "One episode of that row. The model's tokens, which alone are trained, stand between ⟦ and ⟧:"
     for number, transcript in enumerate(rollout.transcripts):
         if number:
-            rewriter = "The agent or the chat template" if recipe.environment.agent else "The chat template"
+            rewriter = "The agent or the chat template" if recipe.environment.has_agent else "The chat template"
             yield f"{rewriter} rewrites history here, so the episode branches:"
         yield _marked(transcript, plan.renderers.student.tokenizer) + "\n"
     rewards = ", ".join(f"{name} {value}" for name, value in rollout.rewards.items())
