@@ -134,12 +134,13 @@ def test_the_models_text_is_the_action(play, served):
 
 
 @real
-@pytest.mark.parametrize(("most", "schedule"), [(1, "overlap"), (3, "fixed")])
-def test_episodes_take_turns_on_a_small_server_however_they_end(play, served, games, most, schedule):
+@pytest.mark.parametrize(("most", "schedule", "ahead"), [(1, "overlap", 0), (3, "fixed", 0), (3, "overlap", 1)])
+def test_episodes_take_turns_on_a_small_server_however_they_end(play, served, games, most, schedule, ahead):
     url, server = served(most=most)
     turns = ["step(number=3)", "I give up.", "step(number=7)", "step(number=13)"]
     environment = at(url, max_turns=2, schedule=schedule, timeout=2)
-    result = play(lambda *place: turns[place[2]], environment, rollout={"samples_per_prompt": 4}, rewards=[], steps=2)
+    sections = {"rollout": {"samples_per_prompt": 4}, "sampler": {"max_staleness": ahead}, "steps": 2}
+    result = play(lambda *place: turns[place[2]] if len(place) > 2 else "A probe.", environment, rewards=[], **sections)
     for step in (1, 2):
         reasons = [line["end_reason"] for line in toy.samples(result, step)]
         assert reasons == ["done", "answered", "max_turns", "max_turns"] * 2

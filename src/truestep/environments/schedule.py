@@ -15,14 +15,14 @@ Play = Generator[Turn | Future[Any], Any, T]
 _SECONDS_BETWEEN_LOOKS = 0.005
 
 
-class _Ending(Future[Any]):
+class Ending(Future[Any]):
     """Of another task."""
 
 
 @dataclass(eq=False)
 class _Task:
     play: Play[Any]
-    ending: _Ending
+    ending: Ending
     awaited: Future[Any]
     waits_for: Literal["sampler", "environment", "task"]
 
@@ -42,9 +42,9 @@ class Schedule:
         return self._queued[-1][1]
 
     def start(self, play: Play[T]) -> Future[T]:
-        nothing = _Ending()
+        nothing = Ending()
         nothing.set_result(None)
-        self._tasks.append(_Task(play, _Ending(), nothing, "task"))
+        self._tasks.append(_Task(play, Ending(), nothing, "task"))
         return self._tasks[-1].ending
 
     def run(self, until: Callable[[], bool] | None = None, pause: float = _SECONDS_BETWEEN_LOOKS) -> None:
@@ -88,4 +88,4 @@ class Schedule:
         if isinstance(wanted, Turn):
             task.awaited, task.waits_for = self.stream.add(wanted), "sampler"
         else:
-            task.awaited, task.waits_for = wanted, "task" if isinstance(wanted, _Ending) else "environment"
+            task.awaited, task.waits_for = wanted, "task" if isinstance(wanted, Ending) else "environment"

@@ -63,8 +63,8 @@ def server_of(config: OpenEnvConfig) -> Server:
 
 def no_room(full: Full, patience: float) -> str:
     return (
-        f"found no room for {patience:g} s: all {full.most} of the server's sessions are taken. End its other "
-        "clients, or raise its max_concurrent_envs, or environment.timeout"
+        f"found no room for {patience:g} s: all {full.most} of the server's sessions are taken. Other clients, "
+        "other ranks and episodes that are sampled ahead count. Raise its max_concurrent_envs, or environment.timeout"
     )
 
 

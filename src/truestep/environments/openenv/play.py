@@ -18,7 +18,7 @@ from truestep.environments.openenv.game import no_room
 from truestep.environments.openenv.session import Full, begin, end, step
 from truestep.environments.parsing import Function, Said
 from truestep.environments.replies import Reply, error_reply
-from truestep.environments.schedule import Play, Schedule, _Ending
+from truestep.environments.schedule import Ending, Play, Schedule
 from truestep.records import Rollout
 from truestep.rewards.results import Failure
 
@@ -32,7 +32,7 @@ class _Queue:
 
     def wait(self) -> Play[None]:
         self.inside -= 1
-        self.waiting.append(turn := _Ending())
+        self.waiting.append(turn := Ending())
         yield turn
         self.inside += 1
 

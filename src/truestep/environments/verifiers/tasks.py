@@ -38,7 +38,7 @@ def with_tasks(
         raise UserError(f"{KEY}: its tasks are the rows. Remove the others. data.eval may be a fraction of the tasks.")
     if config.eval and data.eval:
         raise UserError(f"{KEY}.eval and data.eval both choose the tasks to evaluate on. Remove one.")
-    held_out = config.eval and _rows(config, config.eval.taskset, config.eval.select, f"{KEY}.eval.select")
+    held_out = _rows(config, config.eval.taskset, config.eval.select, f"{KEY}.eval.select") if config.eval else None
     return _rows(config, {}, config.select, f"{KEY}.select"), held_out
 
 
