@@ -85,6 +85,7 @@ test-cluster: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP_INSTALL) --editable ".[test]"
+	.venv/bin/python $(PIP_INSTALL) --no-deps --upgrade --target .venv/verl verl==0.9.1  # apart: it has a `tests`
 	.venv/bin/python -m compileall -q src
 	touch $@
 

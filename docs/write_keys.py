@@ -11,6 +11,7 @@ from truestep.algorithms.config import DistillConfig, DpoConfig, OnPolicyConfig,
 from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.environments.verifiers.config import VerifiersConfig
+from truestep.environments.verl.config import VerlConfig
 from truestep.models.config import CriticConfig, LoraConfig
 from truestep.recipes.recipe import Recipe
 from truestep.rewards.config import JudgeConfig, RewardConfig, RewardModelConfig
@@ -70,6 +71,7 @@ def page() -> str:
         if name == "environment":
             text += table("Each of `environment.mcp`", McpConfig)
             text += table("`environment.openenv`", OpenEnvConfig) + table("`environment.verifiers`", VerifiersConfig)
+            text += table("`environment.verl`", VerlConfig)
         if name == "sampler":
             text += table("`sampler`, for `vllm`", VllmSamplerConfig, {"name"})
         if name == "algorithm":

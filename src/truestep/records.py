@@ -236,6 +236,14 @@ class Transcript:
         return self.ids.new_tensor([*self.prompt.ids[self.start :].tolist(), *self.ids.tolist()])
 
 
+@dataclass(frozen=True)
+class VerlView:
+    """What verl's loop hands to a reward function."""
+
+    response: str  # all that follows the prompt, replies included
+    extra_info: Mapping[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Episode:
     number: int  # in its group
@@ -249,6 +257,7 @@ class Episode:
     outcomes: Mapping[str, Any] = field(default_factory=dict)  # by name, of the rewards that read its environment
     error: str = ""  # why it failed
     unread: Sequence[Message] = ()  # the replies to its last turn, where a limit ended it
+    verl: VerlView | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -428,7 +428,8 @@ def test_a_difference_from_verl_gets_a_notice(text, notice):
         (f"{MEGATRON} @actor.megatron.tensor_model_parallel_size=3 trainer.n_gpus_per_node=8", "replicas of 3"),
         ("@rollout.tensor_model_parallel_size=16", "fill some of trainer.nnodes"),
         ("@model.lora_rank=8 @model.exclude_modules=[o_proj]", "only the vision tower"),
-        ("@rollout.multi_turn.enable=True", "multi-turn"),
+        ("+@rollout.multi_turn.interaction_config_path=a.yaml", "environment.respond"),
+        ("@rollout.agent.default_agent_loop=mine", "only tool_agent"),
         ("reward.custom_reward_function.path=a.py reward_model.enable=True", "give it to a recipe as a judge"),
         ("reward.reward_manager.name=batch", "once for each sample"),
         ("+@ref.model.path=other", "always the starting model"),
@@ -476,9 +477,9 @@ def test_a_reference_without_a_value_is_refused(value):
 def test_videos_and_agents_in_the_rows_are_refused_but_their_empty_columns_are_not():
     write_rows(count=2, videos=[[], None], agent_name=["single_turn_agent", None])
     assert translated().recipe.data.train.endswith("train.parquet")
-    for column, cells in {"videos": [[], ["a.mp4"]], "agent_name": [None, "tool_agent"]}.items():
+    for column, cells in {"videos": [[], ["a.mp4"]], "agent_name": [None, "my_agent"]}.items():
         write_rows("test.parquet", count=2, **{column: cells})
-        with pytest.raises(UserError, match=f"val_files=test.parquet: rows use the column '{column}'"):
+        with pytest.raises(UserError, match=f"val_files=test.parquet: rows .* the (column ')?{column}"):
             translated()
 
 
@@ -496,6 +497,7 @@ def test_a_folder_that_verl_would_treat_otherwise_is_refused(tmp_path, file, tex
 
 # Settings under which each key has a say. A key that is in KEYS and that no code reads would be listed as harmless.
 SETTINGS = [
+    "@rollout.multi_turn.tool_config_path=tools.yaml @rollout.agent.default_agent_loop=tool_agent",
     "trainer.save_freq=5 trainer.total_training_steps=9 @actor.use_kl_loss=True @model.lora_rank=4",
     f"{CORRECTION}.rollout_is=token @actor.loss_agg_mode=seq-mean-token-sum-norm @actor.clip_ratio_low=null {OVERLONG}",
     f"{CORRECTION}.bypass_mode=True algorithm.filter_groups.enable=True algorithm.adv_estimator=reinforce_plus_plus",

@@ -91,6 +91,9 @@ environment:
         patch.setenv("NOT_GIVEN", "mine")
         with Environment(load_recipe(folder / "r.yaml").environment) as environment:
             yield environment
+            pid = int(text(environment, "whoami").split("|")[0])
+            environment.submit(Job(Host.use_tool, (0, "act", {"how": "wait"}), 0), None)
+        assert is_gone(pid)  # though a call was under way
 
 
 def test_a_command_runs_beside_its_recipe_without_a_shell_and_with_only_the_variables_named(served, folder):

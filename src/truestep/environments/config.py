@@ -10,6 +10,7 @@ from truestep.data.messages import read_messages, with_parsed_calls
 from truestep.environments.mcp.config import McpConfig
 from truestep.environments.openenv.config import OpenEnvConfig
 from truestep.environments.verifiers.config import VerifiersConfig
+from truestep.environments.verl.config import VerlConfig
 from truestep.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 3
@@ -30,6 +31,8 @@ class EnvironmentConfig(Section):
     """An environment of [OpenEnv](environments.md#openenv)."""
     verifiers: VerifiersConfig | None = None
     """An environment of [verifiers](environments.md#verifiers), whose tasks are the rows."""
+    verl: VerlConfig | None = None
+    """[Tools that were written for verl](migrating.md#tools), played by its rules."""
     format: Literal["auto", "json", "python"] = "auto"
     """Of calls. `auto`: the chat template's own, or `python` if it has none."""
     examples: list[dict[str, Any]] = Field(default_factory=list)
@@ -61,7 +64,7 @@ class EnvironmentConfig(Section):
 
     @property
     def needs_prompts(self) -> bool:
-        return not (self.factories or self.has_agent)
+        return bool(self.verl) or not (self.factories or self.has_agent)
 
     @property
     def has_agent(self) -> bool:
@@ -71,6 +74,8 @@ class EnvironmentConfig(Section):
     def factories(self) -> dict[str | None, Function]:
         if self.openenv:
             return {None: "truestep.environments.openenv.session:Session"}
+        if self.verl:
+            return {None: "truestep.environments.verl.session:Session"}
         if isinstance(self.factory, dict):
             return dict(self.factory.items())
         return {None: self.factory} if self.factory else {}
@@ -112,6 +117,12 @@ class EnvironmentConfig(Section):
     def _check_openenv_is_alone(self) -> Self:
         if self.openenv and (self.factory or (self.respond and self.openenv.text_field)):
             raise ValueError(f"openenv takes the place of {'factory' if self.factory else 'respond'}; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_verl_is_alone(self) -> Self:
+        if self.verl and (self.factory or self.openenv):
+            raise ValueError(f"verl takes the place of {'factory' if self.factory else 'openenv'}; remove one")
         return self
 
     @field_validator("examples")

@@ -20,6 +20,7 @@ from truestep.environments.jobs import Job
 from truestep.environments.mcp.servers import Servers
 from truestep.environments.openenv.game import Game, open_game, server_of
 from truestep.environments.verifiers.agent import as_agent
+from truestep.environments.verl.tools import chosen_for, describe_tools
 from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Seat, Workers
 from truestep.errors import UserError
 from truestep.messages import did_you_mean, summary
@@ -51,7 +52,12 @@ class Environment:
         self.endpoint = open_endpoint(loaded["environment.agent"], config.concurrency) if config.agent else None
         self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
         self._servers: Servers | None = None
+        self.verl_tools: list[str] = []
         try:
+            if config.verl:
+                described = describe_tools(config.verl, self.workers, config.timeout)
+                plain, self.verl_tools = [*described, *plain], [tool.name for tool in described]
+                self._tools[None] = _schemas(plain, "environment.verl")
             if config.mcp:
                 self._servers = Servers(config.mcp, config.timeout, config.max_reply_characters)
                 plain += self._servers.descriptions
@@ -128,7 +134,8 @@ class Environment:
         return name
 
     def tools_of(self, row: Row) -> list[Schema]:
-        return self._tools[self._kind_of(row)]
+        tools = self._tools[self._kind_of(row)]
+        return chosen_for(row, self.config.verl, tools) if self.config.verl else tools
 
     def for_reset(self, row: Row) -> tuple[str | None, dict[str, Any]]:
         """Its kind of environment, and all that `reset` may take."""
@@ -192,7 +199,7 @@ def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline | De
 def _schemas(outlines: Sequence[Outline | Description], key: str) -> list[Schema]:
     names = [outline.name for outline in outlines]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        aside = " (an MCP server's with its prefix)" if any(isinstance(one, Description) for one in outlines) else ""
+        aside = ", or give the server a prefix" if key == "environment.mcp" else ""
         raise UserError(f"{key}: two tools are named '{twice}'. Rename one{aside}.")
     return [one.schema if isinstance(one, Description) else _schema(one, key) for one in outlines]
 

@@ -72,7 +72,7 @@ class EpisodePlay:
             seed = (*self._table.seed, self._number, len(self._turns))
             asked = Turn(dialogue.context, 1, seed, self.serial, self._room(dialogue))
             turn = replace((yield asked), prompt=asked.prompt)
-            said = self._table.dialect.read(turn, self._tools)
+            said = self._read(turn)
             dialogue.add_turn(turn)
             self._turns.append(turn)
             self._messages.append(without_ids(self._table.dialect.message(said)))
@@ -101,6 +101,9 @@ class EpisodePlay:
         if isinstance(outcome, Reply) and (size := len(table.opening(outcome).prompt.ids)) >= table.context:
             outcome = Failure("error", f"left a prompt of {size} tokens, where a sequence may have {table.context}")
         return table.opening(self._needed("reset", outcome))
+
+    def _read(self, turn: Rollout) -> Said:
+        return self._table.dialect.read(turn, self._tools)
 
     def _answer(self, said: Said) -> Play[list[Reply]]:
         if self._table.environment.follows_trl and (said.problem or len(self._turns) == self._config.max_turns):

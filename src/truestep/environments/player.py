@@ -18,6 +18,7 @@ from truestep.environments.jobs import Job
 from truestep.environments.openenv.play import OpenEnvPlay
 from truestep.environments.replies import Reply
 from truestep.environments.schedule import Play, Schedule
+from truestep.environments.verl.play import VerlPlay
 from truestep.environments.workers import LOST, Seat
 from truestep.errors import UserError
 from truestep.interfaces import Sampler, Stream
@@ -92,6 +93,7 @@ class Player:
         table = self._table(row, seed, sampling, stream := schedule.stream)
         kind: Any = partial(AgentPlay, start=schedule.start) if self._config.has_agent else EpisodePlay
         kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
+        kind = VerlPlay if self._config.verl else kind
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}
         for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:

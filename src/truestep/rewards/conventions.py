@@ -227,9 +227,11 @@ def _verl_arguments(sample: Sample) -> dict[str, Any]:
     extra = columns.get("extra_info") or {}
     turns = 2 * (sample.episode.turns if sample.episode else 1)  # in verl, the prompt and the replies are turns too
     added = {"num_turns": turns, "rollout_reward_scores": {}}
+    if view := sample.episode and sample.episode.verl:
+        extra = {**extra, **view.extra_info} if isinstance(extra, Mapping) else extra
     return {
         "data_source": columns.get("data_source") or "",
-        "solution_str": sample.text,
+        "solution_str": view.response if view else sample.text,
         "ground_truth": verls_truth(columns),
         "extra_info": {**added, **extra} if isinstance(extra, Mapping) else extra,
     }

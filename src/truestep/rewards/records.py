@@ -4,7 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from truestep.records import Message, Row
+from truestep.records import Message, Row, VerlView
 from truestep.rewards.results import Outcome
 
 
@@ -18,6 +18,7 @@ class EpisodeSample:
     turn_reward: float | None
     outcomes: Mapping[str, Outcome]
     """By name, of the rewards that have read its environment."""
+    verl: VerlView | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Sample:
 
     def outline(self) -> "Sample":
         """What other ranks are told of it."""
-        episode = self.episode and replace(self.episode, messages=[], outcomes={})
+        episode = self.episode and replace(self.episode, messages=[], outcomes={}, verl=None)
         return Sample(Row("", origin=self.row.origin), "", [], self.group, episode=episode)
 
 

@@ -177,5 +177,5 @@ class Rollouts:
             return Sample(row, text, rollout.ids.tolist(), group, opened_thought(rollout.prompt.text))
         messages = episode.messages[episode.prompt_messages :]
         ids = [token for transcript in episode.transcripts for token in transcript.completion_ids.tolist()]
-        played = EpisodeSample(messages, len(episode.turn_lengths), episode.turn_reward, episode.outcomes)
+        played = EpisodeSample(messages, len(episode.turn_lengths), episode.turn_reward, episode.outcomes, episode.verl)
         return Sample(row, text, ids, group, opened_thought(last.prompt.text), played)

@@ -4,6 +4,7 @@ import dis
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -49,12 +50,16 @@ def file_fingerprints(recipe: Recipe) -> dict[str, str]:
         functions |= {} if openenv.url else {"environment.openenv.server": openenv.server}
     if verifiers := recipe.environment.verifiers:
         functions["environment.verifiers.env.taskset.id"] = f"{verifiers.module}:"
+    if verl := recipe.environment.verl:
+        del functions["environment.factory"]
+        functions |= {"environment.verl.function_tool_path": f"{path}:"} if (path := verl.function_tool_path) else {}
     found = {key: _of_function(spec) for key, spec in functions.items()}
     for key, spec in functions.items():
         read = _of_imports(spec) if isinstance(spec, str) else dependencies(spec)
         found |= {f"{key}{READS}{name}": fingerprint for name, fingerprint in read.items()}
     for index, server in enumerate(recipe.environment.mcp):
         found |= _of_command(f"environment.mcp.{index}.command", server.words, Path(server.cwd or ""))
+    found |= _of_tool_config(Path(verl.tool_config_path)) if verl and verl.tool_config_path else {}
     found |= {key: model_fingerprint(path) for key, path in model_paths(recipe).items()}
     return {key: fingerprint for key, fingerprint in found.items() if fingerprint}
 
@@ -64,7 +69,18 @@ def _of_command(key: str, words: list[str], folder: Path) -> dict[str, str | Non
     found: dict[str, str | None] = {}
     for file in (folder / os.path.expanduser(word) for word in words if word.endswith(_PROGRAM_SUFFIXES)):
         found |= {file.name: _of_source(file)} | (_of_imports(f"{file}:") if file.suffix == ".py" else {})
-    return {f"{key}{READS}{name}": fingerprint for name, fingerprint in found.items()}
+    return {f"{key}{READS}{name}": fingerprint for name, fingerprint in found.items() if fingerprint}
+
+
+def _of_tool_config(file: Path) -> dict[str, str | None]:
+    """With the modules of its classes, where they lie in the working folder or beside it."""
+    key = "environment.verl.tool_config_path"
+    found: dict[str, str | None] = {}
+    with suppress(OSError):
+        for module in re.findall(r"class_name\W+([\w.]+)\.\w", file.read_text(errors="replace")):
+            for folder in (file.parent, Path.cwd()):
+                found |= _of_command(key, [f"{module.replace('.', '/')}.py"], folder)
+    return found | {key: _of_source(file)}
 
 
 def _of_function(spec: str | Callable[..., Any]) -> str | None:

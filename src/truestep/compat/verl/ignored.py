@@ -52,7 +52,7 @@ _INTERNALS = {
     "actor_rollout_ref": "nccl_timeout",
     "data": """
         use_shm return_* dataloader_num_workers filter_overlong_prompts_workers gen_batch_size val_batch_size
-        validation_shuffle image_patch_size
+        validation_shuffle image_patch_size tool_config_path function_tool_path need_tools_kwargs
     """,
     "algorithm.filter_groups": "max_num_gen_batches max_inflight_gen_batches",
     "reward": "num_workers",

@@ -104,7 +104,7 @@ def data(verl: Arguments) -> RecipeKeys:
 
 def training_rows(verl: Arguments) -> int | None:
     """Before long prompts are dropped. None unless every file is there, and is parquet."""
-    counts = [file.metadata.num_rows if file else None for file in _parquet_files(verl["data.train_files"])]
+    counts = [file.metadata.num_rows if file else None for file in parquet_files(verl["data.train_files"])]
     return None if None in counts else sum(filter(None, counts))
 
 
@@ -170,15 +170,16 @@ def _refuse_other_media(verl: Arguments) -> None:
     """These come from the rows alone, so no key would give them away."""
     media = [verl["data.video_key"], verl["data.audio_key"]]
     for key in ("data.train_files", "data.val_files"):
-        for file in filter(None, _parquet_files(verl[key])):
-            for column in filter(file.schema_arrow.names.__contains__, [*media, "agent_name"]):
+        for file in filter(None, parquet_files(verl[key])):
+            for column in filter(file.schema_arrow.names.__contains__, media):
                 batches = file.iter_batches(batch_size=64, columns=[column])
-                if any(cell and cell != "single_turn_agent" for rows in batches for cell in rows[0].to_pylist()):
-                    lacking = "video and audio" if column in media else "agents and tools"
-                    verl.refuse(key, f"rows use the column '{column}', but {lacking} are not supported. Remove those")
+                if any(cell for rows in batches for cell in rows[0].to_pylist()):
+                    verl.refuse(
+                        key, f"rows use the column '{column}', but video and audio are not supported. Remove those"
+                    )
 
 
-def _parquet_files(paths: str | list[str] | None) -> Iterator[Any]:
+def parquet_files(paths: str | list[str] | None) -> Iterator[Any]:
     """None for a file that cannot be opened. The run's own reader says why."""
     for path in map(os.path.expanduser, [paths] if isinstance(paths, str) else paths or []):
         file = None

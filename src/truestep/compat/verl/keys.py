@@ -11,6 +11,7 @@ OPTIM, CORRECTION = f"{ACTOR}.optim", "algorithm.rollout_correction"
 TEACHERS, DISTILL = "distillation.teacher_models", "distillation.distillation_loss"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 REWARD_MODEL = "reward.reward_model"
+MULTI_TURN, AGENT_LOOP = f"{ROLLOUT}.multi_turn", f"{ROLLOUT}.agent.default_agent_loop"
 ANY_TEACHER = f"{TEACHERS}.teacher_model"
 """The default teacher, whose keys stand for those of every named one."""
 REPLAY_MODES = [f"{ACTOR}{engine}.router_replay.mode" for engine in ("", ".megatron", ".veomni")]
@@ -193,6 +194,19 @@ KEYS: dict[str, Key] = {
         enable_rollout_routing_replay=Key(bool, False),
         calculate_log_probs=Key(bool, True),
     ),
+    **_under(
+        MULTI_TURN,
+        enable=Key(bool, False),
+        tool_config_path=Key(str | None),
+        function_tool_path=Key(str | None),
+        max_assistant_turns=Key(NonNegativeInt | None),
+        max_user_turns=Key(NonNegativeInt | None),
+        max_parallel_calls=Key(PositiveInt, 1),
+        max_tool_response_length=Key(PositiveInt, 256),
+        tool_response_truncate_side=Key(Literal["left", "middle", "right"], "middle"),
+        format=Key(str, "hermes"),
+    ),
+    AGENT_LOOP: Key(str, "single_turn_agent"),
     f"{ROLLOUT}.engine_kwargs.vllm.max_model_len": Key(PositiveInt | None),
     **_under(
         f"{ROLLOUT}.val_kwargs",

@@ -9,12 +9,14 @@ from truestep.compat.verl.keys import (
     DISTILL,
     MEGATRON_OPTIONS,
     MODEL,
+    MULTI_TURN,
     OPTIM,
     REF,
     ROLLOUT,
 )
 
 OPTIMIZER = "the optimizer is always AdamW. Remove it"
+OTHER_LOOPS = "of verl's agent loops, only tool_agent is translated. Give a program as a recipe's environment.agent"
 
 _SERVERS = (ROLLOUT, f"{ANY_TEACHER}.inference")
 
@@ -54,15 +56,10 @@ _LACKS = (
         "rewards are plain functions here. Wrap it in reward.custom_reward_function.path",
         "register",
     ),
+    Lack({f"{ROLLOUT}.agent": "agent_loop_* custom_async_server"}, OTHER_LOOPS),
     Lack(
-        {
-            f"{ROLLOUT}.multi_turn": "enable *_path",
-            f"{ROLLOUT}.agent": "default_agent_loop agent_loop_* custom_async_server",
-            "data": "tool_config_path function_tool_path",
-        },
-        "verl's multi-turn tools and agents are not translated. Give functions as a recipe's environment.tools",
-        False,
-        "single_turn_agent",
+        {MULTI_TURN: "interaction_config_path"},
+        "verl has dropped its interactions. Give a simulated user as a recipe's environment.respond",
     ),
     Lack(
         {ACTOR: "*qat.enable", ROLLOUT: "quantization"},

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.compat.ledger import RecipeKeys
-from truestep.compat.verl import inputs, layout, objective, schedule
+from truestep.compat.verl import inputs, layout, multi_turn, objective, schedule
 from truestep.compat.verl.arguments import Arguments
 from truestep.compat.verl.critic import critic
 from truestep.compat.verl.keys import ROLLOUT
@@ -50,6 +50,7 @@ def translate(words: Sequence[str], has_vllm: bool, accelerators: int | None = N
         "teacher": teachers,
         "data": data,
         "rewards": inputs.rewards(verl),
+        "environment": multi_turn.environment(verl),
         "rollout": objective.rollout(verl),
         "algorithm": algorithm,
         "critic": critic(verl, backend, is_needed=algorithm["name"] == "ppo"),

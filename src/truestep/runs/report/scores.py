@@ -11,7 +11,7 @@ from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
 _DECIDE_A_REWARD = ("fn", "weight", "kwargs", "model", "label", "reads", "rubric", "scale", "columns")
-_ENVIRONMENT_SOURCES = ("tools", "mcp", "factory", "respond", "agent")
+_ENVIRONMENT_SOURCES = ("tools", "mcp", "verl", "factory", "respond", "agent")
 
 
 def score_at(run: Run, measure: Measure, step: int) -> Estimate:

@@ -129,6 +129,7 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, s
     held_out = min(COMPLETIONS_AT_ONCE, (evaluation.max_rows or COMPLETIONS_AT_ONCE) * evaluation.samples)
     held_out *= bool(evaluation.temperature and recipe.needs_sampler)
     tokens = rollout.max_new_tokens * (recipe.environment.max_turns if recipe.environment.plays else 1)
+    tokens = min(tokens, recipe.environment.room(rollout.max_new_tokens))
     of_step, of_evaluation = (min(n * tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
     on_host = int(max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * share)
     on_host += of_step * _BYTES_PER_LOGGED_ID * recipe.log.supports
