@@ -16,8 +16,12 @@ from verl_scripts import translated, words
 from truestep import UserError
 from truestep.cli import verl
 from truestep.compat.verl.translate import translate
+from truestep.data.images import open_image
 from truestep.environments.config import EnvironmentConfig
 from truestep.environments.environment import Environment
+from truestep.environments.host import Host
+from truestep.environments.jobs import Job
+from truestep.environments.verl.session import Call, use_tool
 
 PACKAGE = Path(sys.prefix) / "verl"
 needs_verl = pytest.mark.skipif(not PACKAGE.is_dir(), reason="the Makefile installs verl there")
@@ -76,6 +80,15 @@ def count_to(end: int):
     """
     return {"numbers": list(range(end))}, 0.5
 ''',
+    "pictures.py": """
+import PIL.Image
+from verl.tools.function_tool import function_tool
+from verl.tools.schemas import ToolResponse
+
+@function_tool(schema={"type": "function", "function": {"name": "draw", "description": "Draws."}})
+async def draw():
+    return ToolResponse(text="Red.", image=[PIL.Image.new("RGB", (8, 4), "red"), None])
+""",
     "reward.py": """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     told = {name: repr(value) for name, value in extra_info.items()}
@@ -137,7 +150,7 @@ def test_what_differs_is_said():
 
 @needs_verl
 @pytest.mark.slow
-def test_a_script_with_both_kinds_of_tools_trains_by_verls_rules_and_resumes(run, tmp_path, monkeypatch):
+def test_a_script_with_both_kinds_of_tools_trains_by_verls_rules_and_notices_an_edit(run, tmp_path, monkeypatch):
     path = agents.save_agent(tmp_path / "model", "qwen2_5")
     turns = [
         [call("check", "answer", 2) + call("count", "end", 1), call("check", "answer", 3), "It is 3."],
@@ -180,7 +193,19 @@ def test_a_script_with_both_kinds_of_tools_trains_by_verls_rules_and_resumes(run
     assert toy.lines(tmp_path / "run/metrics.jsonl")[0]["logp_diff_abs_max"] < 1e-4
 
     Path("shop/checker.py").write_text(FILES["shop/checker.py"].replace("Wrong", "No"))
-    assert "depends on checker.py" in run("verl", *script, "trainer.total_epochs=2", status=2)
+    refusal = run("verl", *script, "trainer.total_epochs=2", status=2)
+    assert "depends on checker.py" in refusal and refusal.count("--allow-change") == 1
+
+
+@needs_verl
+@pytest.mark.slow
+def test_a_tools_image_stands_before_its_text():
+    config = EnvironmentConfig(verl={"function_tool_path": os.path.abspath("pictures.py")}, workers=1)
+    with Environment(config) as environment:
+        environment.submit(Job(Host.reset, (0, None, {"verl": config.verl}), 60), None).result()
+        reply = environment.submit(Job(use_tool, (0, Call("draw", {}, [], 1, [], 256)), 60), None).result()
+    assert [part.get("text") for part in reply.messages[0]["content"]] == [None, "Red."]
+    assert open_image(reply.images[0]).size == (8, 4)
 
 
 @needs_verl
