@@ -19,7 +19,9 @@ import yaml
 
 import truestep
 from truestep import UserError
+from truestep.data.config import DataConfig
 from truestep.data.images import open_image
+from truestep.data.load import load_data, shared_rows
 from truestep.environments.openenv.observations import shown, shown_result
 from truestep.recipes.load import load_recipe
 
@@ -271,6 +273,11 @@ def test_a_url_is_taken_as_a_browser_or_a_client_has_it(url):
 def test_an_id_on_the_hub_or_a_broken_url_is_refused(server):
     with pytest.raises(UserError, match=r"environment\.openenv\.server"):
         read(openenv={"server": server})
+
+
+def test_rows_without_prompts_count_as_shared_only_if_they_are_the_same():
+    data = load_data(DataConfig(), 0, [{"seed": 1}, {"seed": 2}], [{"seed": 2}, {"seed": 3}], need_prompts=False)
+    assert shared_rows(data) == 1
 
 
 def test_a_factory_is_refused_beside_it():

@@ -76,8 +76,10 @@ def load_data(
 
 def shared_rows(data: Data) -> int:
     """How many evaluation rows have a prompt, with its images, that is also trained on."""
-    trained = data.train.prompt_digests()
-    return sum(int(np.isin(rows.prompt_digests(), trained, kind="sort").sum()) for rows in data.eval.values())
+    is_unsaid = data.train and not (data.train[0].prompt_columns or data.train[0].images)  # an environment gives it
+    digests = RowSet.row_digests if is_unsaid else RowSet.prompt_digests
+    trained = digests(data.train)
+    return sum(int(np.isin(digests(rows), trained, kind="sort").sum()) for rows in data.eval.values())
 
 
 def _is_parquet(path: str) -> bool:

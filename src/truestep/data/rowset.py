@@ -75,6 +75,9 @@ class RowSet(Sequence[Row]):
         """Of the rows' content and order, wherever they came from."""
         return hashlib.sha256(np.asarray(self._spool.row_digests, dtype="<u8")[self._places].tobytes()).hexdigest()
 
+    def row_digests(self) -> np.ndarray:
+        return np.asarray(self._spool.row_digests)[self._places]
+
     def prompt_digests(self) -> np.ndarray:
         """A number for each row, the same for rows with the same prompt and images."""
         return np.asarray(self._spool.prompt_digests)[self._places]

@@ -104,6 +104,6 @@ def _reward(episode: Any, client: Any) -> float:
     if not (ours and all(trace.agent.trainable for trace in ours)):
         raise RuntimeError("the model has no role that is to be trained. Take the `client` from the one that is")
     for trace in ours:
-        if not trace.rewards or None in trace.rewards.values():
+        if None in trace.rewards.values() or (trace.is_timeout and not trace.rewards):
             raise RuntimeError(f"verifiers left the episode unscored ({trace.stop_condition})")
     return fmean(trace.reward for trace in ours)

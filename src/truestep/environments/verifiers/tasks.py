@@ -51,9 +51,7 @@ def _rows(config: VerifiersConfig, changes: Mapping[str, Any], select: Mapping[s
     if not tasks.bounded:
         raise UserError(f"{KEY}: the taskset is endless. Set {key}.limit.")
     with _explained(f"{KEY}.env.taskset"):
-        for task in tasks:
-            data = task.data
-            yield {"question": data.prompt_text or f"Task {data.name or data.idx}", COLUMN: data.model_dump_json()}
+        yield from ({COLUMN: task.data.model_dump_json()} for task in tasks)
 
 
 @contextmanager
