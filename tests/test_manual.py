@@ -18,6 +18,7 @@ from truestep.service.settings import load_settings
 
 # These need ranks, servers or accelerators, which their own tests start. Here their settings are only read.
 ONLY_READ = {"ascend.md", "experts.md", "scaling.md", "megatron.md", "vllm.md", "migrating.md", "reward-models.md"}
+ONLY_READ |= {"agent-programs.md"}
 ONLY_READ |= {"environments.md"}
 # The benchmarks are too long, and the tutorial has tests of its own.
 RUN_HERE = [page for page in PAGES if page not in ("results.md", "tutorial.md")]

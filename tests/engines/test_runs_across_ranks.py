@@ -5,6 +5,7 @@ import signal
 
 import forked
 import playground
+import programs
 import pytest
 import torch
 import toy
@@ -113,6 +114,15 @@ def test_episodes_give_the_same_run_on_every_engine(tiny_llama, tmp_path):
     assert single.metrics[1]["turns_mean"] > 2
     for ours in forked.on_ranks(2, train_each, tiny_llama, runs)[0]:
         assert_same_run(ours, single.path)
+
+
+@pytest.mark.ranks
+def test_each_rank_serves_its_own_agents(tiny_llama, tmp_path):
+    settings = SETTINGS | {"environment": {"agent": programs.goes_back, "workers": 1}}
+    single = toy.train(tiny_llama, tmp_path / "single", **settings)
+    assert single.metrics[1]["turns_mean"] == 3
+    (ours,) = forked.on_ranks(2, train_each, tiny_llama, [(tmp_path / "two", settings | {"engine": TWO})])[0]
+    assert_same_run(ours, single.path)
 
 
 def sometimes_equal(completion_ids, question, **_):

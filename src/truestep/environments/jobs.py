@@ -10,7 +10,7 @@ import threading
 import traceback
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ from truestep.system.signals import result_of
 from truestep.user_files import without_module_names
 
 SECONDS_TO_CLOSE = 30
+SECONDS_TO_STOP = 5
 WAITS = "waits"  # a worker's word for a job that has gone to its loop, so that it can take the next
 
 
@@ -53,7 +54,7 @@ class JobRunner:
     def __init__(self, host: Host, has_deadlines: bool) -> None:
         self._host, self._has_deadlines = host, has_deadlines
         self.loop = asyncio.new_event_loop()
-        self._waiting: set[Future[Any]] = set()
+        self._waiting: dict[Future[Any], Job] = {}
         self._thread = threading.Thread(target=self.loop.run_forever, name="truestep-tools", daemon=True)
         self._thread.start()
 
@@ -66,8 +67,8 @@ class JobRunner:
                 work = job.method(self._host, *job.arguments)
                 if inspect.isawaitable(result := work.call()):
                     done = asyncio.run_coroutine_threadsafe(_finish(result, work, seconds), self.loop)
-                    self._waiting.add(done)
-                    done.add_done_callback(self._waiting.discard)
+                    self._waiting[done] = job
+                    done.add_done_callback(self._waiting.pop)
                     return done
                 outcome = work.read(result)
         except (Interrupted, KeyboardInterrupt, BdbQuit):
@@ -83,6 +84,8 @@ class JobRunner:
 
     def close(self) -> None:
         if self._thread.is_alive():
+            # An agent's key is dead by now, so it ends by itself, and can clean up.
+            wait([future for future, job in self._waiting.copy().items() if job.seconds == math.inf], SECONDS_TO_STOP)
             for waiting in self._waiting.copy():
                 waiting.cancel()
             result_of(self.run(Job(Host.close, (), SECONDS_TO_CLOSE)))

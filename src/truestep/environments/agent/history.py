@@ -39,7 +39,9 @@ class Node:
     def is_repeated_by(self, messages: list[Heard]) -> bool:
         before = self.point.messages
         size = len(before)
-        return len(messages) > size + 1 and messages[size] == Heard.of(self.said) and messages[:size] == before
+        if len(messages) <= size + 1 or (self.said.calls and messages[size + 1].role not in ("tool", "user")):
+            return False  # some templates end a call only with the opening of its reply
+        return messages[size] == Heard.of(self.said) and messages[:size] == before
 
 
 class History:

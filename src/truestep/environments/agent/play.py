@@ -1,7 +1,5 @@
 """One episode of an agent program: it runs in a worker, and each of its requests is answered here."""
 
-import base64
-import io
 import math
 import zlib
 from bisect import bisect_left
@@ -10,25 +8,23 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from truestep.data.images import open_image
-from truestep.data.messages import parts_of, text_of, with_written_calls
 from truestep.environments.agent.chats import Chat, Heard, Refusal
 from truestep.environments.agent.completions import Choice, Completion
 from truestep.environments.agent.history import History, Node, Point, since_last_turn
 from truestep.environments.agent.line import Ask, End, Line
+from truestep.environments.agent.rows import row_for_agent
 from truestep.environments.agent.running import run_agent, stop_agent
 from truestep.environments.episode import Table, as_failed
 from truestep.environments.health import Attempt
-from truestep.environments.jobs import Job
+from truestep.environments.jobs import SECONDS_TO_STOP, Job
 from truestep.environments.parsing import Said
 from truestep.environments.schedule import Play
 from truestep.environments.workers import Seat
 from truestep.errors import UserError
-from truestep.records import EndReason, Episode, ImageRef, Message, Prompt, Rollout, Turn
+from truestep.records import EndReason, Episode, Prompt, Rollout, Turn
 from truestep.rewards.results import Failure, timed_out
 from truestep.samplers.pieces import end_to_end, first_tokens
 
-_SECONDS_TO_STOP = 5
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average. A request with more is not tokenized, which could take minutes
 
 
@@ -53,7 +49,7 @@ class AgentPlay:
         line, seat = endpoint.open_line(None if self._config.in_process else self._config.timeout), workers.take_seat()
         try:
             seed = zlib.crc32(repr((self._table.seed, self._number)).encode())
-            job = Job(run_agent, (self._row(), endpoint.url, line.key), math.inf, seed)
+            job = Job(run_agent, (row_for_agent(self._table), endpoint.url, line.key), math.inf, seed)
             workers.submit(job, seat, line.start_clock).add_done_callback(lambda done: line.post(End(done)))
             end = yield from self._serve(line)
             endpoint.close_line(line)
@@ -80,7 +76,7 @@ class AgentPlay:
             yield self._answering.pop()
 
     def _stop(self, line: Line, seat: Seat) -> Play[Failure]:
-        job = Job(stop_agent, (line.key,), _SECONDS_TO_STOP)
+        job = Job(stop_agent, (line.key,), SECONDS_TO_STOP)
         if isinstance((yield self._table.environment.workers.submit(job, seat)), Failure):
             seat.is_retired = True
         return timed_out(self._config.timeout)
@@ -204,20 +200,6 @@ class AgentPlay:
         whole = end_to_end(replace(first.turn.prompt, row=row), turns)
         return replace(whole, finish_reason=finish_reason, episode=episode)
 
-    def _row(self) -> dict[str, Any]:
-        """As `reset` gets it, and its prompt as `messages` that can be sent."""
-        table = self._table
-        images, has_prompt = iter(table.row.images), table.row.prompt_columns or table.row.images
-
-        def sendable(message: Message) -> Message:
-            parts = [p if p["type"] == "text" else _image_part(next(images)) for p in parts_of(message)]
-            has_images = any(part["type"] != "text" for part in parts)
-            return with_written_calls(message) | {"content": parts if has_images else text_of(message)}
-
-        messages = map(sendable, table.dialect.template.messages(table.row))
-        said = [message for message in messages if has_prompt or message["content"]]
-        return {"messages": said} | table.environment.for_reset(table.row)[1]
-
 
 def _answer(ask: Ask, draws: list[Future[Choice]], context: Prompt) -> Play[None]:
     choices = []
@@ -237,11 +219,3 @@ def _until_stop(turn: Rollout, stops: list[str], decode: Callable[[list[int]], s
     if not (stops and has_one(len(ids))):
         return turn
     return replace(first_tokens(turn, bisect_left(range(len(ids)), True, key=has_one)), finish_reason="stop")
-
-
-def _image_part(image: ImageRef) -> dict[str, Any]:
-    open_image(image).save(png := io.BytesIO(), "PNG", compress_level=1)
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"},
-    }

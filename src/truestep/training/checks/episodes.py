@@ -13,7 +13,7 @@ def describe_episodes(recipe: Recipe, renderer: Renderer, environment: Environme
     own = renderer.template.own_format
     style = f"truestep's {own} format" if own else "the chat template's format"
     if recipe.environment.has_agent:
-        return f"{turns}, and call the agent's tools in {style}. The agent runs with your rights."
+        return f"{turns}, and call the agent's tools in {style}. It writes the prompts, and has your rights."
     if not (names := environment.tool_names):
         return f"{turns}, and no tools."
     vocabulary = listed_vocabulary(build_without_weights(recipe.model), renderer.tokenizer, recipe.model)
