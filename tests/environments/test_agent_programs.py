@@ -22,6 +22,7 @@ import tiny
 import tiny_vision
 import torch
 import toy
+import versions
 from agents import FAMILIES
 from manual import ROOT, blocks
 from programs import ADD, client_of, user
@@ -191,6 +192,15 @@ def test_a_whole_run_is_exact_and_its_lines_hold_what_was_read(request, tiny_lla
     agents.assert_logprobs_are_the_models(naive.load(path), lines := toy.samples(result), temperature=0.8)
     assert sum(sum(line["trained"]) for line in lines) == last["completion_tokens"]
     assert "Branch 2 of" in (result.path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_agents_play_on_while_the_weights_change(tiny_llama, tmp_path, monkeypatch):
+    kept, environment = versions.keep_weights(monkeypatch), {"agent": programs.goes_back, "workers": 1}
+    sections = {"sampler": {"max_staleness": 2}, "log": {"supports": True}, "steps": 3}
+    result = toy.train(tiny_llama, tmp_path, environment=environment, **sections)
+    assert versions.gaps(result, tiny_llama, kept).max() < 1e-4
+    assert [line["turns_mean"] for line in result.metrics] == [3] * 3
 
 
 def test_ids_that_their_text_would_not_give_again_are_kept(agent, talk):
