@@ -46,7 +46,7 @@ test-oldest: .venv/installed .venv-oldest/torch$(OLDEST_TORCH)
 	$(OLDEST_INSTALL) --exact $$($(FLOORS) --bare) hypothesis pytest pytest-xdist scipy
 	$(OLDEST_INSTALL) --no-deps --editable .
 	$(OLDEST_PYTEST) -m "not real_model and not ranks" $(BARE_TESTS)
-	$(OLDEST_INSTALL) $$($(FLOORS)) --editable .
+	$(OLDEST_INSTALL) $$($(FLOORS)) openai --editable .
 	$(OLDEST_INSTALL) --no-deps --constraint constraints.txt trl  # for its copies of real chat templates
 	$(OLDEST_PYTEST) $(OLDEST_TESTS)
 
