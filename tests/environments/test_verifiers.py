@@ -23,6 +23,7 @@ from truestep.environments.verifiers.tasks import load_environment
 from truestep.recipes.load import load_recipe
 
 TWO = {"prompts_per_step": 1, "samples_per_prompt": 2}
+THREE = TWO | {"samples_per_prompt": 3}
 ELSEWHERE = "https://judge.example/v1"  # only ever named
 real = pytest.mark.verifiers
 
@@ -88,8 +89,8 @@ def said(line):
 @real
 def test_its_tasks_are_played_and_its_rewards_trained_on(episodes, agent, noted, monkeypatch, closing):
     monkeypatch.setenv("HTTP_PROXY", watching.dead_url(closing))
-    turns, rollout = ["3", "3000", "13"], {"prompts_per_step": 1, "samples_per_prompt": 3}
-    lines = episodes(lambda *place: turns[place[2]], of(in_process=False, workers=1), rollout)
+    turns = ["3", "3000", "13"]
+    lines = episodes(lambda *place: turns[place[2]], of(in_process=False, workers=1), THREE)
     assert said(lines[0]) == [("system", "Be brief."), ("user", "Add 1 and 2."), ("assistant", "3")]
     assert [line["reward"] for line in lines] == [2.01, 0.04, None]
     assert "ValueError: unlucky" in lines[2]["extras"]["environment/error"]
@@ -99,11 +100,13 @@ def test_its_tasks_are_played_and_its_rewards_trained_on(episodes, agent, noted,
 
 @real
 def test_tools_and_a_users_turns_make_one_sequence_that_is_scored_at_a_limit_too(episodes, agent, tmp_path):
-    turns = [["add(a=1, b=2)", "4", "3"], ["add(a=5, b=5)"] * 3]
-    answered, cut = episodes(lambda *place: turns[place[2]][place[3]], of("adding", max_turns=3))
+    turns = [["add(a=1, b=2)", "4", "3"], ["Well.\nadd(a=5, b=5)"] * 3, ["13\nadd(a=5, b=5)"] * 3]
+    say = lambda step, row, episode, turn: turns[episode][turn]  # noqa: E731
+    answered, cut, unscored = episodes(say, of("adding", max_turns=3), THREE)
     assert [content for _, content in said(answered)[3:]] == ["3", "4", "Are you sure?", "3"]
     assert (answered["reward"], answered["turns"]) == (2.01, 3)
-    assert (cut["reward"], cut["turns"], cut["end_reason"]) == (0, 3, "max_turns")
+    assert (cut["reward"], cut["turns"], cut["end_reason"]) == (0.05, 3, "max_turns")
+    assert (unscored["reward"], unscored["end_reason"]) == (None, "failed")
     agents.assert_logprobs_are_the_models(naive.load(agent("smollm2")[0]), [answered, cut])
     assert (tmp_path / "stopped").exists()
 

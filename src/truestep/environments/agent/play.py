@@ -172,7 +172,7 @@ class AgentPlay:
 
     def _limit_behind(self, failure: Failure | None) -> EndReason | None:
         """What ended the episode. An agent may get over a limit, and with several requests need not end at once."""
-        if failure and failure.kind == "crash":
+        if failure and (failure.kind == "crash" or self._config.verifiers):  # which scores at a limit, or has failed
             return None
         named = (one for one in self._limits.values() if failure and one.code in failure.traceback)
         refusal = next(named, self._refusal)
