@@ -261,7 +261,13 @@ def test_no_tensor_of_tokens_by_vocabulary_is_kept_for_the_backward_pass(tmp_pat
         parts = naive.build(path, rollout=rollout, algorithm={"entropy_coef": 0.1})
         examples = naive.flat(parts.algorithm.examples(naive.sample(parts, ROWS, 2), [[0, 1]] * 2))
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+
+    def keep(tensor):
+        """What a backward pass saves for a moment is not kept."""
+        kept.extend([tensor.shape] * (torch._C._current_graph_task_id() < 0))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         naive.backward(parts, examples)
     assert kept
     assert not [shape for shape in kept if shape[-1:] >= (20_000,) and shape[0] != 32]  # 32 by V is the head itself

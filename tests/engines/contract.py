@@ -229,9 +229,7 @@ def observe_with_flex_attention(models, case, engine, compiled_layers=False):
         mock.patch.object(loading, "tuned_to_device", tuned),
         mock.patch.object(compiling, "BACKEND", "aot_eager"),
         mock.patch("truestep.engines.setup.is_cuda", lambda _: True),
-        mock.patch(
-            "truestep.models.decoding.cpu_kernels.build_kernels", lambda: None
-        ),  # which a GPU's layers never have
+        mock.patch("truestep.models.cpu_kernels.build_kernels", lambda: None),  # which a GPU's layers never have
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
         mock.patch.object(LanguageModel, "fall_back", side_effect=AssertionError),
     ):

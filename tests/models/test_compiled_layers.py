@@ -64,7 +64,7 @@ def test_layers_train_and_decode_as_their_own_forward_and_stop_compiling(tmp_pat
 
 def test_compiled_layers_record_and_replay_routes(tmp_path, monkeypatch, kernel_in_torch):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
-    monkeypatch.setattr("truestep.models.decoding.cpu_kernels.build_kernels", lambda: None)  # as on a GPU
+    monkeypatch.setattr("truestep.models.cpu_kernels.build_kernels", lambda: None)  # as on a GPU
     path = tiny.save_model(tmp_path, "qwen3_moe", head_dim=16, num_hidden_layers=9)
     parts = naive.build(path, rollout=test_routes.ROLLOUT, engine={"gradient_checkpointing": True})
     parts.model.features = replace(parts.model.features, flex_attention=True, paged_kernel=True, compiled_layers=True)

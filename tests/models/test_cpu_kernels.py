@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import shlex
@@ -15,9 +16,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from truestep.models.decoding import cpu_kernels
-from truestep.models.decoding.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
+from truestep.models import cpu_kernels
+from truestep.models.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
+from truestep.models.cpu_kernels.elementwise import RmsNorm, SwiGlu
+from truestep.models.cpu_kernels.tree_attention import TreeAttention
 from truestep.models.decoding.paged_decoder import PagedDecoder
+from truestep.models.packing import hidden_states
+from truestep.models.probes.fast_paths import own_states, probe_rollouts
 from truestep.records import Prompt, Request
 
 widths = st.integers(1, 9).map(lambda count: 16 * count)
@@ -33,12 +38,20 @@ def compiler(tmp_path_factory):
         pytest.skip("no C compiler with OpenMP")
 
 
+@contextlib.contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture
 def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+    with using_threads(3):
+        yield
 
 
 @pytest.fixture(scope="module", params=["-march=native", "-U__AVX__", "-D__AVX512F__"])
@@ -48,7 +61,7 @@ def kernels(request, compiler):
         flags = [request.param if flag == "-march=native" else flag for flag in cpu_kernels._FLAGS]
         patch.setattr(cpu_kernels, "_FLAGS", flags)
         built = build_kernels.__wrapped__()
-    assert built, "cpu_kernels.c does not compile"
+    assert built, "the kernels do not compile"
     return built
 
 
@@ -70,6 +83,137 @@ def test_the_linear_kernel_is_right_for_every_count_of_rows(kernels, three_threa
     weight, inputs = torch.randn(outputs, 48), torch.randn(65, 48)
     for rows in range(66):
         close(kernels.linear(weight, None, inputs[:rows]), inputs[:rows].double() @ weight.double().T)
+
+
+def assert_same_with_gradients(ours, reference, *inputs, atol=1e-4):
+    """The reference gets them in fp64."""
+    sides = []
+    for function, dtype in ((ours, torch.float32), (reference, torch.float64)):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        outputs = function(*leaves)
+        direction = torch.randn(outputs.shape[::-1], generator=torch.Generator().manual_seed(0)).permute(
+            *reversed(range(outputs.ndim))
+        )
+        sides.append([x.double() for x in (outputs, *torch.autograd.grad(outputs, leaves, direction.to(dtype)))])
+    torch.testing.assert_close(*sides, rtol=1e-5, atol=atol)
+
+
+@st.composite
+def forests(draw):
+    """`ends` of trees that lie depth first. Each branch leaves the last path somewhere."""
+    ends, path = [], []
+    for length in draw(st.lists(st.sampled_from([1, 2, 7, 16, 49, 110]), min_size=1, max_size=5)):
+        path = path[: draw(st.integers(0, len(path)))] + list(range(len(ends), len(ends) + length))
+        ends += [0] * length
+        for place in path:
+            ends[place] = len(ends)
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+@given(
+    ends=forests(),
+    heads=st.integers(1, 3),
+    group=st.sampled_from([1, 3, 7]),
+    width=widths,
+    sharpness=st.sampled_from([1, 20]),
+    known=st.sampled_from([0, 0.4]),
+    threads=st.sampled_from([1, 2, 3]),
+)
+def test_tree_attention_and_its_gradient_equal_a_masked_softmax(
+    kernels, ends, heads, group, width, sharpness, known, threads
+):
+    torch.manual_seed(len(ends))
+    places, scale = torch.arange(len(ends)), sharpness / width**0.5
+    asking = places[int(known * len(ends)) :, None]
+    query, (key, value) = torch.randn(1, heads * group, len(asking), width), torch.randn(2, 1, len(ends), heads, width)
+
+    def masked(query, key, value):
+        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+        scores = (query @ key.mT * scale).masked_fill((places > asking) | (asking >= ends), -torch.inf)
+        return (scores.softmax(3) @ value).transpose(1, 2)
+
+    with using_threads(threads):
+        assert_same_with_gradients(
+            lambda *three: TreeAttention.apply(kernels, *three, ends, scale),
+            masked,
+            *(query, key.transpose(1, 2), value.transpose(1, 2)),
+            atol=2e-5 * sharpness**2,
+        )
+
+
+@pytest.mark.parametrize(("rows", "width", "size"), [(1, 16, 1e-3), (5, 48, 1), (700, 64, 40)])
+def test_the_norm_and_swiglu_and_their_gradients_equal_torchs(kernels, three_threads, rows, width, size):
+    torch.manual_seed(0)
+    (inputs, up), weight, down = torch.randn(2, 1, rows, width), torch.randn(width), torch.randn(24, width) / 40
+    assert_same_with_gradients(
+        lambda x, w: RmsNorm.apply(kernels, x, w, 1e-5),
+        lambda x, w: nn.functional.rms_norm(x, [width], w, 1e-5),
+        *(size * inputs, weight),
+    )
+    silu = nn.functional.silu
+    assert_same_with_gradients(
+        lambda gate, up: SwiGlu.apply(kernels, gate, up, None), lambda gate, up: silu(gate) * up, size * inputs, up
+    )
+    assert_same_with_gradients(
+        lambda *three: SwiGlu.apply(kernels, *three),
+        lambda gate, up, down: (silu(gate) * up) @ down.T,
+        *(size * inputs, up, down),
+        atol=1e-4 * max(1, size),
+    )
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize(
+    ("family", "model", "kinds"),
+    [
+        ("llama", {}, {"TreeAttention", "RmsNorm", "SwiGlu"}),
+        ("qwen3", {"lora": {"rank": 2}}, {"TreeAttention", "RmsNorm", "SwiGlu"}),
+        ("qwen3_moe", {}, {"TreeAttention", "RmsNorm"}),
+        ("gemma2", {}, set()),  # it has a soft cap, another norm and another activation
+    ],
+)
+def test_training_takes_the_kernels_that_fit_and_has_the_models_own_gradient(
+    compiler, tmp_path, family, model, kinds, recomputes
+):
+    path = tiny.save_model(tmp_path, family, head_dim=16, intermediate_size=48)
+    model = naive.build(path, model=model).model
+    weights, rollouts = [p for p in model.module.parameters() if p.requires_grad], probe_rollouts(model, (30, 9), 4, 5)
+    with model.recomputing(recomputes):
+        states = hidden_states(model, rollouts)
+    nodes, seen = [states.grad_fn], set()
+    while nodes:
+        seen.add(node := nodes.pop())
+        nodes += [one for one, _ in node.next_functions if one and one not in seen]
+    names = {type(node).__name__.partition("Backward")[0] for node in seen}
+    assert names & {"TreeAttention", "RmsNorm", "SwiGlu"} == kinds
+    direction = torch.randn(states.shape)
+    ours, own = (
+        torch.autograd.grad(x, weights, direction, allow_unused=True) for x in (states, own_states(model, rollouts))
+    )
+    torch.testing.assert_close(*([x.to_dense() for x in side] for side in (ours, own)), rtol=1e-3, atol=1e-3)
+
+
+def test_the_last_mlp_leaves_out_the_places_that_nothing_reads(compiler, tiny_llama):
+    model, rows = naive.build(tiny_llama).model, []
+    rollouts = probe_rollouts(model, (30, 9), 4, 5)
+    for layer in model.module.model.layers:
+        layer.mlp.up_proj.forward = lambda x, own=layer.mlp.up_proj.forward: rows.append(x.shape[1]) or own(x)
+    states = hidden_states(model, rollouts)
+    assert (rows[0], rows[-1]) == (35 + 4 * 4, 2 + 4 * 4)
+    torch.testing.assert_close(states, own_states(model, rollouts), rtol=0, atol=1e-4)
+
+
+def test_a_part_whose_code_differs_at_all_keeps_its_own(compiler, tmp_path):
+    model = naive.build(tiny.save_model(tmp_path, intermediate_size=48)).model
+    mlp, rollouts = model.module.model.layers[0].mlp, probe_rollouts(model, (30, 9), 4, 5)
+
+    class Clamped(type(mlp)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=0)) * self.up_proj(x))
+
+    mlp.__class__ = Clamped
+    del model._fused_layers
+    torch.testing.assert_close(hidden_states(model, rollouts), own_states(model, rollouts), rtol=0, atol=1e-4)
 
 
 @given(case=paged.cases(sizes=widths), sharpness=st.sampled_from([1, 40]))

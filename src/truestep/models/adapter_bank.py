@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from truestep.models.attention import OneToken
+from truestep.models.cpu_kernels import kernels_for
 from truestep.models.cuda_graphs import Graphed
-from truestep.models.decoding.cpu_kernels import kernels_for
 from truestep.models.head import LinearHead
 from truestep.models.language_model import LanguageModel
 from truestep.models.layers import wrapped_forwards

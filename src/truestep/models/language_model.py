@@ -19,6 +19,7 @@ from truestep.models.attention.branches import BranchLayout
 from truestep.models.attention.context import ContextSplit
 from truestep.models.attention.flex import BLOCK, SHORTEST, FlexLayout
 from truestep.models.compiling import Compiler
+from truestep.models.cpu_kernels.elementwise import FusedLayers
 from truestep.models.cuda_graphs import Graphed
 from truestep.models.head import LinearHead, Logits
 from truestep.models.layers import decoder_layers, recomputed, tower_layers, wrapped_forwards
@@ -26,7 +27,7 @@ from truestep.models.prefix_tree import PrefixTree
 from truestep.models.routing import Routers, Routing
 from truestep.models.vision import ImageEncoder, ImageFeatures, has_multi_axis_positions
 from truestep.models.vocabulary import IMPOSSIBLE, Vocabulary
-from truestep.system.devices import device_limits, send
+from truestep.system.devices import device_limits, is_cpu, send
 
 logger = logging.getLogger(__name__)
 
@@ -133,9 +134,13 @@ class LanguageModel:
         images: ImageFeatures | None = None,
         layout: Layout | None = None,
         routing: Routing | None = None,
+        read: Tensor | None = None,
         **inputs: Any,
     ) -> tuple[Tensor, Any]:
-        """ids [B, N], positions [A, B, N] -> what the head would be given, [B, N, H], and the model's output."""
+        """ids [B, N], positions [A, B, N] -> what the head would be given, [B, N, H], and the model's output.
+
+        With `read`, the states at all other places may be wrong.
+        """
         captured: list[Tensor] = []
 
         def capture(hidden: Tensor) -> Tensor:
@@ -149,6 +154,8 @@ class LanguageModel:
                 inputs["truestep_layout"] = layout
             if layout and layout.compiles and self.features.compiled_layers:
                 fast_paths.enter_context(self.compiler.compiling(self._layers, ids.numel(), self.fall_back))
+            if layout and is_cpu(self.device) and not self.features.compiled_layers:
+                fast_paths.enter_context(self._fused_layers.active(read))
             if routing:
                 fast_paths.enter_context(routing.in_layers(self._layers))
             if self._recomputes:  # outside the compiler, which refuses a checkpoint around what `transformers` does
@@ -187,6 +194,10 @@ class LanguageModel:
     @cached_property
     def _layers(self) -> list[torch.nn.Module]:
         return decoder_layers(self.module)
+
+    @cached_property
+    def _fused_layers(self) -> FusedLayers:
+        return FusedLayers(self._layers)
 
     @contextlib.contextmanager
     def _head_input(self, swap: Callable[[Tensor], Tensor]) -> Iterator[None]:

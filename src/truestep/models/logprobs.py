@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,9 @@ from truestep.models.language_model import LanguageModel
 from truestep.models.values import values_of
 from truestep.models.vocabulary import IMPOSSIBLE
 from truestep.records import ForwardOptions, ForwardOutput, Prompt, Rollout, Support
-from truestep.system.devices import send
+from truestep.system.devices import is_cpu, send
+
+_CACHED_LOGITS = 2**18
 
 
 class LogprobHead:
@@ -106,7 +109,28 @@ class LogprobHead:
         return over_own_ids
 
     def divergence(self, function: Callable[[Tensor, Tensor], Tensor], student: Tensor, teacher: Tensor) -> Tensor:
-        return function(student, teacher)
+        return _InBlocks.apply(function, student, teacher) if is_cpu(student.device) else function(student, teacher)
+
+
+class _InBlocks(torch.autograd.Function):
+    """A function of each row, a few rows at a time: its many temporaries then stay in a CPU's cache."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[Tensor, Tensor], Tensor], student: Tensor, teacher: Tensor) -> Tensor:
+        ctx.function, ctx.rows = function, max(1, _CACHED_LOGITS // student.shape[1])
+        ctx.save_for_backward(student, teacher)
+        return torch.cat(list(map(function, student.split(ctx.rows), teacher.split(ctx.rows))))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor, None]:
+        student, teacher = ctx.saved_tensors
+        to_student = torch.empty_like(student)
+        blocks = (x.split(ctx.rows) for x in (student.detach(), teacher, gradients[0], to_student))
+        for own, taught, to_values, to_own in zip(*blocks, strict=True):
+            with torch.enable_grad():
+                values = ctx.function(own.requires_grad_(), taught)
+            to_own.copy_(*torch.autograd.grad(values, own, to_values))
+        return None, to_student, None
 
 
 def cut_for_head(model: LanguageModel, rollouts: Sequence[Rollout], options: ForwardOptions) -> list[list[Rollout]]:

@@ -15,6 +15,7 @@ from truestep.models.router_losses import Places, RouterWatch
 from truestep.models.routing import Routers
 from truestep.models.vision import continued_positions, has_multi_axis_positions, prompt_positions
 from truestep.records import Prompt, Rollout, Transcript
+from truestep.system.devices import is_cpu
 
 
 def plan_micro_batches(
@@ -67,7 +68,8 @@ def hidden_states(model: LanguageModel, rollouts: Sequence[Rollout], watch: Rout
         ids, positions, prompts, paths, index = _padded(model.module, _transcripts(rollouts))
         length, held, images = ids.numel(), slice(None), model.images.encode(prompts)
     routing = model.routing(given_routes(model.routers, rollouts, paths, length)[held] if model.routers else None)
-    hidden = split.picked(model.forward(ids, positions, images, layout, routing)[0].flatten(0, 1), index)
+    read = index.unique() if layout and split.size == 1 and is_cpu(model.device) else None
+    hidden = split.picked(model.forward(ids, positions, images, layout, routing, read)[0].flatten(0, 1), index)
     places = Places(paths, index, length, held, split.summed)
     return (watch or RouterWatch()).see(routing, places, hidden) if routing else hidden
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.config import Sampling
-from truestep.models.decoding.cpu_kernels import linear_kernels
+from truestep.models.cpu_kernels import linear_kernels
 from truestep.models.decoding.decoders import open_decoder
 from truestep.models.language_model import LanguageModel
 from truestep.models.sizes import Sizes

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truestep.config import Sampling
 from truestep.models.adapter_bank import AdapterBank
-from truestep.models.decoding.cpu_kernels import linear_kernels
+from truestep.models.cpu_kernels import linear_kernels
 from truestep.models.decoding.decoders import Decoder, open_decoder
 from truestep.models.decoding.distribution import Draws, draw
 from truestep.models.decoding.paged_decoder import PAGES_AT_ONCE

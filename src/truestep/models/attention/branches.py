@@ -1,4 +1,4 @@
-"""Attention over a prefix tree by one call of torch's own for each branch: the plain path, for every device."""
+"""Attention over a prefix tree by our kernel for CPUs, or on any device by a call of torch's own for each branch."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from truestep.models.attention import Style, at_least_fp32
+from truestep.models.cpu_kernels import kernels_for
+from truestep.models.cpu_kernels.tree_attention import WIDEST_HEAD, TreeAttention
 from truestep.models.prefix_tree import PrefixTree
 from truestep.system.devices import fuses_grouped_heads, is_cpu
 
@@ -23,8 +25,13 @@ class BranchLayout:
         cuts = np.unique([*starts, *forks, len(tree)])
         self._added, self._node_lengths = np.diff([known, *starts[1:], len(tree)]).tolist(), np.diff(cuts).tolist()
         self._nodes = [np.flatnonzero(np.isin(cuts, branch.path)).tolist() for branch in tree.branches]
+        self._ends, self._longest = torch.from_numpy(tree.ends), max(len(branch.path) for branch in tree.branches)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        is_plain = style.softcap is None and (style.window or self._longest) >= self._longest
+        is_alike = query.dtype == key.dtype == value.dtype and key.shape == value.shape and key.shape[3] <= WIDEST_HEAD
+        if is_plain and is_alike and len(key) == 1 and (kernels := kernels_for(key[0, 0, 0])):
+            return TreeAttention.apply(kernels, query, key, value, self._ends, style.scale)
         # Split along the tokens of [B, N, heads, D], which is how they lie in memory and how gradients are wanted.
         keys, values = (x.transpose(1, 2).split(self._node_lengths, dim=1) for x in (key, value))
         outputs = [

@@ -189,7 +189,8 @@ class PagedDecoder:
         targets = varying(send(torch.tensor(np.pad(pages, (0, len(tree) - len(pages)))), model.device), 0)
         storing = PerLayer([Storing(layout, layer, targets, layout.compiles) for layer in self._cache.layers])
         images, routing = model.images.encode(tree.prompts), model.routing()
-        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], images, storing, routing)
+        read = torch.from_numpy(np.unique([path[-1] for path in tree.paths]))
+        hidden, _ = model.forward(tree.ids[None], tree.positions[:, None], images, storing, routing, read)
         self._cache.store_routes(targets, routing)
         return hidden
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.models.attention import Layout, Style, at_least_fp32
-from truestep.models.decoding.cpu_kernels import kernels_for
+from truestep.models.cpu_kernels import kernels_for
 from truestep.models.decoding.paged_cache import LayerCache, PagedCache
 from truestep.system.devices import send
 

@@ -1,4 +1,4 @@
-"""Builds `cpu_kernels.c`, where a C compiler is at hand, and calls it on tensors. Nothing here has a gradient."""
+"""Builds the kernels in this folder, where a C compiler is at hand, and calls those for decoding on tensors."""
 
 import contextlib
 import ctypes
@@ -27,11 +27,16 @@ _MAX_ROWS = 64  # with more, the weights' way from memory counts for little, and
 
 class Kernels:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
+        self.library = library
         library.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 4]
         library.attend.argtypes = [*[c_void_p] * 9, c_float, *[c_long] * 10]
         library.adapt.argtypes = [*[c_void_p] * 5, *[c_long] * 5]
-        library.linear.restype = library.attend.restype = library.adapt.restype = None
+        library.attend_in_tree.argtypes = [*[c_void_p] * 5, c_long]
+        library.attend_in_tree_backward.argtypes = [*[c_void_p] * 8, c_long, c_long]
+        library.rms_norm.argtypes = [*[c_void_p] * 3, c_float, *[c_long] * 3]
+        library.rms_norm_backward.argtypes = [*[c_void_p] * 5, c_float, *[c_long] * 3]
+        library.swiglu.argtypes = [*[c_void_p] * 3, c_long, c_long]
+        library.swiglu_backward.argtypes = [*[c_void_p] * 5, c_long, c_long]
 
     def linear(self, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
         (outputs, width), shape = weight.shape, inputs.shape
@@ -40,7 +45,7 @@ class Kernels:
             return F.linear(inputs, weight, bias)
         inputs, result = inputs.contiguous(), inputs.new_empty((*shape[:-1], outputs))
         pointers = result.data_ptr(), inputs.data_ptr(), weight.data_ptr()
-        self._library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
+        self.library.linear(*pointers, rows, outputs, width, torch.get_num_threads())
         return result if bias is None else result.add_(bias)
 
     def adapt(self, outputs: Tensor, inputs: Tensor, down: Tensor, up: Tensor, adapters: Tensor) -> Tensor:
@@ -52,7 +57,7 @@ class Kernels:
         assert inputs.numel() == rows * width and outputs.numel() == rows * up.shape[2]
         inputs = inputs.contiguous()
         pointers = (x.data_ptr() for x in (outputs, inputs, down, up, adapters))
-        self._library.adapt(*pointers, rows, up.shape[2], width, rank, torch.get_num_threads())
+        self.library.adapt(*pointers, rows, up.shape[2], width, rank, torch.get_num_threads())
         return outputs
 
     def attend(
@@ -76,7 +81,7 @@ class Kernels:
             query.new_zeros(count, 1, heads * group, width),
             query.new_empty(threads, group, longest + 16),
         )
-        self._library.attend(
+        self.library.attend(
             *(x.data_ptr() for x in (outputs, query, key, value, scratch, *pools, table, rows)),
             *(scale, count, rows.shape[1], heads, group, width, pools[0].shape[1], longest, window or longest),
             *(scratch.shape[2], threads),
@@ -86,10 +91,11 @@ class Kernels:
 
 def kernels_for(*operands: Tensor) -> Kernels | None:
     """None unless all of these weights or caches suit the kernels, and those can be built."""
-    suited = all(
-        is_cpu(x.device) and x.dtype == torch.float32 and x.is_contiguous() and x.shape[-1] % 16 == 0 for x in operands
-    )
-    return build_kernels() if suited and not torch.is_autocast_enabled("cpu") else None
+    for x in operands:
+        is_plain = type(x) in (Tensor, nn.Parameter) and is_cpu(x.device) and x.dtype is torch.float32
+        if not (is_plain and x.is_contiguous() and x.shape[-1] % 16 == 0):
+            return None
+    return None if torch.is_autocast_enabled("cpu") else build_kernels()
 
 
 @cache
@@ -98,13 +104,15 @@ def build_kernels() -> Kernels | None:
     if sys.platform != "linux":  # elsewhere, a second OpenMP runtime beside torch's can abort the process
         return None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a library that is in use
-        source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "cpu_kernels.so"))
+        sources, library = sorted(Path(__file__).parent.glob("*.c")), str(Path(folder, "cpu_kernels.so"))
         try:
             compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, *_FLAGS, source, "-o", library], check=True, capture_output=True, timeout=120)
+            subprocess.run(
+                [*compiler, *_FLAGS, *sources, "-o", library, "-lm"], check=True, capture_output=True, timeout=120
+            )
             return Kernels(ctypes.CDLL(library))
         except (OSError, ValueError, subprocess.SubprocessError):
-            logger.info("Sampling on this CPU would be faster with a C compiler that has OpenMP, as `cc` or in CC.")
+            logger.info("This CPU would be faster with a C compiler that has OpenMP, as `cc` or in CC.")
             return None
 
 

@@ -1,49 +1,20 @@
-/* The products and the attention of a decoding step on a CPU, in fp32. `cpu_kernels.py` builds and calls this.
+/* The products and the attention of a decoding step on a CPU, in fp32.
  *
  * With so few rows, reading the weights and the cache from memory takes about as long as multiplying by them. MKL and
  * oneDNN do one and then the other. These fetch what comes next, from `ahead` on, while they multiply.
  *
  * Every width is a multiple of 16. A tile at an edge repeats its last row or column, so that it reads nothing beyond.
  */
-#include <math.h>
-#include <omp.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
+#include "vectors.h"
 
 /* A tile's 12 sums, 3 left factors and 1 right factor fill AVX2's 16 registers. */
 #define ROWS 3
 #define COLUMNS 4
-#define LANE_COLUMNS 8 /* more rows of a weight that is 1,024 wide would evict each other from an 8-way cache */
+/* More rows of a weight that is 1,024 wide would evict each other from an 8-way cache. AVX2 has registers for 6. */
+#define LANE_COLUMNS (LANES == 16 ? 8 : 6)
 #define ADAPTED_AT_ONCE 12 /* neighbouring rows of one adapter, that a thread takes */
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define INLINE static inline __attribute__((always_inline))
-
-typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
-typedef int32_t integers __attribute__((vector_size(sizeof(vector))));
-typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float)), may_alias));
-
-/* Volatile, or the compiler would load it again for each use. */
-#define LOAD(address) (*(const volatile vector *)(address))
 /* The address may lie past the end of an array, as a prefetch never faults. */
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
-
-INLINE quad folded(vector whole) {
-    union { vector whole; quad parts[LANES / 4]; } view = {whole};
-    quad sum = view.parts[0];
-    EACH(part, LANES / 4 - 1) sum += view.parts[part + 1];
-    return sum;
-}
 
 INLINE quad total_of_each(const vector sums[COLUMNS]) {
     quad a = folded(sums[0]), b = folded(sums[1]), c = folded(sums[2]), d = folded(sums[3]);
@@ -100,7 +71,7 @@ INLINE void add_weighted(
     }
 }
 
-/* result [rows, 8], `stride` apart = lanes [blocks, width] x weight [8, width]^T, where each lane is a row's. */
+/* result [rows, columns], `stride` apart = lanes [blocks, width] x weight [columns, width]^T. A lane is a row's. */
 INLINE void lane_products(
     float *result, long stride, const vector *lanes, long rows, int blocks, const float *weight, long width,
     uintptr_t ahead, long fetched_per_turn
@@ -115,7 +86,7 @@ INLINE void lane_products(
         EACH(c, LANE_COLUMNS) result[row * stride + c] = totals[row / LANES][c][row % LANES];
 }
 
-/* `linear` with no sums across lanes, which are dear with 16 of them. Returns 0, and does nothing, without memory. */
+/* `linear` with no sums across lanes, which are dear. Returns 0, and does nothing, without memory. */
 static int linear_in_lanes(
     float *result, const float *inputs, const float *weight, long rows, long outputs, long width, long threads
 ) {
@@ -131,7 +102,8 @@ static int linear_in_lanes(
                 EACH(i, 16) ((float *)(lanes + row / LANES * width + at + i))[row % LANES] =
                     inputs[MIN(row, rows - 1) * width + at + i];
 #pragma omp for schedule(static)
-        for (long output = 0; output < outputs; output += LANE_COLUMNS) {
+        for (long wanted = 0; wanted < outputs; wanted += LANE_COLUMNS) {
+            long output = MIN(wanted, outputs - LANE_COLUMNS);
             const float *right = weight + output * width;
             uintptr_t ahead = (uintptr_t)right + sizeof(float) * (LANE_COLUMNS * width + 256);
             for (long row = 0; row < rows; row += 2 * LANES, ahead += fetched_per_turn * width) {
@@ -150,7 +122,8 @@ static int linear_in_lanes(
 
 /* result [rows, outputs] = inputs [rows, width] x weight [outputs, width]^T. `outputs` is a multiple of 4. */
 void linear(float *result, const float *inputs, const float *weight, long rows, long outputs, long width, long threads) {
-    int fills_lanes = LANES == 16 && rows > 12 && outputs % LANE_COLUMNS == 0;
+    long idle_lanes = (LANES - rows % LANES) % LANES;
+    int fills_lanes = rows > 12 && outputs >= LANE_COLUMNS && (LANES == 16 || (LANES == 8 && idle_lanes <= rows / 7));
     if (fills_lanes && linear_in_lanes(result, inputs, weight, rows, outputs, width, threads)) return;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (long output = 0; output < outputs; output += COLUMNS)
@@ -181,29 +154,16 @@ void adapt(
     }
 }
 
-/* For x <= 0. It is 2^n e^r with |r| <= ln(2) / 2, where eight terms of the series reach fp32's precision. */
-INLINE vector exponential(vector x) {
-    integers n = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
-    vector whole = __builtin_convertvector(n, vector);
-    vector r = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = {0}; /* the first product is exact */
-    EACH(term, 8) series = 1 + series * r * (1.0f / (8 - term));
-    return (vector)((integers)(series * (vector)((n + 127) << 23)) & ~(x < -87.0f));
-}
-
 /* In place. The line has room up to the next multiple of LANES. */
 INLINE void softmax(float *line, long length, float scale) {
     for (long at = length; at % LANES; at++) line[at] = -INFINITY;
     vector largest = LOAD(line), sums = {0};
-    for (long at = 0; at < length; at += LANES) {
-        integers is_larger = LOAD(line + at) > largest;
-        largest = (vector)(((integers)LOAD(line + at) & is_larger) | ((integers)largest & ~is_larger));
-    }
-    float top = largest[0], total = 0;
+    for (long at = 0; at < length; at += LANES) largest = larger(LOAD(line + at), largest);
+    float top = largest[0];
     EACH(lane, LANES) top = MAX(top, largest[lane]);
     for (long at = 0; at < length; at += LANES)
         sums += *(vector *)(line + at) = exponential((LOAD(line + at) - top) * scale);
-    EACH(lane, LANES) total += sums[lane];
-    for (long at = 0; at < length; at += LANES) *(vector *)(line + at) *= 1 / total;
+    for (long at = 0; at < length; at += LANES) *(vector *)(line + at) *= 1 / total(sums);
 }
 
 /* How many of a line's tokens, from `token` to `stop`, lie on pages side by side. */
