@@ -190,7 +190,9 @@ def test_training_takes_the_kernels_that_fit_and_has_the_models_own_gradient(
     ours, own = (
         torch.autograd.grad(x, weights, direction, allow_unused=True) for x in (states, own_states(model, rollouts))
     )
-    torch.testing.assert_close(*([x.to_dense() for x in side] for side in (ours, own)), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        *([x.to_dense() for x in side if x is not None] for side in (ours, own)), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_the_last_mlp_leaves_out_the_places_that_nothing_reads(compiler, tiny_llama):
