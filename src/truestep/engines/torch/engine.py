@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -105,6 +105,7 @@ class TorchEngine(MicroBatchLoop):
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
             _add_gradients_by_row(model)
+            _give_gradients_a_place(self._trained.values())
         self.optimizer = MasterOptimizer(self._trained, optimizer)
         self._may_recompute = config.gradient_checkpointing is not False
         self._last_micro_batch = (0, False)  # its tokens, and whether it could be cut
@@ -210,6 +211,17 @@ class TorchEngine(MicroBatchLoop):
             gradient = torch.cat([torch.zeros_like(part) if part.grad is None else part.grad for part in parts])
             del parts, states, value
             hidden.backward(gradient)
+
+
+def _give_gradients_a_place(weights: Iterable[Tensor]) -> None:
+    """Made in a backward pass, they would lie scattered where the next micro-batch's activations need whole blocks."""
+
+    def move(place: Tensor, weight: Tensor) -> None:
+        if weight.grad is not place and weight.grad is not None:
+            weight.grad = place.copy_(weight.grad)
+
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(partial(move, torch.empty_like(weight)))
 
 
 def _add_gradients_by_row(model: LanguageModel) -> None:
