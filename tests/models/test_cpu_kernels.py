@@ -17,11 +17,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from truestep.models import cpu_kernels
+from truestep.models.attention import Style
+from truestep.models.attention.branches import BranchLayout
 from truestep.models.cpu_kernels import Kernels, build_kernels, kernels_for, linear_kernels
 from truestep.models.cpu_kernels.elementwise import RmsNorm, SwiGlu
 from truestep.models.cpu_kernels.tree_attention import TreeAttention
 from truestep.models.decoding.paged_decoder import PagedDecoder
 from truestep.models.packing import hidden_states
+from truestep.models.prefix_tree import pack
 from truestep.models.probes.fast_paths import own_states, probe_rollouts
 from truestep.records import Prompt, Request
 
@@ -139,6 +142,17 @@ def test_tree_attention_and_its_gradient_equal_a_masked_softmax(
             *(query, key.transpose(1, 2), value.transpose(1, 2)),
             atol=2e-5 * sharpness**2,
         )
+
+
+@pytest.mark.parametrize("number", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", range(3), ids=["query", "key", "value"])
+def test_a_number_that_is_not_finite_shows_in_its_own_sequence_alone(compiler, tiny_llama, place, number):
+    prompts = [Prompt(torch.tensor([first, 5, 6])) for first in (7, 8, 9)]
+    tree = pack(naive.load(tiny_llama), [(prompt, prompt.ids[:0]) for prompt in prompts])
+    three = torch.rand(3, 1, 2, len(tree), 16)
+    three[place, :, :, 3] = number
+    outputs = BranchLayout(tree).attend(*three, Style(0.25, None, None))
+    assert outputs.isfinite().view(3, -1).all(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(("rows", "width", "size"), [(1, 16, 1e-3), (5, 48, 1), (700, 64, 40)])

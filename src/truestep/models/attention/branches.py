@@ -30,7 +30,9 @@ class BranchLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         is_plain = style.softcap is None and (style.window or self._longest) >= self._longest
         is_alike = query.dtype == key.dtype == value.dtype and key.shape == value.shape and key.shape[3] <= WIDEST_HEAD
-        if is_plain and is_alike and len(key) == 1 and (kernels := kernels_for(key[0, 0, 0])):
+        kernels = kernels_for(key[0, 0, 0]) if is_plain and is_alike and len(key) == 1 else None
+        # The kernel gives other sequences' values a weight of 0, through which a NaN would still pass.
+        if kernels and value.detach().sum().isfinite():
             return TreeAttention.apply(kernels, query, key, value, self._ends, style.scale)
         # Split along the tokens of [B, N, heads, D], which is how they lie in memory and how gradients are wanted.
         keys, values = (x.transpose(1, 2).split(self._node_lengths, dim=1) for x in (key, value))

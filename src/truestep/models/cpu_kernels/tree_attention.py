@@ -57,6 +57,7 @@ def _described(query: Tensor, key: Tensor, value: Tensor, ends: Tensor, scale: f
     """Also each thread's room for the keys that a block sees."""
     (batch, heads, tokens, width), queries = key.shape, query.shape[1]
     assert batch == 1 and value.shape == key.shape and queries <= tokens == len(ends) and width <= WIDEST_HEAD
+    assert len(query) == 1 and query.shape[2] % heads == 0 and query.shape[3] == width and ends.dtype == torch.int32
     pointers = key.data_ptr(), value.data_ptr(), ends.data_ptr()
     tree = _Tree(*pointers, tokens, tokens - queries, heads, query.shape[2] // heads, width, scale)
-    return tree, torch.empty(torch.get_num_threads(), 2 * tokens, dtype=torch.long)
+    return tree, key.new_empty(torch.get_num_threads(), 2 * tokens, dtype=torch.long)
