@@ -32,6 +32,13 @@ def test_wide_supports_are_counted(recipe):
     assert "up to 1.5 GB for supports" in line and 1.5 <= float(re.search(r"about (\S+) GB", line)[1]) < 1.9
 
 
+def test_the_supports_of_steps_that_are_sampled_ahead_are_counted(recipe):
+    def gigabytes(*overrides):
+        return float(re.search(r"up to (\S+) GB", memory_line(recipe, "rollout.top_p=0.999", *overrides))[1])
+
+    assert gigabytes("sampler.max_staleness=3") == gigabytes("algorithm.resample_attempts=3") > 2 * gigabytes()
+
+
 @pytest.mark.parametrize("overrides", [(), ("rollout.top_k=64", "rollout.top_p=0.999"), ("algorithm.name=sft",)])
 def test_narrow_ones_and_none_are_not(recipe, overrides):
     assert re.fullmatch(r"Memory on cpu: about \S+ MB \([^;]*\), .*", memory_line(recipe, *overrides))

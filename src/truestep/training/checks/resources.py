@@ -131,7 +131,8 @@ def _support_bytes(recipe: Recipe, device: torch.device, tokens_per_pass: int, s
     tokens = rollout.max_new_tokens * (recipe.environment.max_turns if recipe.environment.plays else 1)
     tokens = min(tokens, recipe.environment.room(rollout.max_new_tokens))
     of_step, of_evaluation = (min(n * tokens * width, MAX_SUPPORT_IDS) for n in (trained, held_out))
-    on_host = int(max(attempts * of_step, of_evaluation) * _BYTES_PER_SUPPORT_ID * share)
+    ahead = recipe.sampler.max_staleness * of_step
+    on_host = int((max(attempts * of_step, of_evaluation) + ahead) * _BYTES_PER_SUPPORT_ID * share)
     on_host += of_step * _BYTES_PER_LOGGED_ID * recipe.log.supports
     return Counter({device: 4 * min(tokens_per_pass * width, of_step)}) | Counter({pick_device("cpu"): on_host})
 
