@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import forked
@@ -22,7 +23,10 @@ from vllm_helpers import at, worst_gap
 
 import truestep
 from truestep.engines.torch.engine import TorchEngine
+from truestep.environments.schedule import Schedule
 from truestep.records import Rollout
+from truestep.rollouts.completions import Completions
+from truestep.samplers.relay import Relay
 
 LOGGED = {"log": {"supports": True}}
 GIVEN = {"rewards": [toy.low_ids], "train_rows": toy.ROWS}
@@ -97,6 +101,36 @@ def test_each_token_is_weighed_against_its_own_version(tiny_llama, tmp_path, kep
     assert result.metrics[-1]["stale_logp_diff_abs_mean"] == pytest.approx(
         torch.cat(gaps).abs().mean().item(), abs=1e-4
     )
+
+
+def test_no_two_requests_draw_with_the_same_random_numbers(tiny_llama, tmp_path, monkeypatch):
+    """No log-prob would show that."""
+    seeds, extend = [], Relay._extend
+    monkeypatch.setattr(
+        Relay, "_extend", lambda relay, one, piece: seeds.append(one.rest.seed) or extend(relay, one, piece)
+    )
+    result = toy.train(tiny_llama, tmp_path, rollout=LONG_TURNS, sampler={"max_staleness": 2, "max_rows": 12}, steps=4)
+    assert versions.switches_in_a_turn(result) and len(set(seeds)) == len(seeds) > 4 * 8
+
+
+def test_nothing_goes_on_in_an_evaluation_or_after_the_last_step(serve, tiny_llama, tmp_path, monkeypatch):
+    def goes_on():
+        for thread in (threads := [one for one in threading.enumerate() if one.name == "truestep-ahead"]):
+            thread.join(0.3)
+        return any(thread.is_alive() for thread in threads)
+
+    def reward(completion_ids, **_):
+        seen.append(goes_on())
+        return toy.low_ids(completion_ids)
+
+    seen, begun, group = [], [], Completions.group
+    monkeypatch.setattr(Completions, "group", lambda *given: begun.append(given[2]) or group(*given))
+    sampler = at(serve(tiny_llama), max_staleness=3)
+    toy.train(tiny_llama, tmp_path, [reward], sampler=sampler, steps=2, eval_rows=toy.ROWS[:1])
+    assert seen[-2:] == [True, False] and len(begun) == 2 * 2
+    with built(tiny_llama, tmp_path / "own", sampler=sampler) as parts:
+        parts.rollouts.generate(parts.data.take(2), 1)
+    assert not goes_on()
 
 
 def test_a_cache_that_outlives_its_weights_raises_the_alarm(serve, tiny_llama, tmp_path, caplog, monkeypatch):
@@ -235,6 +269,50 @@ def test_nothing_is_kept_of_rows_that_were_trained(tiny_llama, tmp_path):
     finally:
         gc.unfreeze()
     assert 8 <= max(alive) <= 8 * 4
+
+
+def built(path, output, **sections):
+    return closing(truestep.build(toy.recipe(path, output, **{"sampler": {"max_staleness": 1}} | sections), **GIVEN))
+
+
+def test_a_loop_that_changes_its_rows_gets_groups_for_those(tiny_llama, tmp_path):
+    def reworded(rows):
+        return [replace(row, prompt="Say more.", from_question=False) for row in rows]
+
+    with built(tiny_llama, tmp_path, steps=6) as parts:
+        for step, change in enumerate([list, lambda rows: rows[:1], list, reworded, list, lambda rows: rows[::-1]], 1):
+            rows = change(parts.data.take(2))
+            assert [group[0].prompt.row for group in parts.rollouts.generate(rows, step)] == rows
+            parts.sampler.load_weights(parts.engine.weights(), step)
+
+
+def test_a_loop_that_takes_fewer_rows_keeps_to_the_staleness(tiny_llama, tmp_path):
+    with built(tiny_llama, tmp_path, rollout={"prompts_per_step": 3}, steps=6) as parts:
+        ages = []
+        for step, count in enumerate([3, 1, 1, 1, 1, 1], 1):
+            groups = parts.rollouts.generate(parts.data.take(count), step)
+            ages.append(max(step - 1 - one.weight_version for group in groups for one in group))
+            parts.sampler.load_weights(parts.engine.weights(), step)
+    assert ages == [0, 1, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_loop_can_go_on_after_it_was_interrupted(serve, tiny_llama, tmp_path, monkeypatch, is_served):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    def briefly(schedule, until, *others):
+        deadline = time.monotonic() + 20
+        run(schedule, lambda: until() or (time.monotonic() > deadline and pytest.fail("It waits for ever.")), *others)
+
+    run, sampler = Schedule.run, (at(serve(tiny_llama)) if is_served else {}) | {"max_staleness": 1}
+    monkeypatch.setattr(Schedule, "run", briefly)
+    with built(tiny_llama, tmp_path, sampler=sampler) as parts:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Relay, "_take_answers", interrupted)
+            parts.rollouts.generate(parts.data.take(2), 1)
+        rows = parts.data.take(2)
+        assert [group[0].prompt.row for group in parts.rollouts.generate(rows, 1)] == rows
 
 
 def killed_once(path, output, marker):

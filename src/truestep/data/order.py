@@ -1,7 +1,8 @@
 """The order of the training rows: a pure function of the position, so that a resumed run needs no other state."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +22,7 @@ class DataIterator:
     shuffle: bool
     position: int = 0
     ranks: Ranks = ONE_RANK
+    _given: Sequence[Row] = field(default=(), repr=False)
 
     def take(self, count: int) -> list[Row]:
         """Of that many, those that this rank holds."""
@@ -32,9 +34,14 @@ class DataIterator:
         def indices() -> list[int]:
             return [int(permutation(size, self.seed, epoch)[i]) if self.shuffle else i for epoch, i in places]
 
-        return (
+        self._given = (
             self.rows.dealt(indices, self.ranks) if isinstance(self.rows, RowSet) else [self.rows[i] for i in indices()]
         )
+        return list(self._given)
+
+    def has_just_given(self, rows: Sequence[Row]) -> bool:
+        """These very rows, and in this order."""
+        return len(rows) == len(self._given) and all(map(operator.is_, rows, self._given))
 
 
 @lru_cache(maxsize=2)

@@ -48,26 +48,32 @@ class Ahead:
     ) -> None:
         self._horizon, self._config, self._data = horizon, config, data
         self._sampler, self._player, self._ranks = sampler, player, ranks
-        self._relay = Relay(probes=len(ranks.share_of(ranks.held(range(_PROBES)))))
-        self._schedule = player.schedule(self._relay, config.samples_per_prompt)
+        self._rows_per_step = config.prompts_per_step  # a loop of one's own may take another number
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._relay = Relay(probes=len(self._ranks.share_of(self._ranks.held(range(_PROBES)))))
+        self._schedule = self._player.schedule(self._relay, self._config.samples_per_prompt)
         self._groups: dict[int, Future[list[Played]]] = {}  # this rank's, until they are trained
-        self._begun = range(0)  # by any rank
+        self._begun: dict[int, int] = {}  # by any rank, and in which step
         self._kept_stream: ExitStack | None = None
         self._meanwhile: tuple[threading.Event, Future[None]] | None = None
+        self._is_whole = True
 
     def take(
-        self, rows: Sequence[Row], step: int, live: Callable[[int], LiveCalls], probes: bool
+        self, rows: Sequence[Row], step: int, live: Callable[[int], LiveCalls], begins_step: bool
     ) -> tuple[dict[int, list[Played]], list[Rollout]]:
         """The groups of the rows that `data` has just given, by their places among those, and a few fresh samples."""
         end = self._data.position
         wanted = range(end - self._ranks.total(len(rows)), end)
+        self._rows_per_step = len(wanted) if begins_step else self._rows_per_step
         with self._sampling():
-            fresh = self._relay.probe(step) if probes else []
+            fresh = self._relay.probe(step) if begins_step else []
             self._begin(rows, wanted, step, live)
             due = {position: group for position, group in self._groups.items() if position in wanted}
             self._wait([*due.values(), *fresh])
         self._groups = {position: group for position, group in self._groups.items() if position >= end}
-        self._begun = range(end, self._begun.stop)
+        self._begun = {position: begun for position, begun in self._begun.items() if position >= end}
         groups = self._held([(position - wanted.start, group.result()) for position, group in due.items()])
         return dict(sorted(groups, key=lambda pair: pair[0])), self._held([probe.result() for probe in fresh])
 
@@ -81,6 +87,10 @@ class Ahead:
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
+        if not self._is_whole:  # a loop of one's own goes on after an error, which has left turns that never end
+            self.close()
+            self._start_afresh()
+        self._is_whole = False
         self.rest()
         with ExitStack() as stack:
             if not self._kept_stream:
@@ -90,29 +100,31 @@ class Ahead:
             yield
             if not self._kept_stream:
                 self._relay.break_off()
+        self._is_whole = True
 
     def _begin(self, rows: Sequence[Row], wanted: range, step: int, live: Callable[[int], LiveCalls]) -> None:
         """Those of the rows that are not under way, and then the next steps', which are only looked at."""
-        size, steps_left = self._config.prompts_per_step, max(0, self._horizon.total_steps - step)
-        if wanted.start not in self._begun:
-            self._groups, self._begun = {}, range(wanted.start, wanted.start)
-        self._queue(rows, wanted, live(step))
-        for ahead in range(1, 1 + min(self._horizon.max_staleness, steps_left)):
-            if positions := range(self._begun.stop, wanted.stop + ahead * size):
-                later = replace(self._data, position=positions.start).take(len(positions))
-                self._queue(later, positions, live(step + ahead))
+        staleness, steps_left = self._horizon.max_staleness, self._horizon.total_steps - step
+        if wanted.start not in self._begun or step - self._begun[wanted.start] > staleness:
+            self._groups, self._begun = {}, {}
+        self._queue(rows, wanted, step, live(step))
+        for ahead in range(1, 1 + min(staleness, steps_left)):
+            first = 1 + next(reversed(self._begun), wanted.stop - 1)
+            if positions := range(first, wanted.stop + ahead * self._rows_per_step):
+                later = replace(self._data, position=first).take(len(positions))
+                self._queue(later, positions, step, live(step + ahead))
 
-    def _queue(self, rows: Sequence[Row], positions: range, live: LiveCalls) -> None:
+    def _queue(self, rows: Sequence[Row], positions: range, step: int, live: LiveCalls) -> None:
         held = list(zip(self._ranks.held(positions), rows, strict=True))
         for position, row in self._ranks.share_of(held):
             if position not in self._begun:
-                step, slot = divmod(max(0, position), self._config.prompts_per_step)
-                seed = (self._data.seed, step + 1, 0, slot)
+                steps_before, slot = divmod(position, self._config.prompts_per_step)
+                seed = (self._data.seed, steps_before + 1, 0, slot)
                 play = self._player.group(
                     self._schedule, row, seed, self._config, self._config.samples_per_prompt, live
                 )
                 self._groups[position] = self._schedule.queue(play)
-        self._begun = range(self._begun.start, max(self._begun.stop, positions.stop))
+        self._begun |= {position: step for position in positions if position not in self._begun}
 
     def _wait(self, futures: Sequence[Future[Any]]) -> None:
         def run() -> bool:

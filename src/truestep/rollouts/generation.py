@@ -117,14 +117,12 @@ class Rollouts:
             _Notes(),
             self.config.model_copy(update={"temperature": temperature, "replay_routes": False}),
         )
-        if self.ahead:
-            self.ahead.rest()
         groups = self._in_step(rows, sampling, samples, (_EVALUATION_STEP, 0), step, first)
         return self._numbered(groups, self.ranks.places(), first)
 
     def _attempt(self, rows: Sequence[Row], step: int, attempt: int, first: int = 0) -> list[Group]:
         places: Iterable[int] = self.ranks.places()
-        if self.ahead:
+        if self.ahead and self.data.has_just_given(rows):  # a loop of one's own may have others, which nothing foresaw
             places, groups = self._begun_ahead(self.ahead, rows, step, attempt)
         else:
             groups = self._in_step(rows, self.config, self.config.samples_per_prompt, (step, attempt), step)
@@ -138,6 +136,8 @@ class Rollouts:
     def _in_step(
         self, rows: Sequence[Row], sampling: Sampling, samples: int, attempt: tuple[int, int], step: int, first: int = 0
     ) -> list[Group]:
+        if self.ahead:
+            self.ahead.rest()
         seeds = [(self.data.seed, *attempt, slot) for slot, _ in zip(self.ranks.places(first), rows, strict=False)]
         if self.player:
             played = self.player.play(list(zip(rows, seeds, strict=True)), sampling, samples, self._live_calls(step))
@@ -147,7 +147,7 @@ class Rollouts:
 
     def _begun_ahead(self, ahead: Ahead, rows: Sequence[Row], step: int, attempt: int) -> tuple[list[int], list[Group]]:
         """Also the groups' places among the rows of all ranks."""
-        by_place, fresh = ahead.take(rows, step, self._live_calls, probes=not attempt)
+        by_place, fresh = ahead.take(rows, step, self._live_calls, begins_step=not attempt)
         if not attempt:
             options = ForwardOptions(self.algorithm.options.temperature, self.algorithm.options.replay)
             outputs = self.engine.forward(fresh, options) if self.ranks.total(len(fresh)) else []
