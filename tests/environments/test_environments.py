@@ -1,6 +1,7 @@
 """Environments as people write them, in worker processes, and what becomes of their faults."""
 
 import inspect
+import io
 import os
 from functools import partial
 
@@ -30,6 +31,8 @@ from playground import (
 import truestep
 from truestep import Observation, RunFailed, UserError
 from truestep.environments import workers
+from truestep.environments.config import EnvironmentConfig
+from truestep.environments.environment import Environment
 
 ONE_EACH = {"prompts_per_step": 1, "samples_per_prompt": 6}
 
@@ -292,3 +295,12 @@ def test_check_plays_one_episode_and_a_resume_notices_an_edited_tool(agent, monk
     run("train", "recipes/r.yaml", "steps=2", "environment.workers=1", "environment.timeout=5")
     tool.write_text(tool.read_text().replace("a + b", "a - b"))
     assert "environment.tools.0: the content of" in run("train", "recipes/r.yaml", "steps=3", status=2)
+
+
+def test_an_object_that_responds_is_its_owners_to_close():
+    class User(io.StringIO):
+        def __call__(self, messages):
+            return None
+
+    Environment(EnvironmentConfig(respond=(user := User()), in_process=True)).close()
+    assert not user.closed

@@ -14,6 +14,7 @@ from truestep.environments.verl.config import VerlConfig
 from truestep.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 3
+_OTHER_PLAYERS = ("agent", "verifiers", "verl", "openenv")
 
 
 class EnvironmentConfig(Section):
@@ -63,6 +64,11 @@ class EnvironmentConfig(Section):
         return bool(self.tools or self.mcp or self.factories or self.respond or self.has_agent)
 
     @property
+    def played_by(self) -> str | None:
+        """The key by whose rules an episode goes, if not by truestep's. A recipe has at most one."""
+        return next((key for key in _OTHER_PLAYERS if getattr(self, key)), None)
+
+    @property
     def needs_prompts(self) -> bool:
         return bool(self.verl) or not (self.factories or self.has_agent)
 
@@ -96,15 +102,15 @@ class EnvironmentConfig(Section):
         return self.max_tokens or self.max_turns * max_new_tokens + replies
 
     @model_validator(mode="after")
-    def _check_agent_is_alone(self) -> Self:
-        if self.agent and self.model_copy(update={"agent": None}).plays:
-            raise ValueError("an agent brings its own tools and replies; remove the others, or environment.agent")
-        return self
-
-    @model_validator(mode="after")
-    def _check_verifiers_is_alone(self) -> Self:
-        if self.verifiers and self.model_copy(update={"verifiers": None}).plays:
-            raise ValueError("verifiers brings its own tools and replies; remove the others, or environment.verifiers")
+    def _check_combination(self) -> Self:
+        if not (key := self.played_by):
+            return self
+        if self.has_agent and self.model_copy(update={key: None}).plays:
+            subject = "an agent" if self.agent else key
+            raise ValueError(f"{subject} brings its own tools and replies; remove the others, or environment.{key}")
+        replaced = ["factory", *_OTHER_PLAYERS, *(["respond"] if self.openenv and self.openenv.text_field else [])]
+        if other := next((name for name in replaced if name != key and getattr(self, name)), None):
+            raise ValueError(f"{key} takes the place of {other}; remove one")
         return self
 
     @model_validator(mode="before")
@@ -112,18 +118,6 @@ class EnvironmentConfig(Section):
     def _play_fewer_of_verifiers_at_once(cls, value: Any) -> Any:
         """Each of its episodes has processes of its own."""
         return {"concurrency": 32} | value if isinstance(value, dict) and value.get("verifiers") else value
-
-    @model_validator(mode="after")
-    def _check_openenv_is_alone(self) -> Self:
-        if self.openenv and (self.factory or (self.respond and self.openenv.text_field)):
-            raise ValueError(f"openenv takes the place of {'factory' if self.factory else 'respond'}; remove one")
-        return self
-
-    @model_validator(mode="after")
-    def _check_verl_is_alone(self) -> Self:
-        if self.verl and (self.factory or self.openenv):
-            raise ValueError(f"verl takes the place of {'factory' if self.factory else 'openenv'}; remove one")
-        return self
 
     @field_validator("examples")
     @classmethod

@@ -169,7 +169,7 @@ def _load(spec: Function, key: str) -> Callable[..., Any]:
 
 
 def _start(config: EnvironmentConfig, names: list[str], loaded: list[Callable[..., Any]]) -> Workers:
-    build = partial(_host, names, list(config.factories), config.max_reply_characters)
+    build = partial(_host, list(config.functions), names, list(config.factories), config.max_reply_characters)
     if config.in_process:
         return InProcess(build(lambda: loaded))
     try:
@@ -181,10 +181,13 @@ def _start(config: EnvironmentConfig, names: list[str], loaded: list[Callable[..
     return Pool(pickle.dumps(partial(build, load)), config.workers)
 
 
-def _host(names: list[str], kinds: list[str | None], limit: int, load: Callable[[], list[Callable[..., Any]]]) -> Host:
-    functions = iter(load())
-    tools, factories = ({key: next(functions) for key in keys} for keys in (names, kinds))
-    return Host(Functions(tools, factories, next(functions, None)), limit)  # type: ignore[arg-type]
+def _host(
+    keys: list[str], names: list[str], kinds: list[str | None], limit: int, load: Callable[[], list[Callable[..., Any]]]
+) -> Host:
+    by_key = dict(zip(keys, load(), strict=True))
+    tools = {name: by_key[f"environment.tools.{index}"] for index, name in enumerate(names)}
+    factories = {kind: by_key[factory_key(kind)] for kind in kinds}
+    return Host(Functions(tools, factories, by_key.get("environment.respond"), by_key.get("environment.agent")), limit)
 
 
 def _outline(key: str, spec: Function, tool: Callable[..., Any]) -> Outline | Description:

@@ -15,7 +15,7 @@ from truestep.environments.host import Host, Work
 from truestep.environments.jobs import Job, Raised
 from truestep.environments.parsing import Function, Said
 from truestep.environments.replies import Reply, error_reply
-from truestep.environments.schedule import Play
+from truestep.environments.schedule import Play, Schedule
 from truestep.environments.workers import Seat
 from truestep.errors import UserError
 from truestep.records import EndReason, Episode, Message, Rollout, Row, Turn
@@ -29,6 +29,7 @@ class Table:
 
     environment: Environment
     dialect: Dialect
+    schedule: Schedule
     row: Row
     seat: Seat | None  # where their instances live, if they have any
     opening: Callable[[Reply], Opening]

@@ -69,7 +69,8 @@ class Kind:
 class Functions:
     tools: Mapping[str, Callable[..., Any]]
     factories: Mapping[str | None, Callable[[], Any]]
-    other_side: Callable[..., Any] | None  # `respond` or the agent, of which a recipe has at most one
+    respond: Callable[..., Any] | None = None
+    agent: Callable[..., Any] | None = None
 
 
 class Host:
@@ -84,7 +85,7 @@ class Host:
 
     @property
     def agent(self) -> Callable[..., Any] | None:
-        return self._functions.other_side
+        return self._functions.agent
 
     def describe(self, kind: str | None) -> Work:
         def read(instance: Any) -> Kind:
@@ -110,7 +111,7 @@ class Host:
         return Work(partial(tool, **checked), partial(tool_reply, name, self._reply_limit))
 
     def respond(self, messages: list[Message], columns: Mapping[str, Any]) -> Work:
-        respond = self._functions.other_side
+        respond = self._functions.respond
         assert respond
         named = {name: value for name, value in _taken_by(respond, columns).items() if name != _first_name(respond)}
         return Work(partial(respond, messages, **named), partial(user_reply, self._reply_limit))

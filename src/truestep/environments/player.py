@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -29,6 +28,14 @@ from truestep.system.ranks import Ranks
 
 LiveCalls = Callable[[Group], list[LiveCall]]
 """For these episodes, a call of each reward that reads their environments."""
+
+_PLAYS: dict[str | None, type[EpisodePlay | AgentPlay]] = {
+    None: EpisodePlay,
+    "agent": AgentPlay,
+    "verifiers": AgentPlay,
+    "openenv": OpenEnvPlay,
+    "verl": VerlPlay,
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ class Player:
     def schedule(self, stream: Stream, samples: int) -> Schedule:
         return Schedule(stream, self._config.schedule == "fixed", lanes=max(1, self._config.concurrency // samples))
 
-    def _table(self, row: Row, seed: tuple[int, ...], sampling: Sampling, stream: Stream) -> Table:
+    def _table(self, row: Row, seed: tuple[int, ...], sampling: Sampling, schedule: Schedule) -> Table:
         openings: list[tuple[Reply, Opening]] = []
 
         def opening(reset: Reply) -> Opening:
@@ -84,19 +91,16 @@ class Player:
             return next(known for reply, known in openings if reply == reset)
 
         seat = self._environment.workers.take_seat() if self._config.factories else None
-        context = min(self._context, stream.context)
-        return Table(self._environment, self._dialect, row, seat, opening, seed, sampling.max_new_tokens, context)
+        limits = sampling.max_new_tokens, min(self._context, schedule.stream.context)
+        return Table(self._environment, self._dialect, schedule, row, seat, opening, seed, *limits)
 
     def group(
         self, schedule: Schedule, row: Row, seed: tuple[int, ...], sampling: Sampling, samples: int, live: LiveCalls
     ) -> Play[list[Played]]:
-        table = self._table(row, seed, sampling, stream := schedule.stream)
-        kind: Any = partial(AgentPlay, start=schedule.start) if self._config.has_agent else EpisodePlay
-        kind = partial(OpenEnvPlay, schedule=schedule) if self._config.openenv else kind
-        kind = VerlPlay if self._config.verl else kind
+        table, kind = self._table(row, seed, sampling, schedule), _PLAYS[self._config.played_by]
         plays = [kind(table, number, next(self._serials)) for number in range(samples)]
         rollouts: dict[int, Rollout] = {}
-        for play, ending in [(play, schedule.start(_alone(play, table.row, stream))) for play in plays]:
+        for play, ending in [(play, schedule.start(_alone(play, table.row, schedule.stream))) for play in plays]:
             if rollout := (yield ending):
                 rollouts[play.serial] = rollout
         if (seat := table.seat) and not self._environment.follows_trl:

@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
 
 from truestep.environments.agent.chats import Chat, Heard, Refusal
 from truestep.environments.agent.completions import Choice, Completion
@@ -29,10 +28,10 @@ _MOST_CHARACTERS_PER_TOKEN = 32  # on average. A request with more is not tokeni
 
 
 class AgentPlay:
-    def __init__(self, table: Table, number: int, serial: int, start: Callable[[Play[Any]], Future[Any]]) -> None:
-        """As `EpisodePlay`. `start` has the schedule play something beside it."""
+    def __init__(self, table: Table, number: int, serial: int) -> None:
+        """As `EpisodePlay`."""
         self._table, self._config, self._number, self.serial = table, table.environment.config, number, serial
-        self._start, self._history = start, History(table)
+        self._start, self._history = table.schedule.start, History(table)
         self.attempts: list[Attempt] = []
         self._answering: list[Future[None]] = []
         self._turns = 0  # that were begun

@@ -82,7 +82,7 @@ class _Host(Host):
     def __init__(self, configs: Sequence[McpConfig], seconds: float, reply_limit: int) -> None:
         from truestep.environments.mcp.connection import Connection  # the SDK, which the trainer does without
 
-        super().__init__(Functions({}, {}, None), reply_limit)
+        super().__init__(Functions({}, {}), reply_limit)
         self._connections = [Connection(config, _key(index), seconds) for index, config in enumerate(configs)]
         self._built += self._connections  # and so closed at the end
 

@@ -48,12 +48,12 @@ _queues: WeakKeyDictionary[Schedule, dict[object, _Queue]] = WeakKeyDictionary()
 
 
 class OpenEnvPlay(EpisodePlay):
-    def __init__(self, table: Table, number: int, serial: int, schedule: Schedule) -> None:
+    def __init__(self, table: Table, number: int, serial: int) -> None:
         super().__init__(table, number, serial)
         assert table.environment.openenv
         self._game, self._has_instance = table.environment.openenv, False
         has_own_server = not (self._game.config.url or self._config.in_process)
-        self._queue = _queues.setdefault(schedule, defaultdict(_Queue))[table.seat if has_own_server else None]
+        self._queue = _queues.setdefault(table.schedule, defaultdict(_Queue))[table.seat if has_own_server else None]
 
     def play(self) -> Play[Rollout | None]:
         """Its session ends with it, as others of its group may be waiting for the place."""
