@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -474,6 +475,32 @@ def test_an_agent_may_get_over_a_full_context_and_that_hides_no_later_fault(talk
     assert (played.episode.end_reason, played.rollout.reward) == ("done", 2)
     with pytest.raises(AssertionError, match="ZeroDivisionError"):
         talk("A", program, row=agents.ROWS[0] | {"answer": "4"})
+
+
+@pytest.mark.parametrize("how", ["lets through", "wraps", "runs a program", "grades", "grades in the handler"])
+def test_only_a_limits_own_error_is_scored_and_not_a_fault_that_follows_it(parts_for, tiny_llama, how):
+    def program(row, *access):
+        programs.post(*access)
+        try:
+            programs.post(*access)
+        except OSError as error:
+            error.close()
+            if how == "lets through":
+                raise
+            if how == "wraps":
+                raise RuntimeError("The model failed.") from error
+            if how == "grades in the handler":
+                return row["no such column"]
+        if how == "runs a program":
+            subprocess.run(["false"], check=True)
+        return row["no such column"]
+
+    (rollout,) = episodes(parts_for(tiny_llama, agent_of(program, max_turns=1)), samples=1)
+    if how.startswith("grades"):
+        assert rollout.reward is None and not rollout.trained.any()
+        assert "KeyError" in rollout.error and "environment.max_turns" in rollout.error
+    else:
+        assert (rollout.reward, rollout.episode.end_reason) == (0, "max_turns") and rollout.trained.all()
 
 
 def test_a_row_needs_no_prompt_and_rewards_get_the_agents_messages(parts_for, tiny_llama):

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from http import HTTPStatus
 
 from truestep.environments.agent.chats import Chat, Heard, Refusal
 from truestep.environments.agent.completions import Choice, Completion
@@ -25,6 +26,8 @@ from truestep.rewards.results import Failure, timed_out
 from truestep.samplers.pieces import end_to_end, first_tokens
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average. A request with more is not tokenized, which could take minutes
+_WHILE_HANDLING = "During handling of the above exception"
+_EXITED = "CalledProcessError"
 
 
 class AgentPlay:
@@ -163,6 +166,9 @@ class AgentPlay:
         elif not (nodes or failure):
             cause = f"Its last request was refused: {self._refusal}" if self._refusal else "Have it use base_url."
             failure = Failure("error", f"ended without a turn of the model. {cause}")
+        elif failure and failure.kind != "crash" and nodes and self._refusal and self._refusal.limit:
+            aside = f"Before that, a request was refused: {str(self._refusal).rstrip('.')}"
+            failure = replace(failure, summary=f"{failure.summary.rstrip('.')}. {aside}")
         self.attempts.append(attempt := Attempt("agent", "", self._table.row.origin, failure))
         if not nodes:
             return None
@@ -171,11 +177,17 @@ class AgentPlay:
 
     def _limit_behind(self, failure: Failure | None) -> EndReason | None:
         """What ended the episode. An agent may get over a limit, and with several requests need not end at once."""
-        if failure and (failure.kind == "crash" or self._config.verifiers):  # which scores at a limit, or has failed
+        if not failure:
+            return self._refusal.limit if self._refusal else None
+        if self._config.verifiers:  # which scores at a limit, or has failed
             return None
-        named = (one for one in self._limits.values() if failure and one.code in failure.traceback)
-        refusal = next(named, self._refusal)
-        return refusal.limit if refusal else None
+        error = failure.traceback.rpartition(_WHILE_HANDLING)[2]  # a handler's own fault is not the limit's
+        named = (one for one in self._limits.values() if one.code in error or str(one) in error)
+        if refusal := next(named, None):
+            return refusal.limit
+        # Plain HTTP clients give only the status, and another program only its exit.
+        last = self._refusal
+        return last.limit if last and any(sign in error for sign in (HTTPStatus(last.status).phrase, _EXITED)) else None
 
     def _rollout(self, nodes: list[Node], limit: EndReason | None, reward: float | None) -> Rollout:
         history, row, first, last = self._history, self._table.row, nodes[0], nodes[-1].turn
