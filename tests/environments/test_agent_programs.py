@@ -521,7 +521,9 @@ def test_a_row_needs_no_prompt_and_rewards_get_the_agents_messages(parts_for, ti
     assert rollout.rewards == {"reward": 1}
 
 
-@pytest.mark.parametrize("result", [float("nan"), {"reward": 1}, Observation(reward="1")])
+@pytest.mark.parametrize(
+    "result", [float("nan"), {"reward": 1}, Observation(reward="1"), ("3", 1.0), SimpleNamespace(reward=1.0)]
+)
 def test_a_reward_that_is_no_number_stops_the_run(parts_for, tiny_llama, result):
     parts = parts_for(tiny_llama, agent_of(lambda row, *access: (programs.post(*access), result)[1]))
     with pytest.raises(UserError, match=r"The agent .* Return "):

@@ -77,7 +77,7 @@ async def _on_a_thread(call: Callable[[], Any]) -> Any:
 
 def _reward(result: Any) -> float | None:
     remedy = "Return a finite number, or None"
-    if isinstance(result, Mapping) and "reward" in result:
+    if _hides_a_reward(result):
         raise WrongResult(f"returned {reprlib.repr(result)}. Return the reward alone, as a number")
     is_meant = isinstance(result, Observation) and result.reward is not None
     reward = native(result.reward if is_meant else result)
@@ -86,3 +86,12 @@ def _reward(result: Any) -> float | None:
     if not (isinstance(reward, numbers.Real) and math.isfinite(reward)):
         raise WrongResult(f"gave {reprlib.repr(reward)} as a reward. {remedy}")
     return float(reward)
+
+
+def _hides_a_reward(result: Any) -> bool:
+    """If it were ignored, every episode would earn 0."""
+    if isinstance(result, Mapping):
+        return "reward" in result
+    if type(result) is tuple:
+        return any(isinstance(native(item), numbers.Real) for item in result)
+    return not isinstance(result, Observation) and isinstance(native(getattr(result, "reward", None)), numbers.Real)
