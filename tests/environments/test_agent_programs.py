@@ -37,6 +37,7 @@ from truestep.errors import RunFailed
 from truestep.records import Prompt, Rollout
 from truestep.samplers.batch import Batch
 from truestep.samplers.pieces import end_to_end
+from truestep.training.run import first_row
 
 ROLLOUT = {"max_new_tokens": 6, "temperature": 0.8, "top_k": 40, "top_p": 0.95}
 ROLLOUT |= {"prompts_per_step": 1, "samples_per_prompt": 2}
@@ -519,6 +520,13 @@ def test_a_row_needs_no_prompt_and_rewards_get_the_agents_messages(parts_for, ti
     assert seen["row"]["messages"] == [{"role": "system", "content": "Be kind."}]
     assert seen["prompts"] == [[user("Say hi.")]] and seen["completions"][0][0]["role"] == "assistant"
     assert rollout.rewards == {"reward": 1}
+
+
+def test_the_first_row_is_shown_as_the_agent_gets_it(parts_for, tmp_path):
+    path, row = tiny_vision.save_vision_model(tmp_path, "qwen3_vl"), {"image": tiny_vision.picture(32, 24)}
+    shown = first_row(parts_for(path, agent_of(programs.adds), [agents.ROWS[0] | row]).plan)
+    assert shown.startswith("The first row, as the agent gets it:") and "<|im_start|>" not in shown
+    assert all(part in shown for part in ("'messages': [", "'answer': '3'", "'data:image/png;base64,...'"))
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def first_row(plan: Plan, most: int | None = None) -> str:
     if most and len(text) > most:
         left_out = f"[{len(text) - most:,} characters, which `truestep check` shows]"
         text = f"{text[: most // 2]}\n{left_out}\n{text[-most // 2 :]}"
-    return f"The first row, as the model gets it:\n{text}\n"
+    return f"{plan.first_row_title}:\n{text}\n"
 
 
 def _train_and_export(

@@ -51,7 +51,8 @@ class AgentPlay:
         line, seat = endpoint.open_line(None if self._config.in_process else self._config.timeout), workers.take_seat()
         try:
             seed = zlib.crc32(repr((self._table.seed, self._number)).encode())
-            job = Job(run_agent, (row_for_agent(self._table), endpoint.url, line.key), math.inf, seed)
+            row = row_for_agent(self._table.row, self._table.dialect.template, self._table.environment)
+            job = Job(run_agent, (row, endpoint.url, line.key), math.inf, seed)
             workers.submit(job, seat, line.start_clock).add_done_callback(lambda done: line.post(End(done)))
             end = yield from self._serve(line)
             endpoint.close_line(line)

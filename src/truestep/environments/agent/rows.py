@@ -2,18 +2,21 @@
 
 import base64
 import io
+import re
 from functools import lru_cache
+from pprint import pformat
 from typing import Any
 
 from truestep.data.images import open_image
 from truestep.data.messages import parts_of, text_of, with_written_calls
-from truestep.environments.episode import Table
-from truestep.records import ImageRef, Message
+from truestep.data.template import Template
+from truestep.environments.environment import Environment
+from truestep.records import ImageRef, Message, Row
 
 
-def row_for_agent(table: Table) -> dict[str, Any]:
+def row_for_agent(row: Row, template: Template, environment: Environment) -> dict[str, Any]:
     """What `reset` gets, and the prompt as `messages` that can be sent."""
-    row, images = table.row, iter(table.row.images)
+    images = iter(row.images)
 
     def sendable(message: Message) -> Message:
         parts = [
@@ -23,9 +26,13 @@ def row_for_agent(table: Table) -> dict[str, Any]:
         has_images = any(part["type"] != "text" for part in parts)
         return with_written_calls(message) | {"content": parts if has_images else text_of(message)}
 
-    messages = map(sendable, table.dialect.template.messages(row))
+    messages = map(sendable, template.messages(row))
     said = [message for message in messages if row.prompt_columns or message["content"]]
-    return {"messages": said} | table.environment.for_reset(row)[1]
+    return {"messages": said} | environment.for_reset(row)[1]
+
+
+def shown_row(row: dict[str, Any]) -> str:
+    return re.sub(r"(;base64,)[\w+/=]{64,}", r"\1...", pformat(row, width=120, sort_dicts=False))
 
 
 @lru_cache(maxsize=8)  # a group's episodes start one after another

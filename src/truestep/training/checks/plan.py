@@ -17,6 +17,7 @@ from truestep.data.load import Data, shared_rows
 from truestep.data.rowset import IRREGULAR, RowSet
 from truestep.data.targets import Kind
 from truestep.engines.setup import check_supported
+from truestep.environments.agent.rows import row_for_agent, shown_row
 from truestep.environments.environment import Environment
 from truestep.errors import UserError
 from truestep.launch.layout import layout_here, needs_group, runs_elsewhere
@@ -65,9 +66,20 @@ class Plan:
             1, math.ceil(round(self.recipe.epochs * len(self.data.train) / self.recipe.rollout.prompts_per_step, 6))
         )
 
+    @property
+    def first_row_title(self) -> str:
+        environment = self.recipe.environment
+        if self.recipe.algorithm.row_kind != "prompt" or environment.needs_prompts:
+            return "The first row, as the model gets it"
+        if environment.has_agent:
+            return "The first row, as the agent gets it"
+        return "The first row, as the model gets it, before what the environment's reset adds"
+
     def first_row(self) -> str:
         """With its special tokens, and for `sft` and `dpo` with what is trained."""
         renderer, row, kind = self.renderers.student, self.data.train[0], self.recipe.algorithm.row_kind
+        if kind == "prompt" and self.environment and self.recipe.environment.has_agent:
+            return shown_row(row_for_agent(row, renderer.template, self.environment))
         if kind == "prompt":
             return renderer.prompt(row).text
         reply = renderer.replies(row, kind)[0]
