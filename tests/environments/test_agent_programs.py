@@ -292,6 +292,13 @@ def test_whatever_follows_a_turn_is_as_long_as_the_template_writes_it_whole(talk
     assert not problems and len(played.rollout.turn_lengths) > 10
 
 
+def test_the_python_format_shows_the_fields_of_a_nested_argument(talk):
+    point = {"type": "object", "properties": {"latitude": {"type": "number"}}}
+    parameters = {"type": "object", "$defs": {"Point": point}, "properties": {"at": {"$ref": "#/$defs/Point"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    assert "latitude" in talk("A", lambda ask: ask(QUESTION, tools=tools)).rollout.prompt.text
+
+
 def test_a_stop_string_ends_the_turn_and_the_model_reads_what_the_agent_sends(talk):
     def program(ask):
         first = ask(user("Q"), stop=["END", "never"])

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from truestep.data.tool_prompts import call_id
+from truestep.data.tool_prompts import Schema, call_id
 from truestep.environments.agent.chats import Chat, Heard
+from truestep.environments.described import Description
 from truestep.environments.dialogue import Dialogue, Opening
 from truestep.environments.episode import Table, without_ids
 from truestep.environments.parsing import Said
@@ -52,7 +53,8 @@ class History:
 
     def point_of(self, chat: Chat) -> Point:
         """Raises a `UserError` for what the model or its template cannot take."""
-        variables = chat.variables | ({"tools": chat.tools} if chat.tools else {})
+        tools = list(map(_written_out, chat.tools)) if self._dialect.template.own_format == "python" else chat.tools
+        variables = chat.variables | ({"tools": tools} if tools else {})
         repeated = [n for n in self.nodes if n.is_repeated_by(chat.messages) and n.point.variables == variables]
         if not repeated:
             messages = self._taken(chat.messages)
@@ -152,6 +154,12 @@ class History:
             return replace(whole, sampled=sampled)
         text = context.text + self._dialect.renderer.tokenizer.decode(whole.ids[:moved])
         return Transcript(replace(context, text=text), whole.ids[moved:], sampled, whole.routes)
+
+
+def _written_out(tool: Schema) -> Schema:
+    """A signature has no place for the definitions that a `$ref` points at."""
+    function = tool["function"]
+    return Description(function["name"], function["description"], function["parameters"]).schema
 
 
 def since_last_turn(messages: list[Heard]) -> list[Heard]:
