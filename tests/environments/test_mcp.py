@@ -159,6 +159,11 @@ def test_names_that_are_none_in_python_can_be_called_in_its_format():
         ("{command: s.py, env: {GITHUB_TOKEN: abc}}", "GITHUB_TOKEN holds a secret"),
         ("s.py --api-key abc", "api-key holds a secret"),
         ("s.py postgres://me:abc@localhost/db", "a URL in it holds a secret"),
+        ("{command: s.py, env: {GITHUB_PAT: abc}}", "GITHUB_PAT holds a secret"),
+        ("{url: 'http://localhost/mcp', headers: {X-Mine: Bearer abc}}", "it holds a secret"),
+        ("[bridge, --header, 'X-Api-Key: abc']", "X-Api-Key holds a secret"),
+        ("'http://abc@localhost/mcp'", "a URL in it holds a secret"),
+        ("'localhost:8000/mcp'", "begins with http://"),
         ("python, s.py", "python alone is no server"),
         ("A=1 python s.py", "without a shell"),
         ("ws://localhost", "give a URL such as"),
@@ -175,6 +180,7 @@ def test_a_server_that_is_written_wrongly_is_refused_without_its_secret(server, 
 
 def test_a_written_recipe_names_the_same_servers(tmp_path):
     servers = ["http://localhost:1/mcp", ["s.py", "--sort-key", "name"], {"command": "s.py", "cwd": "below"}]
+    servers[1] += ["--header", "Authorization: Bearer ${KEY}", "postgres://me@localhost/db"]
     (tmp_path / "r.yaml").write_text(yaml.dump({"model": {"path": "m"}, "environment": {"mcp": servers}}))
     recipe = load_recipe(tmp_path / "r.yaml", ["environment.mcp.0.prefix=a_"])
     assert [server.cwd for server in recipe.environment.mcp] == [None, str(tmp_path), str(tmp_path / "below")]

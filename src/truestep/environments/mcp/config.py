@@ -13,12 +13,16 @@ from truestep.config import Section
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 SECRET_NAME = re.compile(
-    r"((api|access|secret|private|subscription|functions)[-_]?key|^key|_key|token|secret|password|authorization|cookie)$",
+    r"((api|access|secret|private|subscription|functions)[-_]?key|^key|_key|token|secret|passw(or)?d|_pat"
+    r"|authorization|x-auth|cookie)$",
     re.IGNORECASE,
 )
 
 _REMEDY = "a recipe is written to the run folder, so put it in an environment variable, and write ${NAME} here"
-_PASSWORD_IN_URL = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
+_SECRETS_IN_TEXT = {
+    "a URL in it": re.compile(r"(?:://[^/@\s:]*:|https?://(?![^/@\s]*:))([^/@\s]+)@"),
+    "it": re.compile(r"(?:^|[:=]\s*)Bearer\s+(\S+)"),
+}
 _NEEDS_ARGUMENTS = re.compile(r"python[\d.]*|node|npx|bunx|deno|uvx?|docker|(ba)?sh")
 
 
@@ -73,11 +77,14 @@ class McpConfig(Section):
             raise ValueError("it is empty; name the server's program")
         if len(words) == 1 and _NEEDS_ARGUMENTS.fullmatch(os.path.basename(words[0])):
             raise ValueError(f"{words[0]} alone is no server; write one server as ['{words[0]} server.py']")
+        if re.match(r"[\w.-]+:\d+(/|$)", words[0]):
+            raise ValueError("a URL begins with http:// or https://")
         if re.match(r"\w+=", words[0]):
             raise ValueError("it is run without a shell; give its variables as env")
         options = [(name.lstrip("-"), value) for name, value in pairwise(words) if re.fullmatch(r"--[\w-]+", name)]
         joined = [(name.lstrip("-"), value) for name, _, value in (word.partition("=") for word in words)]
-        _refuse_secrets([*options, *joined], words)
+        headers = [found.groups() for word in words if (found := re.fullmatch(r"([\w-]+):\s*(.+)", word))]
+        _refuse_secrets([*options, *joined, *headers], words)
         return command
 
     @field_validator("url")
@@ -87,13 +94,13 @@ class McpConfig(Section):
             return url
         if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("give a URL such as http://localhost:8000/mcp")
-        _refuse_secrets(parse_qsl(parts.query), [url])
+        _refuse_secrets([*parse_qsl(parts.query)], [url])
         return url
 
     @field_validator("env", "headers")
     @classmethod
     def _check_values(cls, values: dict[str, str]) -> dict[str, str]:
-        _refuse_secrets(list(values.items()), list(values.values()))
+        _refuse_secrets([*values.items()], list(values.values()))
         return values
 
 
@@ -108,8 +115,8 @@ def _words(command: str | list[str]) -> list[str]:
         raise ValueError("a quote is not closed; close it, or give the command as a list of words") from None
 
 
-def _refuse_secrets(named: list[tuple[str, str]], texts: list[str]) -> None:
-    passwords = [("a URL in it", found) for text in texts for found in _PASSWORD_IN_URL.findall(text)]
-    for name, value in [*(pair for pair in named if SECRET_NAME.search(pair[0])), *passwords]:
+def _refuse_secrets(named: list[tuple[str, ...]], texts: list[str]) -> None:
+    unnamed = [(it, found) for it, form in _SECRETS_IN_TEXT.items() for text in texts for found in form.findall(text)]
+    for name, value in [*(pair for pair in named if SECRET_NAME.search(pair[0])), *unnamed]:
         if value and not value.startswith("--") and not VARIABLE.search(value):
             raise ValueError(f"{name} holds a secret; {_REMEDY}")
