@@ -112,6 +112,8 @@ def test_episode_metrics_get_titled_curves(tmp_path):
         (({"factory": "a.py:Game"}, None), ({"factory": "b.py:Game"}, None), False),
         (({"factory": "a.py:Game"}, "x"), ({"factory": "a.py:Game"}, "y"), False),
         (({"factory": "a.py:Game"}, "x"), ({"factory": "b.py:Game"}, "x"), True),
+        (({"openenv": {"server": "http://a"}}, None), ({"openenv": {"server": "http://b"}}, None), False),
+        (({"verifiers": {"env": {"id": "a"}}}, None), ({"verifiers": {"env": {"id": "b"}}}, None), False),
         ((None, None), ({"tools": [], "factory": None, "max_turns": 8}, None), True),
     ],
 )

@@ -11,7 +11,7 @@ from truestep.metrics.significance import Estimate
 from truestep.runs.report.reading import Run
 
 _DECIDE_A_REWARD = ("fn", "weight", "kwargs", "model", "label", "reads", "rubric", "scale", "columns")
-_ENVIRONMENT_SOURCES = ("tools", "mcp", "verl", "factory", "respond", "agent")
+_ENVIRONMENT_SOURCES = ("tools", "mcp", "factory", "respond", "agent", "verl", "openenv", "verifiers.env")
 
 
 def score_at(run: Run, measure: Measure, step: int) -> Estimate:
@@ -66,4 +66,5 @@ def _basis(run: Run, metric: str) -> dict[str, Any]:
 def _source(run: Run, key: str) -> Any:
     """Its fingerprints if it has any, so that a moved file is the same and an edited one is not."""
     fingerprints = [value for name, value in sorted(run.facts.items()) if name.startswith(f"fingerprints.{key}")]
-    return fingerprints or run.settings.get(key) or None
+    below = sorted((name, value) for name, value in run.settings.items() if name.startswith(f"{key}."))
+    return fingerprints or run.settings.get(key) or below or None
