@@ -104,7 +104,8 @@ def _check_can_start(configs: Sequence[McpConfig]) -> None:
     version = next((found.version for found in metadata.distributions(name="mcp")), None)
     if not version or not version.startswith("2."):
         has = f", and this is {version}" if version else ""
-        raise UserError(f"environment.mcp needs version 2 of the package mcp{has}. Run: pip install 'truestep[mcp]'")
+        remedy = "In a clone, run: pip install '.[mcp]'"
+        raise UserError(f"environment.mcp needs version 2 of the package mcp{has}. {remedy}")
     for index, config in enumerate(configs):
         if missing := [name for name in config.variables if name not in os.environ]:
             raise UserError(

@@ -41,7 +41,7 @@ def _import_loader() -> Callable[..., list[Any]]:
     if not find_spec("verl.tools") or not find_spec("verl.tools.function_tool"):
         raise WrongResult(f"needs a later release of verl. {_INSTALL}")
     if not find_spec("ray"):
-        raise WrongResult("needs the package ray, which verl's tools import. Run: pip install 'truestep[ray]'")
+        raise WrongResult("needs the package ray, which verl's tools import. In a clone, run: pip install '.[ray]'")
     return importlib.import_module("verl.tools.tool_registry").load_all_tools
 
 
