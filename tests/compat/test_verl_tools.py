@@ -212,7 +212,11 @@ def test_a_tools_image_stands_before_its_text():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("shop.checker", "no.such", "cannot import no.such.Checker"), ("native", "mcp", "goes in environment.mcp")],
+    [
+        ("shop.checker", "no.such", "cannot import no.such.Checker"),
+        ("native", "mcp", "goes in environment.mcp"),
+        ("    config", "\tconfig", r"cannot read .*tools.yaml .*line 3.* Save it as YAML in UTF-8.$"),
+    ],
 )
 def test_a_tool_config_that_cannot_be_used_is_named(old, new, message):
     Path("tools.yaml").write_text(FILES["tools.yaml"].replace(old, new))

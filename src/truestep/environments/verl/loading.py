@@ -10,6 +10,8 @@ from functools import cache
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
+import yaml
+
 from truestep.rewards.results import WrongResult
 
 _INSTALL = "Run `pip install --no-deps verl==0.9.1`, since its dependencies would replace truestep's transformers"
@@ -67,8 +69,10 @@ def _check_classes(path: str) -> None:
     """verl's own errors for these name neither the file nor the class."""
     from omegaconf import OmegaConf
 
-    written: Any = OmegaConf.to_container(OmegaConf.load(path))
-    entries = entry_of(written, "tools")
+    try:
+        entries = entry_of(OmegaConf.to_container(OmegaConf.load(path)), "tools")
+    except (yaml.YAMLError, ValueError, OSError) as error:
+        raise WrongResult(f"cannot read {path} ({' '.join(str(error).split())}). Save it as YAML in UTF-8") from None
     for tool in entries if isinstance(entries, list) else [None]:
         module = (name := str(entry_of(tool, "class_name"))).rpartition(".")[0]
         if not module or entry_of(entry_of(tool, "config"), "type") != "native":
