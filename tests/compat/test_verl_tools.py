@@ -216,6 +216,8 @@ def test_a_tools_image_stands_before_its_text():
         ("shop.checker", "no.such", "cannot import no.such.Checker"),
         ("native", "mcp", "goes in environment.mcp"),
         ("    config", "\tconfig", r"cannot read .*tools.yaml .*line 3.* Save it as YAML in UTF-8.$"),
+        (",Right", "", r"cannot fill in a value .*'PRAISE' not found.* Set it.$"),
+        ("description: Checks.", "", r"tool_schema.function.description: Field required\). Correct it.$"),
     ],
 )
 def test_a_tool_config_that_cannot_be_used_is_named(old, new, message):

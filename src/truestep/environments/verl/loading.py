@@ -11,6 +11,7 @@ from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from truestep.rewards.results import WrongResult
 
@@ -68,12 +69,16 @@ def _import_lazily(name: str) -> None:
 def _check_classes(path: str) -> None:
     """verl's own errors for these name neither the file nor the class."""
     from omegaconf import OmegaConf
+    from omegaconf.errors import InterpolationResolutionError
 
     try:
-        entries = entry_of(OmegaConf.to_container(OmegaConf.load(path)), "tools")
+        written = entry_of(OmegaConf.load(path), "tools")
+        entries = OmegaConf.to_container(written, resolve=True) if OmegaConf.is_list(written) else [None]
+    except InterpolationResolutionError as error:
+        raise WrongResult(f"cannot fill in a value of {path} ({str(error).splitlines()[0]}). Set it") from None
     except (yaml.YAMLError, ValueError, OSError) as error:
         raise WrongResult(f"cannot read {path} ({' '.join(str(error).split())}). Save it as YAML in UTF-8") from None
-    for tool in entries if isinstance(entries, list) else [None]:
+    for tool in entries or ():
         module = (name := str(entry_of(tool, "class_name"))).rpartition(".")[0]
         if not module or entry_of(entry_of(tool, "config"), "type") != "native":
             raise WrongResult(
@@ -82,10 +87,22 @@ def _check_classes(path: str) -> None:
             )
         try:
             is_found = module in sys.modules or bool(find_spec(module))
-        except ModuleNotFoundError:
+        except ImportError:
             is_found = False
         if not is_found:
             raise WrongResult(f"cannot import {name}, of {path}. Run from the folder that holds it, or set PYTHONPATH")
+        _check_schema(entry_of(tool, "tool_schema"), f"{name}, of {path}")
+
+
+def _check_schema(schema: Any, owner: str) -> None:
+    from verl.tools.schemas import OpenAIFunctionToolSchema
+
+    try:
+        if schema is not None:
+            OpenAIFunctionToolSchema.model_validate(schema)
+    except ValidationError as error:
+        place = ".".join(["tool_schema", *map(str, error.errors()[0]["loc"])])
+        raise WrongResult(f"cannot use {owner} ({place}: {error.errors()[0]['msg']}). Correct it") from None
 
 
 def entry_of(mapping: Any, name: str) -> Any:
