@@ -600,6 +600,12 @@ def test_what_cannot_work_is_refused_at_the_start(parts_for, tiny_llama, monkeyp
         parts_for(tiny_llama, agent_of(programs.adds))
 
 
+def test_an_agent_that_sft_would_never_run_is_named(tiny_llama, tmp_path, caplog):
+    sections = {"algorithm": {"name": "sft"}, "environment": agent_of(programs.adds), "steps": 1}
+    toy.train(tiny_llama, tmp_path, [], [{"question": "Q", "completion": "A"}], **sections)
+    assert "environment.agent is never run" in caplog.text
+
+
 def test_branches_that_were_drawn_out_of_order_keep_their_versions():
     turns = [Rollout(Prompt(torch.ones(1)), torch.ones(1).long(), weight_version=version) for version in (1, 0, 1)]
     joined = end_to_end(turns[0].prompt, turns)

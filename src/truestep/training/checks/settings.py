@@ -33,6 +33,8 @@ def check_for_training(recipe: Recipe, has_eval: bool) -> None:
         logger.warning(
             "environment has no tools, factory or respond, so each sample is one turn, whatever max_turns is."
         )
+    if recipe.environment.agent and not recipe.needs_sampler:
+        logger.warning(f"environment.agent is never run: {algorithm.name} plays episodes only to evaluate `rewards`.")
     if recipe.eval.every and not has_eval:
         raise UserError("eval.every is set, but data.eval is not. Set data.eval, or eval.every=0.")
     if not isinstance(algorithm, OnPolicyConfig):
