@@ -181,6 +181,13 @@ def test_what_the_recipe_names_is_kept_and_the_rest_is_local():
 
 
 @real
+def test_a_star_that_turns_all_proxies_off_stays_alone(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    load_environment(VerifiersConfig(**of()["verifiers"]))
+    assert os.environ["no_proxy"] == "*"
+
+
+@real
 def test_an_endless_taskset_needs_a_limit(episodes):
     with pytest.raises(UserError, match=r"endless. Set environment\.verifiers\.select\.limit"):
         episodes(["3"], {"verifiers": {"env": {"taskset": {"id": "sums"}}}})

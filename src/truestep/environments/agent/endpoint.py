@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 import resource
 import socket
 import threading
@@ -20,10 +19,10 @@ from starlette.routing import Route
 from truestep.environments.agent import completions
 from truestep.environments.agent.chats import Refusal, read_chat
 from truestep.environments.agent.line import Line, dead_key
+from truestep.system.addresses import LOOPBACK, bypass_proxies_on_loopback
 
 logger = logging.getLogger(__name__)
 
-HOST = "127.0.0.1"
 MODEL = "policy"
 MAX_BODY_BYTES = 64 * 2**20
 _FILES_PER_EPISODE = 8
@@ -33,7 +32,7 @@ _HEADERS = {"connection": "close"}  # agents seldom close their clients, whose i
 class Endpoint:
     def __init__(self, concurrency: int) -> None:
         """Workers that start after it inherit what it sets for this process."""
-        _bypass_proxies()
+        bypass_proxies_on_loopback()
         _allow_open_files(1024 + _FILES_PER_EPISODE * concurrency)
         self._lines: dict[str, Line] = {}
         self._warned: set[str] = set()
@@ -49,8 +48,8 @@ class Endpoint:
         """It listens from the first episode on."""
         loop = self._runner.get_loop()
         if not self._thread:
-            listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
-            self.url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
+            listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+            self.url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/v1"
             self._thread = threading.Thread(target=self._serve, args=[listener], name="truestep-endpoint", daemon=True)
             self._thread.start()
         line = Line(loop, seconds)
@@ -132,14 +131,6 @@ async def _refuse(request: Request, refusal: Any) -> Response:
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, _HEADERS, "application/json")
-
-
-def _bypass_proxies() -> None:
-    """Clients differ in which of the two variables they read."""
-    lower, upper = (os.environ.get(name, "") for name in ("no_proxy", "NO_PROXY"))
-    for name, hosts in (("no_proxy", lower or upper), ("NO_PROXY", upper or lower)):
-        is_covered = hosts.strip() == "*" or HOST in map(str.strip, hosts.split(","))
-        os.environ[name] = hosts if is_covered else f"{hosts},{HOST}".lstrip(",")
 
 
 def _allow_open_files(wanted: int) -> None:

@@ -5,7 +5,6 @@ runs a script, it also downloads uv and the script's packages.
 """
 
 import hashlib
-import os
 import re
 import sys
 import tomllib
@@ -26,7 +25,7 @@ from verifiers.v1.utils.loaders import harness_class, resolve_env_config
 
 from truestep.environments.verifiers.config import KEY
 from truestep.errors import UserError
-from truestep.system.addresses import is_loopback
+from truestep.system.addresses import bypass_proxies_on_loopback, is_loopback
 
 _ENV = f"{KEY}.env"
 _SCRIPT_BLOCK = re.compile(r"^# /// script\s*?\n(.*?)^# ///", re.M | re.S)
@@ -44,9 +43,7 @@ def local_config(given: Mapping[str, Any]) -> Any:
     clients.build_async_httpx = relays.build_async_httpx = _guarded_client
     runtimes._runtime_cls = _guarded_runtime
     runtimes.SubprocessRuntime.prepare_uv_script = _script_on_this_python
-    for name in ("no_proxy", "NO_PROXY"):  # its programs and servers talk on loopback
-        others = os.environ.get(name) or os.environ.get(name.swapcase(), "")
-        os.environ[name] = ",".join(dict.fromkeys(filter(None, [*others.split(","), "127.0.0.1"])))
+    bypass_proxies_on_loopback()  # where its programs and servers talk
 
     config = resolve_env_config(_with_local_roles(given))
     for key, value in _sections(config, _ENV):
