@@ -19,6 +19,7 @@ from truestep.environments.host import Functions, Host, Kind, Outline, outline_o
 from truestep.environments.jobs import Job
 from truestep.environments.mcp.servers import Servers
 from truestep.environments.openenv.game import Game, open_game, server_of
+from truestep.environments.openenv.servers import Server
 from truestep.environments.verifiers.agent import as_agent
 from truestep.environments.verl.tools import chosen_for, describe_tools
 from truestep.environments.workers import IN_PROCESS_REMEDY, InProcess, Pool, Seat, Workers
@@ -47,31 +48,36 @@ class Environment:
         self._rewarding: list[str] = []
         if config.respond and not inspect.signature(loaded["environment.respond"]).parameters:
             raise UserError("environment.respond: write the function as `def respond(messages, **columns)`.")
-        server = config.openenv and server_of(config.openenv)
+        server = server_of(config.openenv) if config.openenv else None
         self.openenv: Game | None = None
         self.endpoint = open_endpoint(loaded["environment.agent"], config.concurrency) if config.agent else None
         self.workers = _start(config, [outline.name for outline in plain], list(loaded.values()))
         self._servers: Servers | None = None
         self.verl_tools: list[str] = []
         try:
-            if config.verl:
-                described = describe_tools(config.verl, self.workers, config.timeout)
-                plain, self.verl_tools = [*described, *plain], [tool.name for tool in described]
-                self._tools[None] = _schemas(plain, "environment.verl")
-            if config.mcp:
-                self._servers = Servers(config.mcp, config.timeout, config.max_reply_characters)
-                plain += self._servers.descriptions
-                self._tools[None] = _schemas(plain, "environment.mcp")
-            for name in config.factories:
-                kind = self._describe(name)
-                self._tools[name] = _schemas([*plain, *kind.tools], factory_key(name))
-                self._rewarding += [kind.class_name] if kind.has_reward else []
-            if config.openenv and server:
-                self.openenv = open_game(config.openenv, server, self.workers, config.timeout)
-                self._tools[None] = _schemas([*plain, *self.openenv.tools.values()], "environment.openenv")
+            self._gather_tools(plain, server)
         except BaseException:
             self.close()
             raise
+
+    def _gather_tools(self, shared: list[Outline | Description], server: Server | None) -> None:
+        """Those that only a worker or a server can tell. Each source's are checked under its own key."""
+        config = self.config
+        if config.verl:
+            described = describe_tools(config.verl, self.workers, config.timeout)
+            shared, self.verl_tools = [*described, *shared], [tool.name for tool in described]
+            self._tools[None] = _schemas(shared, "environment.verl")
+        if config.mcp:
+            self._servers = Servers(config.mcp, config.timeout, config.max_reply_characters)
+            shared = [*shared, *self._servers.descriptions]
+            self._tools[None] = _schemas(shared, "environment.mcp")
+        for name in config.factories:
+            kind = self._describe(name)
+            self._tools[name] = _schemas([*shared, *kind.tools], factory_key(name))
+            self._rewarding += [kind.class_name] if kind.has_reward else []
+        if config.openenv and server:
+            self.openenv = open_game(config.openenv, server, self.workers, config.timeout)
+            self._tools[None] = _schemas([*shared, *self.openenv.tools.values()], "environment.openenv")
 
     def __enter__(self) -> Self:
         return self
