@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import forked
 import playground
@@ -24,7 +26,7 @@ from vllm_helpers import at, worst_gap
 import truestep
 from truestep.engines.torch.engine import TorchEngine
 from truestep.environments.schedule import Schedule
-from truestep.records import Rollout
+from truestep.records import Prompt, Rollout, Support, Turn
 from truestep.rollouts.completions import Completions
 from truestep.samplers.relay import Relay
 
@@ -136,8 +138,28 @@ def test_nothing_goes_on_in_an_evaluation_or_after_the_last_step(serve, tiny_lla
 def test_a_cache_that_outlives_its_weights_raises_the_alarm(serve, tiny_llama, tmp_path, caplog, monkeypatch):
     server = serve(tiny_llama)
     monkeypatch.setattr(server, "_pause", lambda **_: None)
-    result = toy.train(tiny_llama, tmp_path, sampler=at(server, max_staleness=1), steps=3)
+    result = toy.train(tiny_llama, tmp_path, sampler=at(server, max_staleness=1), steps=2)
     assert worst_gap(result) > 0.01 and "log-prob" in caplog.text
+    assert result.metrics[1]["logp_diff_tokens"] <= 4 * 6  # the probes', and not the stale samples'
+
+
+def test_probes_go_on_from_contexts_in_which_there_was_a_choice():
+    asked = []
+
+    def answer(turn):
+        asked.append(turn.episode)
+        support = Support(torch.arange(size := 2 if turn.episode in (2, 3) else 1), torch.tensor([0, size]))
+        (future := Future()).set_result(Rollout(turn.prompt, torch.tensor([0]), torch.zeros(1), support))
+        return future
+
+    relay = Relay(probes=2)
+    with relay.on(SimpleNamespace(context=9, add=answer, work=bool)):
+        for episode in range(6):
+            relay.add(Turn(Prompt(torch.tensor([1])), 1, (), episode, 4))
+        relay.work()
+        relay.probe(step=2)
+        relay.work()
+    assert asked[6:] == [2, 3]
 
 
 def test_episodes_take_further_turns_while_the_trainer_updates(serve, tiny_llama, tmp_path, monkeypatch):

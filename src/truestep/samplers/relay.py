@@ -91,10 +91,16 @@ class Relay:
                 self._extend(one, answer.result())
         return bool(answered)
 
+    def _remember(self, turn: Turn, piece: Rollout) -> None:
+        """For probes. A token that had no choice has the log-prob 0 under any weights, and so would prove nothing."""
+        had_choice = piece.support is None or bool((piece.support.sizes[:_PROBE_TOKENS] > 1).any())
+        is_new = turn.episode not in (known.episode for known in self._last_turns)
+        if is_new and (had_choice or not self._last_turns):
+            self._last_turns.append(turn)
+
     def _extend(self, one: _Unfinished, piece: Rollout) -> None:
         one.pieces.append(piece)
-        if one.turn.episode not in (turn.episode for turn in self._last_turns):
-            self._last_turns.append(one.rest)
+        self._remember(one.rest, piece)
         rest, left = one.rest, one.rest.max_new_tokens - len(piece.ids)
         if piece.finish_reason == "length" and left:
             prompt = rest.prompt.followed_by(piece.ids)
