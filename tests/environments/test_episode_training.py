@@ -228,10 +228,10 @@ def test_distillation_makes_up_no_reward_and_evaluates_though_all_episodes_fail(
 def test_vllm_plays_exact_episodes_and_a_fault_costs_none(serve, tiny_llama, tmp_path, monkeypatch, dies):
     generate, faults = Client.generate, [ServerFault("fell over")] * 2 * dies
 
-    async def failing(client, url, body):
+    async def failing(client, url, body, *others):
         if faults and body["sampling_params"]["max_tokens"] == 6 and len(body["token_ids"]) > 60:
             raise faults.pop()
-        return await generate(client, url, body)
+        return await generate(client, url, body, *others)
 
     monkeypatch.setattr(Client, "generate", failing)
     result = toy.train(tiny_llama, tmp_path, environment=CHAT, rollout=ROLLOUT, sampler=at(serve(tiny_llama)))

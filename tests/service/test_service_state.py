@@ -293,4 +293,4 @@ def test_mistakes_in_the_command_are_named_and_change_nothing(served, tmp_path, 
 def test_the_manual_gives_every_setting_with_its_default():
     manual = (Path(__file__).parents[2] / "docs" / "service.md").read_text()
     for name, field in ServiceConfig.model_fields.items():
-        assert f"| `service.{name}` | {str(field.default).lower()} |" in manual
+        assert f"| `service.{name}` | `{str(field.default).lower()}` |" in manual

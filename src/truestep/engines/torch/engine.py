@@ -105,7 +105,8 @@ class TorchEngine(MicroBatchLoop):
         self._trained = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
         if is_cpu(model.device) and model.dtype.itemsize >= 4:  # in bf16, each row that is added would be rounded
             _add_gradients_by_row(model)
-            _give_gradients_a_place(self._trained.values())
+            if not model.adapter:  # whose gradients are small, and which the service sets aside
+                _give_gradients_a_place(self._trained.values())
         self.optimizer = MasterOptimizer(self._trained, optimizer)
         self._may_recompute = config.gradient_checkpointing is not False
         self._last_micro_batch = (0, False)  # its tokens, and whether it could be cut
