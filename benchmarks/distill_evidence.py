@@ -18,8 +18,6 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-import matplotlib.pyplot as plt
-
 import truestep
 from truestep.data.load import load_data
 from truestep.recipes.load import load_recipe
@@ -97,6 +95,8 @@ def paired_difference(these: list[float], those: list[float]) -> str:
 
 
 def plot(divergences: list[float], file: Path) -> None:
+    import matplotlib.pyplot as plt  # only a plot needs it
+
     figure, panel = plt.subplots(figsize=(6, 3), layout="constrained")
     panel.plot(range(1, len(divergences) + 1), divergences)
     panel.set(xlabel="step", ylabel="divergence per token")
